@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.25)
+project(torchwick LANGUAGES CXX)
+
+option(TORCHWICK_TESTS "Build the C++ tests if GoogleTest is installed" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(MSVC)
+  add_compile_options(/utf-8 /bigobj /DNOMINMAX)
+else()
+  add_compile_options(-Wall -Wextra $<$<CONFIG:Release>:-O2>)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/python_packages.cmake)
+
+file(GLOB_RECURSE shaders CONFIGURE_DEPENDS csrc/kernels/wgsl/*.wgsl)
+add_custom_command(
+  OUTPUT embedded_wgsl.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${PROJECT_SOURCE_DIR}/csrc/kernels/wgsl" -DOUTPUT=embedded_wgsl.cpp
+          -P "${PROJECT_SOURCE_DIR}/cmake/embed_wgsl.cmake"
+  DEPENDS ${shaders} cmake/embed_wgsl.cmake)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/csrc/torch/")
+add_library(core STATIC ${core_sources} embedded_wgsl.cpp)
+target_include_directories(core PUBLIC csrc)
+target_include_directories(core SYSTEM PUBLIC "${CMAKE_BINARY_DIR}/fmt_include" PRIVATE "${WGPU_FOLDER}/resources")
+target_compile_definitions(core PUBLIC FMT_HEADER_ONLY)
+target_precompile_headers(core PRIVATE <algorithm> <functional> <map> <memory> <mutex> <span> <unordered_map>
+                          <fmt/format.h>)
+target_link_libraries(core PRIVATE ${CMAKE_DL_LIBS})
+
+file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
+target_include_directories(_C SYSTEM PRIVATE "${TORCH_FOLDER}/include")
+target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/TensorIterator.h> <torch/library.h> <fmt/format.h>)
+target_link_libraries(_C PRIVATE core ${TORCH_LIBRARIES})
+install(TARGETS _C DESTINATION torchwick)
+
+# Read before the extension is loaded, so that another torch gets a message and not a missing symbol.
+file(CONFIGURE OUTPUT built_for_torch.txt CONTENT "${TORCH_VERSION}")
+install(FILES "${CMAKE_BINARY_DIR}/built_for_torch.txt" DESTINATION torchwick)
+
+if(TORCHWICK_TESTS)
+  find_package(GTest)
+  if(GTest_FOUND)
+    file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+    add_executable(core_tests ${test_sources})
+    target_link_libraries(core_tests PRIVATE core GTest::gtest_main)
+  endif()
+endif()

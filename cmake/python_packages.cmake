@@ -1,0 +1,31 @@
+# Finds the headers and libraries that come in Python packages. Torch's own CMake package is not used: it demands a
+# CUDA toolkit whenever torch was built with one.
+
+function(ask_python variable code)
+  execute_process(
+    COMMAND "${CMAKE_COMMAND}" -E env TORCH_DEVICE_BACKEND_AUTOLOAD=0 "${Python_EXECUTABLE}" -W ignore -c "${code}"
+    OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+
+function(find_python_package variable name)
+  ask_python(folder "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])")
+  file(TO_CMAKE_PATH "${folder}" folder)
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(TORCH_FOLDER torch)
+find_python_package(WGPU_FOLDER wgpu)
+ask_python(TORCH_VERSION "from importlib.metadata import version; print(*version('torch').split('.')[:2], sep='.')")
+if(TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "torchwick needs torch 2.11 or later, not ${TORCH_VERSION}")
+endif()
+
+# The core uses the fmt that torch ships, copied apart so that it can see no other header of torch's.
+file(COPY "${TORCH_FOLDER}/include/fmt" DESTINATION "${CMAKE_BINARY_DIR}/fmt_include")
+
+set(TORCH_LIBRARIES "")
+foreach(name c10 torch_cpu torch_python)
+  find_library(library_${name} ${name} PATHS "${TORCH_FOLDER}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  list(APPEND TORCH_LIBRARIES "${library_${name}}")
+endforeach()

@@ -1,0 +1,46 @@
+#include "compiler/compile.h"
+
+#include <utility>
+
+#include "compiler/passes.h"
+#include "kernels/kernels.h"
+
+namespace torchwick::compiler {
+namespace {
+
+void undo_copies(ir::Graph& graph) {
+  Dataflow flow(graph);
+  restore_in_place_writes(flow);
+  group_repeated_heads(flow);
+}
+
+void fuse(ir::Graph& graph, const Target& target) {
+  Dataflow flow(graph);
+  inline_maps(flow, target);
+  fuse_cache_appends(flow, target);
+  fuse_epilogues(flow, target);
+  fuse_head_norms(flow, target);
+  merge_sibling_matvecs(flow, target);
+  fuse_matvec_norms(flow, target);
+  batch_maps(flow, target);
+}
+
+}  // namespace
+
+plan::Plan compile(ir::Graph graph, const Target& target) {
+  undo_copies(graph);
+  remove_dead_nodes(graph);
+  bound_attention_keys(graph, target);
+  separate_aliases(graph, target);
+  split_oversized(graph, target);
+  merge_duplicates(graph);
+  fuse(graph, target);
+  remove_dead_nodes(graph);
+  widen_temporaries(graph, target);
+
+  kernels::Lowering lowering{graph, target};
+  for (const ir::Node& node : graph.nodes) kernels::lower(node, lowering);
+  return assign_memory(graph, std::move(lowering.dispatches));
+}
+
+}  // namespace torchwick::compiler

@@ -1,0 +1,93 @@
+#include "compiler/legality.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "compiler/dataflow.h"
+
+namespace torchwick::compiler {
+namespace {
+
+using ir::Op;
+using ir::Term;
+
+constexpr int64_t kLargestExpression = 160;
+
+bool has_windows(const Term& access, const ir::Graph& graph, const Capabilities& capabilities) {
+  return graph.buffers[access.buffer].bytes > capabilities.max_binding_bytes;
+}
+
+// Whether only the thread that writes an element uses `load`, and only to read that element.
+bool reads_own_element(const Term& load, const ir::Node& node, const ir::Store& store) {
+  const Term& place = *store.place;
+  if (!load.is_direct_load() || !place.is_direct_load() || load.index != place.index) return false;
+  if (size_of(load.dtype) != size_of(place.dtype)) return false;
+  const auto uses = [&](const ir::Expr& expr) { return contains(expr, [&](const Term& term) { return &term == &load; }); };
+  const auto in_parts = [&](const Term& term) { return term.kind == Term::Kind::Concat && std::ranges::any_of(term.args, uses); };
+  return std::ranges::none_of(node.inputs, uses) && !contains(store.value, in_parts) &&
+         std::ranges::none_of(node.stores, [&](auto& other) { return &other != &store && uses(other.value); });
+}
+
+// The attention kernel orders these two itself.
+bool reads_appended(const Term& load, const ir::Node& node, size_t store) {
+  using namespace ir::attention;
+  if (node.family != ir::Family::Attention || store < kKeyAppend) return false;
+  return &load == node.inputs[store == kKeyAppend ? kKey : kValue].get();
+}
+
+bool reports_faults(const Term& term) {
+  const bool divides = term.is(Op::TruncDiv) || term.is(Op::FloorDiv) || term.is(Op::Remainder) || term.is(Op::Fmod);
+  return term.is(Op::CheckIndex) || term.is(Op::Require) || (divides && !is_float(term.dtype));
+}
+
+// Never too few: a load that a kernel may read in packets is taken to need a binding of its own.
+size_t count_bindings(const ir::Node& node, const ir::Graph& graph, const Capabilities& capabilities) {
+  std::vector<const Term*> packed;
+  for (size_t input = 0; input < node.inputs.size(); ++input) {
+    const bool cache = input == ir::attention::kKey || input == ir::attention::kValue;
+    if (node.family != ir::Family::Matmul && !(node.family == ir::Family::Attention && cache)) continue;
+    visit(node.inputs[input], [&](const Term& term) { packed.push_back(&term); });
+  }
+
+  const std::vector<ir::BufferId> written = node.writes();
+  std::vector<std::pair<ir::BufferId, const Term*>> bound;
+  bool faults = false;
+  node.for_each_term([&](const Term& term) {
+    faults = faults || reports_faults(term);
+    if (!term.is_load() || std::ranges::count(written, term.buffer) > 0) return;
+    const bool alone = has_windows(term, graph, capabilities) || std::ranges::count(packed, &term) > 0;
+    const std::pair<ir::BufferId, const Term*> binding(term.buffer, alone ? &term : nullptr);
+    if (alone || std::ranges::count(bound, binding) == 0) bound.push_back(binding);
+  });
+  return written.size() + bound.size() + (faults ? 1 : 0);
+}
+
+}  // namespace
+
+std::vector<const Term*> racing_loads(const ir::Node& node, const ir::Graph& graph, const Capabilities& capabilities) {
+  std::vector<const Term*> racing;
+  for (const Term* load : loads_of(node)) {
+    for (size_t s = 0; s < node.stores.size(); ++s) {
+      const ir::Store& store = node.stores[s];
+      if (!store.place || store.place->buffer != load->buffer) continue;
+      const bool apart = load->end_byte() <= store.place->first_byte() || store.place->end_byte() <= load->first_byte();
+      if (apart && !has_windows(*load, graph, capabilities)) continue;
+      if (!reads_own_element(*load, node, store) && !reads_appended(*load, node, s)) racing.push_back(load);
+    }
+  }
+  return racing;
+}
+
+bool fits_one_dispatch(const ir::Node& node, const ir::Graph& graph, const Capabilities& capabilities) {
+  const auto small = [](const ir::Expr& expr) { return tree_size(expr) <= kLargestExpression; };
+  size_t places = 0;
+  for (const ir::Store& store : node.stores) {
+    if (store.place) ++places;
+    if (!small(store.place) || !small(store.value) || !small(store.guard)) return false;
+  }
+  return places == node.writes().size() && std::ranges::all_of(node.inputs, small) &&
+         std::cmp_less_equal(count_bindings(node, graph, capabilities), capabilities.max_storage_buffers) &&
+         racing_loads(node, graph, capabilities).empty();
+}
+
+}  // namespace torchwick::compiler

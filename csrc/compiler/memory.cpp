@@ -1,0 +1,74 @@
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "compiler/passes.h"
+
+namespace torchwick::compiler {
+
+void widen_temporaries(ir::Graph& graph, const Target& target) {
+  std::vector<std::optional<ir::DType>> types(graph.buffers.size());
+  std::vector<bool> mixed(graph.buffers.size());
+  const auto note = [&](const ir::Term& access) {
+    if (!access.is_load()) return;
+    if (types[access.buffer].value_or(access.dtype) != access.dtype) mixed[access.buffer] = true;
+    types[access.buffer] = access.dtype;
+  };
+  for (const ir::Node& node : graph.nodes) {
+    node.for_each_term(note);
+    for (const ir::Store& store : node.stores) {
+      if (store.place) note(*store.place);
+    }
+  }
+
+  // Past this size, the extra memory and traffic cost more than the atomics.
+  const int64_t largest = std::min(target.capabilities.max_binding_bytes, 64 * kMiB);
+  for (size_t id = 0; id < graph.buffers.size(); ++id) {
+    ir::Buffer& buffer = graph.buffers[id];
+    const int64_t growth = 4 / size_of(types[id].value_or(ir::DType::F32));
+    if (buffer.external || mixed[id] || growth < 2 || buffer.bytes * growth > largest) continue;
+    buffer.wide = true;
+    buffer.bytes *= growth;
+  }
+}
+
+plan::Plan assign_memory(const ir::Graph& graph, std::vector<plan::Dispatch> dispatches) {
+  constexpr ir::BufferId kUnassigned = -1;
+  plan::Plan plan;
+  std::vector<ir::BufferId> numbers(graph.buffers.size(), kUnassigned);
+  for (size_t id = 0; id < graph.buffers.size(); ++id) {
+    if (graph.buffers[id].external) numbers[id] = static_cast<ir::BufferId>(plan.argument_count++);
+  }
+
+  std::vector<const plan::Binding*> last_use(graph.buffers.size());
+  for (const plan::Dispatch& dispatch : dispatches) {
+    for (const plan::Binding& binding : dispatch.bindings) {
+      if (binding.buffer != plan::kFaultBuffer) last_use[binding.buffer] = &binding;
+    }
+  }
+
+  std::multimap<int64_t, ir::BufferId> idle;
+  const auto scratch_bytes = [&](ir::BufferId number) -> int64_t& { return plan.scratch_bytes[number - plan.argument_count]; };
+  const auto take_scratch = [&](int64_t bytes) {
+    const auto fit = idle.lower_bound(bytes);
+    if (fit != idle.end()) return idle.extract(fit).mapped();
+    plan.scratch_bytes.push_back(bytes);
+    return static_cast<ir::BufferId>(plan.argument_count + plan.scratch_bytes.size() - 1);
+  };
+
+  for (plan::Dispatch& dispatch : dispatches) {
+    std::vector<ir::BufferId> finished;
+    for (plan::Binding& binding : dispatch.bindings) {
+      const ir::BufferId id = binding.buffer;
+      if (id == plan::kFaultBuffer) continue;
+      if (numbers[id] == kUnassigned) numbers[id] = take_scratch(graph.buffers[id].bytes);
+      if (!graph.buffers[id].external && last_use[id] == &binding) finished.push_back(numbers[id]);
+      binding.buffer = numbers[id];
+    }
+    for (const ir::BufferId number : finished) idle.emplace(scratch_bytes(number), number);
+  }
+  plan.dispatches = std::move(dispatches);
+  return plan;
+}
+
+}  // namespace torchwick::compiler

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "compiler/dataflow.h"
+#include "kernels/target.h"
+#include "plan/plan.h"
+
+// The passes, in the order in which `compile` runs them.
+namespace torchwick::compiler {
+
+using kernels::Target;
+
+void remove_dead_nodes(ir::Graph& graph);
+
+// Functionalisation copies the whole cache on every step; the write can go straight into it.
+void restore_in_place_writes(Dataflow& flow);
+
+// Callers copy each head of keys once for every query head that shares it; the kernel can share it instead.
+void group_repeated_heads(Dataflow& flow);
+
+// A static cache is mostly hidden by its mask. Finding the visible range makes the cost follow the tokens present.
+void bound_attention_keys(ir::Graph& graph, const Target& target);
+
+// Copies what a node would read while other threads overwrite it.
+void separate_aliases(ir::Graph& graph, const Target& target);
+
+// Cuts nodes until every operand fits one binding, every index fits 31 bits and every loop is short enough.
+void split_oversized(ir::Graph& graph, const Target& target);
+
+// Every layer converts and scans the same mask.
+void merge_duplicates(ir::Graph& graph);
+
+// Moves pointwise work into the nodes that read it.
+void inline_maps(Dataflow& flow, const Target& target);
+
+// Moves the write of a step's key and value into the attention that reads the cache.
+void fuse_cache_appends(Dataflow& flow, const Target& target);
+
+// Moves pointwise work into the kernel whose result it reads. Two products of one input, as in SwiGLU, become one.
+void fuse_epilogues(Dataflow& flow, const Target& target);
+
+// Moves per-head norms of the query and the new key into attention.
+void fuse_head_norms(Dataflow& flow, const Target& target);
+
+// Joins mat-vecs of one input, such as Q, K and V.
+void merge_sibling_matvecs(Dataflow& flow, const Target& target);
+
+// A norm scales a whole row, so a mat-vec can sum the squares as it goes and scale its results instead.
+void fuse_matvec_norms(Dataflow& flow, const Target& target);
+
+// Joins neighbouring pointwise nodes that do not depend on each other.
+void batch_maps(Dataflow& flow, const Target& target);
+
+// Gives narrow elements of temporaries a word each, so that writing them needs no atomics.
+void widen_temporaries(ir::Graph& graph, const Target& target);
+
+// Numbers the buffers for the plan. Temporaries whose lives do not overlap share one.
+plan::Plan assign_memory(const ir::Graph& graph, std::vector<plan::Dispatch> dispatches);
+
+}  // namespace torchwick::compiler

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "ir/graph.h"
+#include "kernels/target.h"
+#include "runtime/runtime.h"
+
+namespace torchwick::engine {
+
+// Compiles graphs for one device and runs them.
+class Engine {
+ public:
+  explicit Engine(runtime::Runtime& runtime) : runtime_(runtime), target_{runtime.capabilities()} {}
+
+  static Engine& of_device(int index);
+
+  runtime::Runtime& runtime() const { return runtime_; }
+
+  // For the small graphs of eager ops, which recur. `arguments` are the graph's external buffers, in order.
+  void run(ir::Graph graph, std::span<runtime::Memory* const> arguments);
+  std::shared_ptr<const runtime::Executable> build(ir::Graph graph);
+  // Builds the shaders that the graph would need at other sizes, so that a longer input never waits for one.
+  void prepare_other_sizes(const ir::Graph& graph);
+
+  // Lets tests run the kernels meant for GPUs on a software adapter.
+  void tune_for_software(bool software);
+
+ private:
+  runtime::Runtime& runtime_;
+  kernels::Target target_;
+  std::mutex mutex_;
+  LruCache<std::shared_ptr<const runtime::Executable>> plans_{2048};
+};
+
+}  // namespace torchwick::engine

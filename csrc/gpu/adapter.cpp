@@ -1,0 +1,120 @@
+#include "gpu/adapter.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "base/error.h"
+#include "gpu/features.h"
+#include "gpu/library.h"
+
+namespace torchwick::gpu {
+namespace {
+
+constexpr std::array<std::string_view, 4> kKinds = {"discrete", "integrated", "other", "software"};
+
+std::string_view kind_of(WGPUAdapterType type) {
+  switch (type) {
+    case WGPUAdapterType_DiscreteGPU: return "discrete";
+    case WGPUAdapterType_IntegratedGPU: return "integrated";
+    case WGPUAdapterType_CPU: return "software";
+    default: return "other";
+  }
+}
+
+std::string_view backend_of(WGPUBackendType type) {
+  if (type == WGPUBackendType_Vulkan) return "Vulkan";
+  return type == WGPUBackendType_Metal ? "Metal" : "Direct3D 12";
+}
+
+Adapter describe(WGPUAdapter handle) {
+  WGPUAdapterInfo info{};
+  WGPULimits limits{};
+  wgpu().AdapterGetInfo(handle, &info);
+  wgpu().AdapterGetLimits(handle, &limits);
+
+  Adapter adapter{};
+  adapter.handle = handle;
+  adapter.name = text_of(info.device);
+  adapter.vendor = text_of(info.vendor);
+  adapter.driver = text_of(info.description);
+  adapter.backend = backend_of(info.backendType);
+  adapter.kind = kind_of(info.adapterType);
+  for (const Feature& feature : kFeatures) {
+    if (wgpu().AdapterHasFeature(handle, feature.id) != 0) adapter.features.emplace_back(feature.name);
+  }
+
+  Capabilities& capabilities = adapter.capabilities;
+  capabilities.max_buffer_bytes = static_cast<int64_t>(std::min<uint64_t>(limits.maxBufferSize, uint64_t{1} << 40));
+  capabilities.max_binding_bytes = round_down(
+      static_cast<int64_t>(std::min<uint64_t>(limits.maxStorageBufferBindingSize, INT32_MAX)), kBindingAlignment);
+  // Metal has 31 slots for buffers of all kinds, and more would only grow shaders.
+  capabilities.max_storage_buffers = static_cast<int>(std::min(limits.maxStorageBuffersPerShaderStage, 28U));
+  capabilities.max_workgroup_bytes = limits.maxComputeWorkgroupStorageSize;
+  capabilities.software = info.adapterType == WGPUAdapterType_CPU;
+  if (wgpu().AdapterHasFeature(handle, kSubgroups.id) != 0) {
+    capabilities.min_subgroup_size = static_cast<int>(std::max(info.subgroupMinSize, 4U));
+  }
+  wgpu().AdapterInfoFreeMembers(info);
+  return adapter;
+}
+
+std::vector<Adapter> enumerate() {
+  WGPUInstanceExtras extras{};
+  extras.chain.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras);
+  extras.backends = WGPUInstanceBackend_Vulkan | WGPUInstanceBackend_Metal | WGPUInstanceBackend_DX12;
+  extras.flags = WGPUInstanceFlag_DiscardHalLabels;
+  WGPUInstanceDescriptor descriptor{};
+  descriptor.nextInChain = &extras.chain;
+  WGPUInstance instance = wgpu().CreateInstance(&descriptor);
+  if (instance == nullptr) return {};
+
+  std::vector<WGPUAdapter> handles(wgpu().InstanceEnumerateAdapters(instance, nullptr, nullptr));
+  if (!handles.empty()) wgpu().InstanceEnumerateAdapters(instance, nullptr, handles.data());
+  std::vector<Adapter> adapters;
+  std::ranges::transform(handles, std::back_inserter(adapters), describe);
+  std::ranges::stable_sort(adapters, {}, [](const Adapter& adapter) {
+    return std::pair(std::ranges::find(kKinds, adapter.kind), adapter.backend != "Vulkan");
+  });
+  return adapters;
+}
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  return text;
+}
+
+}  // namespace
+
+const std::vector<Adapter>& all_adapters() {
+  static const std::vector<Adapter> adapters = enumerate();
+  return adapters;
+}
+
+std::vector<Adapter> choose_adapters(const std::vector<Adapter>& adapters, const std::string& wanted) {
+  if (adapters.empty()) {
+    fail("no WebGPU adapter was found; install your GPU's Vulkan driver, or a software one "
+         "(Debian and Ubuntu: apt-get install libvulkan1 mesa-vulkan-drivers)");
+  }
+  if (wanted.empty()) {
+    if (adapters[0].capabilities.software) return {adapters[0]};
+    // One GPU appears once for each back end that can drive it.
+    std::vector<Adapter> gpus;
+    std::ranges::copy_if(adapters, std::back_inserter(gpus), [&](const Adapter& adapter) {
+      return !adapter.capabilities.software && adapter.backend == adapters[0].backend;
+    });
+    return gpus;
+  }
+
+  // Names hold digits too, so a short number is always a position.
+  const bool numbered = wanted.size() <= 2 && std::ranges::all_of(wanted, [](unsigned char c) { return std::isdigit(c); });
+  std::string listing;
+  for (size_t i = 0; i < adapters.size(); ++i) {
+    const bool named = lower_case(adapters[i].name).find(lower_case(wanted)) != std::string::npos;
+    if (numbered ? std::stoul(wanted) == i : named) return {adapters[i]};
+    listing += fmt::format("{}{}: {}", i > 0 ? ", " : "", i, adapters[i].name);
+  }
+  fail("TORCHWICK_ADAPTER is \"{}\", which matches no adapter; there are {}", wanted, listing);
+}
+
+}  // namespace torchwick::gpu

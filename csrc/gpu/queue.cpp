@@ -1,0 +1,151 @@
+#include "gpu/queue.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "gpu/library.h"
+
+namespace torchwick::gpu {
+namespace {
+
+// wgpu stages each write in memory of its own until the GPU has taken it.
+constexpr int64_t kLargestWrite = 16 * kMiB;
+constexpr int64_t kMostStagedBytes = 48 * kMiB;
+// Bounds the memory in command buffers when the host runs ahead.
+constexpr size_t kMostSubmissionsInFlight = 64;
+
+}  // namespace
+
+Queue::Queue(Device& device) : device_(device), handle_(wgpu().DeviceGetQueue(device.handle())) {}
+
+WGPUCommandEncoder Queue::encoder() {
+  if (!encoder_) encoder_.reset(wgpu().DeviceCreateCommandEncoder(device_.handle(), nullptr));
+  return encoder_.get();
+}
+
+void Queue::begin_pass() {
+  const WGPUPassTimestampWrites writes{nullptr, timestamps_.get(), timestamps_used_, timestamps_used_ + 1};
+  const WGPUComputePassDescriptor descriptor{nullptr, {}, timestamps_ ? &writes : nullptr};
+  if (timestamps_) timestamps_used_ += 2;
+  pass_.reset(wgpu().CommandEncoderBeginComputePass(encoder(), &descriptor));
+}
+
+void Queue::end_pass() {
+  if (pass_) wgpu().ComputePassEncoderEnd(pass_.get());
+  pass_.reset();
+}
+
+void Queue::dispatch(const Pipeline& pipeline, const BindGroup& group, std::span<const BufferRange> ranges,
+                     uint32_t width, uint32_t height) {
+  if (!pass_) begin_pass();
+  wgpu().ComputePassEncoderSetPipeline(pass_.get(), pipeline.handle.get());
+  wgpu().ComputePassEncoderSetBindGroup(pass_.get(), 0, group.get(), 0, nullptr);
+  wgpu().ComputePassEncoderDispatchWorkgroups(pass_.get(), width, height, 1);
+  if (timestamps_) end_pass();
+  for (const BufferRange& range : ranges) range.buffer->last_use = next_submission_;
+  ++dispatches_;
+}
+
+void Queue::copy(const BufferRange& from, Buffer& to, int64_t to_offset) {
+  end_pass();
+  wgpu().CommandEncoderCopyBufferToBuffer(encoder(), from.buffer->handle.get(), from.offset, to.handle.get(), to_offset,
+                                          from.bytes);
+  from.buffer->last_use = to.last_use = next_submission_;
+}
+
+void Queue::write(Buffer& buffer, int64_t offset, std::span<const std::byte> data) {
+  // A write lands at the start of the next submission, ahead of what is already encoded.
+  if (encoder_) submit_uses_of(buffer);
+  for (int64_t done = 0; done < std::ssize(data); done += kLargestWrite) {
+    const int64_t bytes = std::min(std::ssize(data) - done, kLargestWrite);
+    if (staged_bytes_ + bytes > kMostStagedBytes) wait();
+    wgpu().QueueWriteBuffer(handle_.get(), buffer.handle.get(), offset + done, data.data() + done, bytes);
+    device_.raise_errors("upload data");
+    staged_bytes_ += bytes;
+    has_writes_ = true;
+    buffer.last_use = next_submission_;
+  }
+}
+
+void Queue::read(Buffer& buffer, int64_t bytes, const std::function<void(const std::byte*)>& consume) {
+  submit();
+  bool mapped = false;
+  WGPUBufferMapCallbackInfo request{};
+  request.mode = WGPUCallbackMode_AllowSpontaneous;
+  request.userdata1 = &mapped;
+  request.callback = [](WGPUMapAsyncStatus status, auto, void* flag, void*) {
+    *static_cast<bool*>(flag) = status == WGPUMapAsyncStatus_Success;
+  };
+  wgpu().BufferMapAsync(buffer.handle.get(), WGPUMapMode_Read, 0, bytes, request);
+  wait();
+  if (!mapped) fail("WebGPU failed to read results back from \"{}\"", device_.name());
+  consume(static_cast<const std::byte*>(wgpu().BufferGetConstMappedRange(buffer.handle.get(), 0, bytes)));
+  wgpu().BufferUnmap(buffer.handle.get());
+}
+
+void Queue::submit() {
+  if (!encoder_ && !has_writes_) return;
+  end_pass();
+  const Handle<WGPUCommandBufferImpl> commands(wgpu().CommandEncoderFinish(encoder(), nullptr));
+  encoder_.reset();
+  dispatches_ = 0;
+  // wgpu-native aborts on submitting commands that are invalid.
+  device_.raise_errors("encode commands");
+
+  WGPUCommandBuffer raw = commands.get();
+  in_flight_.push_back(wgpu().QueueSubmitForIndex(handle_.get(), 1, &raw));
+  has_writes_ = false;
+  ++next_submission_;
+  if (in_flight_.size() > kMostSubmissionsInFlight) {
+    in_flight_.erase(in_flight_.begin(), in_flight_.begin() + kMostSubmissionsInFlight / 2);
+    wgpu().DevicePoll(device_.handle(), 1, &in_flight_.front());
+  }
+}
+
+void Queue::wait() {
+  submit();
+  device_.raise_errors("run commands");
+  wgpu().DevicePoll(device_.handle(), 1, nullptr);
+  in_flight_.clear();
+  staged_bytes_ = 0;
+  device_.raise_errors("run commands");
+}
+
+bool Queue::is_idle() {
+  submit();
+  device_.raise_errors("run commands");
+  return wgpu().DevicePoll(device_.handle(), 0, nullptr) != 0;
+}
+
+void Queue::submit_uses_of(const Buffer& buffer) {
+  if (buffer.last_use == next_submission_) submit();
+}
+
+void Queue::start_timing(int count) {
+  end_pass();
+  const WGPUQuerySetDescriptor descriptor{nullptr, {}, WGPUQueryType_Timestamp, static_cast<uint32_t>(2 * count)};
+  timestamps_.reset(wgpu().DeviceCreateQuerySet(device_.handle(), &descriptor));
+  timestamps_used_ = 0;
+}
+
+std::vector<double> Queue::finish_timing() {
+  const Handle<WGPUQuerySetImpl> queries = std::move(timestamps_);
+  std::vector<uint64_t> ticks(timestamps_used_);
+  const int64_t bytes = std::ssize(ticks) * 8;
+  Buffer resolved = device_.create_buffer(bytes, Usage::Timestamps);
+  Buffer readback = device_.create_buffer(bytes, Usage::Readback);
+  wait();
+  wgpu().CommandEncoderResolveQuerySet(encoder(), queries.get(), 0, timestamps_used_, resolved.handle.get(), 0);
+  copy({&resolved, 0, bytes}, readback, 0);
+  read(readback, bytes, [&](const std::byte* data) { std::memcpy(ticks.data(), data, bytes); });
+
+  const double microseconds_a_tick = wgpu().QueueGetTimestampPeriod(handle_.get()) / 1000.0;
+  std::vector<double> times;
+  for (size_t i = 0; i < ticks.size(); i += 2) {
+    times.push_back(static_cast<double>(ticks[i + 1] - ticks[i]) * microseconds_a_tick);
+  }
+  return times;
+}
+
+}  // namespace torchwick::gpu

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <span>
+
+#include "gpu/device.h"
+
+namespace torchwick::gpu {
+
+// Encodes work and submits it in batches. Everything takes effect in the order of the calls. It is not thread-safe.
+class Queue {
+ public:
+  explicit Queue(Device& device);
+
+  // `ranges` are those of `group`.
+  void dispatch(const Pipeline& pipeline, const BindGroup& group, std::span<const BufferRange> ranges, uint32_t width,
+                uint32_t height);
+  // Offsets and sizes are multiples of 4.
+  void copy(const BufferRange& from, Buffer& to, int64_t to_offset);
+  void write(Buffer& buffer, int64_t offset, std::span<const std::byte> data);
+  // Waits for the work so far, and shows `consume` the start of a readback buffer.
+  void read(Buffer& buffer, int64_t bytes, const std::function<void(const std::byte*)>& consume);
+
+  void submit();
+  void wait();
+  bool is_idle();
+  // Must come before a buffer is destroyed.
+  void submit_uses_of(const Buffer& buffer);
+
+  int unsubmitted_dispatches() const { return dispatches_; }
+  uint64_t submissions() const { return next_submission_ - 1; }
+
+  // The next `count` dispatches each get a pass of their own between timestamps. Needs `Device::has_timestamps`.
+  void start_timing(int count);
+  // Their times in microseconds.
+  std::vector<double> finish_timing();
+
+ private:
+  WGPUCommandEncoderImpl* encoder();
+  void begin_pass();
+  void end_pass();
+
+  Device& device_;
+  Handle<WGPUQueueImpl> handle_;
+  Handle<WGPUCommandEncoderImpl> encoder_;
+  Handle<WGPUComputePassEncoderImpl> pass_;
+  Handle<WGPUQuerySetImpl> timestamps_;
+  uint32_t timestamps_used_ = 0;
+  int dispatches_ = 0;
+  bool has_writes_ = false;
+  int64_t staged_bytes_ = 0;
+  uint64_t next_submission_ = 1;
+  std::deque<uint64_t> in_flight_;
+};
+
+}  // namespace torchwick::gpu

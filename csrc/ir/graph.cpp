@@ -1,0 +1,162 @@
+#include "ir/graph.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <utility>
+
+namespace torchwick::ir {
+namespace {
+
+template <uint8_t... kDims>
+std::span<const uint8_t> dims_of() {
+  static constexpr uint8_t kList[] = {kDims...};
+  return kList;
+}
+
+void add_once(std::vector<BufferId>& buffers, BufferId buffer) {
+  if (std::ranges::find(buffers, buffer) == buffers.end()) buffers.push_back(buffer);
+}
+
+std::span<const uint8_t> attention_input_dims(size_t input) {
+  using namespace attention;
+  switch (input) {
+    case kQuery:
+    case kQuerySum: return dims_of<kBatch, kHeads, kGroup, kQueries, kDepth>();
+    case kKey: return dims_of<kBatch, kHeads, kKeys, kDepth>();
+    case kValue: return dims_of<kBatch, kHeads, kKeys, kValueDepth>();
+    case kMask: return dims_of<kBatch, kHeads, kGroup, kQueries, kKeys>();
+    case kFirstKey:
+    case kEndKey: return dims_of<kBatch, kHeads, kGroup, kQueries>();
+    case kNewValue: return dims_of<kBatch, kHeads, kValueDepth>();
+    default: return dims_of<kBatch, kHeads, kDepth>();
+  }
+}
+
+std::span<const uint8_t> attention_store_dims(size_t store) {
+  using namespace attention;
+  switch (store) {
+    case kOutput: return dims_of<kBatch, kHeads, kGroup, kQueries, kValueDepth>();
+    case kLogSumExp: return attention_input_dims(kEndKey);
+    case kKeyAppend: return attention_input_dims(kNewKey);
+    default: return attention_input_dims(kNewValue);
+  }
+}
+
+}  // namespace
+
+Store reindex(const Store& store, const IndexMap& map) {
+  return {reindex(store.place, map), reindex(store.value, map), reindex(store.guard, map)};
+}
+
+bool Node::dead() const {
+  return std::ranges::none_of(stores, [](const Store& store) { return static_cast<bool>(store.place); });
+}
+
+std::span<const uint8_t> Node::input_dims(size_t input) const {
+  using namespace matmul;
+  if (family == Family::Attention) return attention_input_dims(input);
+  if (family != Family::Matmul) return dims_of<rowwise::kRows, rowwise::kLength>();
+  return input < kRight ? dims_of<kBatch, kRows, kDepth>() : dims_of<kBatch, kColumns, kDepth>();
+}
+
+std::span<const uint8_t> Node::store_dims(size_t store) const {
+  switch (family) {
+    case Family::Map:
+    case Family::Reduce: return dims_of<rowwise::kRows>();
+    case Family::Matmul: return dims_of<matmul::kBatch, matmul::kRows, matmul::kColumns>();
+    case Family::Attention: return attention_store_dims(store);
+    default: return dims_of<rowwise::kRows, rowwise::kLength>();
+  }
+}
+
+void Node::for_each_expr(const std::function<void(Expr&)>& change) {
+  for (Expr& input : inputs) {
+    if (input) change(input);
+  }
+  for (Store& store : stores) {
+    if (!store.place) continue;
+    change(store.value);
+    if (store.guard) change(store.guard);
+    if (store.place->args.empty()) continue;
+    Expr offset = store.place->args[0];
+    change(offset);
+    store.place = offset_by(store.place, offset, store.place->step, store.place->reach);
+  }
+}
+
+void Node::rewrite(const std::function<Expr(const Expr&)>& change) {
+  for_each_expr([&](Expr& expr) { expr = ir::rewrite(expr, change); });
+}
+
+void Node::for_each_term(const std::function<void(const Term&)>& visitor) const {
+  for (const Expr& input : inputs) visit(input, visitor);
+  for (const Store& store : stores) {
+    if (!store.place) continue;
+    visit(store.value, visitor);
+    visit(store.guard, visitor);
+    for (const Expr& offset : store.place->args) visit(offset, visitor);
+  }
+}
+
+std::vector<BufferId> Node::reads() const {
+  std::vector<BufferId> buffers;
+  for_each_term([&](const Term& term) {
+    if (term.is_load()) add_once(buffers, term.buffer);
+  });
+  return buffers;
+}
+
+std::vector<BufferId> Node::writes() const {
+  std::vector<BufferId> buffers;
+  for (const Store& store : stores) {
+    if (store.place) add_once(buffers, store.place->buffer);
+  }
+  return buffers;
+}
+
+Node map(Store store) {
+  Node node{.dims = {store.place->count()}};
+  node.stores.push_back(std::move(store));
+  return node;
+}
+
+BufferId Graph::add_buffer(int64_t bytes, bool external) {
+  buffers.push_back({bytes, external});
+  return static_cast<BufferId>(buffers.size() - 1);
+}
+
+Expr Graph::add_temporary(DType dtype, int64_t count) {
+  return load(add_buffer(count * size_of(dtype), false), dtype, Layout::contiguous(count));
+}
+
+void add_to_key(const Node& node, Key& key) {
+  key.add(node.family, node.combine, node.run_length, std::bit_cast<uint32_t>(node.scale), node.inputs.size(), node.stores.size());
+  for (const int64_t size : node.dims) key.add(size);
+  for (const Expr& input : node.inputs) add_to_key(input, key);
+  for (const Store& store : node.stores) {
+    add_to_key(store.place, key);
+    add_to_key(store.value, key);
+    add_to_key(store.guard, key);
+  }
+}
+
+void add_to_key(const Graph& graph, Key& key) {
+  key.add(graph.buffers.size());
+  for (const Buffer& buffer : graph.buffers) key.add(buffer.bytes, buffer.external);
+  for (const Node& node : graph.nodes) add_to_key(node, key);
+}
+
+Expr identity_of(Op combine, DType dtype) {
+  if (combine == Op::Add || combine == Op::Mul) return constant(combine == Op::Mul ? 1 : 0, dtype);
+  const bool lowest = combine == Op::Maximum;
+  const auto extreme = [&]<class T>(T) { return lowest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max(); };
+  switch (dtype) {
+    case DType::F32: return constant((lowest ? -1.0F : 1.0F) * std::numeric_limits<float>::infinity());
+    case DType::I64: return constant(extreme(int64_t{}), dtype);
+    case DType::Bool: return constant(lowest ? 0 : 1, dtype);
+    default: return constant(extreme(int32_t{}), dtype);
+  }
+}
+
+}  // namespace torchwick::ir

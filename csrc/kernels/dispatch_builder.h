@@ -1,0 +1,69 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/graph.h"
+#include "kernels/target.h"
+#include "kernels/wgsl_text.h"
+#include "plan/plan.h"
+
+namespace torchwick::kernels {
+
+// A buffer as a shader sees it: an array whose items are `words` words long.
+struct BoundBuffer {
+  std::string name;
+  int words;
+  bool atomic;
+  // The dtype in memory, which is wider than the load's in a wide buffer.
+  ir::DType stored;
+  // The element at the start of the binding.
+  int64_t base;
+};
+
+// Gathers what specialises a skeleton. Defines and code select the shader; parameters only fill its uniform block.
+class DispatchBuilder {
+ public:
+  DispatchBuilder(const ir::Graph& graph, const Target& target, std::vector<std::string_view> skeletons, int threads);
+
+  void define(std::string name, int64_t value) { defines_[std::move(name)] = value; }
+  void add_code(std::string_view code) { code_ += code; }
+  void add_parameter(std::string_view name, int64_t value);
+  // Returns the WGSL that reads the value.
+  std::string add_parameter(int64_t value);
+
+  ir::DType stored_type(const ir::Term& access) const;
+  // WebGPU lets a written buffer be bound only once, so this must come before any read of it, which then shares it.
+  BoundBuffer bind_for_writing(const ir::Term& place, int words, bool atomic);
+  BoundBuffer bind_for_reading(const ir::Term& load, int words);
+
+  plan::Dispatch finish(std::string name, int64_t workgroups);
+
+ private:
+  struct Entry {
+    plan::Binding range;
+    int words;
+    bool atomic;
+    bool writable;
+  };
+
+  plan::Binding window(const ir::Term& access) const;
+  BoundBuffer bound(size_t entry, const ir::Term& access) const;
+  std::string declarations() const;
+  plan::Shader assemble(std::string name, const std::string& declared) const;
+
+  const ir::Graph& graph_;
+  const Target& target_;
+  std::vector<std::string_view> skeletons_;
+  Defines defines_;
+  std::string code_;
+  std::string fields_;
+  std::vector<uint32_t> parameters_;
+  std::vector<Entry> entries_;
+};
+
+// The bytes that a binding needs to hold `access`, wherever it starts.
+int64_t window_bytes(const ir::Term& access);
+
+}  // namespace torchwick::kernels

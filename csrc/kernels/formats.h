@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "ir/dtype.h"
+
+// WGSL for moving values between dtypes, and between memory and registers. Arguments and results are WGSL expressions.
+namespace torchwick::kernels {
+
+std::string_view wgsl_type(ir::DType dtype);
+
+// The element that starts `shift` bits into `word`. For i64, `word` is a pair of words.
+std::string decode(ir::DType dtype, std::string_view word, std::string_view shift);
+// An element's bits, at the low end of a word that is otherwise zero.
+std::string encode(ir::DType dtype, std::string_view value);
+// Rounds or wraps as a conversion in memory would.
+std::string convert(ir::DType from, ir::DType to, std::string_view value);
+
+}  // namespace torchwick::kernels

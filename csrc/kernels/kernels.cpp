@@ -1,0 +1,45 @@
+#include "kernels/kernels.h"
+
+namespace torchwick::kernels {
+namespace {
+
+// The load of `expr` that spans the most memory, or null. Its layout decides how to walk the domain.
+const ir::Term* main_load(const ir::Expr& expr) {
+  const auto span = [](const ir::Term& load) { return load.end_byte() - load.first_byte(); };
+  const ir::Term* found = nullptr;
+  visit_domain(expr, [&](const ir::Term& term) {
+    if (term.is_load() && (found == nullptr || span(term) > span(*found))) found = &term;
+  });
+  return found;
+}
+
+}  // namespace
+
+void lower(const ir::Node& node, Lowering& lowering) {
+  switch (node.family) {
+    case ir::Family::Map: return lower_map(node, lowering);
+    case ir::Family::Reduce: return lower_reduce(node, lowering);
+    case ir::Family::Scan: return lower_scan(node, lowering);
+    case ir::Family::Merge: return lower_merge(node, lowering);
+    case ir::Family::Attention: return lower_attention(node, lowering);
+    case ir::Family::Matmul:
+      return runs_as_matvec(node, lowering.target) ? lower_matvec(node, lowering) : lower_matmul(node, lowering);
+  }
+}
+
+bool runs_along_inner(const ir::Expr& expr, int64_t inner) {
+  const ir::Term* load = main_load(expr);
+  if (load == nullptr || load->count() == inner) return true;
+  const int64_t origin = position_of(0, load->index);
+  const int64_t outer_step = position_of(inner, load->index) - origin;
+  return outer_step == 0 || position_of(1, load->index) - origin <= outer_step;
+}
+
+int packet_length(const ir::Expr& operand, int64_t length, const ir::Graph& graph) {
+  const ir::Term* load = main_load(operand);
+  const bool narrow = load != nullptr && size_of(load->dtype) == 2 && !graph.buffers[load->buffer].wide;
+  if (narrow && length % 8 == 0) return 8;
+  return length % 4 == 0 ? 4 : 1;
+}
+
+}  // namespace torchwick::kernels

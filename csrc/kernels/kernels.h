@@ -1,0 +1,45 @@
+#pragma once
+
+#include <vector>
+
+#include "ir/graph.h"
+#include "kernels/target.h"
+#include "plan/plan.h"
+
+namespace torchwick::kernels {
+
+// Picks and specialises the kernels for nodes. One that needs two dispatches adds a temporary to the graph.
+struct Lowering {
+  ir::Graph& graph;
+  const Target& target;
+  std::vector<plan::Dispatch> dispatches = {};
+};
+
+void lower(const ir::Node& node, Lowering& lowering);
+
+void lower_map(const ir::Node& node, Lowering& lowering);
+void lower_reduce(const ir::Node& node, Lowering& lowering);
+void lower_scan(const ir::Node& node, Lowering& lowering);
+void lower_merge(const ir::Node& node, Lowering& lowering);
+void lower_matvec(const ir::Node& node, Lowering& lowering);
+void lower_matmul(const ir::Node& node, Lowering& lowering);
+void lower_attention(const ir::Node& node, Lowering& lowering);
+
+// What the compiler must know of those choices, since it may only fuse what the chosen kernel can run.
+
+// Only the mat-vec kernel takes several stores, several right operands or a row sum.
+bool runs_as_matvec(const ir::Node& matmul, const Target& target);
+// The right operands whose products `store` uses.
+std::vector<int> weights_of(const ir::Store& store);
+// Deeper products would pass the 65,535 loop iterations that lavapipe allows a thread.
+constexpr int64_t kMaxMatmulDepth = 32768;
+
+bool can_append(const ir::Node& attention, const ir::Store& key, const ir::Store& value, const Target& target);
+bool benefits_from_key_bounds(const ir::Node& attention, const Target& target);
+
+// Whether, in a domain seen as (..., outer, inner), memory is closer along `inner` than along `outer`.
+bool runs_along_inner(const ir::Expr& expr, int64_t inner);
+// The elements that fill a 16-byte load of `operand`, fewer if rows of `length` do not hold whole packets.
+int packet_length(const ir::Expr& operand, int64_t length, const ir::Graph& graph);
+
+}  // namespace torchwick::kernels

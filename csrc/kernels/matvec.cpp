@@ -1,0 +1,113 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/hooks.h"
+#include "kernels/kernels.h"
+
+namespace torchwick::kernels {
+namespace {
+
+using namespace ir::matmul;
+
+// Past this many rows, sharing operands through workgroup memory pays for the tiled kernel's idle threads.
+constexpr int64_t kMostRows = 32;
+
+struct Tiling {
+  int threads;
+  int lanes;
+  int rows;
+  int columns;
+  int unroll;
+};
+
+Tiling choose_tiling(int64_t rows, int64_t packets, int weights, const Capabilities& capabilities) {
+  const int rows_at_once = rows == 1 ? 1 : 4;
+  if (capabilities.software) return {64, 1, rows_at_once, 4 / weights, 1};
+  if (rows > 1) return {128, packets >= 256 ? 32 : 16, rows_at_once, 4 / weights, 2};
+
+  // Small matrices are bound by latency, so a team is wide enough to have all of a column in flight at once.
+  const auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(ceil_div(packets, 5)), 8, 128));
+  const auto steps = static_cast<int>(ceil_div(packets, lanes));
+  return {128, lanes, 1, 2 / weights, steps <= 5 ? steps : 4};
+}
+
+}  // namespace
+
+bool runs_as_matvec(const ir::Node& matmul, const Target& target) {
+  if (!runs_along_inner(matmul.inputs[kRight], matmul.dims[kDepth])) return false;
+  if (matmul.dims[kRows] == 1 || target.capabilities.software) return true;
+  return !target.variants.tiled_matmul.value_or(matmul.dims[kRows] > kMostRows);
+}
+
+std::vector<int> weights_of(const ir::Store& store) {
+  std::vector<int> slots;
+  visit(store.value, [&](const ir::Term& term) {
+    const bool product = term.kind == ir::Term::Kind::Result && term.slot >= kRight;
+    if (product && std::ranges::find(slots, term.slot) == slots.end()) slots.push_back(term.slot);
+  });
+  return slots;
+}
+
+void lower_matvec(const ir::Node& node, Lowering& lowering) {
+  const Capabilities& capabilities = lowering.target.capabilities;
+  const int64_t batch = node.dims[kBatch];
+  const int64_t rows = node.dims[kRows];
+  const int64_t depth = node.dims[kDepth];
+  const ir::Expr& row_sum = node.inputs[kRowSum];
+  const auto weights = static_cast<int>(weights_of(node.stores[0]).size());
+  const int packet = packet_length(node.inputs[kRight], depth, lowering.graph);
+  const Tiling tiling = choose_tiling(rows, depth / packet, weights, capabilities);
+  const int shuffled = std::min(tiling.lanes, capabilities.min_subgroup_size);
+
+  Hooks hooks(lowering.graph, lowering.target, {"matvec"}, tiling.threads);
+  hooks.define("LANES", tiling.lanes);
+  hooks.define("TEAMWORK", tiling.lanes > 1);
+  hooks.define("SHUFFLED", shuffled);
+  hooks.define("SHUFFLES", std::countr_zero(static_cast<unsigned>(shuffled)));
+  hooks.define("ROWS", tiling.rows);
+  hooks.define("COLUMNS", tiling.columns);
+  hooks.define("UNROLL", tiling.unroll);
+  hooks.define("PACKET", packet);
+  hooks.define("QUADS", ceil_div(packet, 4));
+  hooks.define("WEIGHTS", weights);
+  hooks.define("STORES", std::ssize(node.stores));
+  hooks.define("ROW_SUM", static_cast<bool>(row_sum));
+  hooks.define("SINGLE_ROW", batch * rows == 1);
+
+  const int64_t row_blocks = ceil_div(rows, tiling.rows);
+  hooks.add_parameter("rows", rows);
+  hooks.add_parameter("row_blocks", row_blocks);
+  hooks.add_parameter("depth", depth);
+
+  int64_t workgroups = 0;
+  for (size_t s = 0; s < node.stores.size(); ++s) {
+    Results results;
+    if (row_sum) results.push_back(ir::result(kRowSum, ir::DType::F32));
+    for (const int slot : weights_of(node.stores[s])) results.push_back(ir::result(slot, ir::DType::F32));
+    hooks.add_store(fmt::format("store_{}", s), node.stores[s], results);
+
+    const int64_t columns = node.stores[s].place->count() / (batch * rows);
+    const int64_t blocks = ceil_div(columns, int64_t{tiling.threads} / tiling.lanes * tiling.columns);
+    workgroups += batch * row_blocks * blocks;
+    hooks.add_parameter(fmt::format("columns_{}", s), columns);
+    hooks.add_parameter(fmt::format("blocks_{}", s), blocks);
+    hooks.add_parameter(fmt::format("end_{}", s), workgroups);
+  }
+  hooks.write_stores();
+
+  hooks.add_packet("left", node.inputs[kLeft], packet);
+  if (row_sum) hooks.add_packet("row_sum_term", row_sum, packet);
+  for (size_t s = 0; s < node.stores.size(); ++s) {
+    int w = 0;
+    for (const int slot : weights_of(node.stores[s])) {
+      hooks.add_packet(fmt::format("right_{}_{}", s, w++), node.inputs[slot], packet);
+    }
+  }
+  const std::string name = fmt::format("matvec_{}x{}_lanes{}{}", tiling.rows, tiling.columns * weights, tiling.lanes,
+                                       row_sum ? "_norm" : "");
+  lowering.dispatches.push_back(hooks.finish(name, workgroups));
+}
+
+}  // namespace torchwick::kernels

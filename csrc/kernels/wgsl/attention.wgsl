@@ -1,0 +1,253 @@
+// Attention with a running softmax. A workgroup takes ROWS queries that share a head of keys, and one split of the keys
+// that they see, THREADS keys at a time. To score, a thread takes a key; to weigh the values, it takes four of their
+// columns for one slice of the keys.
+
+const LOWEST = -0x1.fffffep127f;
+const WIDTH = max(DEPTH, VALUE_DEPTH);
+const VALUE_QUADS = VALUE_DEPTH / 4u;
+const KEY_ROW = ROWS;
+const VALUE_ROW = ROWS + 1u;
+const MAXIMA = 8u;
+
+// The queries, then the key and the value to append.
+var<workgroup> staged: array<f32, (ROWS + 2u * APPEND) * WIDTH>;
+var<workgroup> bounds: array<vec2u, ROWS>;
+// In turn: the terms of each head's sum, a tile's scores, its weights, and the slices' outputs.
+var<workgroup> shared_values: array<f32, SHARED_VALUES>;
+var<workgroup> maxima: array<f32, ROWS * MAXIMA>;
+var<workgroup> totals: array<f32, ROWS * (SLICES + 1u)>;
+
+// Rows go through the group before the queries, so that those of a workgroup see nearly the same keys.
+fn row_number(head: u32, block: u32, r: u32) -> u32 {
+  let flat = min(block * ROWS + r, GROUP * params.queries - 1u);
+  return (head * GROUP + flat % GROUP) * params.queries + flat / GROUP;
+}
+
+fn staged_quad(at: u32) -> vec4f {
+  return vec4f(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]);
+}
+
+fn head_sum(r: u32) -> f32 {
+  var sum = vec4f();
+#if HEAD_SUMS
+  for (var at = r * WIDTH; at < r * WIDTH + DEPTH; at += 4u) {
+    sum += vec4f(shared_values[at], shared_values[at + 1u], shared_values[at + 2u], shared_values[at + 3u]);
+  }
+#end
+  return (sum.x + sum.y) + (sum.z + sum.w);
+}
+
+fn stage_sum_term(head: u32, block: u32, slot: u32) {
+  let r = slot / WIDTH;
+  let d = slot % WIDTH;
+#if QUERY_SUM
+  if r < ROWS && d < DEPTH {
+    shared_values[slot] = query_sum_term(row_number(head, block, r) * DEPTH + d);
+  }
+#end
+#if KEY_SUM
+  if r == KEY_ROW && d < DEPTH {
+    shared_values[slot] = key_sum_term(head * DEPTH + d);
+  }
+#end
+}
+
+fn stage(head: u32, block: u32, slot: u32) {
+  let r = slot / WIDTH;
+  let d = slot % WIDTH;
+  if r < ROWS && d < DEPTH {
+    staged[slot] = query(row_number(head, block, r) * DEPTH + d, head_sum(r));
+  }
+#if APPEND
+  if r == KEY_ROW && d < DEPTH {
+    staged[slot] = new_key(head * DEPTH + d, head_sum(r));
+  }
+  if r == VALUE_ROW && d < VALUE_DEPTH {
+    staged[slot] = new_value(head * VALUE_DEPTH + d);
+  }
+#end
+}
+
+#if APPEND
+// The split that will read an appended row writes it, so no workgroup waits for another.
+fn split_holding(key: i32, first: u32, span: u32) -> u32 {
+  return min((max(u32(key), first) - first) / span, params.splits - 1u);
+}
+
+fn append(head: u32, thread: u32, split: u32, first: u32, span: u32) {
+  let d = thread * KEY_PACKET;
+  if d < DEPTH && split_holding(appended_key_row(head * DEPTH + d), first, span) == split {
+    append_key(head * DEPTH + d, array(
+#for q in KEY_QUADS
+      staged_quad(KEY_ROW * WIDTH + d + 4u * ${q}u),
+#end
+    ));
+  }
+  let column = (THREADS - 1u - thread) * 4u;
+  if column < VALUE_DEPTH && split_holding(appended_value_row(head * VALUE_DEPTH + column), first, span) == split {
+    append_value(head * VALUE_DEPTH + column, array(staged_quad(VALUE_ROW * WIDTH + column)));
+  }
+  storageBarrier();
+}
+#end
+
+fn run(group: u32, thread: u32) {
+  let split = group % params.splits;
+  // Later queries see more keys; starting them first evens out the end of the dispatch.
+  let block = params.blocks - 1u - group / params.splits % params.blocks;
+  let head = group / params.splits / params.blocks;
+
+  if thread < ROWS {
+    let row = row_number(head, block, thread);
+    bounds[thread] = min(vec2u(max(vec2i(first_key(row), end_key(row)), vec2i())), vec2u(params.keys));
+  }
+#if HEAD_SUMS
+#for round in STAGING_ROUNDS
+  stage_sum_term(head, block, ${round}u * THREADS + thread);
+#end
+  workgroupBarrier();
+#end
+#for round in STAGING_ROUNDS
+  stage(head, block, ${round}u * THREADS + thread);
+#end
+  workgroupBarrier();
+
+  var seen = bounds[0];
+#for r in ROWS
+  seen = vec2u(min(seen.x, bounds[$r].x), max(seen.y, bounds[$r].y));
+  var largest_$r = LOWEST;
+  var total_$r = 0.0;
+  var output_$r = vec4f();
+#end
+  let span = max((max(seen.y, seen.x) - seen.x + params.splits - 1u) / params.splits, SHORTEST_SPAN);
+  let begin = seen.x + split * span;
+  let end = min(begin + span, seen.y);
+#if APPEND
+  append(head, thread, split, seen.x, span);
+#end
+
+  let slice = thread / VALUE_QUADS;
+  let column = thread % VALUE_QUADS * 4u;
+  for (var tile = begin; tile < end; tile += THREADS) {
+    let count = min(end - tile, THREADS);
+    let key_number = tile + thread;
+#for r in ROWS
+    var score_$r = -infinity();
+#end
+    if thread < count {
+#for r in ROWS
+      let bias_$r = mask(row_number(head, block, ${r}u) * params.keys + key_number);
+      var product_$r = vec4f();
+#end
+      for (var d = 0u; d < DEPTH; d += KEY_UNROLL * KEY_PACKET) {
+#for u in KEY_UNROLL
+        let key_$u = key((head * params.keys + key_number) * DEPTH + d + ${u}u * KEY_PACKET);
+#end
+#for u in KEY_UNROLL
+#for q in KEY_QUADS
+#for r in ROWS
+        product_$r = fma(staged_quad(${r}u * WIDTH + d + ${u}u * KEY_PACKET + 4u * ${q}u), key_$u[$q], product_$r);
+#end
+#end
+#end
+      }
+#for r in ROWS
+      if key_number >= bounds[$r].x && key_number < bounds[$r].y && !is_minus_infinity(bias_$r) {
+        score_$r = fma(dot(product_$r, vec4f(1.0)), bitcast<f32>(params.scale), bias_$r);
+      }
+#end
+    }
+#for r in ROWS
+    shared_values[${r}u * THREADS + thread] = score_$r;
+#end
+    workgroupBarrier();
+
+    if thread < ROWS * MAXIMA {
+      var largest = LOWEST;
+      for (var at = thread % MAXIMA; at < THREADS; at += MAXIMA) {
+        // Each row starts elsewhere, on banks of its own.
+        largest = max(largest, shared_values[thread / MAXIMA * THREADS + (at + thread / MAXIMA * MAXIMA) % THREADS]);
+      }
+      maxima[thread] = largest;
+    }
+    workgroupBarrier();
+
+#for r in ROWS
+    {
+      var largest = largest_$r;
+      for (var at = 0u; at < MAXIMA; at++) {
+        largest = max(largest, maxima[${r}u * MAXIMA + at]);
+      }
+      let fade = exp(max(largest_$r - largest, -200.0));
+      largest_$r = largest;
+      total_$r *= fade;
+      output_$r *= fade;
+      shared_values[${r}u * THREADS + thread] = exponential(score_$r - largest);
+    }
+#end
+    workgroupBarrier();
+
+    // Keys past the end have no weight, so they may read the last value again.
+    for (var at = select(count, slice, slice < SLICES); at < count; at += VALUE_UNROLL * SLICES) {
+#for u in VALUE_UNROLL
+      let value_$u = value((head * params.keys + tile + min(at + ${u}u * SLICES, count - 1u)) * VALUE_DEPTH + column)[0];
+#end
+#for u in VALUE_UNROLL
+#for r in ROWS
+      let weight_${u}_$r = shared_values[${r}u * THREADS + at + ${u}u * SLICES];
+      total_$r += weight_${u}_$r;
+      output_$r = fma(vec4f(weight_${u}_$r), value_$u, output_$r);
+#end
+#end
+    }
+    workgroupBarrier();
+  }
+
+  // The slices are added up FOLDED rows at a time, as many as workgroup memory holds.
+#for r in ROWS
+  if slice < SLICES {
+    let at = (${r}u % FOLDED * SLICES + slice) * VALUE_DEPTH + column;
+#for j in FOUR
+    shared_values[at + ${j}u] = output_$r[$j];
+#end
+    if column == 0u {
+      totals[${r}u * (SLICES + 1u) + slice] = total_$r;
+    }
+  }
+  if thread == 0u {
+    totals[${r}u * (SLICES + 1u) + SLICES] = largest_$r;
+  }
+  if ${r}u % FOLDED == FOLDED - 1u || ${r}u == ROWS - 1u {
+    workgroupBarrier();
+    finish_rows(head, block, split, thread, ${r}u / FOLDED * FOLDED, ${r}u % FOLDED + 1u);
+    workgroupBarrier();
+  }
+#end
+}
+
+fn finish_rows(head: u32, block: u32, split: u32, thread: u32, first: u32, count: u32) {
+  for (var slot = thread; slot < count * VALUE_DEPTH; slot += THREADS) {
+    let r = first + slot / VALUE_DEPTH;
+    let d = slot % VALUE_DEPTH;
+    if block * ROWS + r >= GROUP * params.queries {
+      return;
+    }
+    var output = 0.0;
+    var total = 0.0;
+    for (var slice = 0u; slice < SLICES; slice++) {
+      output += shared_values[((r - first) * SLICES + slice) * VALUE_DEPTH + d];
+      total += totals[r * (SLICES + 1u) + slice];
+    }
+    let largest = totals[r * (SLICES + 1u) + SLICES];
+    let row = row_number(head, block, r);
+#if SPLIT
+    let start = (row * params.splits + split) * (VALUE_DEPTH + 2u);
+    store_partial(start + d, output);
+    if d < 2u {
+      store_partial(start + VALUE_DEPTH + d, select(largest, total, d == 1u));
+    }
+#else
+    store_attention(row, d, output, total, largest);
+#end
+  }
+}

@@ -1,0 +1,169 @@
+// A few rows times weights that are contiguous in depth: bound by memory. A team of LANES threads shares the depth of
+// ROWS x COLUMNS outputs. Each store has its own range of workgroups, and takes the products with WEIGHTS matrices.
+
+const TEAMS = THREADS / LANES;
+const OUTPUTS = ROWS * COLUMNS;
+// Shuffles add up neighbouring lanes, which leaves this many parts of each sum.
+const PARTS = LANES / SHUFFLED;
+const SUMS = OUTPUTS * WEIGHTS + ROWS * ROW_SUM;
+
+alias Packet = array<vec4f, QUADS>;
+
+fn packet_dot(x: Packet, y: Packet) -> f32 {
+  var sum = x[0].x * y[0].x;
+#for q in QUADS
+#if q
+  sum = fma(x[$q].x, y[$q].x, sum);
+#end
+  sum = fma(x[$q].y, y[$q].y, sum);
+  sum = fma(x[$q].z, y[$q].z, sum);
+  sum = fma(x[$q].w, y[$q].w, sum);
+#end
+  return sum;
+}
+
+fn packet_sum(x: Packet) -> f32 {
+  var sum = 0.0;
+#for q in QUADS
+  sum += (x[$q].x + x[$q].y) + (x[$q].z + x[$q].w);
+#end
+  return sum;
+}
+
+#if TEAMWORK
+var<workgroup> partial: array<f32, TEAMS * SUMS * PARTS>;
+
+fn share(thread: u32, sum: u32, value: f32) {
+  var total = value;
+#for step in SHUFFLES
+  total += subgroupShuffleXor(total, 1u << ${step}u);
+#end
+  if thread % SHUFFLED == 0u {
+    partial[(thread / LANES * SUMS + sum) * PARTS + thread % LANES / SHUFFLED] = total;
+  }
+}
+
+fn gather(team: u32, sum: u32) -> f32 {
+  var total = 0.0;
+  for (var part = 0u; part < PARTS; part++) {
+    total += partial[(team * SUMS + sum) * PARTS + part];
+  }
+  return total;
+}
+#end
+
+#for s in STORES
+fn multiply_$s(group: u32, thread: u32) {
+  let columns = params.columns_$s;
+#if SINGLE_ROW
+  let rows = 1u;
+  let batch = 0u;
+  let first_row = 0u;
+  let block = group;
+#else
+  // Workgroups that read the same weights are neighbours, so all but one find them in the cache.
+  let rows = params.rows;
+  let first_row = group % params.row_blocks * ROWS;
+  let block = group / params.row_blocks % params.blocks_$s;
+  let batch = group / params.row_blocks / params.blocks_$s;
+#end
+  let first_column = (block * TEAMS + thread / LANES) * COLUMNS;
+
+#for r in ROWS
+  let row_$r = (batch * rows + min(first_row + ${r}u, rows - 1u)) * params.depth;
+  var row_sum_$r = 0.0;
+#end
+#for c in COLUMNS
+  let column_$c = (batch * columns + min(first_column + ${c}u, columns - 1u)) * params.depth;
+#for r in ROWS
+#for w in WEIGHTS
+  var sum_${r}_${c}_$w = 0.0;
+#end
+#end
+#end
+
+  for (var start = thread % LANES * PACKET; start < params.depth; start += UNROLL * LANES * PACKET) {
+    // Steps past the end read the last packet again: a branch would keep the loads from being in flight together.
+#for u in UNROLL
+    let inside_$u = start + ${u}u * LANES * PACKET < params.depth;
+    let k_$u = min(start + ${u}u * LANES * PACKET, params.depth - PACKET);
+#for c in COLUMNS
+#for w in WEIGHTS
+    let right_${u}_${c}_$w = right_${s}_$w(column_$c + k_$u);
+#end
+#end
+#end
+#for u in UNROLL
+#for r in ROWS
+    let left_${u}_$r = left(row_$r + k_$u);
+#if ROW_SUM
+    row_sum_$r += select(0.0, packet_sum(row_sum_term(row_$r + k_$u)), inside_$u);
+#end
+#for c in COLUMNS
+#for w in WEIGHTS
+    sum_${r}_${c}_$w += select(0.0, packet_dot(left_${u}_$r, right_${u}_${c}_$w), inside_$u);
+#end
+#end
+#end
+#end
+  }
+
+#if TEAMWORK
+#for r in ROWS
+#if ROW_SUM
+  share(thread, OUTPUTS * WEIGHTS + ${r}u, row_sum_$r);
+#end
+#for c in COLUMNS
+#for w in WEIGHTS
+  share(thread, (${r}u * COLUMNS + ${c}u) * WEIGHTS + ${w}u, sum_${r}_${c}_$w);
+#end
+#end
+#end
+  workgroupBarrier();
+
+  for (var output = thread; output < TEAMS * OUTPUTS; output += THREADS) {
+    let r = output / (TEAMS * COLUMNS);
+    let team = output / COLUMNS % TEAMS;
+    let column = block * TEAMS * COLUMNS + output % (TEAMS * COLUMNS);
+    if first_row + r < rows && column < columns {
+      store_$s(
+        (batch * rows + first_row + r) * columns + column,
+#if ROW_SUM
+        gather(team, OUTPUTS * WEIGHTS + r),
+#end
+#for w in WEIGHTS
+        gather(team, (r * COLUMNS + output % COLUMNS) * WEIGHTS + ${w}u),
+#end
+      );
+    }
+  }
+#else
+#for r in ROWS
+#for c in COLUMNS
+  if first_row + ${r}u < rows && first_column + ${c}u < columns {
+    store_$s(
+      (batch * rows + first_row + ${r}u) * columns + first_column + ${c}u,
+#if ROW_SUM
+      row_sum_$r,
+#end
+#for w in WEIGHTS
+      sum_${r}_${c}_$w,
+#end
+    );
+  }
+#end
+#end
+#end
+}
+#end
+
+fn run(group: u32, thread: u32) {
+  var start = 0u;
+#for s in STORES
+  if group < params.end_$s {
+    multiply_$s(group - start, thread);
+    return;
+  }
+  start = params.end_$s;
+#end
+}

@@ -1,0 +1,26 @@
+// A team of `lanes` threads scans a row. Each folds its own stretch, learns the total before it, and walks it again.
+
+var<workgroup> partial: array<Value, THREADS>;
+
+fn run(group: u32, thread: u32) {
+  let lane = thread % params.lanes;
+  let row = (group * THREADS + thread) / params.lanes;
+  let first = row * params.length + lane * params.stretch;
+  let end = select(first, min(first + params.stretch, (row + 1u) * params.length), row < params.rows);
+
+  var total = identity(0u);
+  for (var i = first; i < end; i++) {
+    total = combine(0u, total, element(i));
+  }
+  partial[thread] = total;
+  workgroupBarrier();
+
+  total = identity(0u);
+  for (var before = thread - lane; before < thread; before++) {
+    total = combine(0u, total, partial[before]);
+  }
+  for (var i = first; i < end; i++) {
+    total = combine(0u, total, element(i));
+    store(i, total);
+  }
+}

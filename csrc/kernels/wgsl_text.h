@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace torchwick::kernels {
+
+using Defines = std::map<std::string, int64_t, std::less<>>;
+
+// The files under kernels/wgsl by name, without the extension. The build generates this function.
+const std::map<std::string_view, std::string_view>& embedded_wgsl();
+
+// Expands the lines `#if NAME`, `#else`, `#for counter in NAME` and `#end`, and `$counter` or `${counter}` in a loop.
+// Loops are unrolled here because drivers differ in what they unroll, and only unrolled sums stay in registers.
+std::string expand_template(std::string_view text, const Defines& defines);
+
+// The declarations from kernels/wgsl/lib that `code` needs, directly or not.
+std::string library_for(std::string_view code);
+
+}  // namespace torchwick::kernels

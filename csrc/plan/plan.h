@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/expr.h"
+
+namespace torchwick::plan {
+
+// Binding 0 is the uniform block of parameters; storage buffers follow.
+struct Shader {
+  std::string name;
+  std::string source;
+  std::vector<bool> writable;
+};
+
+// Where kernels report bad data: the fault, then an index (two words) and the size that it missed.
+constexpr ir::BufferId kFaultBuffer = -1;
+
+struct Binding {
+  ir::BufferId buffer;
+  int64_t offset = 0;
+  // Zero binds all of the buffer that one binding can hold.
+  int64_t bytes = 0;
+};
+
+// Workgroups are laid out in rows of this many, since one dimension of a grid holds only 65,535.
+constexpr int64_t kGridWidth = 32768;
+
+struct Dispatch {
+  std::shared_ptr<const Shader> shader;
+  std::vector<Binding> bindings;
+  std::vector<uint32_t> parameters;
+  int64_t workgroups;
+};
+
+// Buffers are numbered with the graph's external ones first, in the graph's order, and the scratch buffers after them.
+struct Plan {
+  size_t argument_count = 0;
+  std::vector<int64_t> scratch_bytes;
+  std::vector<Dispatch> dispatches;
+};
+
+std::string describe(const Dispatch& dispatch);
+std::string describe(const Plan& plan);
+
+}  // namespace torchwick::plan

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace torchwick::runtime {
+
+// Totals for the process, over all devices.
+struct Counters {
+  using Counter = std::atomic<int64_t>;
+
+  Counter dispatches;
+  Counter submits;
+  Counter readbacks;
+  Counter bytes_uploaded;
+  Counter bytes_downloaded;
+  Counter cpu_fallbacks;
+  Counter shaders_compiled;
+  Counter plans_compiled;
+
+  std::vector<std::pair<std::string_view, Counter*>> by_name() {
+    return {{"dispatches", &dispatches},
+            {"submits", &submits},
+            {"readbacks", &readbacks},
+            {"bytes_uploaded", &bytes_uploaded},
+            {"bytes_downloaded", &bytes_downloaded},
+            {"cpu_fallbacks", &cpu_fallbacks},
+            {"shaders_compiled", &shaders_compiled},
+            {"plans_compiled", &plans_compiled}};
+  }
+};
+
+inline Counters& counters() {
+  static Counters totals;
+  return totals;
+}
+
+}  // namespace torchwick::runtime

@@ -1,0 +1,74 @@
+#include "runtime/devices.h"
+
+#include <array>
+#include <atomic>
+#include <cstdio>
+
+#include "base/error.h"
+
+namespace torchwick::runtime {
+namespace {
+
+std::array<std::atomic<Runtime*>, kMostDevices> runtimes;
+
+const Settings& settings() {
+  static const Settings settings = Settings::from_environment();
+  return settings;
+}
+
+std::vector<Adapter> choose_devices() {
+  std::vector<Adapter> adapters = choose_adapters(all_adapters(), settings().adapter);
+  if (adapters.size() > kMostDevices) adapters.resize(kMostDevices);
+  for (Adapter& adapter : adapters) adapter.capabilities = usable_capabilities(adapter, settings());
+  return adapters;
+}
+
+}  // namespace
+
+const std::vector<Adapter>& device_adapters() {
+  static const std::vector<Adapter> adapters = choose_devices();
+  return adapters;
+}
+
+int device_count() noexcept {
+  try {
+    return static_cast<int>(device_adapters().size());
+  } catch (const std::exception&) {
+    return 0;
+  }
+}
+
+void check_device_index(int index) {
+  const int64_t count = std::ssize(device_adapters());
+  if (index < 0 || index >= count) fail("there is no device webgpu:{}; the last is webgpu:{}", index, count - 1);
+}
+
+std::vector<Runtime*> open_devices() {
+  std::vector<Runtime*> open(runtimes.begin(), runtimes.end());
+  std::erase(open, nullptr);
+  return open;
+}
+
+Runtime* device_if_open(int index) { return index >= 0 && index < kMostDevices ? runtimes[index].load() : nullptr; }
+
+Runtime& open_device(int index) {
+  if (Runtime* open = device_if_open(index)) return *open;
+  check_device_index(index);
+
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (runtimes[index] == nullptr) {
+    const Adapter& adapter = device_adapters()[index];
+    if (adapter.capabilities.software && settings().adapter.empty()) {
+      fmt::print(stderr, "torchwick: no GPU was found, so webgpu runs slowly on the software adapter \"{}\"\n", adapter.name);
+    }
+    runtimes[index] = new Runtime(adapter, settings());
+  }
+  return *runtimes[index];
+}
+
+void after_fork() {
+  if (!open_devices().empty()) Runtime::note_fork();
+}
+
+}  // namespace torchwick::runtime

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/runtime.h"
+
+// The process's devices. Nothing here touches WebGPU until it is first called.
+namespace torchwick::runtime {
+
+using gpu::Adapter;
+using gpu::all_adapters;
+using gpu::set_library_path;
+
+// The adapter behind each device index, with the capabilities that the settings leave it. Throws if there is none.
+const std::vector<Adapter>& device_adapters();
+// Zero where `device_adapters` would throw.
+int device_count() noexcept;
+
+constexpr int kMostDevices = 16;
+void check_device_index(int index);
+
+// Opens the device on first use. It is never closed: releasing one at exit can wait for ever.
+Runtime& open_device(int index);
+Runtime* device_if_open(int index);
+std::vector<Runtime*> open_devices();
+
+// To be called in the child after a fork.
+void after_fork();
+
+}  // namespace torchwick::runtime

@@ -1,0 +1,113 @@
+#include <algorithm>
+#include <cstdio>
+
+#include "runtime/runtime.h"
+#include "runtime/session.h"
+
+namespace torchwick::runtime {
+namespace {
+
+// Small enough that the GPU works while the host encodes, large enough to spread the cost of a submission.
+constexpr int kDispatchesASubmission = 32;
+// A query set holds 4,096 timestamps.
+constexpr size_t kMostTimed = 2048;
+
+}  // namespace
+
+std::shared_ptr<gpu::Pipeline> Runtime::pipeline_for(const plan::Shader& shader) {
+  return pipelines_.find_or_make(shader.source, [&] {
+    if (settings_.show_wgsl) fmt::print(stderr, "// {}\n{}\n", shader.name, shader.source);
+    ++counters().shaders_compiled;
+    return std::make_shared<gpu::Pipeline>(device_.create_pipeline(shader.name, shader.source, shader.writable));
+  });
+}
+
+void Runtime::build_pipelines(const plan::Plan& plan) {
+  const Session session(*this);
+  for (const plan::Dispatch& dispatch : plan.dispatches) pipeline_for(*dispatch.shader);
+}
+
+std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
+  const Session session(*this);
+  if (settings_.show_plans) fmt::print(stderr, "{}", describe(plan));
+  ++counters().plans_compiled;
+
+  auto executable = std::make_shared<Executable>();
+  std::vector<uint32_t> words;
+  for (const plan::Dispatch& dispatch : plan.dispatches) {
+    executable->steps.push_back(
+        {pipeline_for(*dispatch.shader), 4 * std::ssize(words), round_up(4 * std::ssize(dispatch.parameters), 16)});
+    words.insert(words.end(), dispatch.parameters.begin(), dispatch.parameters.end());
+    words.resize(round_up(std::ssize(words), kBindingAlignment / 4));
+  }
+  if (!words.empty()) {
+    executable->parameters = Block(uniforms_.take(4 * std::ssize(words)).release(), {this, &uniforms_});
+    queue_.write(*executable->parameters, 0, std::as_bytes(std::span(words)));
+  }
+  executable->plan = std::move(plan);
+  return executable;
+}
+
+void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> arguments) {
+  const Session session(*this);
+  std::vector<gpu::Buffer*> buffers(arguments.begin(), arguments.end());
+  std::vector<Block> scratch;
+  for (const int64_t bytes : executable.plan.scratch_bytes) buffers.push_back(scratch.emplace_back(allocate(bytes)).get());
+
+  if (settings_.show_times) {
+    run_timed(executable, buffers);
+  } else {
+    for (size_t step = 0; step < executable.steps.size(); ++step) {
+      encode(executable, step, buffers);
+      if (queue_.unsubmitted_dispatches() >= kDispatchesASubmission) queue_.submit();
+    }
+  }
+  counters().dispatches += std::ssize(executable.steps);
+  // In reverse, so that the next run takes the same buffers and finds its bind groups.
+  while (!scratch.empty()) scratch.pop_back();
+}
+
+void Runtime::encode(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers) {
+  const plan::Dispatch& dispatch = executable.plan.dispatches[step];
+  const auto& [pipeline, parameters_offset, parameters_bytes] = executable.steps[step];
+
+  std::vector<gpu::BufferRange> ranges;
+  ranges.reserve(dispatch.bindings.size() + 1);
+  ranges.push_back({executable.parameters.get(), parameters_offset, parameters_bytes});
+  for (const plan::Binding& binding : dispatch.bindings) {
+    may_have_faulted_ = may_have_faulted_ || binding.buffer == plan::kFaultBuffer;
+    gpu::Buffer* buffer = binding.buffer == plan::kFaultBuffer ? &faults_ : buffers[binding.buffer];
+    const int64_t whole = std::min(buffer->bytes, capabilities().max_binding_bytes);
+    ranges.push_back({buffer, binding.offset, binding.bytes != 0 ? binding.bytes : whole});
+  }
+
+  Key key;
+  key.add(pipeline->id);
+  for (const gpu::BufferRange& range : ranges) key.add(range.buffer->id, range.offset, range.bytes);
+  const gpu::Pipeline& built = *pipeline;
+  const gpu::BindGroup& group = bind_groups_.find_or_make(key.bytes(), [&] { return device_.create_bind_group(built, ranges); });
+  queue_.dispatch(built, group, ranges, static_cast<uint32_t>(std::min(dispatch.workgroups, plan::kGridWidth)),
+                  static_cast<uint32_t>(ceil_div(dispatch.workgroups, plan::kGridWidth)));
+}
+
+void Runtime::run_timed(const Executable& executable, std::span<gpu::Buffer* const> buffers) {
+  if (!device_.has_timestamps()) fail("TORCHWICK_DEBUG=time needs timestamps, which \"{}\" lacks", device_.name());
+  double total = 0;
+  for (size_t first = 0; first < executable.steps.size(); first += kMostTimed) {
+    const size_t count = std::min(executable.steps.size() - first, kMostTimed);
+    queue_.start_timing(static_cast<int>(count));
+    for (size_t step = first; step < first + count; ++step) {
+      encode(executable, step, buffers);
+      // Metal hangs on an encoder with too many passes.
+      if (queue_.unsubmitted_dispatches() >= 512) queue_.submit();
+    }
+    size_t step = first;
+    for (const double time : queue_.finish_timing()) {
+      fmt::print(stderr, "{:10.1f} us  {}\n", time, describe(executable.plan.dispatches[step++]));
+      total += time;
+    }
+  }
+  if (executable.steps.size() > 1) fmt::print(stderr, "{:10.1f} us  in {} dispatches\n", total, executable.steps.size());
+}
+
+}  // namespace torchwick::runtime

@@ -1,0 +1,92 @@
+#include "runtime/pool.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace torchwick::runtime {
+namespace {
+
+// The pool never holds more than this beyond the most that was ever in use.
+constexpr int64_t kSlack = 64 * kMiB;
+
+// Coarse for small buffers, so that growing tensors find one; fine for large ones, so that weights waste little.
+int64_t size_class(int64_t bytes) {
+  return round_up(bytes, std::clamp<int64_t>(next_power_of_two(bytes) / 8, 512, 64 * kKiB));
+}
+
+}  // namespace
+
+std::unique_ptr<gpu::Buffer> Pool::take(int64_t bytes) {
+  const int64_t largest = device_.capabilities().max_buffer_bytes;
+  if (bytes > round_down(largest, kBindingAlignment)) {
+    fail<OutOfMemory>("out of memory: {} is more than the {} that one buffer can hold on \"{}\"; use a smaller dtype or "
+                      "split the tensor",
+                      format_bytes(bytes), format_bytes(largest), device_.name());
+  }
+  const int64_t size = std::min(size_class(bytes), round_down(largest, kBindingAlignment));
+
+  std::unique_ptr<gpu::Buffer> buffer;
+  if (const auto fit = idle_.lower_bound(size); fit != idle_.end() && fit->first <= size + size / 8) {
+    buffer = std::move(fit->second.back().buffer);
+    fit->second.pop_back();
+    if (fit->second.empty()) idle_.erase(fit);
+  } else {
+    buffer = create(size);
+  }
+  use_.allocated += buffer->bytes;
+  use_.peak_allocated = std::max(use_.peak_allocated, use_.allocated);
+  high_water_ = std::max(high_water_, use_.allocated);
+  return buffer;
+}
+
+std::unique_ptr<gpu::Buffer> Pool::create(int64_t bytes) {
+  const int64_t bound = std::max(high_water_, use_.allocated + bytes) + kSlack;
+  // Each shrinking may force a submission, so it makes room for more than this one buffer.
+  if (use_.reserved + bytes > bound) shrink_to(bound - bytes - kSlack / 2);
+
+  gpu::Buffer buffer = device_.try_create_buffer(bytes, usage_);
+  if (!buffer.handle) {
+    release_idle();
+    buffer = device_.try_create_buffer(bytes, usage_);
+  }
+  if (!buffer.handle) {
+    fail<OutOfMemory>("\"{}\" is out of memory: {} more could not be allocated, with {} in use", device_.name(),
+                      format_bytes(bytes), format_bytes(use_.allocated));
+  }
+  use_.reserved += bytes;
+  use_.peak_reserved = std::max(use_.peak_reserved, use_.reserved);
+  return std::make_unique<gpu::Buffer>(std::move(buffer));
+}
+
+void Pool::give_back(std::unique_ptr<gpu::Buffer> buffer) {
+  const int64_t bytes = buffer->bytes;
+  use_.allocated -= bytes;
+  idle_[bytes].push_back({std::move(buffer), clock_++});
+}
+
+// Those idle for longest go first.
+void Pool::shrink_to(int64_t reserved) {
+  while (use_.reserved > reserved && !idle_.empty()) {
+    const auto oldest = std::ranges::min_element(idle_, {}, [](const auto& entry) { return entry.second.front().since; });
+    queue_.submit_uses_of(*oldest->second.front().buffer);
+    use_.reserved -= oldest->first;
+    oldest->second.erase(oldest->second.begin());
+    if (oldest->second.empty()) idle_.erase(oldest);
+  }
+}
+
+void Pool::release_idle() {
+  shrink_to(0);
+  high_water_ = use_.allocated;
+  // wgpu frees a destroyed buffer once it knows that the GPU is done with it.
+  queue_.wait();
+}
+
+void Pool::reset_peaks() {
+  use_.peak_allocated = use_.allocated;
+  use_.peak_reserved = use_.reserved;
+}
+
+}  // namespace torchwick::runtime

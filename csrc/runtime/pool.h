@@ -1,0 +1,49 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "gpu/queue.h"
+
+namespace torchwick::runtime {
+
+struct MemoryUse {
+  int64_t allocated = 0;
+  int64_t reserved = 0;
+  int64_t peak_allocated = 0;
+  int64_t peak_reserved = 0;
+};
+
+// Recycles whole buffers: WebGPU judges aliasing by buffer, so tensors cannot share one. Work runs in order, so a
+// buffer may be handed out again while earlier uses are still queued.
+class Pool {
+ public:
+  Pool(gpu::Device& device, gpu::Queue& queue, gpu::Usage usage) : device_(device), queue_(queue), usage_(usage) {}
+
+  std::unique_ptr<gpu::Buffer> take(int64_t bytes);
+  void give_back(std::unique_ptr<gpu::Buffer> buffer);
+  void release_idle();
+
+  const MemoryUse& use() const { return use_; }
+  void reset_peaks();
+
+ private:
+  std::unique_ptr<gpu::Buffer> create(int64_t bytes);
+  void shrink_to(int64_t reserved);
+
+  struct Idle {
+    std::unique_ptr<gpu::Buffer> buffer;
+    uint64_t since;
+  };
+
+  gpu::Device& device_;
+  gpu::Queue& queue_;
+  gpu::Usage usage_;
+  std::map<int64_t, std::vector<Idle>> idle_;
+  uint64_t clock_ = 0;
+  int64_t high_water_ = 0;
+  MemoryUse use_;
+};
+
+}  // namespace torchwick::runtime

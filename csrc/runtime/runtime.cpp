@@ -1,0 +1,72 @@
+#include "runtime/runtime.h"
+
+#include <atomic>
+
+#include "runtime/session.h"
+
+namespace torchwick::runtime {
+namespace {
+
+std::atomic<bool> forked = false;
+
+}  // namespace
+
+void Runtime::note_fork() { forked = true; }
+
+bool Runtime::is_forked() { return forked; }
+
+void GiveBack::operator()(gpu::Buffer* buffer) const {
+  // The lock may be held by a thread that the child does not have.
+  if (forked) return;
+  const std::lock_guard lock(runtime->mutex_);
+  pool->give_back(std::unique_ptr<gpu::Buffer>(buffer));
+}
+
+Runtime::Runtime(const gpu::Adapter& adapter, const Settings& settings)
+    : settings_(settings),
+      device_(adapter, settings),
+      queue_(device_),
+      tensors_(device_, queue_, gpu::Usage::Storage),
+      uniforms_(device_, queue_, gpu::Usage::Uniform),
+      faults_(device_.create_buffer(kBindingAlignment, gpu::Usage::Storage)) {}
+
+Block Runtime::allocate(int64_t bytes) {
+  const Session session(*this);
+  return {tensors_.take(bytes).release(), {this, &tensors_}};
+}
+
+void Runtime::flush() {
+  const Session session(*this);
+  queue_.submit();
+}
+
+void Runtime::synchronize() {
+  const Session session(*this);
+  if (may_have_faulted_) return read_back({});
+  queue_.wait();
+}
+
+bool Runtime::is_idle() {
+  const Session session(*this);
+  return queue_.is_idle();
+}
+
+MemoryUse Runtime::memory_use() {
+  const Session session(*this);
+  return tensors_.use();
+}
+
+void Runtime::reset_memory_peaks() {
+  const Session session(*this);
+  tensors_.reset_peaks();
+}
+
+void Runtime::release_idle_memory() {
+  const Session session(*this);
+  bind_groups_.clear();
+  staging_ = {};
+  uniforms_.release_idle();
+  tensors_.release_idle();
+}
+
+}  // namespace torchwick::runtime

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "base/lru_cache.h"
+#include "base/settings.h"
+#include "gpu/queue.h"
+#include "plan/plan.h"
+#include "runtime/pool.h"
+
+namespace torchwick::runtime {
+
+class Runtime;
+
+using Memory = gpu::Buffer;
+
+struct GiveBack {
+  Runtime* runtime = nullptr;
+  Pool* pool = nullptr;
+
+  void operator()(gpu::Buffer* buffer) const;
+};
+
+// Device memory that returns to its pool.
+using Block = std::unique_ptr<gpu::Buffer, GiveBack>;
+
+// A plan with its pipelines built and its parameters uploaded.
+struct Executable {
+  struct Step {
+    std::shared_ptr<gpu::Pipeline> pipeline;
+    int64_t parameters_offset;
+    int64_t parameters_bytes;
+  };
+
+  plan::Plan plan;
+  std::vector<Step> steps;
+  Block parameters;
+};
+
+struct Download {
+  gpu::Buffer* from;
+  int64_t offset;
+  std::span<std::byte> to;
+};
+
+// One open device: its memory, its queue and its caches. Any thread may call it. Work takes effect in call order, and
+// a fault that a kernel reports is thrown by the next `download` or `synchronize`.
+class Runtime {
+ public:
+  Runtime(const gpu::Adapter& adapter, const Settings& settings);
+
+  const Capabilities& capabilities() const { return device_.capabilities(); }
+
+  Block allocate(int64_t bytes);
+  // `offset` is a multiple of 4, and the rest of the last word becomes zero.
+  void upload(gpu::Buffer& to, int64_t offset, std::span<const std::byte> data);
+  // One wait for all, unless they exceed the staging buffer.
+  void download(std::span<const Download> downloads);
+
+  std::shared_ptr<const Executable> load(plan::Plan plan);
+  void build_pipelines(const plan::Plan& plan);
+  void run(const Executable& executable, std::span<gpu::Buffer* const> arguments);
+
+  // Starts the work so far without waiting for it.
+  void flush();
+  void synchronize();
+  bool is_idle();
+
+  MemoryUse memory_use();
+  void reset_memory_peaks();
+  void release_idle_memory();
+
+  // A forked child shares the driver's state but not its threads; any use would hang.
+  static void note_fork();
+  static bool is_forked();
+
+ private:
+  friend struct GiveBack;
+  class Session;
+
+  std::shared_ptr<gpu::Pipeline> pipeline_for(const plan::Shader& shader);
+  void encode(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers);
+  void run_timed(const Executable& executable, std::span<gpu::Buffer* const> buffers);
+  void read_back(std::span<const Download> downloads);
+  void raise_fault(std::span<const uint32_t> record);
+
+  std::recursive_mutex mutex_;
+  Settings settings_;
+  gpu::Device device_;
+  gpu::Queue queue_;
+  Pool tensors_;
+  Pool uniforms_;
+  gpu::Buffer staging_;
+  gpu::Buffer faults_;
+  bool may_have_faulted_ = false;
+  uint64_t submissions_counted_ = 0;
+  LruCache<std::shared_ptr<gpu::Pipeline>> pipelines_{2048};
+  LruCache<gpu::BindGroup> bind_groups_{16384};
+};
+
+}  // namespace torchwick::runtime

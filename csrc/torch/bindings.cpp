@@ -1,0 +1,167 @@
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Layout.h>
+#include <torch/csrc/MemoryFormat.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "engine/engine.h"
+#include "runtime/counters.h"
+#include "runtime/devices.h"
+#include "torch/device.h"
+#include "torch/generator.h"
+#include "torch/program.h"
+#include "torch/transfer.h"
+
+namespace torchwick::backend {
+namespace {
+
+using namespace pybind11::literals;
+
+c10::IValue from_python(py::handle object) {
+  PyObject* raw = object.ptr();
+  if (THPVariable_Check(raw)) return THPVariable_Unpack(raw);
+  if (object.is_none()) return {};
+  if (PyBool_Check(raw)) return object.cast<bool>();
+  if (PyLong_Check(raw)) return object.cast<int64_t>();
+  if (PyFloat_Check(raw)) return object.cast<double>();
+  if (PyComplex_Check(raw)) return c10::complex<double>(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
+  if (PyUnicode_Check(raw)) return object.cast<std::string>();
+  if (THPDevice_Check(raw)) return object.cast<c10::Device>();
+  if (THPDtype_Check(raw)) return reinterpret_cast<THPDtype*>(raw)->scalar_type;
+  if (THPLayout_Check(raw)) return reinterpret_cast<THPLayout*>(raw)->layout;
+  if (THPMemoryFormat_Check(raw)) return reinterpret_cast<THPMemoryFormat*>(raw)->memory_format;
+  throw py::type_error(fmt::format("a compiled graph cannot take a {}", Py_TYPE(raw)->tp_name));
+}
+
+py::list to_python(const std::vector<c10::IValue>& values) {
+  py::list objects;
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) {
+      objects.append(value.toTensor());
+    } else if (value.isBool()) {
+      objects.append(value.toBool());
+    } else if (value.isDouble()) {
+      objects.append(value.toDouble());
+    } else {
+      objects.append(value.isNone() ? py::none() : py::cast(value.toInt()));
+    }
+  }
+  return objects;
+}
+
+Operand operand_from(py::handle object) {
+  if (py::isinstance<Reference>(object)) return {object.cast<Reference>()};
+  if (!py::isinstance<py::list>(object) && !py::isinstance<py::tuple>(object)) return {from_python(object)};
+  std::vector<Operand> items;
+  for (const py::handle item : object) items.push_back(operand_from(item));
+  return {std::move(items)};
+}
+
+// (target, arguments), where the target is a function or an op's (name, overload), and `...` marks a default.
+Instruction instruction_from(const py::tuple& pair) {
+  Instruction instruction;
+  if (py::isinstance<py::tuple>(pair[0])) {
+    const auto [name, overload] = pair[0].cast<std::pair<std::string, std::string>>();
+    instruction.target = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+  } else {
+    instruction.target = [function = py::object(pair[0])](const std::vector<c10::IValue>& arguments) {
+      const py::gil_scoped_acquire gil;
+      return from_python(function(*to_python(arguments)));
+    };
+  }
+  for (const py::handle argument : pair[1]) {
+    instruction.arguments.push_back(argument.is(py::ellipsis()) ? std::nullopt : std::optional(operand_from(argument)));
+  }
+  return instruction;
+}
+
+std::shared_ptr<Program> make_program(const std::vector<py::tuple>& instructions, const py::list& outputs, bool sizes_vary) {
+  std::vector<Instruction> converted;
+  std::ranges::transform(instructions, std::back_inserter(converted), instruction_from);
+  return std::make_shared<Program>(std::move(converted), std::get<std::vector<Operand>>(operand_from(outputs).content), sizes_vary);
+}
+
+py::list run_program(Program& program, const py::sequence& inputs) {
+  std::vector<c10::IValue> values;
+  values.reserve(inputs.size());
+  for (const py::handle input : inputs) values.push_back(from_python(input));
+  std::vector<c10::IValue> outputs;
+  {
+    const py::gil_scoped_release released;
+    outputs = program.run(values);
+  }
+  return to_python(outputs);
+}
+
+py::list describe(const std::vector<runtime::Adapter>& adapters) {
+  py::list described;
+  for (const runtime::Adapter& adapter : adapters) {
+    const Capabilities& limits = adapter.capabilities;
+    described.append(py::dict("name"_a = adapter.name, "vendor"_a = adapter.vendor, "driver"_a = adapter.driver,
+                              "backend"_a = adapter.backend, "kind"_a = adapter.kind,
+                              "features"_a = py::tuple(py::cast(adapter.features)),
+                              "max_buffer_bytes"_a = limits.max_buffer_bytes, "max_binding_bytes"_a = limits.max_binding_bytes,
+                              "max_storage_buffers"_a = limits.max_storage_buffers,
+                              "max_workgroup_bytes"_a = limits.max_workgroup_bytes));
+  }
+  return described;
+}
+
+void bind_devices(py::module_& module) {
+  module.def("set_library_path", &runtime::set_library_path);
+  module.def("register_device", &register_device);
+  module.def("all_adapters", [] { return describe(runtime::all_adapters()); });
+  module.def("device_adapters", [] { return describe(runtime::device_adapters()); });
+  module.def("device_count", &runtime::device_count);
+  module.def("is_initialized", [] { return !runtime::open_devices().empty(); });
+  module.def("after_fork", &runtime::after_fork);
+  module.def("is_forked", &runtime::Runtime::is_forked);
+  module.def("current_device", [] { return current_device(); });
+  module.def("check_device_index", &runtime::check_device_index);
+  module.def("set_device", [](c10::DeviceIndex index) {
+    runtime::check_device_index(index);
+    current_device() = index;
+  });
+  module.def("synchronize", &synchronize, py::call_guard<py::gil_scoped_release>());
+  module.def("default_generator", &default_generator);
+  module.def("seed_default_generators", &seed_default_generators);
+  module.def("tune_for_software", [](bool software) { engine::Engine::of_device(current_device()).tune_for_software(software); });
+  module.def("stats", [] {
+    py::dict stats;
+    for (const auto& [name, counter] : runtime::counters().by_name()) stats[py::cast(name)] = counter->load();
+    return stats;
+  });
+  module.def("reset_stats", [] {
+    for (const auto& [name, counter] : runtime::counters().by_name()) *counter = 0;
+  });
+}
+
+void bind_programs(py::module_& module) {
+  py::register_local_exception<UncompiledInstruction>(module, "UncompiledInstruction");
+  py::class_<Reference>(module, "Reference", py::module_local()).def(py::init<size_t, std::optional<size_t>>());
+  py::class_<Program, std::shared_ptr<Program>>(module, "Program", py::module_local())
+      .def(py::init(&make_program))
+      .def("run", &run_program);
+  module.def("download_all", &download_all, py::call_guard<py::gil_scoped_release>());
+  module.def("fingerprint", &fingerprint);
+}
+
+void translate_torch_errors(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(std::current_exception());
+  }
+}
+
+}  // namespace
+}  // namespace torchwick::backend
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator(torchwick::backend::translate_torch_errors);
+  torchwick::backend::bind_devices(module);
+  torchwick::backend::bind_programs(module);
+}

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <string_view>
+
+namespace torchwick::backend {
+
+// Warns once for each op, or raises under TORCHWICK_STRICT=1. `reason` completes "has no kernel on webgpu".
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack, std::string_view reason);
+
+void register_cpu_fallback();
+
+}  // namespace torchwick::backend

@@ -1,0 +1,153 @@
+#include "torch/ops/attention.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_safe_softmax.h>
+
+#include <cmath>
+#include <limits>
+
+#include "torch/errors.h"
+#include "torch/registry.h"
+
+namespace torchwick::backend {
+namespace {
+
+using namespace ir::attention;
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+
+double scale_or_default(std::optional<double> scale, const Tensor& query) {
+  return scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1))));
+}
+
+// Sizes may be symbolic here, and each comparison then becomes a guard of the compiled graph.
+bool kernel_takes(const Tensor& query, const Tensor& key, const Tensor& value) {
+  if (query.dim() != 4 || key.dim() != 4 || value.dim() != 4) return false;
+  const std::optional<ir::DType> dtype = find_dtype(query.scalar_type());
+  const auto fits = [](const c10::SymInt& depth) { return depth % 4 == 0 && depth <= kMaxDepth; };
+  return dtype && is_float(*dtype) && query.sym_numel() > 0 && key.sym_numel() > 0 && value.sym_numel() > 0 &&
+         fits(query.sym_size(3)) && fits(value.sym_size(3)) && query.sym_size(3) == key.sym_size(3) &&
+         query.sym_size(0) == key.sym_size(0) && key.sym_size(0) == value.sym_size(0) &&
+         key.sym_size(1) == value.sym_size(1) && key.sym_size(2) == value.sym_size(2) &&
+         query.sym_size(1) % key.sym_size(1) == 0;
+}
+
+int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
+                       double dropout, bool /*causal*/, std::optional<double> /*scale*/, bool grouped) {
+  const bool fused = dropout == 0 && !(is_given(mask) && mask->requires_grad()) && kernel_takes(query, key, value) &&
+                     (grouped || query.sym_size(1) == key.sym_size(1));
+  return static_cast<int64_t>(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
+}
+
+// The unfused form, in f32, for the backward pass and for head sizes that the kernel does not take.
+struct Unfused {
+  Unfused(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask, bool causal, std::optional<double> chosen)
+      : scale(scale_or_default(chosen, q)), query(q.to(at::kFloat)), key(for_each_query_head(k)), value(for_each_query_head(v)) {
+    scores = query.matmul(key.mT()) * scale;
+    if (is_given(mask)) scores = scores + mask.value();
+    if (causal) {
+      const Tensor future = q.new_ones({q.size(2), k.size(2)}, at::kBool).triu(1);
+      scores = scores.masked_fill(future, -std::numeric_limits<float>::infinity());
+    }
+    weights = at::_safe_softmax(scores, -1);
+  }
+
+  Tensor for_each_query_head(const Tensor& shared) const {
+    return shared.to(at::kFloat).unsqueeze(2).expand({-1, -1, query.size(1) / shared.size(1), -1, -1}).flatten(1, 2);
+  }
+
+  double scale;
+  Tensor query, key, value, scores, weights;
+};
+
+std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const Tensor& value, double dropout, bool causal,
+                                  const OptionalTensor& mask, std::optional<double> scale) {
+  TORCH_CHECK(dropout == 0 && query.dim() == 4, "fused attention on webgpu takes 4-dimensional tensors and no dropout");
+  TORCH_CHECK_NOT_IMPLEMENTED(find_dtype(query.scalar_type()), "attention on webgpu does not take ", query.scalar_type());
+  // In the query's layout, so that merging the heads afterwards is a view.
+  const at::DimVector shape = {query.size(0), query.size(1), query.size(2), value.size(-1)};
+  const Tensor out = new_tensor(shape, at::infer_dense_strides(shape, query.strides()), query.scalar_type(), query.device());
+  const Tensor log_sum_exp = new_tensor(query.sizes().slice(0, 3), {}, at::kFloat, query.device());
+
+  if (!kernel_takes(query, key, value)) {
+    const Unfused unfused(query, key, value, mask, causal, scale);
+    return {out.copy_(unfused.weights.matmul(unfused.value)), log_sum_exp.copy_(unfused.scores.logsumexp(-1))};
+  }
+  Recorder recorder;
+  ir::Node node = attention_node(recorder, query, key, value, out, scale);
+  node.stores[kLogSumExp] = {recorder.read(log_sum_exp), ir::result(0, ir::DType::F32)};
+  if (is_given(mask)) {
+    TORCH_CHECK(mask->is_floating_point(), "fused attention takes an additive mask, not ", mask->scalar_type());
+    node.inputs[kMask] = recorder.read(mask.value(), {shape[0], shape[1], shape[2], key.size(2)});
+  }
+  if (causal) node.inputs[kEndKey] = coordinate(log_sum_exp.sizes(), 2) + ir::int32(1);
+  recorder.add(std::move(node));
+  with_torch_errors([&] { recorder.run(); });
+  return {out, log_sum_exp};
+}
+
+std::tuple<Tensor, Tensor, Tensor> attend_backward(const Tensor& gradient, const Tensor& query, const Tensor& key,
+                                                   const Tensor& value, const Tensor& /*out*/, const Tensor& /*log_sum_exp*/,
+                                                   double /*dropout*/, bool causal, const OptionalTensor& mask,
+                                                   std::optional<double> scale) {
+  const Unfused forward(query, key, value, mask, causal, scale);
+  const Tensor to_output = gradient.to(at::kFloat);
+  const Tensor to_weights = to_output.matmul(forward.value.mT());
+  const Tensor to_scores = forward.weights * (to_weights - (to_weights * forward.weights).sum(-1, true)) * forward.scale;
+  const auto like = [](const Tensor& input, const Tensor& for_each_query_head) {
+    return input.new_empty_strided(input.sizes(), at::infer_dense_strides(input.sizes(), input.strides()))
+        .copy_(for_each_query_head.unflatten(1, {input.size(1), -1}).sum(2));
+  };
+  return {like(query, to_scores.matmul(forward.key)), like(key, to_scores.mT().matmul(forward.query)),
+          like(value, forward.weights.mT().matmul(to_output))};
+}
+
+auto overrideable(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask, double dropout,
+                  bool causal, bool /*debug_mask*/, std::optional<double> scale) {
+  const auto [out, log_sum_exp] = attend(query, key, value, dropout, causal, mask, scale);
+  const Tensor no_seed = new_tensor({0}, {}, at::kLong, query.device());
+  return std::tuple(out, log_sum_exp, Tensor(), Tensor(), query.sym_size(2), key.sym_size(2), no_seed, no_seed, Tensor());
+}
+
+auto overrideable_backward(const Tensor& gradient, const Tensor& query, const Tensor& key, const Tensor& value,
+                           const Tensor& mask, std::array<bool, 4> /*wanted*/, const Tensor& out, const Tensor& log_sum_exp,
+                           const Tensor& /*query_starts*/, const Tensor& /*key_starts*/, int64_t /*queries*/, int64_t /*keys*/,
+                           double dropout, bool causal, const Tensor& /*seed*/, const Tensor& /*offset*/,
+                           std::optional<double> scale) {
+  return std::tuple_cat(attend_backward(gradient, query, key, value, out, log_sum_exp, dropout, causal, mask, scale),
+                        std::tuple(Tensor()));
+}
+
+}  // namespace
+
+ir::Node attention_node(Recorder& recorder, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& out,
+                        std::optional<double> scale) {
+  TORCH_CHECK(kernel_takes(query, key, value), "attention on webgpu does not take the shapes ", query.sizes(), ", ",
+              key.sizes(), " and ", value.sizes());
+  ir::Node node{.family = ir::Family::Attention,
+                .dims = {query.size(0), key.size(1), query.size(1) / key.size(1), query.size(2), key.size(2), query.size(3),
+                         value.size(3)},
+                .inputs = {recorder.read(query), recorder.read(key), recorder.read(value)},
+                .stores = {{recorder.read(out), cast(ir::result(0, ir::DType::F32), dtype_of(out))}},
+                .scale = static_cast<float>(scale_or_default(scale, query))};
+  node.inputs.resize(kInputCount);
+  node.stores.resize(kOutputCount);
+  return node;
+}
+
+void define_attention_ops(Registry& ops) {
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_backend);
+  torch::Library& library = ops.library();
+  library.impl("_fused_sdp_choice", &choose_backend);
+  library.impl("_scaled_dot_product_fused_attention_overrideable", &overrideable);
+  library.impl("_scaled_dot_product_fused_attention_overrideable_backward", &overrideable_backward);
+  // A graph that was traced on the CPU brings these.
+  library.impl("_scaled_dot_product_flash_attention_for_cpu", &attend);
+  library.impl("_scaled_dot_product_flash_attention_for_cpu_backward", &attend_backward);
+}
+
+}  // namespace torchwick::backend

@@ -1,0 +1,106 @@
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <cstring>
+
+#include "torch/errors.h"
+#include "torch/registry.h"
+#include "torch/transfer.h"
+
+namespace torchwick::backend {
+namespace {
+
+using at::Tensor;
+using ir::DType;
+
+// A dtype that the device cannot compute with can still be moved, as integers of its size.
+DType storable_type(const Tensor& tensor) {
+  if (const std::optional<DType> own = find_dtype(tensor.scalar_type())) return *own;
+  switch (tensor.itemsize()) {
+    case 1: return DType::U8;
+    case 2: return DType::I16;
+    case 4: return DType::I32;
+    case 8: return DType::I64;
+    default: return dtype_of(tensor);
+  }
+}
+
+Tensor real_parts(const Tensor& complex) {
+  const Tensor plain = complex.alias();
+  plain._set_conj(false);
+  plain._set_neg(false);
+  return at::view_as_real(plain);
+}
+
+void copy_on_device(Call& call, const Tensor& self, const Tensor& source) {
+  if (self.is_conj() != source.is_conj() || self.is_neg() != source.is_neg()) return upload(self, source.cpu());
+  at::assert_no_partial_overlap(self, source);
+  if (self.scalar_type() != source.scalar_type()) {
+    // Conversions of storage-only dtypes are rare enough to be part of a transfer.
+    if (!find_dtype(self.scalar_type()) || !find_dtype(source.scalar_type())) return upload(self, source.cpu());
+    return call.write(self, call.read(source, self.sizes()));
+  }
+  if (self.is_complex()) return copy_on_device(call, real_parts(self), real_parts(source));
+  const DType dtype = storable_type(self);
+  call.store(call.read(self, self.sizes(), dtype), call.read(source, self.sizes(), dtype));
+}
+
+void fill(Call& call, const Tensor& self, const at::Scalar& value) {
+  if (self.is_complex()) return upload(self, at::scalar_tensor(value, self.scalar_type()));
+  // The CPU's conversion refuses values that the dtype cannot hold.
+  const Tensor converted = at::scalar_tensor(value, self.scalar_type());
+  const DType dtype = storable_type(self);
+  if (find_dtype(self.scalar_type())) return call.write(self, scalar(converted.item(), dtype));
+  int64_t bits = 0;
+  std::memcpy(&bits, converted.const_data_ptr(), converted.itemsize());
+  call.store(call.read(self, self.sizes(), dtype), ir::constant(bits, dtype));
+}
+
+void copy(Call& call, const Tensor& self, const Tensor& source) {
+  TORCH_CHECK(at::is_expandable_to(source.sizes(), self.sizes()), "copy_: the source's shape ", source.sizes(),
+              " cannot be broadcast to the destination's shape ", self.sizes());
+  TORCH_CHECK_NOT_IMPLEMENTED(self.is_meta() || !source.is_meta(), "Cannot copy out of meta tensor; no data!");
+  if (self.numel() == 0 || self.is_meta() || self.is_same(source)) return;
+  at::assert_no_internal_overlap(self);
+  if (source._is_zerotensor()) {
+    self.zero_();
+  } else if (self.device() == source.device()) {
+    copy_on_device(call, self, source);
+  } else if (self.is_cpu()) {
+    download(self, source);
+  } else if (on_webgpu(self)) {
+    upload(self, source.cpu());
+  } else {
+    self.copy_(source.cpu());
+  }
+}
+
+at::Scalar item(const Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "a Tensor with 0 elements cannot be converted to Scalar");
+  return self.as_strided({}, {}).cpu().item();
+}
+
+}  // namespace
+
+void define_copy_ops(Registry& ops) {
+  ops.define("copy_", &copy);
+  ops.define("fill_.Scalar", &fill);
+  ops.define("zero_", [](Call& call, const Tensor& self) { fill(call, self, 0); });
+  ops.define("fill_.Tensor", [](Call& call, const Tensor& self, const Tensor& value) {
+    TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor but got tensor with ", value.dim(), " dimensions.");
+    value.is_cpu() ? fill(call, self, value.item()) : copy(call, self, value.is_alias_of(self) ? value.clone() : value);
+  });
+
+  torch::Library& library = ops.library();
+  library.impl("_copy_from", [](const Tensor& from, const Tensor& to, bool /*non_blocking*/) { return to.copy_(from); });
+  library.impl("_copy_from_and_resize", [](const Tensor& from, const Tensor& to) { return to.resize_(from.sizes()).copy_(from); });
+  library.impl("_local_scalar_dense", &item);
+  library.impl("_assert_async", [](const Tensor& self) {
+    TORCH_CHECK(self.is_nonzero(), "Expected Tensor with single nonzero value, but got zero");
+  });
+  library.impl("_assert_async.msg", [](const Tensor& self, std::string_view message) { TORCH_CHECK(self.is_nonzero(), message); });
+}
+
+}  // namespace torchwick::backend

@@ -1,0 +1,106 @@
+#include <ATen/ops/addmm_meta.h>
+#include <ATen/ops/addmv_meta.h>
+#include <ATen/ops/bmm_meta.h>
+#include <ATen/ops/mm_meta.h>
+
+#include "torch/errors.h"
+#include "torch/ops/pointwise.h"
+
+namespace torchwick::backend {
+namespace {
+
+using namespace at::meta;
+using at::Scalar;
+using at::Tensor;
+using ir::DType;
+using ir::Expr;
+
+struct Addend {
+  const Tensor& tensor;
+  const Scalar& beta;
+  const Scalar& alpha;
+};
+
+// Over (batch, lines, depth), where `depth_dim` is the dimension that the product sums. Vectors have one line.
+Expr operand(Call& call, const Tensor& tensor, int64_t depth_dim) {
+  at::DimVector sizes(tensor.sizes());
+  at::DimVector strides(tensor.strides());
+  if (tensor.dim() > 1 && depth_dim == -2) {
+    std::swap(sizes.end()[-1], sizes.end()[-2]);
+    std::swap(strides.end()[-1], strides.end()[-2]);
+  }
+  return call.view(tensor, sizes, strides);
+}
+
+// Writes alpha * (left @ right) + beta * addend to the call's output.
+void multiply(Call& call, const Tensor& left, const Tensor& right, const std::optional<Addend>& addend = std::nullopt) {
+  const Tensor& out = call.output();
+  TORCH_CHECK(left.scalar_type() == right.scalar_type(), "expected both matrices to have the same dtype, but got ",
+              left.scalar_type(), " and ", right.scalar_type());
+  const Expr a = operand(call, left, -1);
+  const Expr b = operand(call, right, -2);
+  if (!is_float(a->dtype)) fail<Unsupported>("for integer tensors");
+  if (out.numel() == 0) return;
+
+  const int64_t batch = left.dim() == 3 ? left.size(0) : 1;
+  const int64_t rows = left.dim() > 1 ? left.size(-2) : 1;
+  const int64_t columns = out.numel() / (batch * rows);
+  const int64_t depth = left.size(-1);
+
+  Expr value = ir::result(ir::matmul::kRight, DType::F32);
+  if (depth == 0) value = ir::constant(0.0F);
+  if (depth == 1) {
+    value = widened(reindex(a, {ir::repeating(batch * rows, columns, 1)})) * widened(reindex(b, {ir::repeating(batch, rows, columns)}));
+  }
+  if (addend && !addend->alpha.equal(1)) value = value * scalar(addend->alpha, DType::F32);
+  if (addend && !addend->beta.equal(0)) {
+    const Expr term = widened(call.read(addend->tensor, out.sizes()));
+    value = value + (addend->beta.equal(1) ? term : term * scalar(addend->beta, DType::F32));
+  }
+  if (depth <= 1) return call.write(out, value);
+  call.add({.family = ir::Family::Matmul,
+            .dims = {batch, rows, columns, depth},
+            .inputs = {a, {}, b},
+            .stores = {{call.read(out), cast(value, dtype_of(out))}}});
+}
+
+template <class Meta>
+void product(Call& call, const Tensor& left, const Tensor& right) {
+  check<Meta>(call, left, right);
+  multiply(call, left, right);
+}
+
+template <class Meta>
+void product_plus(Call& call, const Tensor& self, const Tensor& left, const Tensor& right, const Scalar& beta, const Scalar& alpha) {
+  TORCH_CHECK(self.scalar_type() == right.scalar_type(), "the added tensor and the matrices must have the same dtype, but got ",
+              self.scalar_type(), " and ", right.scalar_type());
+  check<Meta>(call, self, left, right, beta, alpha);
+  multiply(call, left, right, Addend{self, beta, alpha});
+}
+
+// PyTorch's own copies the addend into the output, a dispatch that the epilogue saves.
+struct BatchedPlusMeta : structured_bmm {
+  void meta(const Tensor& /*self*/, const Tensor& left, const Tensor& right, const Scalar& /*beta*/, const Scalar& /*alpha*/) {
+    structured_bmm::meta(left, right);
+  }
+};
+
+void dot(Call& call, const Tensor& self, const Tensor& other) {
+  TORCH_CHECK(self.dim() == 1 && self.sizes() == other.sizes(), "dot expects two vectors of one length, but got shapes ",
+              self.sizes(), " and ", other.sizes());
+  call.set_output({}, self.options());
+  multiply(call, self, other);
+}
+
+}  // namespace
+
+void define_matmul_ops(Registry& ops) {
+  ops.define("mm", &product<structured_mm>);
+  ops.define("bmm", &product<structured_bmm>);
+  ops.define("addmm", &product_plus<structured_addmm>);
+  ops.define("addmv", &product_plus<structured_addmv>);
+  ops.define("baddbmm", &product_plus<BatchedPlusMeta>);
+  ops.define("dot", &dot);
+}
+
+}  // namespace torchwick::backend

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "torch/registry.h"
+
+namespace torchwick::backend {
+
+// An op's arguments, by their positions in its schema, broadcast to the output and in the type that it computes in.
+class Operands {
+ public:
+  Operands(Call& call, at::ScalarType common) : call_(call), common_(dtype_of(common)) {}
+
+  ir::Expr operator[](size_t index) const { return get(index, compute_type(common_)); }
+  // Comparisons see scalars as the tensor's dtype would hold them; arithmetic keeps their precision.
+  ir::Expr rounded(size_t index) const { return get(index, common_); }
+  ir::Expr truth(size_t index) const;
+  ir::Expr number(double value) const { return scalar(value, compute_type(common_)); }
+  const c10::IValue& raw(size_t index) const { return call_.argument(index); }
+  bool is_float() const { return ir::is_float(common_); }
+
+  void write(const ir::Expr& value) const;
+
+ private:
+  ir::Expr get(size_t index, ir::DType scalar_type) const;
+
+  Call& call_;
+  ir::DType common_;
+};
+
+using Formula = std::function<ir::Expr(const Operands&)>;
+
+template <class Meta>
+void define_pointwise(Registry& ops, const std::string& name, const Formula& formula) {
+  [&]<class... Parameters>(void (Meta::* /*signature*/)(Parameters...)) {
+    ops.define_boxed(name, [formula](Call& call) {
+      Checked<Meta> checked(call);
+      // The iterator borrows its operands, so they must outlive its last use.
+      apply_arguments<Parameters...>(call, [&](const auto&... arguments) {
+        checked.meta(arguments...);
+        const Operands operands(call, checked.common_dtype());
+        operands.write(formula(operands));
+      });
+    });
+  }(&Meta::meta);
+}
+
+// For the ops that PyTorch has not given a meta function.
+struct UnaryMeta : at::TensorIteratorBase {
+  void meta(const at::Tensor& self) { build_borrowing_unary_op(maybe_get_output(), self); }
+};
+
+struct BinaryMeta : at::TensorIteratorBase {
+  void meta(const at::Tensor& self, const at::Tensor& other) { build_borrowing_binary_op(maybe_get_output(), self, other); }
+};
+
+inline ir::Expr unary(ir::Op op, ir::Expr x) { return ir::apply(op, {std::move(x)}); }
+inline ir::Expr maximum(ir::Expr x, ir::Expr y) { return ir::apply(ir::Op::Maximum, {std::move(x), std::move(y)}); }
+inline ir::Expr minimum(ir::Expr x, ir::Expr y) { return ir::apply(ir::Op::Minimum, {std::move(x), std::move(y)}); }
+
+}  // namespace torchwick::backend

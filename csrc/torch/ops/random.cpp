@@ -1,0 +1,140 @@
+#include <limits>
+#include <numbers>
+
+#include "torch/generator.h"
+#include "torch/ops/pointwise.h"
+#include "torch/ops/rows.h"
+
+namespace torchwick::backend {
+namespace {
+
+using at::Tensor;
+using ir::DType;
+using ir::Expr;
+using ir::Op;
+using OptionalGenerator = std::optional<at::Generator>;
+
+Expr number(double value) { return scalar(value, DType::F32); }
+
+Expr long_number(uint64_t value) { return ir::constant(static_cast<int64_t>(value), DType::I64); }
+
+// 64 bits for each element of `like`.
+Expr random_bits(const Tensor& like, const OptionalGenerator& generator) {
+  const RandomStream stream = reserve_random(generator, like.device(), like.numel());
+  return ir::apply(Op::Random, {long_number(stream.seed), long_number(stream.offset) + cast(coordinate({like.numel()}, 0), DType::I64)});
+}
+
+// In [0, 1), from the low `digits` bits.
+Expr unit(const Expr& bits, int digits = 24) {
+  return cast(cast(bits, DType::I32) & ir::int32((1 << digits) - 1), DType::F32) * number(std::ldexp(1.0, -digits));
+}
+
+// Never zero, since samplers divide by it.
+Expr exponential(const Expr& bits) { return -unary(Op::Log, unit(bits, 23) + number(0x1p-24)); }
+
+void check_float(const Tensor& self, const char* op) {
+  TORCH_CHECK_NOT_IMPLEMENTED(is_float(dtype_of(self)), op, " is not implemented for ", self.scalar_type());
+}
+
+void uniform(Call& call, const Tensor& self, double from, double to, const OptionalGenerator& generator) {
+  check_float(self, "uniform_");
+  TORCH_CHECK(from <= to, "uniform_ expects to return a [from, to) range, but found from=", from, " > to=", to);
+  // Rounding must not reach the upper bound.
+  const Expr value = cast(number(from) + unit(random_bits(self, generator)) * number(to - from), dtype_of(self));
+  call.write(self, where(equal(value, scalar(to, value->dtype)), scalar(from, value->dtype), value));
+}
+
+void normal(Call& call, const Tensor& self, double mean, double deviation, const OptionalGenerator& generator) {
+  check_float(self, "normal_");
+  TORCH_CHECK(deviation >= 0, "normal expects std >= 0.0, but found std ", deviation);
+  const Expr bits = random_bits(self, generator);
+  const Expr turn = unit(ir::apply(Op::ShiftRight, {bits, long_number(32)})) * number(2 * std::numbers::pi);
+  call.write(self, number(mean) + number(deviation) * unary(Op::Sqrt, number(2) * exponential(bits)) * unary(Op::Cos, turn));
+}
+
+// The largest integer below which `self` holds them all.
+int64_t largest_exact(const Tensor& self) {
+  switch (dtype_of(self)) {
+    case DType::F32: return 1 << 24;
+    case DType::F16: return 1 << 11;
+    case DType::BF16: return 1 << 8;
+    case DType::Bool: return 1;
+    case DType::U8: return 255;
+    default: return static_cast<int64_t>((uint64_t{1} << (8 * self.itemsize() - 1)) - 1);
+  }
+}
+
+void integers(Call& call, const Tensor& self, int64_t from, std::optional<int64_t> to, const OptionalGenerator& generator) {
+  const int64_t last = to ? *to - 1 : largest_exact(self);
+  TORCH_CHECK(from <= last, "random_ expects 'from' to be less than 'to', but got from=", from, " >= to=", last + 1);
+  TORCH_CHECK(self.is_floating_point() || last <= largest_exact(self), "to - 1 is out of bounds for ", self.scalar_type());
+  const uint64_t count = static_cast<uint64_t>(last) - static_cast<uint64_t>(from) + 1;
+  const Expr bits = random_bits(self, generator);
+  constexpr uint64_t kLargest = std::numeric_limits<int64_t>::max();
+  if ((count & (count - 1)) == 0) return call.write(self, long_number(from) + (bits & long_number(count - 1)));
+  // A range past 63 bits is most of all the values: those outside it wrap around.
+  const Expr inside = count <= kLargest
+                          ? ir::apply(Op::Remainder, {bits & long_number(kLargest), long_number(count)})
+                          : where(less(bits, long_number(0)) & less_equal(long_number(count), bits), bits - long_number(count), bits);
+  call.write(self, long_number(from) + inside);
+}
+
+// The largest of weight / exponential noise is a draw from the weights; the k largest are k draws without replacement.
+void multinomial(Call& call, const Tensor& self, int64_t samples, bool replacement, const OptionalGenerator& generator) {
+  TORCH_CHECK(self.dim() == 1 || self.dim() == 2, "prob_dist must be 1 or 2 dim");
+  TORCH_CHECK(self.is_floating_point(), "multinomial only supports floating-point dtypes for input, got: ", self.scalar_type());
+  TORCH_CHECK(samples > 0, "cannot sample n_sample <= 0 samples");
+  TORCH_CHECK(self.size(-1) > 0 && (replacement || samples <= self.size(-1)),
+              "cannot sample n_sample > prob_dist.size(-1) samples without replacement");
+  at::DimVector shape(self.sizes());
+  shape.back() = samples;
+  const Tensor& out = call.set_output(shape, self.options().dtype(at::kLong));
+
+  at::DimVector draws = shape;
+  draws.back() = replacement ? samples : 1;
+  draws.push_back(self.size(-1));
+  const Tensor weights = self.unsqueeze(-2).expand(draws);
+  const Rows rows(call, draws, -1);
+  const Expr weight = widened(rows.read(weights));
+  const Expr sound = less_equal(number(0), weight) & less(weight, number(std::numeric_limits<double>::infinity()));
+  const Expr fault = ir::int32(static_cast<int>(ir::Fault::BadProbabilities));
+  const Expr score = where(ir::apply(Op::Require, {sound, fault}), weight, number(0)) / exponential(random_bits(weights, generator));
+
+  const Tensor scores = new_tensor(draws, {}, at::kFloat, self.device());
+  call.write(scores, score);
+  const Expr best = rows.reduce(Op::Maximum, call.read(scores));
+  const Expr any_weight = ir::apply(Op::Require, {less(number(0), best), fault});
+  if (replacement || samples == 1) {
+    return call.write(out, where(any_weight, find_column(rows, call.read(scores), best), ir::int32(0)));
+  }
+  call.write(scores, where(rows.spread(any_weight), call.read(scores), number(0)));
+  call.run();
+  out.copy_(std::get<1>(scores.squeeze(-2).topk(samples)));
+}
+
+}  // namespace
+
+void define_random_ops(Registry& ops) {
+  ops.define("uniform_", &uniform);
+  ops.define("normal_", &normal);
+  ops.define("exponential_", [](Call& call, const Tensor& self, double rate, const OptionalGenerator& generator) {
+    check_float(self, "exponential_");
+    TORCH_CHECK(rate > 0, "exponential_ expects lambda > 0.0, but found lambda=", rate);
+    call.write(self, exponential(random_bits(self, generator)) / number(rate));
+  });
+  ops.define("bernoulli_.float", [](Call& call, const Tensor& self, double p, const OptionalGenerator& generator) {
+    TORCH_CHECK(p >= 0 && p <= 1, "bernoulli_ expects p to be in [0, 1], but got p=", p);
+    const Expr place = call.read(self);
+    call.store(place, less(unit(random_bits(self, generator)), number(p)));
+  });
+  ops.define("random_.from", &integers);
+  ops.define("random_.to", [](Call& call, const Tensor& self, int64_t to, const OptionalGenerator& generator) {
+    integers(call, self, 0, to, generator);
+  });
+  ops.define("random_", [](Call& call, const Tensor& self, const OptionalGenerator& generator) {
+    integers(call, self, 0, std::nullopt, generator);
+  });
+  ops.define("multinomial", &multinomial);
+}
+
+}  // namespace torchwick::backend

@@ -1,0 +1,187 @@
+#include <ATen/ops/all_meta.h>
+#include <ATen/ops/amax_meta.h>
+#include <ATen/ops/amin_meta.h>
+#include <ATen/ops/any_meta.h>
+#include <ATen/ops/argmax_meta.h>
+#include <ATen/ops/argmin_meta.h>
+#include <ATen/ops/cumprod_meta.h>
+#include <ATen/ops/cumsum_meta.h>
+#include <ATen/ops/isin_meta.h>
+#include <ATen/ops/linalg_vector_norm_meta.h>
+#include <ATen/ops/max_meta.h>
+#include <ATen/ops/mean_meta.h>
+#include <ATen/ops/min_meta.h>
+#include <ATen/ops/prod_meta.h>
+#include <ATen/ops/sum_meta.h>
+
+#include <limits>
+
+#include "torch/errors.h"
+#include "torch/ops/pointwise.h"
+#include "torch/ops/rows.h"
+
+namespace torchwick::backend {
+namespace {
+
+using namespace at::meta;
+using at::Tensor;
+using ir::DType;
+using ir::Expr;
+using ir::Op;
+using OptionalDims = std::optional<Dims>;
+using OptionalType = std::optional<at::ScalarType>;
+
+at::OptionalIntArrayRef view_of(const OptionalDims& dims) {
+  return dims ? at::OptionalIntArrayRef(*dims) : at::OptionalIntArrayRef();
+}
+
+// The input is converted to the output's dtype before it is folded.
+void fold(Call& call, Op combine, const Tensor& self, at::OptionalIntArrayRef dims) {
+  const Rows rows(call, self.sizes(), dims);
+  call.write(call.output(), rows.reduce(combine, cast(rows.read(self), dtype_of(call.output()))));
+}
+
+void fold_truth(Call& call, Op combine, const Tensor& self, at::OptionalIntArrayRef dims) {
+  const Rows rows(call, self.sizes(), dims);
+  call.write(call.output(), rows.reduce(combine, cast(rows.read(self), DType::Bool)));
+}
+
+void mean(Call& call, const Tensor& self, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
+  check<structured_mean_dim>(call, self, view_of(dims), keep_dims, dtype);
+  const Rows rows(call, self.sizes(), view_of(dims));
+  call.write(call.output(), rows.mean(cast(rows.read(self), compute_type(dtype_of(call.output())))));
+}
+
+// Two passes: the mean of squares less the squared mean loses its digits when the mean is large.
+void deviation(Call& call, const Tensor& self, const OptionalDims& dims, const std::optional<at::Scalar>& correction,
+               bool keep_dims, bool root) {
+  TORCH_CHECK(self.is_floating_point() || self.is_complex(), "std and var only support floating point and complex dtypes");
+  const Rows rows(call, self.sizes(), view_of(dims));
+  const Expr value = widened(rows.read(self));
+  const Expr centred = value - rows.spread(rows.mean(value));
+  const double freedom = std::max(static_cast<double>(rows.length()) - correction.value_or(1).toDouble(), 0.0);
+  const Expr variance = rows.reduce(Op::Add, centred * centred) / scalar(freedom, DType::F32);
+  call.write(call.set_output(rows.reduced_shape(keep_dims), self.options()), root ? unary(Op::Sqrt, variance) : variance);
+}
+
+void vector_norm(Call& call, const Tensor& self, const at::Scalar& order, const OptionalDims& dims, bool keep_dims,
+                 OptionalType dtype) {
+  check<structured_linalg_vector_norm>(call, self, order, view_of(dims), keep_dims, dtype);
+  const Rows rows(call, self.sizes(), view_of(dims));
+  const Expr size = unary(Op::Abs, widened(rows.read(self)));
+  const double p = order.toDouble();
+  Expr norm;
+  if (std::isinf(p)) {
+    norm = rows.reduce(p > 0 ? Op::Maximum : Op::Minimum, size);
+  } else if (p == 0 || p == 1) {
+    norm = rows.reduce(Op::Add, p == 1 ? size : cast(cast(size, DType::Bool), DType::F32));
+  } else if (p == 2) {
+    norm = unary(Op::Sqrt, rows.reduce(Op::Add, size * size));
+  } else {
+    norm = ir::apply(Op::Pow, {rows.reduce(Op::Add, ir::apply(Op::Pow, {size, scalar(p, DType::F32)})), scalar(1 / p, DType::F32)});
+  }
+  call.write(call.output(), norm);
+}
+
+template <class Bound, class WithIndex, class Index>
+void define_extremes(Registry& ops, const std::string& name, Op combine) {
+  ops.define(name, [combine, name](Call& call, const Tensor& self) {
+    TORCH_CHECK(self.numel() > 0, name, "(): Expected reduction dim to be specified for input.numel() == 0.");
+    call.set_output({}, self.options());
+    fold(call, combine, self, std::nullopt);
+  });
+  ops.define("a" + name, [combine](Call& call, const Tensor& self, const Dims& dims, bool keep_dims) {
+    check<Bound>(call, self, dims, keep_dims);
+    fold(call, combine, self, dims);
+  });
+  ops.define(name + ".dim", [combine](Call& call, const Tensor& self, int64_t dim, bool keep_dims) {
+    check<WithIndex>(call, self, dim, keep_dims);
+    const Rows rows(call, self.sizes(), dim);
+    const Expr extreme = rows.reduce(combine, rows.read(self));
+    call.write(call.output(1), find_column(rows, rows.read(self), extreme));
+    call.write(call.output(0), extreme);
+  });
+  ops.define("arg" + name, [combine](Call& call, const Tensor& self, std::optional<int64_t> dim, bool keep_dims) {
+    check<Index>(call, self, dim, keep_dims);
+    const Rows rows(call, self.sizes(), dim ? Dims{*dim} : Dims());
+    call.write(call.output(), find_column(rows, rows.read(self), rows.reduce(combine, rows.read(self))));
+  });
+}
+
+template <class Whole, class Along, class AlongSeveral>
+void define_truth_fold(Registry& ops, const std::string& name, Op combine) {
+  ops.define(name, [combine](Call& call, const Tensor& self) {
+    check<Whole>(call, self);
+    fold_truth(call, combine, self, std::nullopt);
+  });
+  ops.define(name + ".dim", [combine](Call& call, const Tensor& self, int64_t dim, bool keep_dims) {
+    check<Along>(call, self, dim, keep_dims);
+    fold_truth(call, combine, self, dim);
+  });
+  ops.define(name + ".dims", [combine](Call& call, const Tensor& self, const OptionalDims& dims, bool keep_dims) {
+    check<AlongSeveral>(call, self, view_of(dims), keep_dims);
+    // Here alone, an empty list means no dimension.
+    if (dims && dims->empty()) return call.write(call.output(), cast(call.read(self), DType::Bool));
+    fold_truth(call, combine, self, view_of(dims));
+  });
+}
+
+template <class Meta>
+void define_scan(Registry& ops, const std::string& name, Op combine) {
+  ops.define(name, [combine](Call& call, const Tensor& self, int64_t dim, OptionalType dtype) {
+    check<Meta>(call, self, dim, dtype);
+    const Rows rows(call, self.sizes(), dim);
+    const DType type = dtype_of(call.output());
+    call.add({.family = ir::Family::Scan,
+              .dims = {rows.count(), rows.length()},
+              .inputs = {cast(rows.read(self), type)},
+              .stores = {{rows.read(call.output()), cast(ir::result(0, compute_type(type)), type)}},
+              .combine = combine});
+  });
+}
+
+void is_in(Call& call, const Tensor& elements, const Tensor& candidates, bool unique, bool invert) {
+  constexpr int64_t kMostComparisons = int64_t{1} << 34;
+  check<structured_isin_Tensor_Tensor>(call, elements, candidates, unique, invert);
+  if (elements.numel() * candidates.numel() > kMostComparisons) fail<Unsupported>("for sets this large");
+  const DType dtype = dtype_of(c10::promoteTypes(elements.scalar_type(), candidates.scalar_type()));
+  const Rows rows(call, {elements.numel(), candidates.numel()}, 1);
+  const Expr found = rows.reduce(Op::Maximum, equal(cast(rows.spread(call.read(elements)), dtype), cast(rows.tile(call.read(candidates)), dtype)));
+  call.write(call.output(), invert ? ~found : found);
+}
+
+}  // namespace
+
+void define_reduction_ops(Registry& ops) {
+  ops.define("sum.dim_IntList", [](Call& call, const Tensor& self, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
+    check<structured_sum_dim_IntList>(call, self, view_of(dims), keep_dims, dtype);
+    fold(call, Op::Add, self, view_of(dims));
+  });
+  ops.define("prod.dim_int", [](Call& call, const Tensor& self, int64_t dim, bool keep_dims, OptionalType dtype) {
+    check<structured_prod_dim_int>(call, self, dim, keep_dims, dtype);
+    fold(call, Op::Mul, self, dim);
+  });
+  ops.define("prod", [](Call& call, const Tensor& self, OptionalType dtype) {
+    call.set_output({}, self.options().dtype(dtype.value_or(at::isIntegralType(self.scalar_type(), true) ? at::kLong : self.scalar_type())));
+    fold(call, Op::Mul, self, std::nullopt);
+  });
+  ops.define("mean.dim", &mean);
+  for (const bool root : {false, true}) {
+    ops.define(root ? "std.correction" : "var.correction",
+               [root](Call& call, const Tensor& self, const OptionalDims& dims, const std::optional<at::Scalar>& correction,
+                      bool keep_dims) { deviation(call, self, dims, correction, keep_dims, root); });
+  }
+  ops.define("linalg_vector_norm", &vector_norm);
+  define_extremes<structured_amax, structured_max_dim, structured_argmax>(ops, "max", Op::Maximum);
+  define_extremes<structured_amin, structured_min_dim, structured_argmin>(ops, "min", Op::Minimum);
+  define_truth_fold<structured_any, structured_any_dim, structured_any_dims>(ops, "any", Op::Maximum);
+  define_truth_fold<structured_all, structured_all_dim, structured_all_dims>(ops, "all", Op::Minimum);
+  define_scan<structured_cumsum>(ops, "cumsum", Op::Add);
+  define_scan<structured_cumprod>(ops, "cumprod", Op::Mul);
+  ops.define("isin.Tensor_Tensor", &is_in);
+  ops.library().impl("equal", [](const Tensor& self, const Tensor& other) {
+    return self.sizes() == other.sizes() && self.eq(other).all().is_nonzero();
+  });
+}
+
+}  // namespace torchwick::backend

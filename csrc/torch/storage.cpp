@@ -1,0 +1,135 @@
+#include "torch/storage.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <atomic>
+
+#include "runtime/devices.h"
+#include "torch/errors.h"
+#include "torch/trace.h"
+
+namespace torchwick::backend {
+namespace {
+
+// Outside any address space, so that a stray dereference faults and harms nothing.
+std::atomic<uint64_t> next_address = uint64_t{1} << 60;
+
+void delete_allocation(void* context) { delete static_cast<Allocation*>(context); }
+
+c10::DataPtr allocate_on(c10::DeviceIndex index, int64_t bytes) {
+  const c10::Device device(kWebGpu, index < 0 ? current_device() : index);
+  return with_torch_errors([&]() -> c10::DataPtr {
+    runtime::Runtime& runtime = runtime::open_device(device.index());
+    if (bytes == 0) return {nullptr, nullptr, &delete_allocation, device};
+    auto allocation = std::make_unique<Allocation>(Allocation{bytes, {}});
+    if (Trace* trace = Trace::active()) {
+      allocation->traced = trace->add_buffer(bytes, device);
+    } else {
+      allocation->block = runtime.allocate(bytes);
+    }
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    void* address = reinterpret_cast<void*>(next_address.fetch_add(round_up(bytes + 1, kBindingAlignment)));
+    return {address, allocation.release(), &delete_allocation, device};
+  });
+}
+
+class DeviceAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override { return allocate_on(-1, static_cast<int64_t>(bytes)); }
+
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
+    TORCH_CHECK(false, "webgpu memory cannot be copied through pointers");
+  }
+
+  bool initialized() override { return true; }
+  void recordStream(const c10::DataPtr& /*memory*/, c10::Stream /*stream*/) override {}
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
+
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    for (runtime::Runtime* runtime : runtime::open_devices()) runtime->release_idle_memory();
+  }
+
+  void resetPeakStats(c10::DeviceIndex index) override {
+    if (runtime::Runtime* runtime = runtime::device_if_open(index)) runtime->reset_memory_peaks();
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    if (runtime::Runtime* runtime = runtime::device_if_open(index)) {
+      const runtime::MemoryUse use = runtime->memory_use();
+      stats.allocated_bytes[0].current = use.allocated;
+      stats.allocated_bytes[0].peak = use.peak_allocated;
+      stats.reserved_bytes[0].current = use.reserved;
+      stats.reserved_bytes[0].peak = use.peak_reserved;
+    }
+    return stats;
+  }
+};
+
+at::Tensor as_bytes(const c10::Storage& storage, int64_t bytes) { return tensor_over(storage, at::kByte, {bytes}, {1}, 0); }
+
+}  // namespace
+
+c10::Allocator* device_allocator() {
+  static auto* allocator = new DeviceAllocator;
+  return allocator;
+}
+
+Allocation* allocation_of(const c10::Storage& storage) {
+  const c10::DataPtr& data = storage.data_ptr();
+  TORCH_CHECK(data.get() == nullptr || data.get_deleter() == &delete_allocation,
+              "this tensor's memory was not allocated by the webgpu device");
+  return data.get() == nullptr ? nullptr : static_cast<Allocation*>(data.get_context());
+}
+
+runtime::Memory& memory_of(const at::Tensor& tensor) {
+  if (Trace::active() != nullptr) throw NotRecordable();
+  const Allocation* allocation = allocation_of(tensor.storage());
+  const size_t needed =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(allocation != nullptr && std::cmp_less_equal(needed, allocation->bytes),
+              "the tensor reaches past the end of its storage");
+  return *allocation->block;
+}
+
+c10::Storage new_storage(int64_t bytes, c10::Device device) {
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), allocate_on(device.index(), bytes),
+          device_allocator(), true};
+}
+
+at::Tensor tensor_over(c10::Storage storage, at::ScalarType dtype, at::IntArrayRef sizes, at::IntArrayRef strides,
+                       int64_t offset) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::scalarTypeToTypeMeta(dtype));
+  if (strides.size() == sizes.size()) {
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  } else {
+    tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  }
+  return tensor;
+}
+
+at::Tensor new_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype, c10::Device device) {
+  at::detail::check_size_nonnegative(sizes);
+  const size_t item = c10::elementSize(dtype);
+  const size_t bytes = strides.empty() ? at::detail::computeStorageNbytesContiguous(sizes, item)
+                                       : at::detail::computeStorageNbytes(sizes, strides, item);
+  return tensor_over(new_storage(static_cast<int64_t>(bytes), device), dtype, sizes, strides, 0);
+}
+
+void resize_storage(const c10::Storage& storage, int64_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const c10::Storage resized = new_storage(bytes, storage.device());
+  const int64_t kept = std::min(bytes, static_cast<int64_t>(storage.nbytes()));
+  if (kept > 0) as_bytes(resized, kept).copy_(as_bytes(storage, kept));
+  storage.set_data_ptr_noswap(std::move(resized.mutable_data_ptr()));
+  storage.set_nbytes(bytes);
+}
+
+c10::DeviceIndex& current_device() {
+  thread_local c10::DeviceIndex index = 0;
+  return index;
+}
+
+}  // namespace torchwick::backend

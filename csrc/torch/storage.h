@@ -1,0 +1,38 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "ir/expr.h"
+#include "runtime/runtime.h"
+
+namespace torchwick::backend {
+
+constexpr c10::DeviceType kWebGpu = c10::DeviceType::PrivateUse1;
+
+// The context of a storage's DataPtr. The pointer itself is a unique number that is never dereferenced.
+struct Allocation {
+  int64_t bytes;
+  // Null while a trace stands in for the memory with `traced`.
+  runtime::Block block;
+  ir::BufferId traced = -1;
+};
+
+inline bool on_webgpu(const at::Tensor& tensor) { return tensor.device().type() == kWebGpu; }
+
+c10::Allocator* device_allocator();
+// Null for a storage of no bytes.
+Allocation* allocation_of(const c10::Storage& storage);
+// The memory behind a tensor, for ops that need its contents now.
+runtime::Memory& memory_of(const at::Tensor& tensor);
+
+c10::Storage new_storage(int64_t bytes, c10::Device device);
+at::Tensor tensor_over(c10::Storage storage, at::ScalarType dtype, at::IntArrayRef sizes, at::IntArrayRef strides,
+                       int64_t offset);
+// No strides means contiguous.
+at::Tensor new_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype, c10::Device device);
+// Keeps the contents that still fit.
+void resize_storage(const c10::Storage& storage, int64_t bytes);
+
+c10::DeviceIndex& current_device();
+
+}  // namespace torchwick::backend

@@ -1,0 +1,107 @@
+#include "torch/transfer.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <cstring>
+#include <unordered_map>
+
+#include "runtime/devices.h"
+#include "torch/errors.h"
+#include "torch/storage.h"
+
+namespace torchwick::backend {
+namespace {
+
+int64_t first_byte(const at::Tensor& tensor) { return tensor.storage_offset() * tensor.element_size(); }
+
+bool same_representation(const at::Tensor& a, const at::Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() && a.is_conj() == b.is_conj() &&
+         a.is_neg() == b.is_neg() && (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
+}
+
+at::Tensor with_flags_of(at::Tensor tensor, const at::Tensor& model) {
+  tensor._set_conj(model.is_conj());
+  tensor._set_neg(model.is_neg());
+  return tensor;
+}
+
+at::Tensor host_twin(const at::Tensor& dense) {
+  return with_flags_of(at::detail::empty_strided_cpu(dense.sizes(), dense.strides(), dense.scalar_type()), dense);
+}
+
+at::Tensor dense_twin(const at::Tensor& tensor) {
+  return with_flags_of(new_tensor(tensor.sizes(), {}, tensor.scalar_type(), tensor.device()), tensor);
+}
+
+// Writes are made of whole words.
+bool takes_direct_write(const at::Tensor& tensor) {
+  const bool ends_storage = first_byte(tensor) + tensor.nbytes() == tensor.storage().nbytes();
+  return tensor.is_non_overlapping_and_dense() && first_byte(tensor) % 4 == 0 && (tensor.nbytes() % 4 == 0 || ends_storage);
+}
+
+}  // namespace
+
+void upload(const at::Tensor& to, const at::Tensor& from) {
+  if (!takes_direct_write(to)) {
+    const at::Tensor dense = dense_twin(to);
+    upload(dense, from);
+    to.copy_(dense);
+    return;
+  }
+  runtime::Memory& memory = memory_of(to);
+  const at::Tensor host = same_representation(to, from) ? from : host_twin(to).copy_(from);
+  runtime::open_device(to.device().index())
+      .upload(memory, first_byte(to), {static_cast<const std::byte*>(host.const_data_ptr()), host.nbytes()});
+}
+
+void download(const at::Tensor& to, const at::Tensor& from) {
+  const at::Tensor dense = from.is_non_overlapping_and_dense() ? from : dense_twin(from).copy_(from);
+  const at::Tensor host = same_representation(to, dense) ? to : host_twin(dense);
+  const runtime::Download request{
+      &memory_of(dense), first_byte(dense), {static_cast<std::byte*>(host.mutable_data_ptr()), host.nbytes()}};
+  with_torch_errors([&] { runtime::open_device(from.device().index()).download({&request, 1}); });
+  if (!host.is_same(to)) to.copy_(host);
+}
+
+std::vector<at::Tensor> download_all(const std::vector<at::Tensor>& tensors) {
+  std::unordered_map<const c10::StorageImpl*, c10::Storage> copies;
+  std::vector<runtime::Download> requests;
+  std::vector<at::Tensor> results;
+  for (const at::Tensor& tensor : tensors) {
+    TORCH_CHECK(on_webgpu(tensor) && tensor.device() == tensors[0].device(), "expected tensors on one webgpu device");
+    const size_t bytes = tensor.storage().nbytes();
+    const auto [copy, added] = copies.try_emplace(tensor.storage().unsafeGetStorageImpl());
+    if (added) {
+      copy->second = at::detail::empty_cpu({static_cast<int64_t>(bytes)}, at::kByte).storage();
+      if (bytes > 0) requests.push_back({&memory_of(tensor), 0, {static_cast<std::byte*>(copy->second.mutable_data()), bytes}});
+    }
+    const at::Tensor result = at::detail::empty_cpu({0}, tensor.scalar_type());
+    results.push_back(with_flags_of(result.set_(copy->second, tensor.storage_offset(), tensor.sizes(), tensor.strides()), tensor));
+  }
+  if (!requests.empty()) with_torch_errors([&] { runtime::open_device(tensors[0].device().index()).download(requests); });
+  return results;
+}
+
+uint64_t fingerprint(const at::Tensor& tensor) {
+  constexpr size_t kLine = 64;
+  constexpr size_t kSampledLines = 64;
+  constexpr size_t kReadWhole = 16 * kKiB;
+
+  TORCH_CHECK(tensor.is_cpu(), "expected a tensor on the CPU");
+  const auto* data = static_cast<const char*>(tensor.const_data_ptr());
+  const size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+  Key key;
+  key.add(tensor.is_inference() ? 0 : tensor._version(), reinterpret_cast<intptr_t>(data), tensor.scalar_type());
+  for (int64_t d = 0; d < tensor.dim(); ++d) key.add(tensor.size(d), tensor.stride(d));
+
+  std::string sample = key.bytes();
+  if (bytes <= kReadWhole) {
+    sample.append(data, bytes);
+  } else {
+    // From the first line to the last, in steps that fall on ever different columns.
+    for (size_t line = 0; line < kSampledLines; ++line) sample.append(data + (bytes - kLine) * line / (kSampledLines - 1), kLine);
+  }
+  return std::hash<std::string>()(sample);
+}
+
+}  // namespace torchwick::backend

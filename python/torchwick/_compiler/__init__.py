@@ -1,0 +1,62 @@
+"""The torch.compile back end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import default_partition, make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
+
+from torchwick._compiler.host import HostGraph
+from torchwick._compiler.parts import DeviceGraph
+
+_Runner = Callable[..., Any]
+
+
+def _device_types(graph: GraphModule, inputs: Sequence[Any]) -> set[str]:
+    values = tree_leaves([*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)])
+    return {value.device.type for value in values if isinstance(value, torch.Tensor)}
+
+
+def _weight_positions() -> set[int]:
+    """The inputs of the graph being compiled that belong to a module, and that it only reads."""
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    assert metadata is not None
+    return {position for position in metadata.static_input_indices if not metadata.input_info[position].mutates_data}
+
+
+def _compile_for_device(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
+    def compile_graph(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
+        return make_boxed_func(DeviceGraph(aten_graph))
+
+    return aot_autograd(fw_compiler=compile_graph, keep_inference_input_mutations=True)(graph, inputs)
+
+
+def _compile_for_host(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
+    # What the forward pass returns after these is only saved for the backward pass, and can stay on the device.
+    visible_outputs: int | None = None
+
+    def partition(joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        nonlocal visible_outputs
+        visible_outputs = num_fwd_outputs
+        return default_partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
+    def compile_forward(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
+        return make_boxed_func(HostGraph(aten_graph, _weight_positions(), visible_outputs))
+
+    def compile_backward(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
+        return make_boxed_func(HostGraph(aten_graph, set(), None))
+
+    return aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward, partition_fn=partition)(graph, inputs)
+
+
+def webgpu_backend(gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None) -> _Runner:
+    """Runs a graph on the GPU, whether its tensors are on `webgpu` or on the CPU. Every `mode` is the same."""
+    devices = _device_types(gm, example_inputs)
+    if "webgpu" in devices:
+        return _compile_for_device(gm, example_inputs)
+    if others := devices - {"cpu", "meta"}:
+        raise ValueError(f"the webgpu back end takes tensors on webgpu or on the CPU, not on {', '.join(sorted(others))}")
+    return _compile_for_host(gm, example_inputs)

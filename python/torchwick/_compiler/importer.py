@@ -1,0 +1,48 @@
+"""Hands a straight run of FX nodes to C++."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from torchwick._extension import native
+
+
+def _arguments(node: Node, op: OpOverload) -> list[Any]:
+    """In the schema's order, with `...` for those left to their defaults."""
+    named = [node.kwargs.get(parameter.name, ...) for parameter in op._schema.arguments[len(node.args) :]]
+    return [*node.args, *named]
+
+
+def import_program(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node], sizes_vary: bool) -> Any:
+    numbers = {node: number for number, node in enumerate(inputs)}
+    references = {node: native.Reference(number, None) for node, number in numbers.items()}
+    instructions: list[tuple[Any, Any]] = []
+    for node in nodes:
+        if node.target is operator.getitem:
+            references[node] = native.Reference(numbers[node.all_input_nodes[0]], node.args[1])
+            continue
+        target: Any = node.target
+        arguments = list(node.args)
+        if isinstance(target, OpOverload):
+            arguments = _arguments(node, target)
+            target = (target._schema.name, target._schema.overload_name)
+        numbers[node] = len(inputs) + len(instructions)
+        references[node] = native.Reference(numbers[node], None)
+        instructions.append((target, map_arg(arguments, references.__getitem__)))
+    return native.Program(instructions, [references[node] for node in outputs], sizes_vary)
+
+
+def is_importable(node: Node) -> bool:
+    """Whether a plan could stand for the node. Replaying it may still show that it needs real data."""
+    if isinstance(node.target, OpOverload):
+        dispatched = torch._C._dispatch_has_kernel(node.target.name())
+        effects = torch.Tag.nondeterministic_seeded in node.target.tags or node.target is torch.ops.aten._print.default
+        return node.target.namespace in ("aten", "prims") and dispatched and not effects
+    numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    return not node.kwargs and all(isinstance(value, numbers) for value in values)

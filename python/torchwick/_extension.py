@@ -1,0 +1,21 @@
+"""Loads the C++ extension, once it is known to match the installed torch."""
+
+import importlib
+from importlib.resources import files
+
+import torch
+
+
+def _check_torch_version() -> None:
+    built_for = (files("torchwick") / "built_for_torch.txt").read_text()
+    installed = ".".join(torch.__version__.split(".")[:2])
+    if installed != built_for:
+        raise ImportError(
+            f"torchwick was built for torch {built_for}, but torch {installed} is installed. Rebuild it from its "
+            "source folder: pip install scikit-build-core wgpu==0.32.0 && "
+            "pip install --no-build-isolation --force-reinstall --no-deps ."
+        )
+
+
+_check_torch_version()
+native = importlib.import_module("torchwick._C")

@@ -1,0 +1,47 @@
+"""Makes `webgpu` a torch device. Nothing here opens an adapter."""
+
+import atexit
+import contextlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from torchwick import _compatibility, _device
+from torchwick._extension import native
+
+_LIBRARY_NAMES = {"win32": "wgpu_native-release.dll", "darwin": "libwgpu_native-release.dylib"}
+
+
+def _library_path() -> Path:
+    # Importing wgpu would take longer than all of this package.
+    package = importlib.util.find_spec("wgpu")
+    if package is None or package.origin is None:
+        raise ImportError("torchwick needs the WebGPU library; run: pip install wgpu==0.32.0")
+    return Path(package.origin).parent / "resources" / _LIBRARY_NAMES.get(sys.platform, "libwgpu_native-release.so")
+
+
+def _finish_work() -> None:
+    """Drivers crash if they are unloaded with work in flight."""
+    for index in range(native.device_count() if native.is_initialized() and not native.is_forked() else 0):
+        with contextlib.suppress(RuntimeError, IndexError):
+            native.synchronize(index)
+
+
+def register() -> None:
+    taken = torch._C._get_privateuse1_backend_name()
+    if taken != "privateuseone":
+        raise ImportError(f"torch has room for one plug-in device, and '{taken}' has taken it")
+
+    native.set_library_path(_library_path())
+    native.register_device()
+    torch.utils.rename_privateuse1_backend("webgpu")
+    torch._register_device_module("webgpu", _device)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    _compatibility.install()
+
+    atexit.register(_finish_work)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=native.after_fork)

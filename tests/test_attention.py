@@ -1,0 +1,65 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, FLOATS, check, sample
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def heads(queries, keys, depth=16, dtype=torch.float32, query_heads=6, key_heads=2):
+    query = sample(2, queries, query_heads, depth, dtype=dtype).transpose(1, 2)
+    return query, sample(2, key_heads, keys, depth, dtype=dtype), sample(2, key_heads, keys, depth, dtype=dtype)
+
+
+def attend(query, key, value, mask=None, **options):
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True, **options)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 77), (1, 700), (37, 37)])
+def test_grouped_attention_is_one_kernel(dtype, queries, keys):
+    dispatches = check(lambda *qkv: attend(*qkv, is_causal=queries > 1), *heads(queries, keys, dtype=dtype))
+    assert dispatches <= 2
+
+
+@pytest.mark.parametrize(("depth", "query_heads"), [(4, 2), (80, 2), (128, 20), (256, 4), (6, 2)])
+def test_head_sizes_and_group_sizes(depth, query_heads):
+    check(lambda *qkv: attend(*qkv, scale=0.1), *heads(1, 150, depth, query_heads=query_heads))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 40), (1, 600), (20, 300)])
+def test_masks_with_gaps_padding_and_empty_rows(queries, keys):
+    mask = sample(2, 1, queries, keys, dtype=torch.bool)
+    mask[0, :, :, : keys // 2] = False
+    mask[0, :, :, -5:] = False
+    mask[1, :, 0] = False
+    check(attend, *heads(queries, keys), mask)
+    check(attend, *heads(queries, keys), sample(6, queries, keys).masked_fill(~mask[0], float("-inf")))
+
+
+def test_a_row_of_lowest_floats_attends_evenly():
+    check(attend, *heads(3, 9), torch.full((3, 9), torch.finfo(torch.float32).min))
+
+
+def test_large_scores_do_not_overflow():
+    query, key, value = heads(2, 300)
+    check(attend, query * 50, key, value, tolerance=1e-3)
+
+
+def test_gradients():
+    def gradients(*qkv):
+        qkv = [tensor.requires_grad_() for tensor in qkv]
+        return torch.autograd.grad(attend(*qkv, is_causal=True).square().sum(), qkv)
+
+    check(gradients, *heads(9, 9), tolerance=1e-4)
+
+
+def test_more_keys_than_a_software_loop():
+    check(attend, *heads(1, 140000, depth=8, query_heads=2, key_heads=1))
+
+
+def test_dropout_drops_weights():
+    query, key, value = (tensor.to(DEVICE) for tensor in heads(40, 40))
+    kept = attend(query, key, torch.ones_like(value), dropout_p=0.5)
+    assert kept.std() > 0.1
+    assert abs(kept.mean() - 1) < 0.1
