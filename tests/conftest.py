@@ -37,3 +37,9 @@ def gpu_kernels():
     native.tune_for_software(False)
     yield
     native.tune_for_software(torch.webgpu.get_device_properties().kind == "software")
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    """A small trained chat model. TORCHWICK_TEST_MODEL names another, such as Qwen/Qwen2.5-0.5B-Instruct."""
+    return os.environ.get("TORCHWICK_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")

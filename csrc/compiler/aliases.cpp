@@ -33,7 +33,8 @@ void separate_aliases(ir::Graph& graph, const Target& target) {
     // One at a time: replacing a load rebuilds the loads whose offsets hold it.
     for (auto racing = racing_loads(node, graph, target.capabilities); !racing.empty();
          racing = racing_loads(node, graph, target.capabilities)) {
-      node.rewrite([&](const ir::Expr& expr) { return expr.get() == racing[0] ? copy_aside(expr, graph, nodes) : expr; });
+      node.rewrite(
+          [&](const ir::Expr& expr) { return expr.get() == racing[0] ? copy_aside(expr, graph, nodes) : expr; });
     }
     nodes.push_back(std::move(node));
   }

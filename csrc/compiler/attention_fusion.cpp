@@ -45,12 +45,14 @@ std::optional<size_t> find_append(const Dataflow& flow, size_t reader, Input inp
   const int64_t heads = heads_of(attention);
   const int64_t keys = attention.dims[kKeys];
   const int64_t depth = depth_of(attention, input);
-  if (place.args.empty() || place.dtype != cache->dtype || place.count() != heads * depth || keys < 2) return std::nullopt;
+  if (place.args.empty() || place.dtype != cache->dtype || place.count() != heads * depth || keys < 2)
+    return std::nullopt;
   const bool same_rows = place.index == reindex(cache, {ir::narrowing(heads, keys, depth, 0, 1)})->index &&
                          place.step == position_of(depth, cache->index) - position_of(0, cache->index) &&
                          place.reach == place.step * (keys - 1) && cache->index.size() == 1;
   const Expr& guard = flow.node(writer).stores[0].guard;
-  const bool whole_rows = constant_along(place.args[0], heads, depth, 1) && (!guard || constant_along(guard, heads, depth, 1));
+  const bool whole_rows =
+      constant_along(place.args[0], heads, depth, 1) && (!guard || constant_along(guard, heads, depth, 1));
   return same_rows && whole_rows ? std::optional(writer) : std::nullopt;
 }
 
@@ -95,7 +97,9 @@ void group_repeated_heads(Dataflow& flow) {
       if (node.dims[kHeads] % repeats != 0) continue;
       const int64_t heads = heads_of(node) / repeats;
       const auto head_size = [&](Input cache) { return node.dims[kKeys] * depth_of(node, cache); };
-      const auto repeated = [&](Input cache) { return constant_along(node.inputs[cache], heads, repeats, head_size(cache)); };
+      const auto repeated = [&](Input cache) {
+        return constant_along(node.inputs[cache], heads, repeats, head_size(cache));
+      };
       if (!repeated(kKey) || !repeated(kValue)) continue;
       for (const Input cache : {kKey, kValue}) {
         node.inputs[cache] = reindex(node.inputs[cache], {ir::narrowing(heads, repeats, head_size(cache), 0, 1)});

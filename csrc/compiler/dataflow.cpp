@@ -32,7 +32,8 @@ std::optional<Definition> Dataflow::definition(const ir::Term& load, size_t read
   const std::vector<ir::Store>& stores = node(writer).stores;
   const auto store = std::ranges::find_if(stores, [&](auto& s) { return s.place && s.place->buffer == load.buffer; });
   const ir::Term& place = *store->place;
-  if (store->guard || !place.is_direct_load() || place.index.size() > 1 || place.dtype != load.dtype) return std::nullopt;
+  if (store->guard || !place.is_direct_load() || place.index.size() > 1 || place.dtype != load.dtype)
+    return std::nullopt;
   const std::optional<ir::Layout> inverse = place.index[0].inverse();
   if (!inverse || load.end_byte() > place.end_byte()) return std::nullopt;
   return Definition{writer, static_cast<size_t>(store - stores.begin()), ir::chain(load.index, {*inverse})};
@@ -51,7 +52,8 @@ bool Dataflow::is_read_between(ir::BufferId buffer, size_t one, size_t other) co
 }
 
 bool Dataflow::inputs_hold(size_t node, size_t until) const {
-  return std::ranges::none_of(this->node(node).reads(), [&](auto buffer) { return is_written_between(buffer, node, until); });
+  return std::ranges::none_of(this->node(node).reads(),
+                              [&](auto buffer) { return is_written_between(buffer, node, until); });
 }
 
 bool Dataflow::can_move(size_t node, size_t to) const {

@@ -16,13 +16,15 @@ using ir::Term;
 // The definition of a buffer that only `reader` uses, each element once and all in its store's value.
 std::optional<Definition> sole_use(const Dataflow& flow, const Term& load, size_t reader) {
   std::optional<Definition> definition = flow.definition(load, reader);
-  if (!definition || !flow.is_private(load.buffer, reader) || !flow.can_move(definition->node, reader)) return std::nullopt;
+  if (!definition || !flow.is_private(load.buffer, reader) || !flow.can_move(definition->node, reader))
+    return std::nullopt;
   if (definition->order.size() > 1 || load.count() != flow.store(*definition).place->count()) return std::nullopt;
 
   const Node& node = flow.node(reader);
   const auto reads = [&](const Term& term) { return term.is_load() && term.buffer == load.buffer; };
   const auto reads_otherwise = [&](const Term& term) {
-    if (term.kind == Term::Kind::Concat) return std::ranges::any_of(term.args, [&](auto& part) { return contains(part, reads); });
+    if (term.kind == Term::Kind::Concat)
+      return std::ranges::any_of(term.args, [&](auto& part) { return contains(part, reads); });
     return reads(term) && (term.index != load.index || term.dtype != load.dtype || !term.args.empty());
   };
   const ir::Store& store = node.stores[0];
@@ -76,7 +78,9 @@ bool fuse_one(Dataflow& flow, size_t reader, const Target& target) {
     const Node& producer = flow.node(definition->node);
     // What else the producer writes must be complete before the reader sees it.
     const std::vector<ir::BufferId> reads = node.reads();
-    if (std::ranges::count_if(producer.writes(), [&](auto buffer) { return std::ranges::count(reads, buffer) > 0; }) > 1) continue;
+    if (std::ranges::count_if(producer.writes(), [&](auto buffer) { return std::ranges::count(reads, buffer) > 0; }) >
+        1)
+      continue;
 
     std::optional<Node> fused = node.family == Family::Map ? with_epilogue(node, producer, *definition)
                                                            : with_second_product(node, producer, *definition, target);

@@ -13,7 +13,8 @@ std::optional<Copy> as_whole_copy(const ir::Node& node, const ir::Graph& graph) 
   if (node.family != ir::Family::Map || node.stores.size() != 1) return std::nullopt;
   const auto& [place, value, guard] = node.stores[0];
   if (guard || !place->is_direct_load() || !value->is_direct_load()) return std::nullopt;
-  if (place->index != value->index || place->dtype != value->dtype || place->buffer == value->buffer) return std::nullopt;
+  if (place->index != value->index || place->dtype != value->dtype || place->buffer == value->buffer)
+    return std::nullopt;
   const int64_t bytes = place->count() * size_of(place->dtype);
   if (graph.buffers[place->buffer].bytes != bytes || graph.buffers[value->buffer].bytes != bytes) return std::nullopt;
   return Copy{value->buffer, place->buffer};

@@ -54,7 +54,8 @@ class Inliner {
     bool left_behind = false;
     node.for_each_expr([&](Expr& expr) {
       const auto input = std::ranges::find_if(node.inputs, [&](const Expr& other) { return &other == &expr; });
-      const Budget budget = input == node.inputs.end() ? Budget::Any : budget_of_input(node, input - node.inputs.begin());
+      const Budget budget =
+          input == node.inputs.end() ? Budget::Any : budget_of_input(node, input - node.inputs.begin());
       expr = rewrite(expr, [&](const Expr& term) {
         if (!term->is_load() || term->buffer != buffer) return term;
         const Expr value = inlined(*term, budget, cheap);
@@ -62,7 +63,8 @@ class Inliner {
         return value ? value : term;
       });
     });
-    if (!changed || (left_behind && !cheap) || !fits_one_dispatch(node, flow_.graph(), target_.capabilities)) return false;
+    if (!changed || (left_behind && !cheap) || !fits_one_dispatch(node, flow_.graph(), target_.capabilities))
+      return false;
     flow_.replace(reader_, std::move(node));
     flow_.remove_if_unused(writer);
     return true;

@@ -22,8 +22,12 @@ bool reads_own_element(const Term& load, const ir::Node& node, const ir::Store& 
   const Term& place = *store.place;
   if (!load.is_direct_load() || !place.is_direct_load() || load.index != place.index) return false;
   if (size_of(load.dtype) != size_of(place.dtype)) return false;
-  const auto uses = [&](const ir::Expr& expr) { return contains(expr, [&](const Term& term) { return &term == &load; }); };
-  const auto in_parts = [&](const Term& term) { return term.kind == Term::Kind::Concat && std::ranges::any_of(term.args, uses); };
+  const auto uses = [&](const ir::Expr& expr) {
+    return contains(expr, [&](const Term& term) { return &term == &load; });
+  };
+  const auto in_parts = [&](const Term& term) {
+    return term.kind == Term::Kind::Concat && std::ranges::any_of(term.args, uses);
+  };
   return std::ranges::none_of(node.inputs, uses) && !contains(store.value, in_parts) &&
          std::ranges::none_of(node.stores, [&](auto& other) { return &other != &store && uses(other.value); });
 }

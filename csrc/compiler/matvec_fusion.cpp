@@ -100,7 +100,8 @@ void fuse_matvec_norms(Dataflow& flow, const Target& target) {
       return term->kind == Term::Kind::Result ? ir::result(kRowSum, term->dtype) : term;
     }));
     for (ir::Store& store : fused.stores) {
-      store.value = rewrite(store.value, [&](const Expr& term) { return term->kind == Term::Kind::Result ? term * factor : term; });
+      store.value = rewrite(store.value,
+                            [&](const Expr& term) { return term->kind == Term::Kind::Result ? term * factor : term; });
     }
     if (!fits_one_dispatch(fused, flow.graph(), target.capabilities)) continue;
     flow.replace(reader, std::move(fused));

@@ -48,7 +48,9 @@ plan::Plan assign_memory(const ir::Graph& graph, std::vector<plan::Dispatch> dis
   }
 
   std::multimap<int64_t, ir::BufferId> idle;
-  const auto scratch_bytes = [&](ir::BufferId number) -> int64_t& { return plan.scratch_bytes[number - plan.argument_count]; };
+  const auto scratch_bytes = [&](ir::BufferId number) -> int64_t& {
+    return plan.scratch_bytes[number - plan.argument_count];
+  };
   const auto take_scratch = [&](int64_t bytes) {
     const auto fit = idle.lower_bound(bytes);
     if (fit != idle.end()) return idle.extract(fit).mapped();

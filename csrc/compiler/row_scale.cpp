@@ -38,7 +38,8 @@ std::optional<RowScale> find_row_scale(const Dataflow& flow, const Expr& expr, s
     const ir::Store& store = sum.stores[0];
     if (sum.dims != std::vector{rows, length} || !store.place->index[0].is_identity()) return;
     if (contains(store.value, [](const Term& term) { return !term.index.empty(); })) return;
-    if (reads_own_row(expr, load.buffer, rows, length)) found = {definition->node, load.buffer, sum.inputs[0], store.value};
+    if (reads_own_row(expr, load.buffer, rows, length))
+      found = {definition->node, load.buffer, sum.inputs[0], store.value};
   });
   return found;
 }

@@ -59,7 +59,8 @@ std::vector<Cut> possible_cuts(Node& node) {
   std::vector<Cut> cuts;
   for (size_t d = 0; d < node.dims.size(); ++d) {
     const auto dim = static_cast<uint8_t>(d);
-    const bool whole_rows = (node.family == Family::Scan || node.family == Family::Merge) && dim == ir::rowwise::kLength;
+    const bool whole_rows =
+        (node.family == Family::Scan || node.family == Family::Merge) && dim == ir::rowwise::kLength;
     if (whole_rows || (node.family == Family::Attention && dim >= ir::attention::kKeys)) continue;
 
     std::set<int64_t> bounds = {node.dims[dim]};
@@ -97,7 +98,8 @@ Node narrowed(const Node& node, const Cut& cut, int64_t start, int64_t length) {
 
 class Splitter {
  public:
-  Splitter(ir::Graph& graph, const Capabilities& capabilities) : graph_(graph), limit_(capabilities.max_binding_bytes) {}
+  Splitter(ir::Graph& graph, const Capabilities& capabilities)
+      : graph_(graph), limit_(capabilities.max_binding_bytes) {}
 
   void add(Node node) {
     if (node.family == Family::Matmul && node.dims[ir::matmul::kDepth] > kernels::kMaxMatmulDepth) {
@@ -135,7 +137,8 @@ class Splitter {
     }
     const int64_t pieces = access != nullptr ? ceil_div(kernels::window_bytes(*access), limit_ - limit_ / 64)
                                              : ceil_div(count_of(node, dims), kMostElements);
-    if (access != nullptr && node.family == Family::Map && access->reach > widest) return cut_reach(node, *access, pieces);
+    if (access != nullptr && node.family == Family::Map && access->reach > widest)
+      return cut_reach(node, *access, pieces);
     if (!best) {
       fail("one row of an operand is larger than the {} that one binding holds on this device; use smaller dimensions",
            format_bytes(limit_));
@@ -151,7 +154,8 @@ class Splitter {
     const bool summed = is_summed(node, cut.dim);
     const ir::Store& last = node.stores[0];
     const bool product = node.family == Family::Matmul;
-    Expr total = ir::result(product ? ir::matmul::kRight : 0, compute_type(node.inputs.empty() ? ir::DType::F32 : node.inputs[0]->dtype));
+    Expr total = ir::result(product ? ir::matmul::kRight : 0,
+                            compute_type(node.inputs.empty() ? ir::DType::F32 : node.inputs[0]->dtype));
     const Expr own = total;
     const Expr partial = summed ? graph_.add_temporary(own->dtype, last.place->count()) : Expr();
 
@@ -161,7 +165,8 @@ class Splitter {
         piece.stores[0] = {partial, total};
         total = ir::apply(node.combine, {partial, own});
       } else if (summed) {
-        piece.stores[0].value = rewrite(last.value, [&](const Expr& e) { return e->kind == Term::Kind::Result ? total : e; });
+        piece.stores[0].value =
+            rewrite(last.value, [&](const Expr& e) { return e->kind == Term::Kind::Result ? total : e; });
       }
       add(std::move(piece));
     }

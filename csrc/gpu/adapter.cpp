@@ -93,8 +93,9 @@ const std::vector<Adapter>& all_adapters() {
 
 std::vector<Adapter> choose_adapters(const std::vector<Adapter>& adapters, const std::string& wanted) {
   if (adapters.empty()) {
-    fail("no WebGPU adapter was found; install your GPU's Vulkan driver, or a software one "
-         "(Debian and Ubuntu: apt-get install libvulkan1 mesa-vulkan-drivers)");
+    fail(
+        "no WebGPU adapter was found; install your GPU's Vulkan driver, or a software one "
+        "(Debian and Ubuntu: apt-get install libvulkan1 mesa-vulkan-drivers)");
   }
   if (wanted.empty()) {
     if (adapters[0].capabilities.software) return {adapters[0]};
@@ -107,7 +108,8 @@ std::vector<Adapter> choose_adapters(const std::vector<Adapter>& adapters, const
   }
 
   // Names hold digits too, so a short number is always a position.
-  const bool numbered = wanted.size() <= 2 && std::ranges::all_of(wanted, [](unsigned char c) { return std::isdigit(c); });
+  const bool numbered =
+      wanted.size() <= 2 && std::ranges::all_of(wanted, [](unsigned char c) { return std::isdigit(c); });
   std::string listing;
   for (size_t i = 0; i < adapters.size(); ++i) {
     const bool named = lower_case(adapters[i].name).find(lower_case(wanted)) != std::string::npos;

@@ -42,7 +42,9 @@ Capabilities usable_capabilities(const Adapter& adapter, const Settings& setting
 }
 
 Device::Device(const Adapter& adapter, const Settings& settings)
-    : name_(adapter.name), capabilities_(usable_capabilities(adapter, settings)), shader_checks_(settings.shader_checks) {
+    : name_(adapter.name),
+      capabilities_(usable_capabilities(adapter, settings)),
+      shader_checks_(settings.shader_checks) {
   std::vector<WGPUFeatureName> features;
   if (capabilities_.min_subgroup_size > 1) features.push_back(kSubgroups.id);
   if (settings.show_times && wgpu().AdapterHasFeature(adapter.handle, kTimestamps.id) != 0) {
@@ -113,11 +115,13 @@ Buffer Device::try_create_buffer(int64_t bytes, Usage usage) {
 
 Buffer Device::create_buffer(int64_t bytes, Usage usage) {
   Buffer buffer = try_create_buffer(bytes, usage);
-  if (!buffer.handle) fail<OutOfMemory>("\"{}\" is out of memory: {} could not be allocated", name_, format_bytes(bytes));
+  if (!buffer.handle)
+    fail<OutOfMemory>("\"{}\" is out of memory: {} could not be allocated", name_, format_bytes(bytes));
   return buffer;
 }
 
-Pipeline Device::create_pipeline(const std::string& name, const std::string& source, const std::vector<bool>& writable) {
+Pipeline Device::create_pipeline(const std::string& name, const std::string& source,
+                                 const std::vector<bool>& writable) {
   WGPUShaderSourceWGSL wgsl{};
   wgsl.chain.sType = WGPUSType_ShaderSourceWGSL;
   wgsl.code = view_of(source);
@@ -133,10 +137,12 @@ Pipeline Device::create_pipeline(const std::string& name, const std::string& sou
     entries[i].binding = i;
     entries[i].visibility = WGPUShaderStage_Compute;
     entries[i].buffer.type = WGPUBufferBindingType_Uniform;
-    if (i > 0) entries[i].buffer.type = writable[i - 1] ? WGPUBufferBindingType_Storage : WGPUBufferBindingType_ReadOnlyStorage;
+    if (i > 0)
+      entries[i].buffer.type = writable[i - 1] ? WGPUBufferBindingType_Storage : WGPUBufferBindingType_ReadOnlyStorage;
   }
   const WGPUBindGroupLayoutDescriptor group{nullptr, view_of(name), entries.size(), entries.data()};
-  Pipeline pipeline{Handle<WGPUBindGroupLayoutImpl>(wgpu().DeviceCreateBindGroupLayout(handle(), &group)), {}, next_id_++};
+  Pipeline pipeline{
+      Handle<WGPUBindGroupLayoutImpl>(wgpu().DeviceCreateBindGroupLayout(handle(), &group)), {}, next_id_++};
 
   WGPUBindGroupLayout group_layout = pipeline.layout.get();
   const WGPUPipelineLayoutDescriptor groups{nullptr, view_of(name), 1, &group_layout, 0};

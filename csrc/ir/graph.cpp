@@ -131,7 +131,8 @@ Expr Graph::add_temporary(DType dtype, int64_t count) {
 }
 
 void add_to_key(const Node& node, Key& key) {
-  key.add(node.family, node.combine, node.run_length, std::bit_cast<uint32_t>(node.scale), node.inputs.size(), node.stores.size());
+  key.add(node.family, node.combine, node.run_length, std::bit_cast<uint32_t>(node.scale), node.inputs.size(),
+          node.stores.size());
   for (const int64_t size : node.dims) key.add(size);
   for (const Expr& input : node.inputs) add_to_key(input, key);
   for (const Store& store : node.stores) {
@@ -150,7 +151,9 @@ void add_to_key(const Graph& graph, Key& key) {
 Expr identity_of(Op combine, DType dtype) {
   if (combine == Op::Add || combine == Op::Mul) return constant(combine == Op::Mul ? 1 : 0, dtype);
   const bool lowest = combine == Op::Maximum;
-  const auto extreme = [&]<class T>(T) { return lowest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max(); };
+  const auto extreme = [&]<class T>(T) {
+    return lowest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max();
+  };
   switch (dtype) {
     case DType::F32: return constant((lowest ? -1.0F : 1.0F) * std::numeric_limits<float>::infinity());
     case DType::I64: return constant(extreme(int64_t{}), dtype);

@@ -75,7 +75,9 @@ ir::Expr appended_row(const ir::Store& store) {
 }
 
 void add_inputs(Hooks& hooks, const ir::Node& node, int key_packet) {
-  const auto input_or = [&](Input input, const ir::Expr& absent) { return node.inputs[input] ? node.inputs[input] : absent; };
+  const auto input_or = [&](Input input, const ir::Expr& absent) {
+    return node.inputs[input] ? node.inputs[input] : absent;
+  };
   const Results head_sum = {ir::result(0, DType::F32)};
   hooks.add_value("query", node.inputs[kQuery], head_sum);
   hooks.add_packet("key", node.inputs[kKey], key_packet);
@@ -119,7 +121,8 @@ bool can_append(const ir::Node& attention, const ir::Store& key, const ir::Store
   const int64_t depth = attention.dims[kDepth];
   const int key_packet = size_of(key.place->dtype) == 2 && depth % 8 == 0 ? 8 : 4;
   // With a second block of rows, another workgroup would read the new key.
-  return attention.dims[kQueries] == 1 && attention.dims[kGroup] <= choose_tiling(attention, target.capabilities).rows &&
+  return attention.dims[kQueries] == 1 &&
+         attention.dims[kGroup] <= choose_tiling(attention, target.capabilities).rows &&
          is_packed(*key.place, key_packet) && is_packed(*value.place, 4);
 }
 

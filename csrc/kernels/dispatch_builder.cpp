@@ -76,10 +76,12 @@ BoundBuffer DispatchBuilder::bind_for_reading(const ir::Term& load, int words) {
 }
 
 std::string DispatchBuilder::declarations() const {
-  std::string text = fmt::format("struct Params {{\n{}}}\n@group(0) @binding(0) var<uniform> params: Params;\n", fields_);
+  std::string text =
+      fmt::format("struct Params {{\n{}}}\n@group(0) @binding(0) var<uniform> params: Params;\n", fields_);
   for (size_t i = 0; i < entries_.size(); ++i) {
-    text += fmt::format("@group(0) @binding({}) var<storage, {}> b{}: array<{}>;\n", i + 1,
-                        entries_[i].writable ? "read_write" : "read", i, item_type(entries_[i].words, entries_[i].atomic));
+    text +=
+        fmt::format("@group(0) @binding({}) var<storage, {}> b{}: array<{}>;\n", i + 1,
+                    entries_[i].writable ? "read_write" : "read", i, item_type(entries_[i].words, entries_[i].atomic));
   }
   for (const auto& [name, value] : defines_) text += fmt::format("const {} = {}u;\n", name, value);
   return fmt::format("{}\n{}", text, code_);
@@ -116,9 +118,8 @@ plan::Dispatch DispatchBuilder::finish(std::string name, int64_t workgroups) {
   plan::Dispatch dispatch{.shader = {}, .bindings = {}, .parameters = std::move(parameters_), .workgroups = workgroups};
   {
     const std::lock_guard lock(mutex);
-    dispatch.shader = assembled->find_or_make(name + declared, [&] {
-      return std::make_shared<const plan::Shader>(assemble(name, declared));
-    });
+    dispatch.shader = assembled->find_or_make(
+        name + declared, [&] { return std::make_shared<const plan::Shader>(assemble(name, declared)); });
   }
   for (const Entry& entry : entries_) dispatch.bindings.push_back(entry.range);
   if (dispatch.shader->writable.size() > entries_.size()) dispatch.bindings.push_back({plan::kFaultBuffer});

@@ -49,9 +49,7 @@ bool is_packed(const Term& access, int64_t length) {
   return std::ranges::all_of(access.index, [&](const ir::Layout& layout) { return keeps_packets(layout, length); });
 }
 
-void ExprWriter::statement(std::string_view text) {
-  body_.append(2 * blocks_.size() + 2, ' ').append(text) += '\n';
-}
+void ExprWriter::statement(std::string_view text) { body_.append(2 * blocks_.size() + 2, ' ').append(text) += '\n'; }
 
 std::string ExprWriter::let(const std::string& value) {
   std::string name = fmt::format("v{}", names_++);
@@ -195,7 +193,8 @@ std::string ExprWriter::address(const Expr& access, const BoundBuffer& buffer, c
 std::string ExprWriter::load(const Expr& expr, const Element& element) {
   const DType stored = builder_.stored_type(*expr);
   const int64_t size = size_of(stored);
-  if (element.packet > 1 && is_float(stored) && is_packed(*expr, element.packet)) return load_from_packet(expr, element);
+  if (element.packet > 1 && is_float(stored) && is_packed(*expr, element.packet))
+    return load_from_packet(expr, element);
 
   const BoundBuffer buffer = builder_.bind_for_reading(*expr, 1);
   const std::string at = address(expr, buffer, element);
@@ -213,8 +212,9 @@ std::string ExprWriter::load_from_packet(const Expr& expr, const Element& elemen
   const auto words = static_cast<int>(std::min<int64_t>(element.packet * size / 4, 4));
   const BoundBuffer buffer = builder_.bind_for_reading(*expr, words);
   const int64_t word = element.lane * size / 4;
-  const std::string at = remembered(expr.get(), fmt::format("address {}", element.start),
-                                    [&] { return address(expr, buffer, {element.start, 0, element.packet}); });
+  const std::string at = remembered(expr.get(), fmt::format("address {}", element.start), [&] {
+    return address(expr, buffer, {element.start, 0, element.packet});
+  });
 
   std::string bits = word_at(buffer, fmt::format("{} / {}u + {}u", at, 4 / size, word));
   if (buffer.words == words && words > 1) {

@@ -20,9 +20,7 @@ std::string change_compute_type(ir::DType from, ir::DType to, std::string_view v
 
 }  // namespace
 
-std::string_view wgsl_type(ir::DType dtype) {
-  return dtype == I64 ? "vec2u" : name_of(compute_type(dtype));
-}
+std::string_view wgsl_type(ir::DType dtype) { return dtype == I64 ? "vec2u" : name_of(compute_type(dtype)); }
 
 std::string decode(ir::DType dtype, std::string_view word, std::string_view shift) {
   switch (dtype) {

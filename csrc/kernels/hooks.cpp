@@ -33,7 +33,8 @@ void Hooks::add_store(std::string_view name, const ir::Store& store, const Resul
 int64_t Hooks::add_unit_store(std::string_view name, const ir::Store& store) {
   const ir::Term& place = *store.place;
   const int64_t per_word = 4 / size_of(stored_type(place));
-  if (per_word <= 1 || store.guard || !place.args.empty() || place.index.size() > 1 || !place.index[0].is_contiguous()) {
+  if (per_word <= 1 || store.guard || !place.args.empty() || place.index.size() > 1 ||
+      !place.index[0].is_contiguous()) {
     add_store(name, store);
     return place.count();
   }
@@ -63,7 +64,8 @@ void Hooks::write_element_store(const Pending& pending) {
   const auto& [form, name, store, buffer, length] = pending;
   const std::string at = writer_.address(store.place, buffer, {"i"});
   if (store.guard) writer_.statement(fmt::format("if !{} {{ return; }}", writer_.value(store.guard, {"i"})));
-  const std::string bits = writer_.let(encode(buffer.stored, writer_.value(value_to_encode(store, buffer.stored), {"i"})));
+  const std::string bits =
+      writer_.let(encode(buffer.stored, writer_.value(value_to_encode(store, buffer.stored), {"i"})));
 
   const int64_t size = size_of(buffer.stored);
   if (size == 8) {
@@ -122,8 +124,9 @@ void Hooks::write_packet_store(const Pending& pending) {
   std::vector<std::string> words;
   words.reserve(buffer.words);
   for (int word = 0; word < buffer.words; ++word) {
-    words.push_back(buffer.words == length ? lane_bits(word)
-                                           : fmt::format("{} | ({} << 16u)", lane_bits(2 * word), lane_bits(2 * word + 1)));
+    words.push_back(buffer.words == length
+                        ? lane_bits(word)
+                        : fmt::format("{} | ({} << 16u)", lane_bits(2 * word), lane_bits(2 * word + 1)));
   }
   writer_.statement(
       fmt::format("{}[{} / {}u] = vec{}u({});", buffer.name, at, length, buffer.words, fmt::join(words, ", ")));

@@ -60,7 +60,8 @@ Runtime& open_device(int index) {
   if (runtimes[index] == nullptr) {
     const Adapter& adapter = device_adapters()[index];
     if (adapter.capabilities.software && settings().adapter.empty()) {
-      fmt::print(stderr, "torchwick: no GPU was found, so webgpu runs slowly on the software adapter \"{}\"\n", adapter.name);
+      fmt::print(stderr, "torchwick: no GPU was found, so webgpu runs slowly on the software adapter \"{}\"\n",
+                 adapter.name);
     }
     runtimes[index] = new Runtime(adapter, settings());
   }

@@ -52,7 +52,8 @@ void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> ar
   const Session session(*this);
   std::vector<gpu::Buffer*> buffers(arguments.begin(), arguments.end());
   std::vector<Block> scratch;
-  for (const int64_t bytes : executable.plan.scratch_bytes) buffers.push_back(scratch.emplace_back(allocate(bytes)).get());
+  for (const int64_t bytes : executable.plan.scratch_bytes)
+    buffers.push_back(scratch.emplace_back(allocate(bytes)).get());
 
   if (settings_.show_times) {
     run_timed(executable, buffers);
@@ -85,7 +86,8 @@ void Runtime::encode(const Executable& executable, size_t step, std::span<gpu::B
   key.add(pipeline->id);
   for (const gpu::BufferRange& range : ranges) key.add(range.buffer->id, range.offset, range.bytes);
   const gpu::Pipeline& built = *pipeline;
-  const gpu::BindGroup& group = bind_groups_.find_or_make(key.bytes(), [&] { return device_.create_bind_group(built, ranges); });
+  const gpu::BindGroup& group =
+      bind_groups_.find_or_make(key.bytes(), [&] { return device_.create_bind_group(built, ranges); });
   queue_.dispatch(built, group, ranges, static_cast<uint32_t>(std::min(dispatch.workgroups, plan::kGridWidth)),
                   static_cast<uint32_t>(ceil_div(dispatch.workgroups, plan::kGridWidth)));
 }
@@ -107,7 +109,8 @@ void Runtime::run_timed(const Executable& executable, std::span<gpu::Buffer* con
       total += time;
     }
   }
-  if (executable.steps.size() > 1) fmt::print(stderr, "{:10.1f} us  in {} dispatches\n", total, executable.steps.size());
+  if (executable.steps.size() > 1)
+    fmt::print(stderr, "{:10.1f} us  in {} dispatches\n", total, executable.steps.size());
 }
 
 }  // namespace torchwick::runtime

@@ -21,9 +21,10 @@ int64_t size_class(int64_t bytes) {
 std::unique_ptr<gpu::Buffer> Pool::take(int64_t bytes) {
   const int64_t largest = device_.capabilities().max_buffer_bytes;
   if (bytes > round_down(largest, kBindingAlignment)) {
-    fail<OutOfMemory>("out of memory: {} is more than the {} that one buffer can hold on \"{}\"; use a smaller dtype or "
-                      "split the tensor",
-                      format_bytes(bytes), format_bytes(largest), device_.name());
+    fail<OutOfMemory>(
+        "out of memory: {} is more than the {} that one buffer can hold on \"{}\"; use a smaller dtype or "
+        "split the tensor",
+        format_bytes(bytes), format_bytes(largest), device_.name());
   }
   const int64_t size = std::min(size_class(bytes), round_down(largest, kBindingAlignment));
 
@@ -69,7 +70,8 @@ void Pool::give_back(std::unique_ptr<gpu::Buffer> buffer) {
 // Those idle for longest go first.
 void Pool::shrink_to(int64_t reserved) {
   while (use_.reserved > reserved && !idle_.empty()) {
-    const auto oldest = std::ranges::min_element(idle_, {}, [](const auto& entry) { return entry.second.front().since; });
+    const auto oldest =
+        std::ranges::min_element(idle_, {}, [](const auto& entry) { return entry.second.front().since; });
     queue_.submit_uses_of(*oldest->second.front().buffer);
     use_.reserved -= oldest->first;
     oldest->second.erase(oldest->second.begin());

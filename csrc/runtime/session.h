@@ -13,8 +13,9 @@ class Runtime::Session {
  public:
   explicit Session(Runtime& runtime) : runtime_(runtime) {
     if (is_forked()) {
-      fail("the webgpu device cannot be used in a forked child of a process that opened it; "
-           "use the \"spawn\" start method");
+      fail(
+          "the webgpu device cannot be used in a forked child of a process that opened it; "
+          "use the \"spawn\" start method");
     }
     runtime_.mutex_.lock();
   }

@@ -41,7 +41,8 @@ void Runtime::read_back(std::span<const Download> downloads) {
 
   int64_t total = 0;
   for (const Download& download : waiting) total += std::ssize(download.to) + 16;
-  if (const int64_t wanted = std::clamp(next_power_of_two(total), 64 * kKiB, kLargestStaging); staging_.bytes < wanted) {
+  if (const int64_t wanted = std::clamp(next_power_of_two(total), 64 * kKiB, kLargestStaging);
+      staging_.bytes < wanted) {
     staging_ = device_.create_buffer(wanted, gpu::Usage::Readback);
   }
 
@@ -77,8 +78,9 @@ void Runtime::raise_fault(std::span<const uint32_t> record) {
   constexpr std::string_view kWhen = "the device runs behind Python, so an earlier op may be the cause";
   switch (static_cast<ir::Fault>(record[0])) {
     case ir::Fault::IndexOutOfRange:
-      fail<IndexOutOfRange>("index {} is out of range for a dimension of size {}, such as a token id past the vocabulary ({})",
-                            static_cast<int64_t>(uint64_t{record[2]} << 32 | record[1]), record[3], kWhen);
+      fail<IndexOutOfRange>(
+          "index {} is out of range for a dimension of size {}, such as a token id past the vocabulary ({})",
+          static_cast<int64_t>(uint64_t{record[2]} << 32 | record[1]), record[3], kWhen);
     case ir::Fault::DivisionByZero: fail("ZeroDivisionError: integer division by zero ({})", kWhen);
     case ir::Fault::BadProbabilities:
       fail("probability tensor contains inf, nan or an element < 0, or a row sums to 0 ({})", kWhen);

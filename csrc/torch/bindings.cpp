@@ -78,10 +78,12 @@ Instruction instruction_from(const py::tuple& pair) {
   return instruction;
 }
 
-std::shared_ptr<Program> make_program(const std::vector<py::tuple>& instructions, const py::list& outputs, bool sizes_vary) {
+std::shared_ptr<Program> make_program(const std::vector<py::tuple>& instructions, const py::list& outputs,
+                                      bool sizes_vary) {
   std::vector<Instruction> converted;
   std::ranges::transform(instructions, std::back_inserter(converted), instruction_from);
-  return std::make_shared<Program>(std::move(converted), std::get<std::vector<Operand>>(operand_from(outputs).content), sizes_vary);
+  return std::make_shared<Program>(std::move(converted), std::get<std::vector<Operand>>(operand_from(outputs).content),
+                                   sizes_vary);
 }
 
 py::list run_program(Program& program, const py::sequence& inputs) {
@@ -100,12 +102,11 @@ py::list describe(const std::vector<runtime::Adapter>& adapters) {
   py::list described;
   for (const runtime::Adapter& adapter : adapters) {
     const Capabilities& limits = adapter.capabilities;
-    described.append(py::dict("name"_a = adapter.name, "vendor"_a = adapter.vendor, "driver"_a = adapter.driver,
-                              "backend"_a = adapter.backend, "kind"_a = adapter.kind,
-                              "features"_a = py::tuple(py::cast(adapter.features)),
-                              "max_buffer_bytes"_a = limits.max_buffer_bytes, "max_binding_bytes"_a = limits.max_binding_bytes,
-                              "max_storage_buffers"_a = limits.max_storage_buffers,
-                              "max_workgroup_bytes"_a = limits.max_workgroup_bytes));
+    described.append(py::dict(
+        "name"_a = adapter.name, "vendor"_a = adapter.vendor, "driver"_a = adapter.driver,
+        "backend"_a = adapter.backend, "kind"_a = adapter.kind, "features"_a = py::tuple(py::cast(adapter.features)),
+        "max_buffer_bytes"_a = limits.max_buffer_bytes, "max_binding_bytes"_a = limits.max_binding_bytes,
+        "max_storage_buffers"_a = limits.max_storage_buffers, "max_workgroup_bytes"_a = limits.max_workgroup_bytes));
   }
   return described;
 }
@@ -128,7 +129,8 @@ void bind_devices(py::module_& module) {
   module.def("synchronize", &synchronize, py::call_guard<py::gil_scoped_release>());
   module.def("default_generator", &default_generator);
   module.def("seed_default_generators", &seed_default_generators);
-  module.def("tune_for_software", [](bool software) { engine::Engine::of_device(current_device()).tune_for_software(software); });
+  module.def("tune_for_software",
+             [](bool software) { engine::Engine::of_device(current_device()).tune_for_software(software); });
   module.def("stats", [] {
     py::dict stats;
     for (const auto& [name, counter] : runtime::counters().by_name()) stats[py::cast(name)] = counter->load();

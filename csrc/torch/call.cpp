@@ -5,12 +5,15 @@
 
 namespace torchwick::backend {
 
-Call::Call(std::span<const c10::IValue> arguments, Form form, size_t output_count) : arguments_(arguments), form_(form) {
+Call::Call(std::span<const c10::IValue> arguments, Form form, size_t output_count)
+    : arguments_(arguments), form_(form) {
   if (form == Form::InPlace) outputs_[0] = arguments[0].toTensor();
-  for (size_t i = 0; form == Form::Out && i < output_count; ++i) outputs_[i] = arguments.last(output_count)[i].toTensor();
+  for (size_t i = 0; form == Form::Out && i < output_count; ++i)
+    outputs_[i] = arguments.last(output_count)[i].toTensor();
 }
 
-const at::Tensor& Call::set_output(size_t index, at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options) {
+const at::Tensor& Call::set_output(size_t index, at::IntArrayRef sizes, at::IntArrayRef strides,
+                                   at::TensorOptions options) {
   at::Tensor& output = outputs_[index];
   const at::ScalarType dtype = options.dtype().toScalarType();
   if (form_ == Form::Functional) {
@@ -21,7 +24,8 @@ const at::Tensor& Call::set_output(size_t index, at::IntArrayRef sizes, at::IntA
   TORCH_CHECK(output.scalar_type() == dtype, "Expected out tensor to have dtype ", dtype, ", but got ",
               output.scalar_type(), " instead");
   if (form_ == Form::InPlace) {
-    TORCH_CHECK(output.sizes() == sizes, "output with shape ", output.sizes(), " doesn't match the broadcast shape ", sizes);
+    TORCH_CHECK(output.sizes() == sizes, "output with shape ", output.sizes(), " doesn't match the broadcast shape ",
+                sizes);
   } else if (at::native::resize_output(output, sizes) && !strides.empty()) {
     output.as_strided_(sizes, strides);
   }

@@ -24,7 +24,9 @@ class Call : public Recorder {
 
   // Makes, resizes or checks the output. No strides means contiguous.
   const at::Tensor& set_output(size_t index, at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options);
-  const at::Tensor& set_output(at::IntArrayRef sizes, at::TensorOptions options) { return set_output(0, sizes, {}, options); }
+  const at::Tensor& set_output(at::IntArrayRef sizes, at::TensorOptions options) {
+    return set_output(0, sizes, {}, options);
+  }
   // Undefined for a functional op until it is set.
   const at::Tensor& output(size_t index = 0) const { return outputs_[index]; }
 
@@ -40,7 +42,8 @@ class Checked;
 // Runs one of PyTorch's own meta functions, for its shapes, type promotion and error messages. `Names` is the last
 // parameter of some torch versions.
 template <class Meta, class... Names>
-class Checked<Meta, void (at::impl::MetaBase::*)(int64_t, at::IntArrayRef, at::IntArrayRef, at::TensorOptions, Names...)>
+class Checked<Meta,
+              void (at::impl::MetaBase::*)(int64_t, at::IntArrayRef, at::IntArrayRef, at::TensorOptions, Names...)>
     final : public Meta {
  public:
   explicit Checked(Call& call) : call_(call) {}

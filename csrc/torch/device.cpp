@@ -31,7 +31,9 @@ struct Event {
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kWebGpu; }
-  c10::DeviceIndex deviceCount() const noexcept override { return static_cast<c10::DeviceIndex>(runtime::device_count()); }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(runtime::device_count());
+  }
   c10::Device getDevice() const override { return {kWebGpu, current_device()}; }
   void uncheckedSetDevice(c10::Device device) const noexcept override { current_device() = device.index(); }
 
@@ -67,12 +69,15 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     delete static_cast<Event*>(event);
   }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
-  bool queryEvent(void* event) const override { return event == nullptr || is_idle(static_cast<Event*>(event)->device); }
+  bool queryEvent(void* event) const override {
+    return event == nullptr || is_idle(static_cast<Event*>(event)->device);
+  }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) synchronize(static_cast<Event*>(event)->device);
   }
   double elapsedTime(void* start, void* end, const c10::DeviceIndex /*index*/) const override {
-    return std::chrono::duration<double, std::milli>(static_cast<Event*>(end)->time - static_cast<Event*>(start)->time).count();
+    return std::chrono::duration<double, std::milli>(static_cast<Event*>(end)->time - static_cast<Event*>(start)->time)
+        .count();
   }
 };
 
@@ -108,9 +113,10 @@ void register_device() {
   register_cpu_fallback();
 
   auto* ops = new Registry;
-  for (auto* define : {define_tensor_ops, define_copy_ops, define_factory_ops, define_pointwise_ops, define_activation_ops,
-                       define_reduction_ops, define_normalization_ops, define_sorting_ops, define_indexing_ops,
-                       define_shape_ops, define_matmul_ops, define_attention_ops, define_random_ops}) {
+  for (auto* define :
+       {define_tensor_ops, define_copy_ops, define_factory_ops, define_pointwise_ops, define_activation_ops,
+        define_reduction_ops, define_normalization_ops, define_sorting_ops, define_indexing_ops, define_shape_ops,
+        define_matmul_ops, define_attention_ops, define_random_ops}) {
     define(*ops);
   }
 }

@@ -55,7 +55,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack, std::st
   // Indexing alone allows indices on the CPU, and takes those as a list.
   const c10::Device device = common_device(torch::jit::last(stack, schema.arguments().size()));
 
-  const std::string missing = fmt::format("{} has no kernel on webgpu{}{}", schema.name(), reason.empty() ? "" : " ", reason);
+  const std::string missing =
+      fmt::format("{} has no kernel on webgpu{}{}", schema.name(), reason.empty() ? "" : " ", reason);
   TORCH_CHECK_NOT_IMPLEMENTED(!environment_flag("TORCHWICK_STRICT"), missing,
                               ", and TORCHWICK_STRICT=1 forbids running it on the CPU");
   if (is_first_time(schema.name())) TORCH_WARN(missing, ", so it runs on the CPU");

@@ -51,7 +51,8 @@ class Generator final : public c10::GeneratorImpl {
 std::vector<at::Generator>& default_generators() {
   static auto* generators = [] {
     auto* made = new std::vector<at::Generator>;
-    for (c10::DeviceIndex index = 0; index < runtime::kMostDevices; ++index) made->emplace_back(new_generator(index)).seed();
+    for (c10::DeviceIndex index = 0; index < runtime::kMostDevices; ++index)
+      made->emplace_back(new_generator(index)).seed();
     return made;
   }();
   return *generators;

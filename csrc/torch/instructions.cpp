@@ -2,6 +2,8 @@
 
 #include <ATen/ScalarOps.h>
 
+#include <span>
+
 #include "torch/errors.h"
 
 namespace torchwick::backend {
@@ -25,7 +27,8 @@ c10::IValue convert(const Operand& operand, const c10::Type& type, const Values&
 
   switch (type.kind()) {
     case c10::TypeKind::OptionalType: return convert(operand, *type.containedType(0), values);
-    case c10::TypeKind::TensorType: return value.isTensor() ? value : at::native::wrapped_scalar_tensor(value.toScalar());
+    case c10::TypeKind::TensorType:
+      return value.isTensor() ? value : at::native::wrapped_scalar_tensor(value.toScalar());
     case c10::TypeKind::FloatType: return value.toScalar().toDouble();
     case c10::TypeKind::ListType: {
       const c10::TypePtr& item_type = type.containedType(0);
@@ -43,7 +46,8 @@ c10::IValue execute(const Instruction& instruction, const Values& values) {
   Values stack;
   const auto* op = std::get_if<c10::OperatorHandle>(&instruction.target);
   if (op == nullptr) {
-    for (const std::optional<Operand>& argument : instruction.arguments) stack.push_back(resolve(argument.value(), values));
+    for (const std::optional<Operand>& argument : instruction.arguments)
+      stack.push_back(resolve(argument.value(), values));
     return std::get<Instruction::Function>(instruction.target)(stack);
   }
 
@@ -51,7 +55,8 @@ c10::IValue execute(const Instruction& instruction, const Values& values) {
   stack.reserve(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
     const std::optional<Operand>& argument = instruction.arguments.at(i);
-    stack.push_back(argument ? convert(*argument, *parameters[i].type(), values) : parameters[i].default_value().value());
+    stack.push_back(argument ? convert(*argument, *parameters[i].type(), values)
+                             : parameters[i].default_value().value());
   }
   op->callBoxed(stack);
   return stack.size() == 1 ? std::move(stack[0]) : c10::ivalue::Tuple::create(std::move(stack));

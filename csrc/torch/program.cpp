@@ -34,9 +34,10 @@ Key key_of(const std::vector<c10::IValue>& inputs) {
       continue;
     }
     const at::Tensor& tensor = inputs[i].toTensor();
-    key.add(tensor.device().type(), tensor.device().index(), tensor.scalar_type(), tensor.dim(), tensor.storage_offset(),
-            tensor.storage().nbytes(), first_user.try_emplace(tensor.storage().unsafeGetStorageImpl(), i).first->second,
-            tensor.is_conj(), tensor.is_neg());
+    key.add(tensor.device().type(), tensor.device().index(), tensor.scalar_type(), tensor.dim(),
+            tensor.storage_offset(), tensor.storage().nbytes(),
+            first_user.try_emplace(tensor.storage().unsafeGetStorageImpl(), i).first->second, tensor.is_conj(),
+            tensor.is_neg());
     for (int64_t d = 0; d < tensor.dim(); ++d) key.add(tensor.sizes()[d], tensor.strides()[d]);
     if (tensor.is_cpu() && tensor.numel() == 1) add_number(tensor.item(), key);
   }
@@ -64,7 +65,8 @@ void describe_outputs(const std::vector<c10::IValue>& outputs, const std::vector
 
   for (const c10::IValue& value : outputs) {
     Specialization::Output& output = made.outputs.emplace_back();
-    const auto input = std::ranges::find_if(inputs, [&](auto& other) { return value.isTensor() && other.isSameIdentity(value); });
+    const auto input =
+        std::ranges::find_if(inputs, [&](auto& other) { return value.isTensor() && other.isSameIdentity(value); });
     if (input != inputs.end()) {
       output.input = input - inputs.begin();
     } else if (is_device_tensor(value)) {
@@ -106,8 +108,9 @@ std::vector<c10::IValue> Specialization::run(const std::vector<c10::IValue>& inp
       continue;
     }
     const at::Tensor& layout = output.value.toTensor();
-    const at::Tensor tensor = tensor_over(output.storage ? storages[*output.storage] : new_storage(0, layout.device()),
-                                          layout.scalar_type(), layout.sizes(), layout.strides(), layout.storage_offset());
+    const at::Tensor tensor =
+        tensor_over(output.storage ? storages[*output.storage] : new_storage(0, layout.device()), layout.scalar_type(),
+                    layout.sizes(), layout.strides(), layout.storage_offset());
     if (layout.is_conj()) tensor._set_conj(true);
     if (layout.is_neg()) tensor._set_neg(true);
     results.emplace_back(tensor);
@@ -121,7 +124,8 @@ Program::Program(std::vector<Instruction> instructions, std::vector<Operand> out
 std::shared_ptr<const Specialization> Program::specialize(const std::vector<c10::IValue>& inputs) {
   const Key key = key_of(inputs);
   const std::lock_guard lock(mutex_);
-  return specializations_.find_or_make(key.bytes(), [&] { return std::make_shared<const Specialization>(build(inputs)); });
+  return specializations_.find_or_make(key.bytes(),
+                                       [&] { return std::make_shared<const Specialization>(build(inputs)); });
 }
 
 Specialization Program::build(const std::vector<c10::IValue>& inputs) {
@@ -129,9 +133,12 @@ Specialization Program::build(const std::vector<c10::IValue>& inputs) {
   ir::Graph graph;
   {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    // A Python dispatch mode would see tensors that have no memory.
+    const c10::impl::ExcludeDispatchKeyGuard below_modes(c10::python_ks);
     Trace trace;
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const Allocation* allocation = is_device_tensor(inputs[i]) ? allocation_of(inputs[i].toTensor().storage()) : nullptr;
+      const Allocation* allocation =
+          is_device_tensor(inputs[i]) ? allocation_of(inputs[i].toTensor().storage()) : nullptr;
       if (allocation == nullptr) continue;
       const ir::BufferId buffer = trace.add_input(*allocation, inputs[i].toTensor().device());
       if (std::cmp_equal(buffer, made.input_storages.size())) made.input_storages.push_back(i);

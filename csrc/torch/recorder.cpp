@@ -77,7 +77,8 @@ ir::Expr Recorder::view(const at::Tensor& tensor, at::IntArrayRef sizes, at::Int
   TORCH_CHECK(tensor.numel() <= kMostElements && load->index[0].last_position() <= kMostElements,
               "webgpu kernels take tensors of up to 2^31 - 1 elements, and this one has shape ", tensor.sizes(),
               "; split it");
-  TORCH_CHECK(load->end_byte() <= graph().buffers[load->buffer].bytes, "the tensor reaches past the end of its storage");
+  TORCH_CHECK(load->end_byte() <= graph().buffers[load->buffer].bytes,
+              "the tensor reaches past the end of its storage");
   return load;
 }
 

@@ -34,7 +34,7 @@ class Kernel final : public c10::OperatorKernel {
         output_count_(schema.returns().size()) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) {
-    Call call(std::span(*stack).last(argument_count_), form_, output_count_);
+    Call call{std::span(*stack).last(argument_count_), form_, output_count_};
     try {
       with_torch_errors([&] {
         body_(call);
@@ -57,7 +57,8 @@ class Kernel final : public c10::OperatorKernel {
 }  // namespace
 
 Registry::Registry() : library_(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__) {
-  for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) overloads_.emplace(family_of(op.name), op);
+  for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames())
+    overloads_.emplace(family_of(op.name), op);
 }
 
 void Registry::define_boxed(const std::string& name, const Body& body) {

@@ -38,7 +38,8 @@ template <class... Parameters, class Function>
 void apply_arguments(const Call& call, Function&& function) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     function(unbox<std::decay_t<Parameters>>(call.argument(kIndex))...);
-  }(std::index_sequence_for<Parameters...>());
+  }
+  (std::index_sequence_for<Parameters...>());
 }
 
 // Registers ops for the device. They are boxed, so that one body serves an op's functional, in-place and out= forms,

@@ -4,6 +4,8 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <atomic>
+#include <mutex>
+#include <unordered_map>
 
 #include "runtime/devices.h"
 #include "torch/errors.h"
@@ -15,7 +17,23 @@ namespace {
 // Outside any address space, so that a stray dereference faults and harms nothing.
 std::atomic<uint64_t> next_address = uint64_t{1} << 60;
 
-void delete_allocation(void* context) { delete static_cast<Allocation*>(context); }
+// Pickling wraps a storage's bare address in a new tensor, so the address alone must lead to the memory.
+struct AddressBook {
+  std::mutex mutex;
+  std::unordered_map<const void*, Allocation*> allocations;
+};
+
+AddressBook& address_book() {
+  static auto* book = new AddressBook;
+  return *book;
+}
+
+void delete_allocation(void* context) {
+  const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
+  if (!allocation || runtime::Runtime::is_forked()) return;
+  const std::lock_guard lock(address_book().mutex);
+  address_book().allocations.erase(allocation->address);
+}
 
 c10::DataPtr allocate_on(c10::DeviceIndex index, int64_t bytes) {
   const c10::Device device(kWebGpu, index < 0 ? current_device() : index);
@@ -30,6 +48,9 @@ c10::DataPtr allocate_on(c10::DeviceIndex index, int64_t bytes) {
     }
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     void* address = reinterpret_cast<void*>(next_address.fetch_add(round_up(bytes + 1, kBindingAlignment)));
+    allocation->address = address;
+    const std::lock_guard lock(address_book().mutex);
+    address_book().allocations.emplace(address, allocation.get());
     return {address, allocation.release(), &delete_allocation, device};
   });
 }
@@ -67,7 +88,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 };
 
-at::Tensor as_bytes(const c10::Storage& storage, int64_t bytes) { return tensor_over(storage, at::kByte, {bytes}, {1}, 0); }
+at::Tensor as_bytes(const c10::Storage& storage, int64_t bytes) {
+  return tensor_over(storage, at::kByte, {bytes}, {1}, 0);
+}
 
 }  // namespace
 
@@ -78,9 +101,12 @@ c10::Allocator* device_allocator() {
 
 Allocation* allocation_of(const c10::Storage& storage) {
   const c10::DataPtr& data = storage.data_ptr();
-  TORCH_CHECK(data.get() == nullptr || data.get_deleter() == &delete_allocation,
-              "this tensor's memory was not allocated by the webgpu device");
-  return data.get() == nullptr ? nullptr : static_cast<Allocation*>(data.get_context());
+  if (data.get() == nullptr) return nullptr;
+  if (data.get_deleter() == &delete_allocation) return static_cast<Allocation*>(data.get_context());
+  const std::lock_guard lock(address_book().mutex);
+  const auto found = address_book().allocations.find(data.get());
+  TORCH_CHECK(found != address_book().allocations.end(), "this tensor's memory was not allocated by the webgpu device");
+  return found->second;
 }
 
 runtime::Memory& memory_of(const at::Tensor& tensor) {

@@ -15,6 +15,7 @@ struct Allocation {
   // Null while a trace stands in for the memory with `traced`.
   runtime::Block block;
   ir::BufferId traced = -1;
+  const void* address = nullptr;
 };
 
 inline bool on_webgpu(const at::Tensor& tensor) { return tensor.device().type() == kWebGpu; }

@@ -36,7 +36,8 @@ at::Tensor dense_twin(const at::Tensor& tensor) {
 // Writes are made of whole words.
 bool takes_direct_write(const at::Tensor& tensor) {
   const bool ends_storage = first_byte(tensor) + tensor.nbytes() == tensor.storage().nbytes();
-  return tensor.is_non_overlapping_and_dense() && first_byte(tensor) % 4 == 0 && (tensor.nbytes() % 4 == 0 || ends_storage);
+  return tensor.is_non_overlapping_and_dense() && first_byte(tensor) % 4 == 0 &&
+         (tensor.nbytes() % 4 == 0 || ends_storage);
 }
 
 }  // namespace
@@ -73,12 +74,15 @@ std::vector<at::Tensor> download_all(const std::vector<at::Tensor>& tensors) {
     const auto [copy, added] = copies.try_emplace(tensor.storage().unsafeGetStorageImpl());
     if (added) {
       copy->second = at::detail::empty_cpu({static_cast<int64_t>(bytes)}, at::kByte).storage();
-      if (bytes > 0) requests.push_back({&memory_of(tensor), 0, {static_cast<std::byte*>(copy->second.mutable_data()), bytes}});
+      if (bytes > 0)
+        requests.push_back({&memory_of(tensor), 0, {static_cast<std::byte*>(copy->second.mutable_data()), bytes}});
     }
     const at::Tensor result = at::detail::empty_cpu({0}, tensor.scalar_type());
-    results.push_back(with_flags_of(result.set_(copy->second, tensor.storage_offset(), tensor.sizes(), tensor.strides()), tensor));
+    results.push_back(
+        with_flags_of(result.set_(copy->second, tensor.storage_offset(), tensor.sizes(), tensor.strides()), tensor));
   }
-  if (!requests.empty()) with_torch_errors([&] { runtime::open_device(tensors[0].device().index()).download(requests); });
+  if (!requests.empty())
+    with_torch_errors([&] { runtime::open_device(tensors[0].device().index()).download(requests); });
   return results;
 }
 
@@ -99,7 +103,8 @@ uint64_t fingerprint(const at::Tensor& tensor) {
     sample.append(data, bytes);
   } else {
     // From the first line to the last, in steps that fall on ever different columns.
-    for (size_t line = 0; line < kSampledLines; ++line) sample.append(data + (bytes - kLine) * line / (kSampledLines - 1), kLine);
+    for (size_t line = 0; line < kSampledLines; ++line)
+      sample.append(data + (bytes - kLine) * line / (kSampledLines - 1), kLine);
   }
   return std::hash<std::string>()(sample);
 }

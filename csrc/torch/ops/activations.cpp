@@ -34,7 +34,8 @@ Expr gelu_backward(In x) {
   const Expr gate = gelu_gate(x, value, x.raw(2).toStringView());
   const Expr slope = x.raw(2).toStringView() == "none"
                          ? unary(Op::Exp, x.number(-0.5) * square) * x.number(kSqrtTwoOverPi / 2)
-                         : gate * (x.number(1) - gate) * x.number(2 * kSqrtTwoOverPi) * (x.number(1) + x.number(3 * kGeluCubic) * square);
+                         : gate * (x.number(1) - gate) * x.number(2 * kSqrtTwoOverPi) *
+                               (x.number(1) + x.number(3 * kGeluCubic) * square);
   return x[0] * (gate + value * slope);
 }
 
@@ -60,14 +61,16 @@ void define_activation_ops(Registry& ops) {
   });
   define_pointwise<UnaryMeta>(ops, "relu", [](In x) { return maximum(x[0], x.number(0)); });
   define_pointwise<UnaryMeta>(ops, "hardtanh", [](In x) { return minimum(maximum(x[0], x[1]), x[2]); });
-  define_pointwise<structured_leaky_relu>(ops, "leaky_relu", [](In x) { return where(less(x.number(0), x[0]), x[0], x[0] * x[1]); });
+  define_pointwise<structured_leaky_relu>(ops, "leaky_relu",
+                                          [](In x) { return where(less(x.number(0), x[0]), x[0], x[0] * x[1]); });
   define_pointwise<structured_softplus>(ops, "softplus", softplus);
 
   define_pointwise<BinaryMeta>(ops, "tanh_backward", [](In x) { return x[0] * (x.number(1) - x[1] * x[1]); });
   define_pointwise<BinaryMeta>(ops, "sigmoid_backward", [](In x) { return x[0] * (x.number(1) - x[1]) * x[1]; });
   define_pointwise<BinaryMeta>(ops, "silu_backward", silu_backward);
   define_pointwise<BinaryMeta>(ops, "gelu_backward", gelu_backward);
-  define_pointwise<BinaryMeta>(ops, "threshold_backward", [](In x) { return where(less_equal(x[1], x[2]), x.number(0), x[0]); });
+  define_pointwise<BinaryMeta>(ops, "threshold_backward",
+                               [](In x) { return where(less_equal(x[1], x[2]), x.number(0), x[0]); });
 }
 
 }  // namespace torchwick::backend

@@ -2,6 +2,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_safe_softmax.h>
 
@@ -45,8 +46,12 @@ int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& val
 
 // The unfused form, in f32, for the backward pass and for head sizes that the kernel does not take.
 struct Unfused {
-  Unfused(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask, bool causal, std::optional<double> chosen)
-      : scale(scale_or_default(chosen, q)), query(q.to(at::kFloat)), key(for_each_query_head(k)), value(for_each_query_head(v)) {
+  Unfused(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask, bool causal,
+          std::optional<double> chosen)
+      : scale(scale_or_default(chosen, q)),
+        query(q.to(at::kFloat)),
+        key(for_each_query_head(k)),
+        value(for_each_query_head(v)) {
     scores = query.matmul(key.mT()) * scale;
     if (is_given(mask)) scores = scores + mask.value();
     if (causal) {
@@ -64,13 +69,15 @@ struct Unfused {
   Tensor query, key, value, scores, weights;
 };
 
-std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const Tensor& value, double dropout, bool causal,
-                                  const OptionalTensor& mask, std::optional<double> scale) {
+std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const Tensor& value, double dropout,
+                                  bool causal, const OptionalTensor& mask, std::optional<double> scale) {
   TORCH_CHECK(dropout == 0 && query.dim() == 4, "fused attention on webgpu takes 4-dimensional tensors and no dropout");
-  TORCH_CHECK_NOT_IMPLEMENTED(find_dtype(query.scalar_type()), "attention on webgpu does not take ", query.scalar_type());
+  TORCH_CHECK_NOT_IMPLEMENTED(find_dtype(query.scalar_type()), "attention on webgpu does not take ",
+                              query.scalar_type());
   // In the query's layout, so that merging the heads afterwards is a view.
   const at::DimVector shape = {query.size(0), query.size(1), query.size(2), value.size(-1)};
-  const Tensor out = new_tensor(shape, at::infer_dense_strides(shape, query.strides()), query.scalar_type(), query.device());
+  const Tensor out =
+      new_tensor(shape, at::infer_dense_strides(shape, query.strides()), query.scalar_type(), query.device());
   const Tensor log_sum_exp = new_tensor(query.sizes().slice(0, 3), {}, at::kFloat, query.device());
 
   if (!kernel_takes(query, key, value)) {
@@ -91,13 +98,14 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const 
 }
 
 std::tuple<Tensor, Tensor, Tensor> attend_backward(const Tensor& gradient, const Tensor& query, const Tensor& key,
-                                                   const Tensor& value, const Tensor& /*out*/, const Tensor& /*log_sum_exp*/,
-                                                   double /*dropout*/, bool causal, const OptionalTensor& mask,
-                                                   std::optional<double> scale) {
+                                                   const Tensor& value, const Tensor& /*out*/,
+                                                   const Tensor& /*log_sum_exp*/, double /*dropout*/, bool causal,
+                                                   const OptionalTensor& mask, std::optional<double> scale) {
   const Unfused forward(query, key, value, mask, causal, scale);
   const Tensor to_output = gradient.to(at::kFloat);
   const Tensor to_weights = to_output.matmul(forward.value.mT());
-  const Tensor to_scores = forward.weights * (to_weights - (to_weights * forward.weights).sum(-1, true)) * forward.scale;
+  const Tensor to_scores =
+      forward.weights * (to_weights - (to_weights * forward.weights).sum(-1, true)) * forward.scale;
   const auto like = [](const Tensor& input, const Tensor& for_each_query_head) {
     return input.new_empty_strided(input.sizes(), at::infer_dense_strides(input.sizes(), input.strides()))
         .copy_(for_each_query_head.unflatten(1, {input.size(1), -1}).sum(2));
@@ -106,31 +114,32 @@ std::tuple<Tensor, Tensor, Tensor> attend_backward(const Tensor& gradient, const
           like(value, forward.weights.mT().matmul(to_output))};
 }
 
-auto overrideable(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask, double dropout,
-                  bool causal, bool /*debug_mask*/, std::optional<double> scale) {
+auto overrideable(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
+                  double dropout, bool causal, bool /*debug_mask*/, std::optional<double> scale) {
   const auto [out, log_sum_exp] = attend(query, key, value, dropout, causal, mask, scale);
   const Tensor no_seed = new_tensor({0}, {}, at::kLong, query.device());
-  return std::tuple(out, log_sum_exp, Tensor(), Tensor(), query.sym_size(2), key.sym_size(2), no_seed, no_seed, Tensor());
+  return std::tuple(out, log_sum_exp, Tensor(), Tensor(), query.sym_size(2), key.sym_size(2), no_seed, no_seed,
+                    Tensor());
 }
 
 auto overrideable_backward(const Tensor& gradient, const Tensor& query, const Tensor& key, const Tensor& value,
-                           const Tensor& mask, std::array<bool, 4> /*wanted*/, const Tensor& out, const Tensor& log_sum_exp,
-                           const Tensor& /*query_starts*/, const Tensor& /*key_starts*/, int64_t /*queries*/, int64_t /*keys*/,
-                           double dropout, bool causal, const Tensor& /*seed*/, const Tensor& /*offset*/,
-                           std::optional<double> scale) {
+                           const Tensor& mask, std::array<bool, 4> /*wanted*/, const Tensor& out,
+                           const Tensor& log_sum_exp, const Tensor& /*query_starts*/, const Tensor& /*key_starts*/,
+                           int64_t /*queries*/, int64_t /*keys*/, double dropout, bool causal, const Tensor& /*seed*/,
+                           const Tensor& /*offset*/, std::optional<double> scale) {
   return std::tuple_cat(attend_backward(gradient, query, key, value, out, log_sum_exp, dropout, causal, mask, scale),
                         std::tuple(Tensor()));
 }
 
 }  // namespace
 
-ir::Node attention_node(Recorder& recorder, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& out,
-                        std::optional<double> scale) {
+ir::Node attention_node(Recorder& recorder, const Tensor& query, const Tensor& key, const Tensor& value,
+                        const Tensor& out, std::optional<double> scale) {
   TORCH_CHECK(kernel_takes(query, key, value), "attention on webgpu does not take the shapes ", query.sizes(), ", ",
               key.sizes(), " and ", value.sizes());
   ir::Node node{.family = ir::Family::Attention,
-                .dims = {query.size(0), key.size(1), query.size(1) / key.size(1), query.size(2), key.size(2), query.size(3),
-                         value.size(3)},
+                .dims = {query.size(0), key.size(1), query.size(1) / key.size(1), query.size(2), key.size(2),
+                         query.size(3), value.size(3)},
                 .inputs = {recorder.read(query), recorder.read(key), recorder.read(value)},
                 .stores = {{recorder.read(out), cast(ir::result(0, ir::DType::F32), dtype_of(out))}},
                 .scale = static_cast<float>(scale_or_default(scale, query))};

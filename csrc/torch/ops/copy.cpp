@@ -89,18 +89,22 @@ void define_copy_ops(Registry& ops) {
   ops.define("fill_.Scalar", &fill);
   ops.define("zero_", [](Call& call, const Tensor& self) { fill(call, self, 0); });
   ops.define("fill_.Tensor", [](Call& call, const Tensor& self, const Tensor& value) {
-    TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor but got tensor with ", value.dim(), " dimensions.");
+    TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor but got tensor with ", value.dim(),
+                " dimensions.");
     value.is_cpu() ? fill(call, self, value.item()) : copy(call, self, value.is_alias_of(self) ? value.clone() : value);
   });
 
   torch::Library& library = ops.library();
-  library.impl("_copy_from", [](const Tensor& from, const Tensor& to, bool /*non_blocking*/) { return to.copy_(from); });
-  library.impl("_copy_from_and_resize", [](const Tensor& from, const Tensor& to) { return to.resize_(from.sizes()).copy_(from); });
+  library.impl("_copy_from",
+               [](const Tensor& from, const Tensor& to, bool /*non_blocking*/) { return to.copy_(from); });
+  library.impl("_copy_from_and_resize",
+               [](const Tensor& from, const Tensor& to) { return to.resize_(from.sizes()).copy_(from); });
   library.impl("_local_scalar_dense", &item);
   library.impl("_assert_async", [](const Tensor& self) {
     TORCH_CHECK(self.is_nonzero(), "Expected Tensor with single nonzero value, but got zero");
   });
-  library.impl("_assert_async.msg", [](const Tensor& self, std::string_view message) { TORCH_CHECK(self.is_nonzero(), message); });
+  library.impl("_assert_async.msg",
+               [](const Tensor& self, std::string_view message) { TORCH_CHECK(self.is_nonzero(), message); });
 }
 
 }  // namespace torchwick::backend

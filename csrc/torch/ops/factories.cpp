@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "torch/errors.h"
 #include "torch/registry.h"
 
 namespace torchwick::backend {
@@ -15,7 +16,8 @@ int64_t range_length(const Scalar& start, const Scalar& end, const Scalar& step)
   const double span = end.toDouble() - start.toDouble();
   TORCH_CHECK(step.toDouble() != 0, "step must be nonzero");
   TORCH_CHECK(std::isfinite(span), "unsupported range: ", start, " -> ", end);
-  TORCH_CHECK(span == 0 || (span > 0) == (step.toDouble() > 0), "upper bound and lower bound inconsistent with step sign");
+  TORCH_CHECK(span == 0 || (span > 0) == (step.toDouble() > 0),
+              "upper bound and lower bound inconsistent with step sign");
   if (start.isIntegral(false) && end.isIntegral(false) && step.isIntegral(false)) {
     return ceil_div(std::abs(end.toLong() - start.toLong()), std::abs(step.toLong()));
   }
@@ -32,6 +34,18 @@ void arange(Call& call, const Scalar& start, const Scalar& end, const Scalar& st
   call.write(out, scalar(start, dtype) + cast(coordinate({length}, 0), dtype) * scalar(step, dtype));
 }
 
+// From both ends, so that both are exact.
+void linspace(Call& call, const Scalar& start, const Scalar& end, int64_t steps) {
+  TORCH_CHECK(steps >= 0, "number of steps must be non-negative");
+  if (!is_float(dtype_of(call.output()))) fail<Unsupported>("for integer tensors");
+  const Tensor& out = call.set_output({steps}, call.output().options());
+  const ir::Expr step =
+      scalar(steps > 1 ? (end.toDouble() - start.toDouble()) / static_cast<double>(steps - 1) : 0, DType::F32);
+  const ir::Expr at = coordinate({steps}, 0);
+  call.write(out, where(less(at, ir::int32((steps + 1) / 2)), scalar(start, DType::F32) + cast(at, DType::F32) * step,
+                        scalar(end, DType::F32) - cast(ir::int32(steps - 1) - at, DType::F32) * step));
+}
+
 void eye(Call& call, int64_t rows, int64_t columns) {
   TORCH_CHECK(rows >= 0 && columns >= 0, "eye: the sizes must be 0 or more, got ", rows, " and ", columns);
   const Tensor& out = call.set_output({rows, columns}, call.output().options());
@@ -42,6 +56,7 @@ void eye(Call& call, int64_t rows, int64_t columns) {
 
 void define_factory_ops(Registry& ops) {
   ops.define("arange.start_out", &arange);
+  ops.define("linspace.out", &linspace);
   ops.define("eye.m_out", &eye);
   ops.define("eye.out", [](Call& call, int64_t size) { eye(call, size, size); });
 }

@@ -1,8 +1,8 @@
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/gather_meta.h>
 #include <ATen/ops/index_copy_meta.h>
 #include <ATen/ops/index_meta.h>
 #include <ATen/ops/scatter_meta.h>
-#include <ATen/ExpandUtils.h>
 
 #include <numeric>
 
@@ -53,17 +53,20 @@ class Picked {
 };
 
 // The elements of `tensor`, over `shape`, whose coordinate along `dim` is `index`.
-Picked pick(Call& call, const Tensor& tensor, int64_t dim, IntArrayRef shape, const Expr& index, bool allow_negative = false) {
+Picked pick(Call& call, const Tensor& tensor, int64_t dim, IntArrayRef shape, const Expr& index,
+            bool allow_negative = false) {
   at::DimVector strides(tensor.strides());
   strides.resize(shape.size(), 0);
   const int64_t stride = strides.empty() ? 0 : std::exchange(strides[dim], 0);
-  return Picked(call.view(tensor, shape, strides)).along(index, tensor.dim() > 0 ? tensor.size(dim) : 1, stride, allow_negative);
+  return Picked(call.view(tensor, shape, strides))
+      .along(index, tensor.dim() > 0 ? tensor.size(dim) : 1, stride, allow_negative);
 }
 
 // A vector of indices, laid along `dim` of `shape`.
 Expr index_vector(Call& call, const Tensor& index, int64_t dim, IntArrayRef shape) {
   TORCH_CHECK_INDEX(index.dim() <= 1, "Index is supposed to be a vector");
-  TORCH_CHECK(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt, "Expected dtype int32 or int64 for index");
+  TORCH_CHECK(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt,
+              "Expected dtype int32 or int64 for index");
   at::DimVector strides(shape.size(), 0);
   if (!shape.empty() && index.dim() > 0) strides[dim] = index.stride(0);
   return call.view(index, shape, strides);
@@ -89,21 +92,24 @@ void index_select(Call& call, const Tensor& self, int64_t dim, const Tensor& ind
 
 void index_copy(Call& call, const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source) {
   dim = check<structured_index_copy>(call, self, dim, index, source).dim;
-  const at::DimVector shape = self.dim() > 0 ? with_size(self.sizes(), dim, index.numel()) : at::DimVector{index.numel()};
+  const at::DimVector shape =
+      self.dim() > 0 ? with_size(self.sizes(), dim, index.numel()) : at::DimVector{index.numel()};
   copy_to_output(call, self);
   pick(call, call.output(), dim, shape, index_vector(call, index, dim, shape)).assign(call, call.read(source, shape));
 }
 
 void index_fill(Call& call, const Tensor& self, int64_t dim, const Tensor& index, const at::Scalar& value) {
   dim = at::maybe_wrap_dim(dim, self.dim());
-  const at::DimVector shape = self.dim() > 0 ? with_size(self.sizes(), dim, index.numel()) : at::DimVector{index.numel()};
+  const at::DimVector shape =
+      self.dim() > 0 ? with_size(self.sizes(), dim, index.numel()) : at::DimVector{index.numel()};
   pick(call, self, dim, shape, index_vector(call, index, dim, shape), true).assign(call, scalar(value, dtype_of(self)));
 }
 
 void gather(Call& call, const Tensor& self, int64_t dim, const Tensor& index, bool sparse_gradient) {
   check<structured_gather>(call, self, dim, index, sparse_gradient);
   if (index.numel() == 0) return;
-  call.write(call.output(), pick(call, self, at::maybe_wrap_dim(dim, self.dim()), index.sizes(), call.read(index)).elements());
+  call.write(call.output(),
+             pick(call, self, at::maybe_wrap_dim(dim, self.dim()), index.sizes(), call.read(index)).elements());
 }
 
 template <class Meta, class Source>
@@ -129,21 +135,23 @@ Picked pick_advanced(Call& call, Call& shaped, const Tensor& self, const Indices
   const IntArrayRef shape = shaped.output().sizes();
   Picked picked(call.read(checked.input(0), shape));
   for (int i = 1; i < checked.ninputs(); ++i) {
-    picked.along(call.read(checked.input(i), shape), indexed.sizes[i - 1], indexed.strides[i - 1] / self.element_size(), true);
+    picked.along(call.read(checked.input(i), shape), indexed.sizes[i - 1], indexed.strides[i - 1] / self.element_size(),
+                 true);
   }
   return picked;
 }
 
 void index_put(Call& call, const Tensor& self, const Indices& indices, const Tensor& values, bool accumulate) {
   if (accumulate) fail<Unsupported>("with accumulate=True");
-  TORCH_CHECK(values.scalar_type() == self.scalar_type(), "Index put requires the source and destination dtypes match, got ",
-              self.scalar_type(), " for the destination and ", values.scalar_type(), " for the source.");
+  TORCH_CHECK(values.scalar_type() == self.scalar_type(),
+              "Index put requires the source and destination dtypes match, got ", self.scalar_type(),
+              " for the destination and ", values.scalar_type(), " for the source.");
   const Tensor source = values.is_cpu() && values.numel() == 1 ? values.view({}) : values;
 
   // One mask and one value need no list of positions, and so no readback.
   const Tensor mask = indices.size() == 1 ? indices.get(0).value_or(Tensor()) : Tensor();
-  if (mask.defined() && mask.scalar_type() == at::kBool && on_webgpu(mask) && source.dim() == 0 && mask.dim() <= self.dim() &&
-      self.sizes().slice(0, mask.dim()) == mask.sizes()) {
+  if (mask.defined() && mask.scalar_type() == at::kBool && on_webgpu(mask) && source.dim() == 0 &&
+      mask.dim() <= self.dim() && self.sizes().slice(0, mask.dim()) == mask.sizes()) {
     at::DimVector strides(mask.strides());
     strides.resize(self.dim(), 0);
     return call.store(call.read(self), call.read(source, self.sizes()), call.view(mask, self.sizes(), strides));
@@ -160,8 +168,9 @@ void nonzero(Call& call, const Tensor& self) {
   for (int64_t dim = 0; dim < self.dim() && count > 0; ++dim) {
     const Expr first_row = call.view(out.select(1, dim), {self.numel()}, {0});
     const int64_t stride = out.stride(0);
-    call.store(offset_by(first_row, (call.read(ranks) - ir::int32(1)) * ir::int32(stride), stride, stride * (count - 1)),
-               coordinate(self.sizes(), dim), cast(call.read(self), DType::Bool));
+    call.store(
+        offset_by(first_row, (call.read(ranks) - ir::int32(1)) * ir::int32(stride), stride, stride * (count - 1)),
+        coordinate(self.sizes(), dim), cast(call.read(self), DType::Bool));
   }
 }
 
@@ -182,7 +191,8 @@ void define_indexing_ops(Registry& ops) {
   ops.define("scatter.src", &scatter<structured_scatter_src, Tensor>);
   ops.define("scatter.value", &scatter<structured_scatter_value, at::Scalar>);
   ops.define("index.Tensor", [](Call& call, const Tensor& self, const Indices& indices) {
-    TORCH_CHECK(on_webgpu(self), "indices should be either on cpu or on the same device as the indexed tensor (", self.device(), ")");
+    TORCH_CHECK(on_webgpu(self), "indices should be either on cpu or on the same device as the indexed tensor (",
+                self.device(), ")");
     const Expr elements = pick_advanced(call, call, self, indices).elements();
     call.write(call.output(), elements);
   });

@@ -50,7 +50,8 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
   Expr value = ir::result(ir::matmul::kRight, DType::F32);
   if (depth == 0) value = ir::constant(0.0F);
   if (depth == 1) {
-    value = widened(reindex(a, {ir::repeating(batch * rows, columns, 1)})) * widened(reindex(b, {ir::repeating(batch, rows, columns)}));
+    value = widened(reindex(a, {ir::repeating(batch * rows, columns, 1)})) *
+            widened(reindex(b, {ir::repeating(batch, rows, columns)}));
   }
   if (addend && !addend->alpha.equal(1)) value = value * scalar(addend->alpha, DType::F32);
   if (addend && !addend->beta.equal(0)) {
@@ -71,23 +72,26 @@ void product(Call& call, const Tensor& left, const Tensor& right) {
 }
 
 template <class Meta>
-void product_plus(Call& call, const Tensor& self, const Tensor& left, const Tensor& right, const Scalar& beta, const Scalar& alpha) {
-  TORCH_CHECK(self.scalar_type() == right.scalar_type(), "the added tensor and the matrices must have the same dtype, but got ",
-              self.scalar_type(), " and ", right.scalar_type());
+void product_plus(Call& call, const Tensor& self, const Tensor& left, const Tensor& right, const Scalar& beta,
+                  const Scalar& alpha) {
+  TORCH_CHECK(self.scalar_type() == right.scalar_type(),
+              "the added tensor and the matrices must have the same dtype, but got ", self.scalar_type(), " and ",
+              right.scalar_type());
   check<Meta>(call, self, left, right, beta, alpha);
   multiply(call, left, right, Addend{self, beta, alpha});
 }
 
 // PyTorch's own copies the addend into the output, a dispatch that the epilogue saves.
 struct BatchedPlusMeta : structured_bmm {
-  void meta(const Tensor& /*self*/, const Tensor& left, const Tensor& right, const Scalar& /*beta*/, const Scalar& /*alpha*/) {
+  void meta(const Tensor& /*self*/, const Tensor& left, const Tensor& right, const Scalar& /*beta*/,
+            const Scalar& /*alpha*/) {
     structured_bmm::meta(left, right);
   }
 };
 
 void dot(Call& call, const Tensor& self, const Tensor& other) {
-  TORCH_CHECK(self.dim() == 1 && self.sizes() == other.sizes(), "dot expects two vectors of one length, but got shapes ",
-              self.sizes(), " and ", other.sizes());
+  TORCH_CHECK(self.dim() == 1 && self.sizes() == other.sizes(),
+              "dot expects two vectors of one length, but got shapes ", self.sizes(), " and ", other.sizes());
   call.set_output({}, self.options());
   multiply(call, self, other);
 }

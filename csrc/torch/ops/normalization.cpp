@@ -27,8 +27,10 @@ void softmax(Call& call, const Tensor& self, int64_t dim, bool half_to_float) {
 }
 
 template <class Meta, bool kLog>
-void softmax_backward(Call& call, const Tensor& gradient, const Tensor& output, int64_t dim, at::ScalarType input_dtype) {
-  TORCH_CHECK(gradient.sizes() == output.sizes(), "softmax's gradient has shape ", gradient.sizes(), ", not ", output.sizes());
+void softmax_backward(Call& call, const Tensor& gradient, const Tensor& output, int64_t dim,
+                      at::ScalarType input_dtype) {
+  TORCH_CHECK(gradient.sizes() == output.sizes(), "softmax's gradient has shape ", gradient.sizes(), ", not ",
+              output.sizes());
   check<Meta>(call, gradient, output, dim, input_dtype);
   const Rows rows(call, output.sizes(), dim);
   const Expr g = widened(rows.read(gradient));
@@ -40,8 +42,9 @@ void softmax_backward(Call& call, const Tensor& gradient, const Tensor& output, 
 void layer_norm(Call& call, const Tensor& self, const Dims& shape, const std::optional<Tensor>& weight,
                 const std::optional<Tensor>& bias, double epsilon) {
   const int64_t first = self.dim() - std::ssize(shape);
-  TORCH_CHECK(!shape.empty() && first >= 0 && self.sizes().slice(first) == at::IntArrayRef(shape), "Given normalized_shape=",
-              shape, ", expected input with shape [*, ", shape, "], but got input of size ", self.sizes());
+  TORCH_CHECK(!shape.empty() && first >= 0 && self.sizes().slice(first) == at::IntArrayRef(shape),
+              "Given normalized_shape=", shape, ", expected input with shape [*, ", shape, "], but got input of size ",
+              self.sizes());
   TORCH_CHECK_NOT_IMPLEMENTED(self.is_floating_point(), "layer_norm is not implemented for ", self.scalar_type());
   Dims dims(shape.size());
   std::iota(dims.begin(), dims.end(), first);
@@ -55,8 +58,8 @@ void layer_norm(Call& call, const Tensor& self, const Dims& shape, const std::op
   for (const auto& [parameter, op] : {std::pair(&weight, Op::Mul), std::pair(&bias, Op::Add)}) {
     if (!parameter->has_value() || !parameter->value().defined()) continue;
     const Tensor& tensor = parameter->value();
-    TORCH_CHECK(tensor.sizes() == at::IntArrayRef(shape), "Expected weight and bias to have the normalized_shape ", shape,
-                ", but got ", tensor.sizes());
+    TORCH_CHECK(tensor.sizes() == at::IntArrayRef(shape), "Expected weight and bias to have the normalized_shape ",
+                shape, ", but got ", tensor.sizes());
     normed = ir::apply(op, {normed, cast(call.read(tensor, self.sizes()), DType::F32)});
   }
   call.write(call.set_output(self.sizes(), self.options()), normed);

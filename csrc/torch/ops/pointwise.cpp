@@ -1,5 +1,6 @@
 #include "torch/ops/pointwise.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/add_meta.h>
 #include <ATen/ops/addcdiv_meta.h>
 #include <ATen/ops/addcmul_meta.h>
@@ -35,6 +36,7 @@
 #include <ATen/ops/pow_meta.h>
 #include <ATen/ops/reciprocal_meta.h>
 #include <ATen/ops/remainder_meta.h>
+#include <ATen/ops/result_type.h>
 #include <ATen/ops/round_meta.h>
 #include <ATen/ops/rsqrt_meta.h>
 #include <ATen/ops/sgn_meta.h>
@@ -44,8 +46,6 @@
 #include <ATen/ops/sub_meta.h>
 #include <ATen/ops/tan_meta.h>
 #include <ATen/ops/trunc_meta.h>
-#include <ATen/ExpandUtils.h>
-#include <ATen/ops/result_type.h>
 
 #include <limits>
 #include <numbers>
@@ -64,8 +64,9 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 struct UnaryTestMeta : at::TensorIteratorBase {
   void meta(const Tensor& self) {
     at::TensorIteratorConfig config;
+    config.check_all_same_dtype(false);
     if (!maybe_get_output().defined()) config.declare_static_dtype(at::kBool);
-    build(config.check_all_same_dtype(false).promote_inputs_to_common_dtype(true).add_output(maybe_get_output()).add_const_input(self));
+    build(config.promote_inputs_to_common_dtype(true).add_output(maybe_get_output()).add_const_input(self));
   }
 };
 
@@ -77,7 +78,9 @@ Formula of_two(Op op) {
   return [op](In x) { return ir::apply(op, {x[0], x[1]}); };
 }
 
-Expr times_alpha(const Expr& value, In x, size_t alpha) { return x.raw(alpha).toScalar().equal(1) ? value : value * x[alpha]; }
+Expr times_alpha(const Expr& value, In x, size_t alpha) {
+  return x.raw(alpha).toScalar().equal(1) ? value : value * x[alpha];
+}
 
 Expr divide(In x) {
   if (x.raw(2).isNone()) return x[0] / x[1];
@@ -131,7 +134,8 @@ void masked_fill(Call& call, const Tensor& self, const Tensor& mask) {
   TORCH_CHECK(mask.scalar_type() == at::kBool, "masked_fill_ only supports boolean masks, but got mask with dtype ",
               mask.scalar_type());
   const c10::IValue& value = call.argument(2);
-  TORCH_CHECK(!value.isTensor() || value.toTensor().dim() == 0, "masked_fill_ only supports a 0-dimensional value tensor");
+  TORCH_CHECK(!value.isTensor() || value.toTensor().dim() == 0,
+              "masked_fill_ only supports a 0-dimensional value tensor");
   call.set_output(at::infer_size_dimvector(self.sizes(), mask.sizes()), self.options());
   const Operands x(call, self.scalar_type());
   x.write(ir::where(x.truth(1), x[2], x[0]));
@@ -189,8 +193,10 @@ void define_functions(Registry& ops) {
   define_pointwise<structured_expm1>(ops, "expm1", of(Op::Expm1));
   define_pointwise<structured_log>(ops, "log", of(Op::Log));
   define_pointwise<structured_log1p>(ops, "log1p", of(Op::Log1p));
-  define_pointwise<structured_log2>(ops, "log2", [](In x) { return unary(Op::Log, x[0]) / x.number(std::numbers::ln2); });
-  define_pointwise<structured_log10>(ops, "log10", [](In x) { return unary(Op::Log, x[0]) / x.number(std::numbers::ln10); });
+  define_pointwise<structured_log2>(ops, "log2",
+                                    [](In x) { return unary(Op::Log, x[0]) / x.number(std::numbers::ln2); });
+  define_pointwise<structured_log10>(ops, "log10",
+                                     [](In x) { return unary(Op::Log, x[0]) / x.number(std::numbers::ln10); });
   define_pointwise<structured_sin>(ops, "sin", of(Op::Sin));
   define_pointwise<structured_cos>(ops, "cos", of(Op::Cos));
   define_pointwise<structured_tan>(ops, "tan", [](In x) { return unary(Op::Sin, x[0]) / unary(Op::Cos, x[0]); });
@@ -231,7 +237,9 @@ void define_logic(Registry& ops) {
 Expr Operands::get(size_t index, ir::DType scalar_type) const {
   const c10::IValue& value = raw(index);
   const bool on_host = !value.isTensor() || (value.toTensor().is_cpu() && value.toTensor().dim() == 0);
-  if (on_host) return widened(scalar(value.isTensor() ? value.toTensor().item() : value.toScalar(), is_float() ? scalar_type : common_));
+  if (on_host)
+    return widened(
+        scalar(value.isTensor() ? value.toTensor().item() : value.toScalar(), is_float() ? scalar_type : common_));
   return widened(cast(call_.read(value.toTensor(), call_.output().sizes()), common_));
 }
 

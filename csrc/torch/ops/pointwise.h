@@ -52,7 +52,9 @@ struct UnaryMeta : at::TensorIteratorBase {
 };
 
 struct BinaryMeta : at::TensorIteratorBase {
-  void meta(const at::Tensor& self, const at::Tensor& other) { build_borrowing_binary_op(maybe_get_output(), self, other); }
+  void meta(const at::Tensor& self, const at::Tensor& other) {
+    build_borrowing_binary_op(maybe_get_output(), self, other);
+  }
 };
 
 inline ir::Expr unary(ir::Op op, ir::Expr x) { return ir::apply(op, {std::move(x)}); }

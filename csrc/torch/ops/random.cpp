@@ -21,7 +21,8 @@ Expr long_number(uint64_t value) { return ir::constant(static_cast<int64_t>(valu
 // 64 bits for each element of `like`.
 Expr random_bits(const Tensor& like, const OptionalGenerator& generator) {
   const RandomStream stream = reserve_random(generator, like.device(), like.numel());
-  return ir::apply(Op::Random, {long_number(stream.seed), long_number(stream.offset) + cast(coordinate({like.numel()}, 0), DType::I64)});
+  return ir::apply(Op::Random, {long_number(stream.seed),
+                                long_number(stream.offset) + cast(coordinate({like.numel()}, 0), DType::I64)});
 }
 
 // In [0, 1), from the low `digits` bits.
@@ -49,7 +50,8 @@ void normal(Call& call, const Tensor& self, double mean, double deviation, const
   TORCH_CHECK(deviation >= 0, "normal expects std >= 0.0, but found std ", deviation);
   const Expr bits = random_bits(self, generator);
   const Expr turn = unit(ir::apply(Op::ShiftRight, {bits, long_number(32)})) * number(2 * std::numbers::pi);
-  call.write(self, number(mean) + number(deviation) * unary(Op::Sqrt, number(2) * exponential(bits)) * unary(Op::Cos, turn));
+  call.write(self,
+             number(mean) + number(deviation) * unary(Op::Sqrt, number(2) * exponential(bits)) * unary(Op::Cos, turn));
 }
 
 // The largest integer below which `self` holds them all.
@@ -64,25 +66,29 @@ int64_t largest_exact(const Tensor& self) {
   }
 }
 
-void integers(Call& call, const Tensor& self, int64_t from, std::optional<int64_t> to, const OptionalGenerator& generator) {
+void integers(Call& call, const Tensor& self, int64_t from, std::optional<int64_t> to,
+              const OptionalGenerator& generator) {
   const int64_t last = to ? *to - 1 : largest_exact(self);
   TORCH_CHECK(from <= last, "random_ expects 'from' to be less than 'to', but got from=", from, " >= to=", last + 1);
-  TORCH_CHECK(self.is_floating_point() || last <= largest_exact(self), "to - 1 is out of bounds for ", self.scalar_type());
+  TORCH_CHECK(self.is_floating_point() || last <= largest_exact(self), "to - 1 is out of bounds for ",
+              self.scalar_type());
   const uint64_t count = static_cast<uint64_t>(last) - static_cast<uint64_t>(from) + 1;
   const Expr bits = random_bits(self, generator);
   constexpr uint64_t kLargest = std::numeric_limits<int64_t>::max();
   if ((count & (count - 1)) == 0) return call.write(self, long_number(from) + (bits & long_number(count - 1)));
   // A range past 63 bits is most of all the values: those outside it wrap around.
-  const Expr inside = count <= kLargest
-                          ? ir::apply(Op::Remainder, {bits & long_number(kLargest), long_number(count)})
-                          : where(less(bits, long_number(0)) & less_equal(long_number(count), bits), bits - long_number(count), bits);
+  const Expr inside = count <= kLargest ? ir::apply(Op::Remainder, {bits & long_number(kLargest), long_number(count)})
+                                        : where(less(bits, long_number(0)) & less_equal(long_number(count), bits),
+                                                bits - long_number(count), bits);
   call.write(self, long_number(from) + inside);
 }
 
 // The largest of weight / exponential noise is a draw from the weights; the k largest are k draws without replacement.
-void multinomial(Call& call, const Tensor& self, int64_t samples, bool replacement, const OptionalGenerator& generator) {
+void multinomial(Call& call, const Tensor& self, int64_t samples, bool replacement,
+                 const OptionalGenerator& generator) {
   TORCH_CHECK(self.dim() == 1 || self.dim() == 2, "prob_dist must be 1 or 2 dim");
-  TORCH_CHECK(self.is_floating_point(), "multinomial only supports floating-point dtypes for input, got: ", self.scalar_type());
+  TORCH_CHECK(self.is_floating_point(),
+              "multinomial only supports floating-point dtypes for input, got: ", self.scalar_type());
   TORCH_CHECK(samples > 0, "cannot sample n_sample <= 0 samples");
   TORCH_CHECK(self.size(-1) > 0 && (replacement || samples <= self.size(-1)),
               "cannot sample n_sample > prob_dist.size(-1) samples without replacement");
@@ -98,7 +104,8 @@ void multinomial(Call& call, const Tensor& self, int64_t samples, bool replaceme
   const Expr weight = widened(rows.read(weights));
   const Expr sound = less_equal(number(0), weight) & less(weight, number(std::numeric_limits<double>::infinity()));
   const Expr fault = ir::int32(static_cast<int>(ir::Fault::BadProbabilities));
-  const Expr score = where(ir::apply(Op::Require, {sound, fault}), weight, number(0)) / exponential(random_bits(weights, generator));
+  const Expr score =
+      where(ir::apply(Op::Require, {sound, fault}), weight, number(0)) / exponential(random_bits(weights, generator));
 
   const Tensor scores = new_tensor(draws, {}, at::kFloat, self.device());
   call.write(scores, score);

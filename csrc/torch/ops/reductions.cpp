@@ -55,13 +55,15 @@ void mean(Call& call, const Tensor& self, const OptionalDims& dims, bool keep_di
 // Two passes: the mean of squares less the squared mean loses its digits when the mean is large.
 void deviation(Call& call, const Tensor& self, const OptionalDims& dims, const std::optional<at::Scalar>& correction,
                bool keep_dims, bool root) {
-  TORCH_CHECK(self.is_floating_point() || self.is_complex(), "std and var only support floating point and complex dtypes");
+  TORCH_CHECK(self.is_floating_point() || self.is_complex(),
+              "std and var only support floating point and complex dtypes");
   const Rows rows(call, self.sizes(), view_of(dims));
   const Expr value = widened(rows.read(self));
   const Expr centred = value - rows.spread(rows.mean(value));
   const double freedom = std::max(static_cast<double>(rows.length()) - correction.value_or(1).toDouble(), 0.0);
   const Expr variance = rows.reduce(Op::Add, centred * centred) / scalar(freedom, DType::F32);
-  call.write(call.set_output(rows.reduced_shape(keep_dims), self.options()), root ? unary(Op::Sqrt, variance) : variance);
+  call.write(call.set_output(rows.reduced_shape(keep_dims), self.options()),
+             root ? unary(Op::Sqrt, variance) : variance);
 }
 
 void vector_norm(Call& call, const Tensor& self, const at::Scalar& order, const OptionalDims& dims, bool keep_dims,
@@ -78,7 +80,8 @@ void vector_norm(Call& call, const Tensor& self, const at::Scalar& order, const 
   } else if (p == 2) {
     norm = unary(Op::Sqrt, rows.reduce(Op::Add, size * size));
   } else {
-    norm = ir::apply(Op::Pow, {rows.reduce(Op::Add, ir::apply(Op::Pow, {size, scalar(p, DType::F32)})), scalar(1 / p, DType::F32)});
+    norm = ir::apply(
+        Op::Pow, {rows.reduce(Op::Add, ir::apply(Op::Pow, {size, scalar(p, DType::F32)})), scalar(1 / p, DType::F32)});
   }
   call.write(call.output(), norm);
 }
@@ -146,30 +149,34 @@ void is_in(Call& call, const Tensor& elements, const Tensor& candidates, bool un
   if (elements.numel() * candidates.numel() > kMostComparisons) fail<Unsupported>("for sets this large");
   const DType dtype = dtype_of(c10::promoteTypes(elements.scalar_type(), candidates.scalar_type()));
   const Rows rows(call, {elements.numel(), candidates.numel()}, 1);
-  const Expr found = rows.reduce(Op::Maximum, equal(cast(rows.spread(call.read(elements)), dtype), cast(rows.tile(call.read(candidates)), dtype)));
+  const Expr found = rows.reduce(
+      Op::Maximum, equal(cast(rows.spread(call.read(elements)), dtype), cast(rows.tile(call.read(candidates)), dtype)));
   call.write(call.output(), invert ? ~found : found);
 }
 
 }  // namespace
 
 void define_reduction_ops(Registry& ops) {
-  ops.define("sum.dim_IntList", [](Call& call, const Tensor& self, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
-    check<structured_sum_dim_IntList>(call, self, view_of(dims), keep_dims, dtype);
-    fold(call, Op::Add, self, view_of(dims));
-  });
+  ops.define("sum.dim_IntList",
+             [](Call& call, const Tensor& self, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
+               check<structured_sum_dim_IntList>(call, self, view_of(dims), keep_dims, dtype);
+               fold(call, Op::Add, self, view_of(dims));
+             });
   ops.define("prod.dim_int", [](Call& call, const Tensor& self, int64_t dim, bool keep_dims, OptionalType dtype) {
     check<structured_prod_dim_int>(call, self, dim, keep_dims, dtype);
     fold(call, Op::Mul, self, dim);
   });
   ops.define("prod", [](Call& call, const Tensor& self, OptionalType dtype) {
-    call.set_output({}, self.options().dtype(dtype.value_or(at::isIntegralType(self.scalar_type(), true) ? at::kLong : self.scalar_type())));
+    call.set_output({}, self.options().dtype(dtype.value_or(
+                            at::isIntegralType(self.scalar_type(), true) ? at::kLong : self.scalar_type())));
     fold(call, Op::Mul, self, std::nullopt);
   });
   ops.define("mean.dim", &mean);
   for (const bool root : {false, true}) {
-    ops.define(root ? "std.correction" : "var.correction",
-               [root](Call& call, const Tensor& self, const OptionalDims& dims, const std::optional<at::Scalar>& correction,
-                      bool keep_dims) { deviation(call, self, dims, correction, keep_dims, root); });
+    ops.define(
+        root ? "std.correction" : "var.correction",
+        [root](Call& call, const Tensor& self, const OptionalDims& dims, const std::optional<at::Scalar>& correction,
+               bool keep_dims) { deviation(call, self, dims, correction, keep_dims, root); });
   }
   ops.define("linalg_vector_norm", &vector_norm);
   define_extremes<structured_amax, structured_max_dim, structured_argmax>(ops, "max", Op::Maximum);

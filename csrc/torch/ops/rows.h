@@ -42,11 +42,17 @@ class Rows {
   }
 
   ir::Expr reduce(ir::Op combine, const ir::Expr& value) const { return call_.reduce(combine, value, count_, length_); }
-  ir::Expr mean(const ir::Expr& value) const { return reduce(ir::Op::Add, value) / ir::constant(static_cast<float>(length_)); }
+  ir::Expr mean(const ir::Expr& value) const {
+    return reduce(ir::Op::Add, value) / ir::constant(static_cast<float>(length_));
+  }
   // One value a row, seen at each of the row's elements.
-  ir::Expr spread(const ir::Expr& per_row) const { return is_empty() ? per_row : reindex(per_row, {ir::repeating(count_, length_, 1)}); }
+  ir::Expr spread(const ir::Expr& per_row) const {
+    return is_empty() ? per_row : reindex(per_row, {ir::repeating(count_, length_, 1)});
+  }
   // One value a column, seen in each row.
-  ir::Expr tile(const ir::Expr& per_column) const { return is_empty() ? per_column : reindex(per_column, {ir::repeating(1, count_, length_)}); }
+  ir::Expr tile(const ir::Expr& per_column) const {
+    return is_empty() ? per_column : reindex(per_column, {ir::repeating(1, count_, length_)});
+  }
   ir::Expr column() const { return coordinate({count_, length_}, 1); }
 
  private:

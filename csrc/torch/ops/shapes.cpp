@@ -1,8 +1,9 @@
-#include <ATen/ops/cat_meta.h>
-#include <ATen/ops/tril_meta.h>
-#include <ATen/ops/triu_meta.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/ops/cat_meta.h>
+#include <ATen/ops/roll_native.h>
+#include <ATen/ops/tril_meta.h>
+#include <ATen/ops/triu_meta.h>
 
 #include "torch/ops/pointwise.h"
 
@@ -57,7 +58,8 @@ void flip(Call& call, const Tensor& self, const Dims& dims) {
     offset = offset + (ir::int32(self.size(d) - 1) - coordinate(self.sizes(), d)) * ir::int32(strides[d]);
     reach += (self.size(d) - 1) * std::exchange(strides[d], 0);
   }
-  call.write(call.set_output(self.sizes(), self.options()), offset_by(call.view(self, self.sizes(), strides), offset, 1, reach));
+  call.write(call.set_output(self.sizes(), self.options()),
+             offset_by(call.view(self, self.sizes(), strides), offset, 1, reach));
 }
 
 template <class Meta, bool kLower>
@@ -73,6 +75,7 @@ void triangle(Call& call, const Tensor& self, int64_t diagonal) {
 
 void define_shape_ops(Registry& ops) {
   ops.define("cat", &cat);
+  ops.library().impl("roll", &at::native::roll);
   ops.define("flip", &flip);
   ops.define("tril", &triangle<structured_tril, true>);
   ops.define("triu", &triangle<structured_triu, false>);

@@ -21,11 +21,13 @@ Expr sorted_columns(Call& call, const Rows& rows, const Expr& value, bool descen
   const ir::Layout row_starts({{rows.count(), rows.length()}, {rows.length(), 0}});
 
   for (int64_t run = 1; run < rows.length(); run *= 2) {
-    ir::Node pass{.family = ir::Family::Merge, .dims = {rows.count(), rows.length()}, .inputs = {keys}, .run_length = run};
+    ir::Node pass{
+        .family = ir::Family::Merge, .dims = {rows.count(), rows.length()}, .inputs = {keys}, .run_length = run};
     for (Expr* moved : {&keys, &columns}) {
       const Expr merged = call.temporary((*moved)->dtype, count);
       const Expr place = ir::load(merged->buffer, merged->dtype, row_starts);
-      pass.stores.push_back({offset_by(place, ir::result(0, DType::I32), 1, rows.length() - 1), std::exchange(*moved, merged)});
+      pass.stores.push_back(
+          {offset_by(place, ir::result(0, DType::I32), 1, rows.length() - 1), std::exchange(*moved, merged)});
     }
     call.add(std::move(pass));
   }
@@ -37,12 +39,13 @@ void write_sorted(Call& call, const Tensor& self, int64_t dim, bool descending) 
   if (call.output().numel() == 0) return;
   const Rows rows(call, self.sizes(), dim);
   const int64_t kept = call.output().numel() / rows.count();
-  const Expr columns =
-      reindex(sorted_columns(call, rows, rows.read(self), descending), {ir::narrowing(rows.count(), rows.length(), 1, 0, kept)});
+  const Expr columns = reindex(sorted_columns(call, rows, rows.read(self), descending),
+                               {ir::narrowing(rows.count(), rows.length(), 1, 0, kept)});
 
   const Expr row_starts = reindex(rows.read(self), {ir::Layout({{rows.count(), rows.length()}, {kept, 0}})});
   const int64_t stride = self.dim() > 0 ? self.stride(dim) : 0;
-  const Expr values = offset_by(row_starts, columns * ir::int32(stride), std::max<int64_t>(stride, 1), stride * (rows.length() - 1));
+  const Expr values =
+      offset_by(row_starts, columns * ir::int32(stride), std::max<int64_t>(stride, 1), stride * (rows.length() - 1));
   call.store(rows.read(call.output(0)), values);
   call.store(rows.read(call.output(1)), columns);
 }
@@ -50,10 +53,11 @@ void write_sorted(Call& call, const Tensor& self, int64_t dim, bool descending) 
 }  // namespace
 
 void define_sorting_ops(Registry& ops) {
-  ops.define("sort.stable", [](Call& call, const Tensor& self, std::optional<bool> stable, int64_t dim, bool descending) {
-    check<structured_sort_stable>(call, self, stable, dim, descending);
-    write_sorted(call, self, dim, descending);
-  });
+  ops.define("sort.stable",
+             [](Call& call, const Tensor& self, std::optional<bool> stable, int64_t dim, bool descending) {
+               check<structured_sort_stable>(call, self, stable, dim, descending);
+               write_sorted(call, self, dim, descending);
+             });
   ops.define("topk", [](Call& call, const Tensor& self, int64_t k, int64_t dim, bool largest, bool sorted) {
     check<structured_topk>(call, self, k, dim, largest, sorted);
     write_sorted(call, self, dim, largest);

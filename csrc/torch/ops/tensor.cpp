@@ -18,7 +18,8 @@ using at::IntArrayRef;
 using at::Tensor;
 
 Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, std::optional<at::ScalarType> dtype,
-                     std::optional<at::Layout> /*layout*/, std::optional<at::Device> device, std::optional<bool> pinned) {
+                     std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
+                     std::optional<bool> pinned) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   return new_tensor(sizes, strides, c10::dtype_or_default(dtype), device.value_or(kWebGpu));
 }
@@ -31,7 +32,8 @@ Tensor empty(IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::option
 }
 
 // Grows the storage first, so that a failure leaves the tensor as it was.
-void set_layout(const Tensor& tensor, const c10::Storage& storage, int64_t offset, IntArrayRef sizes, IntArrayRef strides) {
+void set_layout(const Tensor& tensor, const c10::Storage& storage, int64_t offset, IntArrayRef sizes,
+                IntArrayRef strides) {
   at::detail::check_size_nonnegative(sizes);
   TORCH_CHECK(offset >= 0, "Tensor: invalid storage offset ", offset);
   const at::DimVector chosen = strides.empty() ? c10::contiguous_strides(sizes) : at::DimVector(strides);
@@ -87,7 +89,8 @@ void define_tensor_ops(Registry& ops) {
   library.impl("record_stream", [](Tensor& /*self*/, c10::Stream /*stream*/) {});
   library.impl("_has_compatible_shallow_copy_type", &can_swap_data);
 
-  auto* autograd = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1, __FILE__, __LINE__);
+  auto* autograd =
+      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1, __FILE__, __LINE__);
   autograd->impl("_has_compatible_shallow_copy_type", torch::CppFunction::makeFallthrough());
 }
 

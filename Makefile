@@ -1,0 +1,47 @@
+PYTHON ?= python3
+MODEL ?= Qwen/Qwen2.5-0.5B-Instruct
+BIN := .venv/bin
+CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions indexing matmul attention compile models))
+
+.PHONY: setup driver demo test lint format
+
+setup: driver build/installed
+
+driver:
+	@scripts/install_vulkan.sh
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q 'pip>=25.1'
+	$(BIN)/pip install -q --no-compile --group dev
+	touch $@
+
+build/installed: .venv/ready $(BUILD_INPUTS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install -q --no-compile --no-build-isolation --editable '.[hf]' \
+	  -Cbuild-dir=build -Ccmake.define.TORCHWICK_TESTS=ON
+	touch $@
+
+demo: setup
+	$(BIN)/python examples/demo.py "$$MODEL"
+export MODEL
+
+test: setup
+	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi
+	$(PYTEST)
+	TORCHWICK_LIMITS=core $(PYTEST) $(KERNEL_TESTS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python scripts/check_includes.py
+	clang-format --dry-run --Werror $(CXX_FILES)
+	scripts/tidy.sh
+
+format: .venv/ready
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	clang-format -i $(CXX_FILES)

@@ -1,0 +1,162 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, assert_same, check, moved, sample, stat
+
+pytestmark = pytest.mark.usefixtures("gpu_kernels")
+
+
+def rms_norm(x, gain):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * gain
+
+
+def test_pointwise_ops_and_views_are_one_dispatch():
+    assert check(lambda x, y: (x.t()[1:] * y + 1).sigmoid().flatten(), sample(6, 9), sample(6), compiled=True) == 1
+
+
+def test_a_norm_and_sibling_products_are_one_dispatch():
+    def project(x, gain, bias, *weights):
+        normed = rms_norm(x, gain)
+        return [F.linear(normed, weight, bias[: len(weight)]) for weight in weights]
+
+    inputs = sample(1, 64), sample(64), sample(40), sample(40, 64), sample(9, 64)
+    assert check(project, *inputs, compiled=True, tolerance=1e-4) == 1
+
+
+@pytest.mark.parametrize(
+    "near_miss",
+    [
+        lambda x, gain: rms_norm(x, gain) + gain,
+        lambda x, gain: rms_norm(x, gain).tanh(),
+        lambda x, gain: rms_norm(x.view(4, 16), gain[:16]).view(1, 64),
+        lambda x, gain: x * x.abs().amax(-1, keepdim=True) * gain,
+        lambda x, gain: F.layer_norm(x, (64,), gain),
+    ],
+)
+def test_what_only_resembles_a_norm_stays_apart(near_miss):
+    inputs = sample(1, 64), sample(64), sample(40, 64)
+    assert check(lambda x, gain, weight: F.linear(near_miss(x, gain), weight), *inputs, compiled=True, tolerance=1e-4) > 1
+
+
+@pytest.mark.parametrize(("other_input", "dispatches"), [(False, 1), (True, 2)])
+def test_a_gate_fuses_only_with_a_product_of_the_same_input(other_input, dispatches):
+    def gated(x, y, gate, up):
+        return F.silu(F.linear(x, gate)) * F.linear(y if other_input else x, up)
+
+    inputs = sample(3, 32), sample(3, 32), sample(50, 32), sample(50, 32)
+    assert check(gated, *inputs, compiled=True, tolerance=1e-4) == dispatches
+
+
+def rotate(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def decode_inputs(written=1):
+    cache = sample(1, 2, 24, 16), sample(1, 2, 24, 16)
+    new = sample(1, 6, 1, 16), sample(1, 2, written, 16), sample(1, 2, written, 16)
+    return *cache, *new, sample(16), sample(16), torch.arange(written) + 5
+
+
+def decode(keys, values, query, key, value, cos, sin, position, repeat=lambda x: x.repeat_interleave(3, 1)):
+    keys.index_copy_(2, position, rotate(rms_norm(key, cos), cos, sin))
+    values.index_copy_(2, position, value)
+    mask = torch.arange(24, device=keys.device).view(1, 24) <= position[-1]
+    query = rotate(rms_norm(query, sin), cos, sin)
+    return F.scaled_dot_product_attention(query, repeat(keys), repeat(values), mask), keys, values
+
+
+def test_head_norms_rotation_and_the_cache_write_join_attention():
+    assert check(decode, *decode_inputs(), compiled=True, tolerance=1e-4) <= 2
+
+
+def test_heads_repeated_in_another_order_stay_right():
+    check(lambda *inputs: decode(*inputs, lambda x: x.repeat(1, 3, 1, 1)), *decode_inputs(), compiled=True, tolerance=1e-4)
+
+
+def test_a_write_of_two_rows_stays_apart():
+    assert check(decode, *decode_inputs(written=2), compiled=True, tolerance=1e-4) > 2
+
+
+def test_the_old_contents_of_a_mutated_input_are_still_read():
+    def update(cache, row):
+        updated = cache.index_copy(0, row, cache[:1] * 2)
+        old = cache.cumsum(0)
+        cache.copy_(updated)
+        return old, cache
+
+    check(update, sample(5, 8), torch.tensor([3]), compiled=True)
+
+
+def test_inputs_that_share_memory():
+    def shift(x):
+        torch.compile(lambda a, b: a.add_(b * 2), backend="webgpu" if x.is_webgpu else "eager")(x[1:], x[:-1])
+        return x
+
+    check(shift, sample(600))
+
+
+def test_ops_that_need_data_run_eagerly_between_compiled_parts():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(lambda x: (x * 2)[x > 0].exp() + 1, sample(40), compiled=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+def test_an_op_that_the_device_lacks_falls_back_inside_a_graph(allow_fallback):
+    assert check(lambda x: torch.i0(x * 2) + 1, sample(40), compiled=True) == 2
+    assert stat("cpu_fallbacks") == 1
+
+
+def test_a_changing_python_number_is_not_baked_in():
+    scale = torch.compile(lambda x, factor: x * factor, backend="webgpu")
+    assert [scale(torch.ones(2, device=DEVICE), factor)[0].item() for factor in (1.5, 2.5, 3.5, 4, 5)] == [1.5, 2.5, 3.5, 4, 5]
+
+
+def test_outputs_outlive_the_next_call():
+    double = torch.compile(lambda x: x * 2, backend="webgpu", mode="reduce-overhead")
+    first, second = double(torch.ones(3, device=DEVICE)), double(torch.zeros(3, device=DEVICE))
+    assert (first.tolist(), second.tolist()) == ([2, 2, 2], [0, 0, 0])
+
+
+def test_the_backward_pass():
+    def gradient(x, weight):
+        loss = torch.compile(lambda x, w: F.silu(x @ w).square().mean(), backend="webgpu" if x.is_webgpu else "eager")
+        return torch.autograd.grad(loss(x, weight.requires_grad_()), weight)
+
+    check(gradient, sample(5, 8), sample(8, 12))
+
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: (a * b.t()).tanh(),
+    lambda a, b: a.t(),
+    lambda a, b: a.t().reshape(4, 16).t().reshape(8, 8),
+    lambda a, b: a - b.mean(0),
+    lambda a, b: a.softmax(-1),
+    lambda a, b: F.linear(a, b) / 4,
+    lambda a, b: F.linear(rms_norm(a[:1], b[0]), b).expand(8, 8) / 4,
+    lambda a, b: torch.cat([a[:, 3:], b[:, :3]], 1),
+    lambda a, b: a.flip(0).cumsum(1) / 4,
+    lambda a, b: a.clone().index_copy_(0, torch.arange(2, device=a.device) * 3, b[:2]),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs_with_mutation_match_the_cpu(seed):
+    choices = random.Random(seed)
+    program = [(choices.choice(STEPS), choices.randrange(n), choices.randrange(n), choices.random() < 0.3) for n in range(2, 16)]
+
+    def run(first, second):
+        values = [first, second]
+        for step, a, b, writes in program:
+            values.append(step(values[a], values[b]))
+            if writes:
+                values[b % 2][a % 4 :].copy_(values[-1][a % 4 :] * 0.5)
+        return first, second, *values[-3:]
+
+    inputs = sample(8, 8), sample(8, 8)
+    actual = torch.compile(run, backend="webgpu", fullgraph=True)(*moved(inputs, DEVICE))
+    assert_same(actual, run(*inputs), 1e-4)
+    assert stat("dispatches") > 0
