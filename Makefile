@@ -16,7 +16,7 @@ driver:
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
-	$(BIN)/pip install -q --no-compile --group dev
+	$(BIN)/pip install -q --group dev
 	touch $@
 
 build/installed: .venv/ready $(BUILD_INPUTS)

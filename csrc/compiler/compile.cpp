@@ -16,6 +16,8 @@ void undo_copies(ir::Graph& graph) {
 
 void fuse(ir::Graph& graph, const Target& target) {
   Dataflow flow(graph);
+  // The first round leaves some shared values cheap enough for the second.
+  inline_maps(flow, target);
   inline_maps(flow, target);
   fuse_cache_appends(flow, target);
   fuse_epilogues(flow, target);

@@ -1,13 +1,14 @@
 """Hands a straight run of FX nodes to C++."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torchwick._extension import native
 
@@ -16,6 +17,13 @@ def _arguments(node: Node, op: OpOverload) -> list[Any]:
     """In the schema's order, with `...` for those left to their defaults."""
     named = [node.kwargs.get(parameter.name, ...) for parameter in op._schema.arguments[len(node.args) :]]
     return [*node.args, *named]
+
+
+def _with_flat_arguments(node: Node) -> tuple[Callable[..., Any], list[Any]]:
+    """Arithmetic on sizes, as a function of plain numbers."""
+    function: Any = node.target
+    leaves, structure = tree_flatten(node.args)
+    return lambda *numbers: function(*tree_unflatten(numbers, structure)), leaves
 
 
 def import_program(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node], sizes_vary: bool) -> Any:
@@ -27,10 +35,11 @@ def import_program(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Seque
             references[node] = native.Reference(numbers[node.all_input_nodes[0]], node.args[1])
             continue
         target: Any = node.target
-        arguments = list(node.args)
         if isinstance(target, OpOverload):
             arguments = _arguments(node, target)
             target = (target._schema.name, target._schema.overload_name)
+        else:
+            target, arguments = _with_flat_arguments(node)
         numbers[node] = len(inputs) + len(instructions)
         references[node] = native.Reference(numbers[node], None)
         instructions.append((target, map_arg(arguments, references.__getitem__)))

@@ -100,6 +100,9 @@ class DeviceGraph:
 
         calls = [node for node in graph.nodes if node.op == "call_function"]
         eager = {node for node in calls if not is_importable(node) or (not traced_on_cpu and _yields_host_tensor(node))}
+        # Host constants, such as a new cache's empty tensors, would otherwise cut the graph in every layer.
+        constants = {node for node in eager if node.target is aten.lift_fresh_copy.default}
+        calls.sort(key=lambda node: node not in constants)
         sizes_vary = any(isinstance(node.meta.get("val"), torch.SymInt) for node in self._inputs)
         self._parts = _split(calls, eager, sizes_vary)
 
