@@ -63,7 +63,7 @@ def test_new_lengths_need_two_graphs_then_no_shader_and_one_readback(model):
     compiled = torch.compile(model, backend=counter)
     tokens = greedy(compiled, PROMPT, 2)
     torch.webgpu.reset_stats()
-    lengths = [*range(7, 20), 31, 32, 33, 64, 65, 130, 257, 300]
+    lengths = [*range(7, 20), 31, 32, 33, 64, 65, 130, 257, 600]
     for length in lengths:
         tokens = torch.randint(211, (1, length))
         assert_logits_match(compiled(tokens).logits, model(tokens).logits)

@@ -138,7 +138,7 @@ void fuse_cache_appends(Dataflow& flow, const Target& target) {
     };
     take(*key, kNewKey, kKeyAppend);
     take(*value, kNewValue, kValueAppend);
-    if (!kernels::can_append(fused, fused.stores[kKeyAppend], fused.stores[kValueAppend], target)) continue;
+    if (!kernels::can_append(fused, target)) continue;
     if (!fits_one_dispatch(fused, flow.graph(), target.capabilities)) continue;
     flow.remove(*key);
     flow.remove(*value);
@@ -148,10 +148,10 @@ void fuse_cache_appends(Dataflow& flow, const Target& target) {
 
 void fuse_head_norms(Dataflow& flow, const Target& target) {
   for (size_t reader = 0; reader < flow.size(); ++reader) {
-    if (!is_attention(flow.node(reader))) continue;
+    if (!is_attention(flow.node(reader)) || !kernels::runs_as_decode(flow.node(reader), target)) continue;
     for (const auto& [input, sum] : {std::pair(kQuery, kQuerySum), std::pair(kNewKey, kNewKeySum)}) {
       Node fused = flow.node(reader);
-      const int64_t rows = heads_of(fused) * (input == kQuery ? fused.dims[kGroup] * fused.dims[kQueries] : 1);
+      const int64_t rows = heads_of(fused) * (input == kQuery ? fused.dims[kGroup] : 1);
       const std::optional<RowScale> scale = find_row_scale(flow, fused.inputs[input], reader, rows, fused.dims[kDepth]);
       if (!scale) continue;
       fused.inputs[sum] = scale->term;

@@ -24,6 +24,7 @@ void lower_merge(const ir::Node& node, Lowering& lowering);
 void lower_matvec(const ir::Node& node, Lowering& lowering);
 void lower_matmul(const ir::Node& node, Lowering& lowering);
 void lower_attention(const ir::Node& node, Lowering& lowering);
+void lower_attention_decode(const ir::Node& node, Lowering& lowering);
 
 // What the compiler must know of those choices, since it may only fuse what the chosen kernel can run.
 
@@ -34,7 +35,9 @@ std::vector<int> weights_of(const ir::Store& store);
 // Deeper products would pass the 65,535 loop iterations that lavapipe allows a thread.
 constexpr int64_t kMaxMatmulDepth = 32768;
 
-bool can_append(const ir::Node& attention, const ir::Store& key, const ir::Store& value, const Target& target);
+// Only the decode kernel takes head sums or appends.
+bool runs_as_decode(const ir::Node& attention, const Target& target);
+bool can_append(const ir::Node& attention, const Target& target);
 bool benefits_from_key_bounds(const ir::Node& attention, const Target& target);
 
 // Whether, in a domain seen as (..., outer, inner), memory is closer along `inner` than along `outer`.

@@ -24,7 +24,7 @@ void lower_matmul(const ir::Node& node, Lowering& lowering) {
   const int64_t rows = node.dims[kRows];
   const int64_t columns = node.dims[kColumns];
   const int64_t depth = node.dims[kDepth];
-  const int64_t blocks = 1;
+  const int64_t blocks = knob("TW_B", 1);
   const int64_t tile = 64 * blocks;
   const int64_t step = 32 / blocks;
 
@@ -32,7 +32,7 @@ void lower_matmul(const ir::Node& node, Lowering& lowering) {
   hooks.define("SIDES", 2);
   hooks.define("BLOCKS", blocks);
   hooks.define("STEP", step);
-  hooks.define("UNROLL", lowering.target.capabilities.software ? 1 : step);
+  hooks.define("UNROLL", lowering.target.capabilities.software ? 1 : std::min<int64_t>(step, knob("TW_MU", 32)));
   hooks.add_store("store", node.stores[0], {ir::result(kRight, ir::DType::F32)});
   hooks.write_stores();
   add_operand(hooks, 0, node.inputs[kLeft], batch, rows, depth);

@@ -25,6 +25,7 @@ struct Tiling {
 Tiling choose_tiling(int64_t rows, int64_t packets, int weights, const Capabilities& capabilities) {
   const int rows_at_once = rows == 1 ? 1 : 4;
   if (capabilities.software) return {64, 1, rows_at_once, 4 / weights, 1};
+  if (knob("TW_T", 0)) return {knob("TW_T", 0), knob("TW_L", 0), knob("TW_R", 1), std::max(knob("TW_C", 0) / weights, 1), (int)std::min<int64_t>(knob("TW_U", 0), ceil_div(packets, knob("TW_L", 0)))};  // KNOB
   if (rows > 1) return {128, packets >= 256 ? 32 : 16, rows_at_once, 4 / weights, 2};
 
   // Small matrices are bound by latency, so a team is wide enough to have all of a column in flight at once.
@@ -38,7 +39,7 @@ Tiling choose_tiling(int64_t rows, int64_t packets, int weights, const Capabilit
 bool runs_as_matvec(const ir::Node& matmul, const Target& target) {
   if (!runs_along_inner(matmul.inputs[kRight], matmul.dims[kDepth])) return false;
   if (matmul.dims[kRows] == 1 || target.capabilities.software) return true;
-  return !target.variants.tiled_matmul.value_or(matmul.dims[kRows] > kMostRows);
+  return !target.variants.tiled_matmul.value_or(matmul.dims[kRows] > knob("TW_MR", kMostRows));
 }
 
 std::vector<int> weights_of(const ir::Store& store) {
@@ -65,7 +66,11 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   hooks.define("LANES", tiling.lanes);
   hooks.define("TEAMWORK", tiling.lanes > 1);
   hooks.define("SHUFFLED", shuffled);
-  hooks.define("SHUFFLES", std::countr_zero(static_cast<unsigned>(shuffled)));
+  const int shuffles = std::countr_zero(static_cast<unsigned>(shuffled));
+  const int products = tiling.rows * tiling.columns * weights;
+  hooks.define("SHUFFLES", shuffles);
+  for (int step = 0; step < shuffles; ++step) hooks.define(fmt::format("HALF_{}", step), products >> (step + 1));
+  hooks.define("KEPT", std::max(products >> shuffles, 1));
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
   hooks.define("UNROLL", tiling.unroll);

@@ -22,6 +22,8 @@ void add_fold(Hooks& hooks, const ir::Node& node) {
   hooks.add_store("store", node.stores[0], {pair[0]});
   hooks.write_stores();
   hooks.add_code(fmt::format("alias Value = {};\n", wgsl_type(dtype)));
+  // NVIDIA's driver loses bools in workgroup memory.
+  hooks.add_code(fmt::format("alias Shared = {};\n", dtype == ir::DType::Bool ? "u32" : "Value"));
   hooks.add_value("element", node.inputs[0]);
   hooks.add_value("identity", identity_of(node.combine, dtype));
   hooks.add_value("combine", ir::apply(node.combine, pair), pair);

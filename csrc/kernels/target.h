@@ -10,12 +10,14 @@ namespace torchwick::kernels {
 // every choice is right for every size.
 struct Variants {
   std::optional<bool> tiled_matmul;
-  std::optional<bool> scan_mask;
+  std::optional<bool> many_keys;
   std::optional<bool> split_keys;
 };
 
 // Between them, these hold every choice for a matmul and every one for an attention.
 constexpr Variants kVariantsToCover[] = {{false, false, false}, {true, true, false}, {true, true, true}};
+
+inline int knob(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }  // KNOB
 
 struct Target {
   Capabilities capabilities;

@@ -3,16 +3,13 @@
 // columns for one slice of the keys.
 
 const LOWEST = -0x1.fffffep127f;
-const WIDTH = max(DEPTH, VALUE_DEPTH);
 const VALUE_QUADS = VALUE_DEPTH / 4u;
-const KEY_ROW = ROWS;
-const VALUE_ROW = ROWS + 1u;
+const SHORTEST_SPAN = 64u;
 const MAXIMA = 8u;
 
-// The queries, then the key and the value to append.
-var<workgroup> staged: array<f32, (ROWS + 2u * APPEND) * WIDTH>;
+var<workgroup> staged: array<f32, ROWS * DEPTH>;
 var<workgroup> bounds: array<vec2u, ROWS>;
-// In turn: the terms of each head's sum, a tile's scores, its weights, and the slices' outputs.
+// In turn: a tile's scores, its weights, and the slices' outputs.
 var<workgroup> shared_values: array<f32, SHARED_VALUES>;
 var<workgroup> maxima: array<f32, ROWS * MAXIMA>;
 var<workgroup> totals: array<f32, ROWS * (SLICES + 1u)>;
@@ -27,70 +24,6 @@ fn staged_quad(at: u32) -> vec4f {
   return vec4f(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]);
 }
 
-fn head_sum(r: u32) -> f32 {
-  var sum = vec4f();
-#if HEAD_SUMS
-  for (var at = r * WIDTH; at < r * WIDTH + DEPTH; at += 4u) {
-    sum += vec4f(shared_values[at], shared_values[at + 1u], shared_values[at + 2u], shared_values[at + 3u]);
-  }
-#end
-  return (sum.x + sum.y) + (sum.z + sum.w);
-}
-
-fn stage_sum_term(head: u32, block: u32, slot: u32) {
-  let r = slot / WIDTH;
-  let d = slot % WIDTH;
-#if QUERY_SUM
-  if r < ROWS && d < DEPTH {
-    shared_values[slot] = query_sum_term(row_number(head, block, r) * DEPTH + d);
-  }
-#end
-#if KEY_SUM
-  if r == KEY_ROW && d < DEPTH {
-    shared_values[slot] = key_sum_term(head * DEPTH + d);
-  }
-#end
-}
-
-fn stage(head: u32, block: u32, slot: u32) {
-  let r = slot / WIDTH;
-  let d = slot % WIDTH;
-  if r < ROWS && d < DEPTH {
-    staged[slot] = query(row_number(head, block, r) * DEPTH + d, head_sum(r));
-  }
-#if APPEND
-  if r == KEY_ROW && d < DEPTH {
-    staged[slot] = new_key(head * DEPTH + d, head_sum(r));
-  }
-  if r == VALUE_ROW && d < VALUE_DEPTH {
-    staged[slot] = new_value(head * VALUE_DEPTH + d);
-  }
-#end
-}
-
-#if APPEND
-// The split that will read an appended row writes it, so no workgroup waits for another.
-fn split_holding(key: i32, first: u32, span: u32) -> u32 {
-  return min((max(u32(key), first) - first) / span, params.splits - 1u);
-}
-
-fn append(head: u32, thread: u32, split: u32, first: u32, span: u32) {
-  let d = thread * KEY_PACKET;
-  if d < DEPTH && split_holding(appended_key_row(head * DEPTH + d), first, span) == split {
-    append_key(head * DEPTH + d, array(
-#for q in KEY_QUADS
-      staged_quad(KEY_ROW * WIDTH + d + 4u * ${q}u),
-#end
-    ));
-  }
-  let column = (THREADS - 1u - thread) * 4u;
-  if column < VALUE_DEPTH && split_holding(appended_value_row(head * VALUE_DEPTH + column), first, span) == split {
-    append_value(head * VALUE_DEPTH + column, array(staged_quad(VALUE_ROW * WIDTH + column)));
-  }
-  storageBarrier();
-}
-#end
-
 fn run(group: u32, thread: u32) {
   let split = group % params.splits;
   // Later queries see more keys; starting them first evens out the end of the dispatch.
@@ -101,15 +34,9 @@ fn run(group: u32, thread: u32) {
     let row = row_number(head, block, thread);
     bounds[thread] = min(vec2u(max(vec2i(first_key(row), end_key(row)), vec2i())), vec2u(params.keys));
   }
-#if HEAD_SUMS
-#for round in STAGING_ROUNDS
-  stage_sum_term(head, block, ${round}u * THREADS + thread);
-#end
-  workgroupBarrier();
-#end
-#for round in STAGING_ROUNDS
-  stage(head, block, ${round}u * THREADS + thread);
-#end
+  for (var slot = thread; slot < ROWS * DEPTH; slot += THREADS) {
+    staged[slot] = query(row_number(head, block, slot / DEPTH) * DEPTH + slot % DEPTH);
+  }
   workgroupBarrier();
 
   var seen = bounds[0];
@@ -122,9 +49,6 @@ fn run(group: u32, thread: u32) {
   let span = max((max(seen.y, seen.x) - seen.x + params.splits - 1u) / params.splits, SHORTEST_SPAN);
   let begin = seen.x + split * span;
   let end = min(begin + span, seen.y);
-#if APPEND
-  append(head, thread, split, seen.x, span);
-#end
 
   let slice = thread / VALUE_QUADS;
   let column = thread % VALUE_QUADS * 4u;
@@ -146,7 +70,7 @@ fn run(group: u32, thread: u32) {
 #for u in KEY_UNROLL
 #for q in KEY_QUADS
 #for r in ROWS
-        product_$r = fma(staged_quad(${r}u * WIDTH + d + ${u}u * KEY_PACKET + 4u * ${q}u), key_$u[$q], product_$r);
+        product_$r = fma(staged_quad(${r}u * DEPTH + d + ${u}u * KEY_PACKET + 4u * ${q}u), key_$u[$q], product_$r);
 #end
 #end
 #end
@@ -238,16 +162,6 @@ fn finish_rows(head: u32, block: u32, split: u32, thread: u32, first: u32, count
       output += shared_values[((r - first) * SLICES + slice) * VALUE_DEPTH + d];
       total += totals[r * (SLICES + 1u) + slice];
     }
-    let largest = totals[r * (SLICES + 1u) + SLICES];
-    let row = row_number(head, block, r);
-#if SPLIT
-    let start = (row * params.splits + split) * (VALUE_DEPTH + 2u);
-    store_partial(start + d, output);
-    if d < 2u {
-      store_partial(start + VALUE_DEPTH + d, select(largest, total, d == 1u));
-    }
-#else
-    store_attention(row, d, output, total, largest);
-#end
+    store_split(row_number(head, block, r), split, d, output, total, totals[r * (SLICES + 1u) + SLICES]);
   }
 }

@@ -29,6 +29,6 @@ fn run(group: u32, thread: u32) {
     for (var slice = 1u; slice < SLICES; slice++) {
       joined = join(joined, slices[slice * COLUMNS + thread]);
     }
-    store_attention(row, d, joined.x, joined.y, joined.z);
+    store_split(row, 0u, d, joined.x, joined.y, joined.z);
   }
 }

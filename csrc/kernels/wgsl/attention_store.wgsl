@@ -1,5 +1,13 @@
-// A query that sees no key yields zeros, as in PyTorch.
-fn store_attention(row: u32, d: u32, output: f32, total: f32, largest: f32) {
+// Takes one element of a split's unscaled output, with the split's total weight and its largest score.
+fn store_split(row: u32, split: u32, d: u32, output: f32, total: f32, largest: f32) {
+#if SPLIT
+  let start = (row * params.splits + split) * (VALUE_DEPTH + 2u);
+  store_partial(start + d, output);
+  if d < 2u {
+    store_partial(start + VALUE_DEPTH + d, select(largest, total, d == 1u));
+  }
+#else
+  // A query that sees no key yields zeros, as in PyTorch.
   let empty = bitcast<u32>(total) == 0u;
 #if OUTPUT
   store_output(row * VALUE_DEPTH + d, select(output / total, 0.0, empty));
@@ -8,5 +16,6 @@ fn store_attention(row: u32, d: u32, output: f32, total: f32, largest: f32) {
   if d == 0u {
     store_log_sum_exp(row, select(largest + logarithm(total), 0.0, empty));
   }
+#end
 #end
 }

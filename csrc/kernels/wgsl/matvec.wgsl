@@ -5,7 +5,8 @@ const TEAMS = THREADS / LANES;
 const OUTPUTS = ROWS * COLUMNS;
 // Shuffles add up neighbouring lanes, which leaves this many parts of each sum.
 const PARTS = LANES / SHUFFLED;
-const SUMS = OUTPUTS * WEIGHTS + ROWS * ROW_SUM;
+const PRODUCTS = OUTPUTS * WEIGHTS;
+const SUMS = PRODUCTS + ROWS * ROW_SUM;
 
 alias Packet = array<vec4f, QUADS>;
 
@@ -33,13 +34,40 @@ fn packet_sum(x: Packet) -> f32 {
 #if TEAMWORK
 var<workgroup> partial: array<f32, TEAMS * SUMS * PARTS>;
 
-fn share(thread: u32, sum: u32, value: f32) {
+fn leave_part(thread: u32, sum: u32, value: f32) {
+  partial[(thread / LANES * SUMS + sum) * PARTS + thread % LANES / SHUFFLED] = value;
+}
+
+// At each step a lane hands half of its sums to its partner, so n sums take about n shuffles in all.
+fn share_products(thread: u32, products: array<f32, PRODUCTS>) {
+  var sums = products;
+  var first = 0u;
+#for step in SHUFFLES
+#if HALF_$step
+  let upper_$step = (thread & (1u << ${step}u)) != 0u;
+  first += select(0u, HALF_$step, upper_$step);
+#for i in HALF_$step
+  sums[$i] = select(sums[$i], sums[${i}u + HALF_$step], upper_$step) +
+             subgroupShuffleXor(select(sums[${i}u + HALF_$step], sums[$i], upper_$step), 1u << ${step}u);
+#end
+#else
+  sums[0] += subgroupShuffleXor(sums[0], 1u << ${step}u);
+#end
+#end
+  if thread % SHUFFLED < PRODUCTS {
+#for i in KEPT
+    leave_part(thread, first + ${i}u, sums[$i]);
+#end
+  }
+}
+
+fn share_row_sum(thread: u32, row: u32, value: f32) {
   var total = value;
 #for step in SHUFFLES
   total += subgroupShuffleXor(total, 1u << ${step}u);
 #end
   if thread % SHUFFLED == 0u {
-    partial[(thread / LANES * SUMS + sum) * PARTS + thread % LANES / SHUFFLED] = total;
+    leave_part(thread, PRODUCTS + row, total);
   }
 }
 
@@ -109,16 +137,20 @@ fn multiply_$s(group: u32, thread: u32) {
   }
 
 #if TEAMWORK
-#for r in ROWS
 #if ROW_SUM
-  share(thread, OUTPUTS * WEIGHTS + ${r}u, row_sum_$r);
+#for r in ROWS
+  share_row_sum(thread, ${r}u, row_sum_$r);
 #end
+#end
+  share_products(thread, array(
+#for r in ROWS
 #for c in COLUMNS
 #for w in WEIGHTS
-  share(thread, (${r}u * COLUMNS + ${c}u) * WEIGHTS + ${w}u, sum_${r}_${c}_$w);
+    sum_${r}_${c}_$w,
 #end
 #end
 #end
+  ));
   workgroupBarrier();
 
   for (var output = thread; output < TEAMS * OUTPUTS; output += THREADS) {
@@ -129,7 +161,7 @@ fn multiply_$s(group: u32, thread: u32) {
       store_$s(
         (batch * rows + first_row + r) * columns + column,
 #if ROW_SUM
-        gather(team, OUTPUTS * WEIGHTS + r),
+        gather(team, PRODUCTS + r),
 #end
 #for w in WEIGHTS
         gather(team, (r * COLUMNS + output % COLUMNS) * WEIGHTS + ${w}u),

@@ -2,7 +2,7 @@
 // still read together when the rows are interleaved in memory.
 
 #if TEAMS
-var<workgroup> partial: array<Value, THREADS>;
+var<workgroup> partial: array<Shared, THREADS>;
 #end
 
 fn run(group: u32, thread: u32) {
@@ -20,11 +20,11 @@ fn run(group: u32, thread: u32) {
 #if TEAMS
   for (var half = params.lanes / 2u; half > 0u; half /= 2u) {
     if lane >= half && lane < 2u * half {
-      partial[thread] = total;
+      partial[thread] = Shared(total);
     }
     workgroupBarrier();
     if lane < half {
-      total = combine(0u, total, partial[thread + half]);
+      total = combine(0u, total, Value(partial[thread + half]));
     }
   }
 #end

@@ -1,6 +1,6 @@
 // A team of `lanes` threads scans a row. Each folds its own stretch, learns the total before it, and walks it again.
 
-var<workgroup> partial: array<Value, THREADS>;
+var<workgroup> partial: array<Shared, THREADS>;
 
 fn run(group: u32, thread: u32) {
   let lane = thread % params.lanes;
@@ -12,12 +12,12 @@ fn run(group: u32, thread: u32) {
   for (var i = first; i < end; i++) {
     total = combine(0u, total, element(i));
   }
-  partial[thread] = total;
+  partial[thread] = Shared(total);
   workgroupBarrier();
 
   total = identity(0u);
   for (var before = thread - lane; before < thread; before++) {
-    total = combine(0u, total, partial[before]);
+    total = combine(0u, total, Value(partial[before]));
   }
   for (var i = first; i < end; i++) {
     total = combine(0u, total, element(i));

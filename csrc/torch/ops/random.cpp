@@ -134,6 +134,14 @@ void define_random_ops(Registry& ops) {
     const Expr place = call.read(self);
     call.store(place, less(unit(random_bits(self, generator)), number(p)));
   });
+  ops.define("native_dropout", [](Call& call, const Tensor& self, double p, std::optional<bool> training) {
+    check_float(self, "dropout");
+    const double chance = training.value_or(true) ? p : 0;
+    const Tensor& mask = call.set_output(1, self.sizes(), {}, self.options().dtype(at::kBool));
+    call.write(mask, less_equal(number(chance), unit(random_bits(self, std::nullopt))));
+    const Expr scale = cast(call.read(mask), DType::F32) * number(chance < 1 ? 1 / (1 - chance) : 0);
+    call.write(call.set_output(self.sizes(), self.options()), widened(call.read(self)) * scale);
+  });
   ops.define("random_.from", &integers);
   ops.define("random_.to", [](Call& call, const Tensor& self, int64_t to, const OptionalGenerator& generator) {
     integers(call, self, 0, to, generator);

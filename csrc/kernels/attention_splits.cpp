@@ -1,0 +1,86 @@
+#include "kernels/attention_splits.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace torchwick::kernels {
+namespace {
+
+using namespace ir::attention;
+using ir::DType;
+
+// Up to here, one pass over all the keys is quicker than a second dispatch.
+constexpr int64_t kFewKeys = 512;
+constexpr int64_t kShortestSpan = 64;
+// Keeps a thread under lavapipe's limit on loop iterations.
+constexpr int64_t kLongestSpan = 16384;
+
+int64_t choose_splits(int64_t workgroups, int64_t keys, const Target& target) {
+  const int64_t kEnoughWorkgroups = knob("TW_WG", 256);
+  const int64_t fewest = ceil_div(keys, kLongestSpan);
+  if (target.capabilities.software) return fewest;
+  const int64_t wanted = std::min(kEnoughWorkgroups / workgroups, ceil_div(keys, kShortestSpan));
+  if (!target.variants.split_keys.value_or(keys > kFewKeys && wanted > 1)) return fewest;
+  return std::max({fewest, wanted, int64_t{2}});
+}
+
+}  // namespace
+
+bool has_many_keys(const ir::Node& attention, const Target& target) {
+  return target.variants.many_keys.value_or(attention.dims[kKeys] > kFewKeys);
+}
+
+AttentionSplits::AttentionSplits(const ir::Node& node, int64_t workgroups, Lowering& lowering)
+    : node_(node),
+      lowering_(lowering),
+      workgroups_(workgroups),
+      splits_(choose_splits(workgroups, node.dims[kKeys], lowering.target)) {
+  if (splits_ > 1) partial_ = lowering.graph.add_temporary(DType::F32, rows() * splits_ * (node.dims[kValueDepth] + 2));
+}
+
+int64_t AttentionSplits::rows() const {
+  return node_.dims[kBatch] * node_.dims[kHeads] * node_.dims[kGroup] * node_.dims[kQueries];
+}
+
+void AttentionSplits::add_final_stores(Hooks& hooks) const {
+  const auto add = [&](const char* define, std::string_view name, const ir::Store& store) {
+    hooks.define(define, static_cast<bool>(store.place));
+    if (store.place) hooks.add_store(name, store, {ir::result(0, DType::F32)});
+  };
+  hooks.define("SPLIT", false);
+  add("OUTPUT", "store_output", node_.stores[kOutput]);
+  add("LOG_SUM_EXP", "store_log_sum_exp", node_.stores[kLogSumExp]);
+}
+
+void AttentionSplits::add_stores(Hooks& hooks) const {
+  if (!partial_) return add_final_stores(hooks);
+  hooks.define("SPLIT", true);
+  hooks.add_store("store_partial", {partial_, ir::result(0, DType::F32)}, {ir::result(0, DType::F32)});
+}
+
+void AttentionSplits::finish(Hooks& hooks, std::string name) const {
+  const auto input_or = [&](Input input, const ir::Expr& absent) { return node_.inputs[input] ? node_.inputs[input] : absent; };
+  hooks.add_value("mask", input_or(kMask, ir::constant(0.0F)));
+  hooks.add_value("first_key", input_or(kFirstKey, ir::int32(0)));
+  hooks.add_value("end_key", input_or(kEndKey, ir::int32(node_.dims[kKeys])));
+  hooks.define("GROUP", node_.dims[kGroup]);
+  hooks.define("DEPTH", node_.dims[kDepth]);
+  hooks.define("VALUE_DEPTH", node_.dims[kValueDepth]);
+  hooks.add_parameter("keys", node_.dims[kKeys]);
+  hooks.add_parameter("splits", splits_);
+  hooks.add_parameter("scale", std::bit_cast<uint32_t>(node_.scale));
+  lowering_.dispatches.push_back(hooks.finish(std::move(name), workgroups_ * splits_));
+  if (!partial_) return;
+
+  constexpr int64_t kColumns = 16;
+  Hooks merge(lowering_.graph, lowering_.target, {"attention_merge", "attention_store"}, 256);
+  merge.define("COLUMNS", kColumns);
+  merge.define("VALUE_DEPTH", node_.dims[kValueDepth]);
+  add_final_stores(merge);
+  merge.write_stores();
+  merge.add_value("partial", partial_);
+  merge.add_parameter("splits", splits_);
+  lowering_.dispatches.push_back(merge.finish("attention_merge", rows() * ceil_div(node_.dims[kValueDepth], kColumns)));
+}
+
+}  // namespace torchwick::kernels
