@@ -27,6 +27,15 @@ std::string_view backend_of(WGPUBackendType type) {
   return type == WGPUBackendType_Metal ? "Metal" : "Direct3D 12";
 }
 
+// wgpu-native reports the specification's floor, not the adapter's own.
+int narrowest_subgroup(const WGPUAdapterInfo& info) {
+  constexpr uint32_t kNvidia = 0x10de;
+  constexpr uint32_t kAmd = 0x1002;
+  constexpr uint32_t kIntel = 0x8086;
+  if (info.vendorID == kNvidia || info.vendorID == kAmd || text_of(info.device).starts_with("Apple M")) return 32;
+  return info.vendorID == kIntel ? 8 : static_cast<int>(std::max(info.subgroupMinSize, 4U));
+}
+
 Adapter describe(WGPUAdapter handle) {
   WGPUAdapterInfo info{};
   WGPULimits limits{};
@@ -53,7 +62,7 @@ Adapter describe(WGPUAdapter handle) {
   capabilities.max_workgroup_bytes = limits.maxComputeWorkgroupStorageSize;
   capabilities.software = info.adapterType == WGPUAdapterType_CPU;
   if (wgpu().AdapterHasFeature(handle, kSubgroups.id) != 0) {
-    capabilities.min_subgroup_size = static_cast<int>(std::max(info.subgroupMinSize, 4U));
+    capabilities.min_subgroup_size = narrowest_subgroup(info);
   }
   wgpu().AdapterInfoFreeMembers(info);
   return adapter;

@@ -72,6 +72,7 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
 
   const AttentionSplits splits(node, node.dims[kBatch] * node.dims[kHeads] * blocks, lowering);
   Hooks hooks(lowering.graph, lowering.target, {"attention_decode", "attention_store"}, threads);
+  hooks.define("FENCE", knob("TW_F", 0));
   hooks.define("ROWS", rows);
   hooks.define("LANES", lanes);
   hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(lanes)));

@@ -71,6 +71,7 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   hooks.define("SHUFFLES", shuffles);
   for (int step = 0; step < shuffles; ++step) hooks.define(fmt::format("HALF_{}", step), products >> (step + 1));
   hooks.define("KEPT", std::max(products >> shuffles, 1));
+  hooks.define("FENCE", knob("TW_F", 0));
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
   hooks.define("UNROLL", tiling.unroll);

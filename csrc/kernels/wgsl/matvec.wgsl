@@ -110,7 +110,8 @@ fn multiply_$s(group: u32, thread: u32) {
 #end
 #end
 
-  for (var start = thread % LANES * PACKET; start < params.depth; start += UNROLL * LANES * PACKET) {
+  for (var step = 0u; step < params.depth; step += UNROLL * LANES * PACKET) {
+    let start = step + thread % LANES * PACKET;
     // Steps past the end read the last packet again: a branch would keep the loads from being in flight together.
 #for u in UNROLL
     let inside_$u = start + ${u}u * LANES * PACKET < params.depth;
@@ -120,6 +121,9 @@ fn multiply_$s(group: u32, thread: u32) {
     let right_${u}_${c}_$w = right_${s}_$w(column_$c + k_$u);
 #end
 #end
+#end
+#if FENCE
+    workgroupBarrier();
 #end
 #for u in UNROLL
 #for r in ROWS
