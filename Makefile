@@ -1,5 +1,5 @@
 PYTHON ?= python3
-MODEL ?= Qwen/Qwen2.5-0.5B-Instruct
+export MODEL ?= Qwen/Qwen2.5-0.5B-Instruct
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
@@ -25,8 +25,7 @@ build/installed: .venv/ready $(BUILD_INPUTS)
 	touch $@
 
 demo: setup
-	$(BIN)/python examples/demo.py "$$MODEL"
-export MODEL
+	@scripts/demo.sh
 
 test: setup
 	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi

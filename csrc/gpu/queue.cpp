@@ -68,8 +68,8 @@ void Queue::write(Buffer& buffer, int64_t offset, std::span<const std::byte> dat
   }
 }
 
-void Queue::read(Buffer& buffer, int64_t bytes, const std::function<void(const std::byte*)>& consume) {
-  submit();
+void Queue::read(Buffer& buffer, uint64_t submission, const std::function<void(const std::byte*)>& consume) {
+  device_.raise_errors("run commands");
   bool mapped = false;
   WGPUBufferMapCallbackInfo request{};
   request.mode = WGPUCallbackMode_AllowSpontaneous;
@@ -77,15 +77,15 @@ void Queue::read(Buffer& buffer, int64_t bytes, const std::function<void(const s
   request.callback = [](WGPUMapAsyncStatus status, auto, void* flag, void*) {
     *static_cast<bool*>(flag) = status == WGPUMapAsyncStatus_Success;
   };
-  wgpu().BufferMapAsync(buffer.handle.get(), WGPUMapMode_Read, 0, bytes, request);
-  wait();
+  wgpu().BufferMapAsync(buffer.handle.get(), WGPUMapMode_Read, 0, buffer.bytes, request);
+  wait_for(submission);
   if (!mapped) fail("WebGPU failed to read results back from \"{}\"", device_.name());
-  consume(static_cast<const std::byte*>(wgpu().BufferGetConstMappedRange(buffer.handle.get(), 0, bytes)));
+  consume(static_cast<const std::byte*>(wgpu().BufferGetConstMappedRange(buffer.handle.get(), 0, buffer.bytes)));
   wgpu().BufferUnmap(buffer.handle.get());
 }
 
-void Queue::submit() {
-  if (!encoder_ && !has_writes_) return;
+uint64_t Queue::submit() {
+  if (!encoder_ && !has_writes_) return latest_;
   end_pass();
   const Handle<WGPUCommandBufferImpl> commands(wgpu().CommandEncoderFinish(encoder(), nullptr));
   encoder_.reset();
@@ -94,22 +94,23 @@ void Queue::submit() {
   device_.raise_errors("encode commands");
 
   WGPUCommandBuffer raw = commands.get();
-  in_flight_.push_back(wgpu().QueueSubmitForIndex(handle_.get(), 1, &raw));
+  latest_ = in_flight_.emplace_back(wgpu().QueueSubmitForIndex(handle_.get(), 1, &raw));
   has_writes_ = false;
   ++next_submission_;
-  if (in_flight_.size() > kMostSubmissionsInFlight) {
-    in_flight_.erase(in_flight_.begin(), in_flight_.begin() + kMostSubmissionsInFlight / 2);
-    wgpu().DevicePoll(device_.handle(), 1, &in_flight_.front());
-  }
+  if (in_flight_.size() > kMostSubmissionsInFlight) wait_for(in_flight_[kMostSubmissionsInFlight / 2]);
+  return latest_;
+}
+
+void Queue::wait_for(uint64_t submission) {
+  wgpu().DevicePoll(device_.handle(), 1, submission == latest_ ? nullptr : &submission);
+  in_flight_.erase(in_flight_.begin(), std::ranges::upper_bound(in_flight_, submission));
+  if (in_flight_.empty() && !has_writes_) staged_bytes_ = 0;
+  device_.raise_errors("run commands");
 }
 
 void Queue::wait() {
-  submit();
   device_.raise_errors("run commands");
-  wgpu().DevicePoll(device_.handle(), 1, nullptr);
-  in_flight_.clear();
-  staged_bytes_ = 0;
-  device_.raise_errors("run commands");
+  wait_for(submit());
 }
 
 bool Queue::is_idle() {
@@ -138,7 +139,7 @@ std::vector<double> Queue::finish_timing() {
   wait();
   wgpu().CommandEncoderResolveQuerySet(encoder(), queries.get(), 0, timestamps_used_, resolved.handle.get(), 0);
   copy({&resolved, 0, bytes}, readback, 0);
-  read(readback, bytes, [&](const std::byte* data) { std::memcpy(ticks.data(), data, bytes); });
+  read(readback, submit(), [&](const std::byte* data) { std::memcpy(ticks.data(), data, bytes); });
 
   const double microseconds_a_tick = wgpu().QueueGetTimestampPeriod(handle_.get()) / 1000.0;
   std::vector<double> times;

@@ -20,10 +20,11 @@ class Queue {
   // Offsets and sizes are multiples of 4.
   void copy(const BufferRange& from, Buffer& to, int64_t to_offset);
   void write(Buffer& buffer, int64_t offset, std::span<const std::byte> data);
-  // Waits for the work so far, and shows `consume` the start of a readback buffer.
-  void read(Buffer& buffer, int64_t bytes, const std::function<void(const std::byte*)>& consume);
+  // Waits for the submission that last wrote a readback buffer, and shows `consume` its contents.
+  void read(Buffer& buffer, uint64_t submission, const std::function<void(const std::byte*)>& consume);
 
-  void submit();
+  // Returns the library's number for the latest submission.
+  uint64_t submit();
   void wait();
   bool is_idle();
   // Must come before a buffer is destroyed.
@@ -41,6 +42,7 @@ class Queue {
   WGPUCommandEncoderImpl* encoder();
   void begin_pass();
   void end_pass();
+  void wait_for(uint64_t submission);
 
   Device& device_;
   Handle<WGPUQueueImpl> handle_;
@@ -52,6 +54,7 @@ class Queue {
   bool has_writes_ = false;
   int64_t staged_bytes_ = 0;
   uint64_t next_submission_ = 1;
+  uint64_t latest_ = 0;
   std::deque<uint64_t> in_flight_;
 };
 

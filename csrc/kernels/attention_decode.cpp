@@ -72,14 +72,13 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
 
   const AttentionSplits splits(node, node.dims[kBatch] * node.dims[kHeads] * blocks, lowering);
   Hooks hooks(lowering.graph, lowering.target, {"attention_decode", "attention_store"}, threads);
-  hooks.define("FENCE", knob("TW_F", 0));
   hooks.define("ROWS", rows);
   hooks.define("LANES", lanes);
   hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(lanes)));
   hooks.define("PACKET", packet);
   hooks.define("QUADS", packet / 4);
   hooks.define("PIECES", share / packet);
-  hooks.define("UNROLL", capabilities.software ? 1 : std::min<int64_t>(kLargestShare / share, knob("TW_AU", 4)));
+  hooks.define("UNROLL", capabilities.software ? 1 : std::min<int64_t>(kLargestShare / share, rows > 1 ? 2 : knob("TW_AU", 4)));
   hooks.define("APPEND", append);
   splits.add_stores(hooks);
   if (append) {

@@ -22,16 +22,16 @@ struct Tiling {
   int unroll;
 };
 
-Tiling choose_tiling(int64_t rows, int64_t packets, int weights, const Capabilities& capabilities) {
-  const int rows_at_once = rows == 1 ? 1 : 4;
-  if (capabilities.software) return {64, 1, rows_at_once, 4 / weights, 1};
-  if (knob("TW_T", 0)) return {knob("TW_T", 0), knob("TW_L", 0), knob("TW_R", 1), std::max(knob("TW_C", 0) / weights, 1), (int)std::min<int64_t>(knob("TW_U", 0), ceil_div(packets, knob("TW_L", 0)))};  // KNOB
-  if (rows > 1) return {128, packets >= 256 ? 32 : 16, rows_at_once, 4 / weights, 2};
-
-  // Small matrices are bound by latency, so a team is wide enough to have all of a column in flight at once.
-  const auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(ceil_div(packets, 5)), 8, 128));
-  const auto steps = static_cast<int>(ceil_div(packets, lanes));
-  return {128, lanes, 1, 2 / weights, steps <= 5 ? steps : 4};
+Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights, const Capabilities& capabilities) {
+  if (capabilities.software) return {64, 1, rows == 1 ? 1 : 4, 4 / weights, 1};
+  const auto lanes_up_to = [&](int most) { return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most)); };
+  if (rows > 1) return {128, lanes_up_to(knob("TW_BL", 32)), knob("TW_BR", 8), knob("TW_BC", 4) / weights, 1};
+  // With many columns, the device is full anyway, and narrow teams spend less on adding up.
+  const bool many = columns * weights >= knob("TW_MANY", 16384);
+  const int lanes = lanes_up_to(many ? 32 : packets > 128 ? knob("TW_LW", 256) : knob("TW_LN", 128));
+  const int columns_at_once = many ? 4 : columns * weights >= 4096 ? knob("TW_CW", 4) : knob("TW_CN", 2);
+  const auto unroll = static_cast<int>(std::min<int64_t>(ceil_div(packets, lanes), knob("TW_UU", 10) / columns_at_once));
+  return {std::max(lanes, 128), lanes, 1, columns_at_once / weights, unroll};
 }
 
 }  // namespace
@@ -59,7 +59,7 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   const ir::Expr& row_sum = node.inputs[kRowSum];
   const auto weights = static_cast<int>(weights_of(node.stores[0]).size());
   const int packet = packet_length(node.inputs[kRight], depth, lowering.graph);
-  const Tiling tiling = choose_tiling(rows, depth / packet, weights, capabilities);
+  const Tiling tiling = choose_tiling(rows, node.dims[kColumns], depth / packet, weights, capabilities);
   const int shuffled = std::min(tiling.lanes, capabilities.min_subgroup_size);
 
   Hooks hooks(lowering.graph, lowering.target, {"matvec"}, tiling.threads);
@@ -71,7 +71,7 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   hooks.define("SHUFFLES", shuffles);
   for (int step = 0; step < shuffles; ++step) hooks.define(fmt::format("HALF_{}", step), products >> (step + 1));
   hooks.define("KEPT", std::max(products >> shuffles, 1));
-  hooks.define("FENCE", knob("TW_F", 0));
+  hooks.define("FENCE", tiling.unroll > 1 && knob("TW_F", 1));
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
   hooks.define("UNROLL", tiling.unroll);

@@ -9,6 +9,8 @@ namespace {
 
 // Small enough that the GPU works while the host encodes, large enough to spread the cost of a submission.
 constexpr int kDispatchesASubmission = 32;
+// Metal hangs on an encoder with too many passes, and a long submission can trip a watchdog.
+constexpr int kMostDispatchesASubmission = 512;
 // A query set holds 4,096 timestamps.
 constexpr size_t kMostTimed = 2048;
 
@@ -48,8 +50,9 @@ std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
   return executable;
 }
 
-void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> arguments) {
+void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> arguments, Submit submit) {
   const Session session(*this);
+  const int batch = submit == Submit::Early ? kDispatchesASubmission : getenv("TW_S") ? atoi(getenv("TW_S")) : kMostDispatchesASubmission;  // KNOB
   std::vector<gpu::Buffer*> buffers(arguments.begin(), arguments.end());
   std::vector<Block> scratch;
   for (const int64_t bytes : executable.plan.scratch_bytes)
@@ -60,7 +63,7 @@ void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> ar
   } else {
     for (size_t step = 0; step < executable.steps.size(); ++step) {
       encode(executable, step, buffers);
-      if (queue_.unsubmitted_dispatches() >= kDispatchesASubmission) queue_.submit();
+      if (queue_.unsubmitted_dispatches() >= batch) queue_.submit();
     }
   }
   counters().dispatches += std::ssize(executable.steps);
@@ -100,8 +103,7 @@ void Runtime::run_timed(const Executable& executable, std::span<gpu::Buffer* con
     queue_.start_timing(static_cast<int>(count));
     for (size_t step = first; step < first + count; ++step) {
       encode(executable, step, buffers);
-      // Metal hangs on an encoder with too many passes.
-      if (queue_.unsubmitted_dispatches() >= 512) queue_.submit();
+      if (queue_.unsubmitted_dispatches() >= kMostDispatchesASubmission) queue_.submit();
     }
     size_t step = first;
     for (const double time : queue_.finish_timing()) {

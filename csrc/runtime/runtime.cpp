@@ -28,6 +28,7 @@ Runtime::Runtime(const gpu::Adapter& adapter, const Settings& settings)
       queue_(device_),
       tensors_(device_, queue_, gpu::Usage::Storage),
       uniforms_(device_, queue_, gpu::Usage::Uniform),
+      readbacks_(device_, queue_, gpu::Usage::Readback),
       faults_(device_.create_buffer(kBindingAlignment, gpu::Usage::Storage)) {}
 
 Block Runtime::allocate(int64_t bytes) {

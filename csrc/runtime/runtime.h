@@ -47,6 +47,15 @@ struct Download {
   std::span<std::byte> to;
 };
 
+// Bytes on their way to the host, which later work does not hold up.
+struct PendingDownload {
+  Block staging;
+  uint64_t submission = 0;
+};
+
+// Submitting as it goes lets an idle device start early; a busy one gains nothing from that.
+enum class Submit : uint8_t { Early, Later };
+
 // One open device: its memory, its queue and its caches. Any thread may call it. Work takes effect in call order, and
 // a fault that a kernel reports is thrown by the next `download` or `synchronize`.
 class Runtime {
@@ -60,10 +69,13 @@ class Runtime {
   void upload(gpu::Buffer& to, int64_t offset, std::span<const std::byte> data);
   // One wait for all, unless they exceed the staging buffer.
   void download(std::span<const Download> downloads);
+  // From the start of `from`, whole words only.
+  PendingDownload start_download(gpu::Buffer& from, int64_t bytes);
+  void finish_download(PendingDownload pending, std::span<std::byte> to);
 
   std::shared_ptr<const Executable> load(plan::Plan plan);
   void build_pipelines(const plan::Plan& plan);
-  void run(const Executable& executable, std::span<gpu::Buffer* const> arguments);
+  void run(const Executable& executable, std::span<gpu::Buffer* const> arguments, Submit submit = Submit::Early);
 
   // Starts the work so far without waiting for it.
   void flush();
@@ -94,6 +106,7 @@ class Runtime {
   gpu::Queue queue_;
   Pool tensors_;
   Pool uniforms_;
+  Pool readbacks_;
   gpu::Buffer staging_;
   gpu::Buffer faults_;
   bool may_have_faulted_ = false;

@@ -34,6 +34,27 @@ void Runtime::download(std::span<const Download> downloads) {
   for (const Download& download : downloads) counters().bytes_downloaded += std::ssize(download.to);
 }
 
+PendingDownload Runtime::start_download(gpu::Buffer& from, int64_t bytes) {
+  const Session session(*this);
+  constexpr auto kFaultBytes = static_cast<int64_t>(sizeof(FaultRecord));
+  Block staging(readbacks_.take(bytes + kFaultBytes).release(), {this, &readbacks_});
+  queue_.copy({&from, 0, bytes}, *staging, 0);
+  queue_.copy({&faults_, 0, kFaultBytes}, *staging, bytes);
+  return {std::move(staging), queue_.submit()};
+}
+
+void Runtime::finish_download(PendingDownload pending, std::span<std::byte> to) {
+  const Session session(*this);
+  FaultRecord fault{};
+  queue_.read(*pending.staging, pending.submission, [&](const std::byte* data) {
+    std::memcpy(to.data(), data, to.size());
+    std::memcpy(fault.data(), data + to.size(), sizeof fault);
+  });
+  ++counters().readbacks;
+  counters().bytes_downloaded += std::ssize(to);
+  if (fault[0] != 0) raise_fault(fault);
+}
+
 void Runtime::read_back(std::span<const Download> downloads) {
   FaultRecord fault{};
   std::vector<Download> waiting(downloads.begin(), downloads.end());
@@ -50,7 +71,7 @@ void Runtime::read_back(std::span<const Download> downloads) {
   std::vector<Download> staged;
   int64_t used = 0;
   const auto drain = [&] {
-    queue_.read(staging_, used, [&](const std::byte* data) {
+    queue_.read(staging_, queue_.submit(), [&](const std::byte* data) {
       for (const Download& piece : staged) std::memcpy(piece.to.data(), data + piece.offset, piece.to.size());
     });
     staged.clear();

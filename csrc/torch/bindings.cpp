@@ -1,3 +1,4 @@
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/Dtype.h>
@@ -12,7 +13,9 @@
 #include "runtime/devices.h"
 #include "torch/device.h"
 #include "torch/generator.h"
+#include "torch/ops/decoding.h"
 #include "torch/program.h"
+#include "torch/recording.h"
 #include "torch/transfer.h"
 
 namespace torchwick::backend {
@@ -151,6 +154,31 @@ void bind_programs(py::module_& module) {
   module.def("fingerprint", &fingerprint);
 }
 
+// Taking the interpreter's lock at each step lets Ctrl-C stop the loop.
+void repeat(const Recording& step, const std::vector<at::Tensor>& arguments, engine::DecodeLoop& loop, int64_t steps,
+            const py::object& observer) {
+  const py::gil_scoped_release released;
+  step.repeat(arguments, loop, steps, [&](std::span<const int64_t> tokens) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (observer.is_none()) return std::vector<size_t>();
+    return observer(std::vector(tokens.begin(), tokens.end())).cast<std::vector<size_t>>();
+  });
+}
+
+void bind_decoding(py::module_& module) {
+  py::class_<engine::DecodeLoop>(module, "DecodeLoop", py::module_local())
+      .def(py::init<size_t, std::vector<int64_t>, std::optional<int64_t>>())
+      .def("has_ended", &engine::DecodeLoop::has_ended)
+      .def("tokens", &engine::DecodeLoop::tokens);
+  py::class_<Recording>(module, "Recording", py::module_local())
+      .def(py::init<const std::function<void()>&, const std::vector<at::Tensor>&, bool>())
+      .def("run", &Recording::run, py::call_guard<py::gil_scoped_release>())
+      .def("repeat", &repeat);
+  module.def("attend_between", &attend_between);
+  module.def("perturb", &perturb);
+}
+
 void translate_torch_errors(std::exception_ptr error) {
   try {
     std::rethrow_exception(std::move(error));
@@ -166,4 +194,5 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(torchwick::backend::translate_torch_errors);
   torchwick::backend::bind_devices(module);
   torchwick::backend::bind_programs(module);
+  torchwick::backend::bind_decoding(module);
 }

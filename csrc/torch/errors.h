@@ -13,7 +13,7 @@ struct Unsupported : Error {
 
 // The op needs real data, so it cannot be part of a compiled plan.
 struct NotRecordable : Error {
-  NotRecordable() : Error("the op cannot be compiled") {}
+  NotRecordable() : Error("an op needs the contents of a tensor, or draws random numbers") {}
 };
 
 // Gives the core's errors the types that Python sees as torch.OutOfMemoryError and IndexError.

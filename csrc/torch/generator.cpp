@@ -7,7 +7,9 @@
 
 #include "runtime/devices.h"
 #include "torch/errors.h"
+#include "torch/errors.h"
 #include "torch/storage.h"
+#include "torch/trace.h"
 #include "torch/trace.h"
 
 namespace torchwick::backend {
@@ -76,6 +78,8 @@ void seed_default_generators(uint64_t seed) {
 }
 
 RandomStream reserve_random(const std::optional<at::Generator>& generator, c10::Device device, int64_t count) {
+  // A plan would draw the same numbers on every run.
+  if (Trace::active() != nullptr) throw NotRecordable();
   // A plan would replay the same numbers for ever.
   if (Trace::active() != nullptr) throw NotRecordable();
   at::Generator chosen = generator && generator->defined() ? *generator : default_generator(device.index());

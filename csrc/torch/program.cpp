@@ -50,7 +50,7 @@ void describe_outputs(const std::vector<c10::IValue>& outputs, const std::vector
   std::vector<ir::Buffer>& buffers = trace.graph().buffers;
   const auto buffer_of = [&](const c10::IValue& value) -> std::optional<ir::BufferId> {
     const Allocation* allocation = is_device_tensor(value) ? allocation_of(value.toTensor().storage()) : nullptr;
-    return allocation != nullptr ? std::optional(trace.buffer_of(*allocation)) : std::nullopt;
+    return allocation != nullptr ? std::optional(trace.buffer_of(value.toTensor().storage())) : std::nullopt;
   };
   for (const c10::IValue& output : outputs) {
     if (const auto buffer = buffer_of(output)) buffers[*buffer].external = true;
@@ -122,6 +122,7 @@ Program::Program(std::vector<Instruction> instructions, std::vector<Operand> out
     : instructions_(std::move(instructions)), outputs_(std::move(outputs)), other_sizes_pending_(sizes_vary) {}
 
 std::shared_ptr<const Specialization> Program::specialize(const std::vector<c10::IValue>& inputs) {
+  if (Trace::active() != nullptr) throw NotRecordable();
   const Key key = key_of(inputs);
   const std::lock_guard lock(mutex_);
   return specializations_.find_or_make(key.bytes(),
@@ -135,12 +136,12 @@ Specialization Program::build(const std::vector<c10::IValue>& inputs) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     // A Python dispatch mode would see tensors that have no memory.
     const c10::impl::ExcludeDispatchKeyGuard below_modes(c10::python_ks);
-    Trace trace;
+    Trace trace(Trace::Unknown::Refuse);
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Allocation* allocation =
           is_device_tensor(inputs[i]) ? allocation_of(inputs[i].toTensor().storage()) : nullptr;
       if (allocation == nullptr) continue;
-      const ir::BufferId buffer = trace.add_input(*allocation, inputs[i].toTensor().device());
+      const ir::BufferId buffer = trace.add_input(inputs[i].toTensor().storage());
       if (std::cmp_equal(buffer, made.input_storages.size())) made.input_storages.push_back(i);
     }
     describe_outputs(interpret(instructions_, inputs, outputs_), inputs, trace, made);

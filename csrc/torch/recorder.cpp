@@ -62,7 +62,8 @@ ir::BufferId Recorder::buffer_of(const at::Tensor& tensor) {
 
   const Allocation* allocation = allocation_of(tensor.storage());
   if (allocation == nullptr) return graph().add_buffer(0, false);
-  if (const Trace* trace = Trace::active()) return trace->buffer_of(*allocation);
+  if (Trace* trace = Trace::active()) return trace->buffer_of(tensor.storage());
+  check_has_memory(*allocation);
   for (const auto& [storage, id] : storages_) {
     if (storage.is_alias_of(tensor.storage())) return id;
   }

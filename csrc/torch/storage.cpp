@@ -41,14 +41,14 @@ c10::DataPtr allocate_on(c10::DeviceIndex index, int64_t bytes) {
     runtime::Runtime& runtime = runtime::open_device(device.index());
     if (bytes == 0) return {nullptr, nullptr, &delete_allocation, device};
     auto allocation = std::make_unique<Allocation>(Allocation{bytes, {}});
-    if (Trace* trace = Trace::active()) {
-      allocation->traced = trace->add_buffer(bytes, device);
-    } else {
-      allocation->block = runtime.allocate(bytes);
-    }
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     void* address = reinterpret_cast<void*>(next_address.fetch_add(round_up(bytes + 1, kBindingAlignment)));
     allocation->address = address;
+    if (Trace* trace = Trace::active()) {
+      trace->stand_in_for(*allocation, device);
+    } else {
+      allocation->block = runtime.allocate(bytes);
+    }
     const std::lock_guard lock(address_book().mutex);
     address_book().allocations.emplace(address, allocation.get());
     return {address, allocation.release(), &delete_allocation, device};
@@ -109,6 +109,10 @@ Allocation* allocation_of(const c10::Storage& storage) {
   return found->second;
 }
 
+void check_has_memory(const Allocation& allocation) {
+  TORCH_CHECK(allocation.block, "this tensor was made while a function was being recorded, and has no contents");
+}
+
 runtime::Memory& memory_of(const at::Tensor& tensor) {
   if (Trace::active() != nullptr) throw NotRecordable();
   const Allocation* allocation = allocation_of(tensor.storage());
@@ -116,6 +120,7 @@ runtime::Memory& memory_of(const at::Tensor& tensor) {
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
   TORCH_CHECK(allocation != nullptr && std::cmp_less_equal(needed, allocation->bytes),
               "the tensor reaches past the end of its storage");
+  check_has_memory(*allocation);
   return *allocation->block;
 }
 

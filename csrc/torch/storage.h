@@ -12,9 +12,8 @@ constexpr c10::DeviceType kWebGpu = c10::DeviceType::PrivateUse1;
 // The context of a storage's DataPtr. The pointer itself is a unique number that is never dereferenced.
 struct Allocation {
   int64_t bytes;
-  // Null while a trace stands in for the memory with `traced`.
+  // Null for a tensor that was made under a trace.
   runtime::Block block;
-  ir::BufferId traced = -1;
   const void* address = nullptr;
 };
 
@@ -23,6 +22,7 @@ inline bool on_webgpu(const at::Tensor& tensor) { return tensor.device().type() 
 c10::Allocator* device_allocator();
 // Null for a storage of no bytes.
 Allocation* allocation_of(const c10::Storage& storage);
+void check_has_memory(const Allocation& allocation);
 // The memory behind a tensor, for ops that need its contents now.
 runtime::Memory& memory_of(const at::Tensor& tensor);
 

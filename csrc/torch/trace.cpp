@@ -9,33 +9,35 @@ thread_local Trace* active_trace = nullptr;
 
 }  // namespace
 
-Trace::Trace() { active_trace = this; }
+Trace::Trace(Unknown unknown) : unknown_(unknown) {
+  if (active_trace != nullptr) throw NotRecordable();
+  active_trace = this;
+}
 
 Trace::~Trace() { active_trace = nullptr; }
 
 Trace* Trace::active() { return active_trace; }
 
-ir::BufferId Trace::add_buffer(int64_t bytes, c10::Device device) {
+ir::BufferId Trace::add_buffer(const Allocation& allocation, c10::Device device, bool external) {
   TORCH_CHECK(device_.value_or(device) == device, "a compiled graph must keep to one device, but this one uses ",
               device_.value_or(device), " and ", device);
   device_ = device;
-  return graph_.add_buffer(bytes, false);
+  return buffers_[allocation.address] = graph_.add_buffer(allocation.bytes, external);
 }
 
-ir::BufferId Trace::add_input(const Allocation& allocation, c10::Device device) {
-  const auto [entry, added] = inputs_.try_emplace(&allocation);
-  if (added) {
-    entry->second = add_buffer(allocation.bytes, device);
-    graph_.buffers[entry->second].external = true;
-  }
-  return entry->second;
+void Trace::stand_in_for(const Allocation& allocation, c10::Device device) { add_buffer(allocation, device, false); }
+
+ir::BufferId Trace::add_input(const c10::Storage& storage) {
+  if (const auto found = buffers_.find(storage.data()); found != buffers_.end()) return found->second;
+  const Allocation& allocation = *allocation_of(storage);
+  check_has_memory(allocation);
+  inputs_.push_back(storage);
+  return add_buffer(allocation, storage.device(), true);
 }
 
-ir::BufferId Trace::buffer_of(const Allocation& allocation) const {
-  if (!allocation.block) return allocation.traced;
-  const auto found = inputs_.find(&allocation);
-  if (found == inputs_.end()) throw NotRecordable();
-  return found->second;
+ir::BufferId Trace::buffer_of(const c10::Storage& storage) {
+  if (unknown_ == Unknown::Refuse && !buffers_.contains(storage.data())) throw NotRecordable();
+  return add_input(storage);
 }
 
 }  // namespace torchwick::backend

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <unordered_map>
+#include <vector>
 
 #include "ir/graph.h"
 #include "torch/storage.h"
@@ -11,7 +12,10 @@ namespace torchwick::backend {
 // While one lives, this thread's ops add their nodes to its graph and do not run, and new tensors get no memory.
 class Trace {
  public:
-  Trace();
+  // What to do on meeting memory that is not an input.
+  enum class Unknown : uint8_t { Refuse, Capture };
+
+  explicit Trace(Unknown unknown);
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
   ~Trace();
@@ -20,15 +24,23 @@ class Trace {
 
   ir::Graph& graph() { return graph_; }
   std::optional<c10::Device> device() const { return device_; }
+  // In the order of their buffers.
+  const std::vector<c10::Storage>& inputs() const { return inputs_; }
 
-  ir::BufferId add_buffer(int64_t bytes, c10::Device device);
-  ir::BufferId add_input(const Allocation& allocation, c10::Device device);
-  ir::BufferId buffer_of(const Allocation& allocation) const;
+  // These take storages that are not empty.
+  void stand_in_for(const Allocation& allocation, c10::Device device);
+  ir::BufferId add_input(const c10::Storage& storage);
+  ir::BufferId buffer_of(const c10::Storage& storage);
 
  private:
+  ir::BufferId add_buffer(const Allocation& allocation, c10::Device device, bool external);
+
+  Unknown unknown_;
   ir::Graph graph_;
   std::optional<c10::Device> device_;
-  std::unordered_map<const Allocation*, ir::BufferId> inputs_;
+  std::vector<c10::Storage> inputs_;
+  // By address, which is never used twice.
+  std::unordered_map<const void*, ir::BufferId> buffers_;
 };
 
 }  // namespace torchwick::backend

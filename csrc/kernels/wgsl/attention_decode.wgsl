@@ -138,9 +138,6 @@ fn run(group: u32, thread: u32) {
     let bias_${u}_$r = mask(row_$r * params.keys + number_$u);
 #end
 #end
-#if FENCE
-    workgroupBarrier();
-#end
 #if APPEND
 #for u in UNROLL
 #for p in PIECES

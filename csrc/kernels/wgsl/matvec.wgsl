@@ -123,6 +123,7 @@ fn multiply_$s(group: u32, thread: u32) {
 #end
 #end
 #if FENCE
+    // Keeps the driver from saving registers by waiting for each load in turn.
     workgroupBarrier();
 #end
 #for u in UNROLL

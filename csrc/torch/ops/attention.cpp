@@ -1,5 +1,3 @@
-#include "torch/ops/attention.h"
-
 #include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
@@ -10,6 +8,7 @@
 #include <limits>
 
 #include "torch/errors.h"
+#include "torch/ops/decoding.h"
 #include "torch/registry.h"
 
 namespace torchwick::backend {
@@ -44,6 +43,28 @@ int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& val
   return static_cast<int64_t>(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 
+// In the query's layout, so that merging the heads afterwards is a view.
+Tensor new_output(const Tensor& query, const Tensor& value) {
+  const at::DimVector shape = {query.size(0), query.size(1), query.size(2), value.size(-1)};
+  return new_tensor(shape, at::infer_dense_strides(shape, query.strides()), query.scalar_type(), query.device());
+}
+
+// With no mask and no bounds on the keys yet.
+ir::Node attention_node(Recorder& recorder, const Tensor& query, const Tensor& key, const Tensor& value,
+                        const Tensor& out, std::optional<double> scale) {
+  TORCH_CHECK(kernel_takes(query, key, value), "attention on webgpu does not take the shapes ", query.sizes(), ", ",
+              key.sizes(), " and ", value.sizes());
+  ir::Node node{.family = ir::Family::Attention,
+                .dims = {query.size(0), key.size(1), query.size(1) / key.size(1), query.size(2), key.size(2),
+                         query.size(3), value.size(3)},
+                .inputs = {recorder.read(query), recorder.read(key), recorder.read(value)},
+                .stores = {{recorder.read(out), cast(ir::result(0, ir::DType::F32), dtype_of(out))}},
+                .scale = static_cast<float>(scale_or_default(scale, query))};
+  node.inputs.resize(kInputCount);
+  node.stores.resize(kOutputCount);
+  return node;
+}
+
 // The unfused form, in f32, for the backward pass and for head sizes that the kernel does not take.
 struct Unfused {
   Unfused(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask, bool causal,
@@ -74,10 +95,7 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const 
   TORCH_CHECK(dropout == 0 && query.dim() == 4, "fused attention on webgpu takes 4-dimensional tensors and no dropout");
   TORCH_CHECK_NOT_IMPLEMENTED(find_dtype(query.scalar_type()), "attention on webgpu does not take ",
                               query.scalar_type());
-  // In the query's layout, so that merging the heads afterwards is a view.
-  const at::DimVector shape = {query.size(0), query.size(1), query.size(2), value.size(-1)};
-  const Tensor out =
-      new_tensor(shape, at::infer_dense_strides(shape, query.strides()), query.scalar_type(), query.device());
+  const Tensor out = new_output(query, value);
   const Tensor log_sum_exp = new_tensor(query.sizes().slice(0, 3), {}, at::kFloat, query.device());
 
   if (!kernel_takes(query, key, value)) {
@@ -89,7 +107,7 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const 
   node.stores[kLogSumExp] = {recorder.read(log_sum_exp), ir::result(0, ir::DType::F32)};
   if (is_given(mask)) {
     TORCH_CHECK(mask->is_floating_point(), "fused attention takes an additive mask, not ", mask->scalar_type());
-    node.inputs[kMask] = recorder.read(mask.value(), {shape[0], shape[1], shape[2], key.size(2)});
+    node.inputs[kMask] = recorder.read(mask.value(), {out.size(0), out.size(1), out.size(2), key.size(2)});
   }
   if (causal) node.inputs[kEndKey] = coordinate(log_sum_exp.sizes(), 2) + ir::int32(1);
   recorder.add(std::move(node));
@@ -133,19 +151,16 @@ auto overrideable_backward(const Tensor& gradient, const Tensor& query, const Te
 
 }  // namespace
 
-ir::Node attention_node(Recorder& recorder, const Tensor& query, const Tensor& key, const Tensor& value,
-                        const Tensor& out, std::optional<double> scale) {
-  TORCH_CHECK(kernel_takes(query, key, value), "attention on webgpu does not take the shapes ", query.sizes(), ", ",
-              key.sizes(), " and ", value.sizes());
-  ir::Node node{.family = ir::Family::Attention,
-                .dims = {query.size(0), key.size(1), query.size(1) / key.size(1), query.size(2), key.size(2),
-                         query.size(3), value.size(3)},
-                .inputs = {recorder.read(query), recorder.read(key), recorder.read(value)},
-                .stores = {{recorder.read(out), cast(ir::result(0, ir::DType::F32), dtype_of(out))}},
-                .scale = static_cast<float>(scale_or_default(scale, query))};
-  node.inputs.resize(kInputCount);
-  node.stores.resize(kOutputCount);
-  return node;
+Tensor attend_between(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& first, const Tensor& end,
+                      std::optional<double> scale) {
+  const Tensor out = new_output(query, value);
+  Recorder recorder;
+  ir::Node node = attention_node(recorder, query, key, value, out, scale);
+  node.inputs[kFirstKey] = cast(recorder.read(first, query.sizes().slice(0, 3)), ir::DType::I32);
+  node.inputs[kEndKey] = cast(recorder.read(end, query.sizes().slice(0, 3)), ir::DType::I32);
+  recorder.add(std::move(node));
+  recorder.run();
+  return out;
 }
 
 void define_attention_ops(Registry& ops) {

@@ -2,6 +2,7 @@
 #include <numbers>
 
 #include "torch/generator.h"
+#include "torch/ops/decoding.h"
 #include "torch/ops/pointwise.h"
 #include "torch/ops/rows.h"
 
@@ -120,6 +121,19 @@ void multinomial(Call& call, const Tensor& self, int64_t samples, bool replaceme
 }
 
 }  // namespace
+
+Tensor perturb(const Tensor& scores, const Tensor& stream) {
+  Recorder recorder;
+  const Expr counter = recorder.read(stream[1], scores.sizes()) + cast(coordinate({scores.numel()}, 0), DType::I64);
+  const Expr bits = ir::apply(Op::Random, {recorder.read(stream[0], scores.sizes()), counter});
+  const Expr score = widened(recorder.read(scores));
+  const Expr sound = ir::apply(Op::Require, {less(score, number(std::numeric_limits<double>::infinity())),
+                                             ir::int32(static_cast<int>(ir::Fault::BadProbabilities))});
+  Tensor out = new_tensor(scores.sizes(), {}, at::kFloat, scores.device());
+  recorder.write(out, where(sound, score - unary(Op::Log, exponential(bits)), number(0)));
+  recorder.run();
+  return out;
+}
 
 void define_random_ops(Registry& ops) {
   ops.define("uniform_", &uniform);

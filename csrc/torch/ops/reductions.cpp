@@ -107,6 +107,9 @@ void define_extremes(Registry& ops, const std::string& name, Op combine) {
   ops.define("arg" + name, [combine](Call& call, const Tensor& self, std::optional<int64_t> dim, bool keep_dims) {
     check<Index>(call, self, dim, keep_dims);
     const Rows rows(call, self.sizes(), dim ? Dims{*dim} : Dims());
+    if (combine == Op::Maximum && dtype_of(self) != DType::I64) {
+      return call.write(call.output(), column_of_key(rows.reduce(combine, ranking_key(rows, rows.read(self), true))));
+    }
     call.write(call.output(), find_column(rows, rows.read(self), rows.reduce(combine, rows.read(self))));
   });
 }

@@ -65,6 +65,16 @@ class Rows {
   int64_t length_ = 1;
 };
 
+// An i64 that orders as the values do, with NaN largest and earlier columns ahead of later. The values are not i64.
+inline ir::Expr ranking_key(const Rows& rows, const ir::Expr& value, bool largest_first) {
+  const ir::Expr order = ir::apply(ir::Op::OrderKey, {value});
+  const ir::Expr high = cast(largest_first ? order : ~order, ir::DType::I64);
+  return ir::apply(ir::Op::ShiftLeft, {high, ir::constant(32, ir::DType::I64)}) |
+         cast(ir::int32(INT32_MAX) - rows.column(), ir::DType::I64);
+}
+
+inline ir::Expr column_of_key(const ir::Expr& key) { return ir::int32(INT32_MAX) - cast(key, ir::DType::I32); }
+
 // The column of each row's first `extreme`, given that value. NaN counts as the extreme, as it does on the CPU.
 inline ir::Expr find_column(const Rows& rows, const ir::Expr& value, const ir::Expr& extreme) {
   const ir::Expr found = equal(widened(value), rows.spread(extreme)) | ir::apply(ir::Op::IsNan, {value});

@@ -34,13 +34,58 @@ Expr sorted_columns(Call& call, const Rows& rows, const Expr& value, bool descen
   return columns;
 }
 
+// Selection compares all pairs of this many keys, which suits a few long rows, as in sampling.
+constexpr int64_t kMostRanked = 1024;
+constexpr int64_t kMostSelected = kMostRanked / 4;
+constexpr int64_t kMostSelectingRows = 64;
+
+// In each row of the temporary `table`, the elements at `places`, which has `count` for each row.
+Expr at_places(const Expr& table, int64_t rows, const Expr& places, int64_t count) {
+  const int64_t length = table->count() / rows;
+  return offset_by(reindex(table, {ir::Layout({{rows, length}, {count, 0}})}), places, 1, length - 1);
+}
+
+// The places of each row's `kept` largest keys, in order.
+Expr places_by_rank(Call& call, const Expr& keys, int64_t rows, int64_t kept) {
+  const int64_t length = keys->count() / rows;
+  const Expr beaten = less(reindex(keys, {ir::repeating(rows * length, length, 1)}), reindex(keys, {ir::repeating(rows, length, length)}));
+  const Expr rank = call.reduce(ir::Op::Add, cast(beaten, DType::I32), rows * length, length);
+  Expr places = call.temporary(DType::I32, rows * kept);
+  call.store(at_places(places, rows, rank, length), coordinate({rows, length}, 1), less(rank, ir::int32(kept)));
+  return places;
+}
+
+// The largest keys lie in the groups with the largest maxima, so each round drops all other groups.
+Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t length, int64_t kept) {
+  const Expr keys = call.temporary(DType::I64, rows * length);
+  call.store(keys, candidates);
+  if (length <= kMostRanked) return at_places(keys, rows, places_by_rank(call, keys, rows, kept), kept);
+
+  const int64_t size = ceil_div(length, kMostRanked);
+  const int64_t groups = ceil_div(length, size);
+  const auto members = [&](const Expr& group, int64_t count) {
+    const Expr place = reindex(group, {ir::repeating(rows * count, size, 1)}) * ir::int32(size) + coordinate({rows * count, size}, 1);
+    const Expr key = at_places(keys, rows, minimum(place, ir::int32(length - 1)), count * size);
+    return where(less(place, ir::int32(length)), key, identity_of(ir::Op::Maximum, DType::I64));
+  };
+  const Expr maxima = call.reduce(ir::Op::Maximum, members(coordinate({rows, groups}, 1), groups), rows * groups, size);
+  return largest_keys(call, members(places_by_rank(call, maxima, rows, kept), kept), rows, kept * size, kept);
+}
+
+// The columns of the first `kept` places of each sorted row.
+Expr first_columns(Call& call, const Rows& rows, const Expr& value, bool descending, int64_t kept) {
+  if (kept > kMostSelected || rows.count() > kMostSelectingRows || value->dtype == DType::I64) {
+    return reindex(sorted_columns(call, rows, value, descending), {ir::narrowing(rows.count(), rows.length(), 1, 0, kept)});
+  }
+  return column_of_key(largest_keys(call, ranking_key(rows, value, descending), rows.count(), rows.length(), kept));
+}
+
 // Writes the first values and indices of each sorted row, as many as the outputs hold.
 void write_sorted(Call& call, const Tensor& self, int64_t dim, bool descending) {
   if (call.output().numel() == 0) return;
   const Rows rows(call, self.sizes(), dim);
   const int64_t kept = call.output().numel() / rows.count();
-  const Expr columns = reindex(sorted_columns(call, rows, rows.read(self), descending),
-                               {ir::narrowing(rows.count(), rows.length(), 1, 0, kept)});
+  const Expr columns = first_columns(call, rows, rows.read(self), descending, kept);
 
   const Expr row_starts = reindex(rows.read(self), {ir::Layout({{rows.count(), rows.length()}, {kept, 0}})});
   const int64_t stride = self.dim() > 0 ? self.stride(dim) : 0;

@@ -1,7 +1,6 @@
-"""The `torchwick` command."""
+"""`torchwick info`."""
 
 import argparse
-import sys
 from importlib.metadata import version
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from torchwick._extension import native
 
 
-def _info(_: argparse.Namespace) -> None:
+def info(_: argparse.Namespace) -> None:
     print(f"torchwick {version('torchwick')}, torch {torch.__version__}")
     devices = native.device_adapters()
     unnamed = {f"webgpu:{index}": device for index, device in enumerate(devices)}
@@ -29,14 +28,3 @@ def _info(_: argparse.Namespace) -> None:
         }
         for label, value in rows.items():
             print(f"  {label:18}{value}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="torchwick", description="PyTorch on any GPU, through WebGPU.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("info", help="list adapters, with their limits and features").set_defaults(run=_info)
-    arguments = parser.parse_args()
-    try:
-        arguments.run(arguments)
-    except RuntimeError as error:
-        sys.exit(f"torchwick: {error}")

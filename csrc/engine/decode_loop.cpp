@@ -1,0 +1,42 @@
+#include "engine/decode_loop.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace torchwick::engine {
+
+DecodeLoop::DecodeLoop(size_t rows, std::vector<int64_t> end_tokens, std::optional<int64_t> padding)
+    : end_tokens_(std::move(end_tokens)), padding_(padding), ended_(rows), ended_on_device_(rows) {}
+
+bool DecodeLoop::has_ended() const { return std::ranges::count(ended_, 0) == 0; }
+
+void DecodeLoop::accept(std::span<int64_t> tokens, const Observer& observer) {
+  for (size_t row = 0; row < tokens.size(); ++row) {
+    if (ended_[row] != 0) tokens[row] = padding_.value_or(tokens[row]);
+    if (std::ranges::count(end_tokens_, tokens[row]) > 0) ended_[row] = 1;
+  }
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  for (const size_t row : observer(tokens)) ended_.at(row) = 1;
+}
+
+void DecodeLoop::run(const Step& step, int64_t steps, const Observer& observer) {
+  std::vector<int64_t> tokens(ended_.size());
+  const std::span<std::byte> bytes = std::as_writable_bytes(std::span(tokens));
+  runtime::PendingDownload pending = step.runtime.start_download(step.tokens, std::ssize(bytes));
+  for (int64_t taken = 0; taken <= steps && !has_ended(); ++taken) {
+    runtime::PendingDownload next;
+    if (taken < steps) {
+      step.runtime.run(step.executable, step.arguments, runtime::Submit::Later);
+      next = step.runtime.start_download(step.tokens, std::ssize(bytes));
+    }
+    // The step that is under way reads a row's last token. The next is the first that must read padding.
+    step.runtime.finish_download(std::exchange(pending, std::move(next)), bytes);
+    accept(tokens, observer);
+    if (padding_ && taken < steps && ended_ != ended_on_device_ && !has_ended()) {
+      ended_on_device_ = ended_;
+      step.runtime.upload(step.ended, 0, std::as_bytes(std::span(ended_)));
+    }
+  }
+}
+
+}  // namespace torchwick::engine

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "runtime/runtime.h"
+
+namespace torchwick::engine {
+
+// Runs decode steps one ahead of reading their tokens, so that the device never waits for the host.
+class DecodeLoop {
+ public:
+  struct Step {
+    runtime::Runtime& runtime;
+    const runtime::Executable& executable;
+    std::span<runtime::Memory* const> arguments;
+    // Among the arguments: an i64 for each row, which a step reads and replaces, and a bool for each row that has ended.
+    runtime::Memory& tokens;
+    runtime::Memory& ended;
+  };
+  // Sees each step's tokens, and returns the rows that end with them. An exception stops the loop.
+  using Observer = std::function<std::vector<size_t>(std::span<const int64_t>)>;
+
+  // Rows that have ended yield `padding`, if there is one.
+  DecodeLoop(size_t rows, std::vector<int64_t> end_tokens, std::optional<int64_t> padding);
+
+  // Takes the tokens that are on the device, and those of up to `steps` steps. One more step than was taken may run.
+  void run(const Step& step, int64_t steps, const Observer& observer);
+
+  bool has_ended() const;
+  // Step by step, a token for each row.
+  const std::vector<int64_t>& tokens() const { return tokens_; }
+
+ private:
+  void accept(std::span<int64_t> tokens, const Observer& observer);
+
+  std::vector<int64_t> end_tokens_;
+  std::optional<int64_t> padding_;
+  std::vector<uint8_t> ended_;
+  std::vector<uint8_t> ended_on_device_;
+  std::vector<int64_t> tokens_;
+};
+
+}  // namespace torchwick::engine

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+// Ops for the decode loop that ATen lacks.
+namespace torchwick::backend {
+
+// Attention in which each query sees the keys from `first` to before `end`. Those broadcast to (batch, heads, queries).
+at::Tensor attend_between(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const at::Tensor& first,
+                          const at::Tensor& end, std::optional<double> scale);
+
+// Adds Gumbel noise, after which the largest score is a draw from their softmax. `stream` holds a generator's seed and
+// offset, on the device.
+at::Tensor perturb(const at::Tensor& scores, const at::Tensor& stream);
+
+}  // namespace torchwick::backend

@@ -1,0 +1,99 @@
+"""`torchwick bench`."""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+import torchwick
+from torchwick import _device
+
+# A GPU that has idled needs about this long under load to reach its full clocks.
+_WARM_UP_SECONDS = 2.0
+
+
+def _seconds(work: Callable[[], Any], repeats: int) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        work()
+        _device.synchronize()
+        return time.perf_counter() - start
+
+    once()
+    warmed = 0.0
+    while warmed < _WARM_UP_SECONDS:
+        warmed += once()
+    return statistics.median(once() for _ in range(repeats))
+
+
+def _bandwidth() -> float:
+    """Bytes a second, through a mat-vec on more memory than any cache holds."""
+    rows = 2**13 if _device.get_device_properties().kind == "software" else 2**15
+    matrix, vector = torch.empty(rows, 4096, device="webgpu").uniform_(), torch.ones(4096, device="webgpu")
+    return 16 * matrix.nbytes / _seconds(lambda: [matrix @ vector for _ in range(16)], 3)
+
+
+def _random_model(source: str, dtype: torch.dtype | None) -> Any:
+    config = transformers.AutoConfig.from_pretrained(source)
+    with torch.device("webgpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype)
+    return torchwick.optimize(model.eval())
+
+
+def _bytes_a_step(model: Any) -> int:
+    """Of weights: all but an embedding that is not also the output layer."""
+    embedding = model.get_input_embeddings().weight
+    unread = 0 if embedding is model.get_output_embeddings().weight else embedding.nbytes
+    return int(sum(parameter.nbytes for parameter in model.parameters()) - unread)
+
+
+def _measure(options: argparse.Namespace) -> dict[str, Any]:
+    dtype = options.dtype and getattr(torch, options.dtype)
+    bandwidth = _bandwidth()
+    _device.empty_cache()
+    model = _random_model(options.model, dtype) if options.random else torchwick.load(options.model, dtype)
+    model.generation_config = transformers.GenerationConfig()
+    _device.empty_cache()
+    _device.reset_peak_memory_stats()
+
+    def seconds(length: int, count: int) -> float:
+        prompt = torch.randint(model.config.get_text_config().vocab_size, (options.batch, length)).to("webgpu")
+        mask = torch.ones_like(prompt)
+        return _seconds(lambda: model.generate(prompt, attention_mask=mask, max_new_tokens=count), options.repeats)
+
+    prefill = seconds(options.prompt_tokens, 1)
+    step = (seconds(options.depth, options.new_tokens + 1) - seconds(options.depth, 1)) / options.new_tokens
+    return {
+        "model": options.model,
+        "adapter": _device.get_device_name(),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        **{name: getattr(options, name) for name in ("batch", "prompt_tokens", "new_tokens", "depth")},
+        "prefill_tokens_per_second": options.batch * options.prompt_tokens / prefill,
+        "decode_tokens_per_second": options.batch / step,
+        "bandwidth_bytes_per_second": bandwidth,
+        "bandwidth_share": _bytes_a_step(model) / step / bandwidth,
+        "peak_memory_bytes": _device.max_memory_reserved(),
+    }
+
+
+def bench(options: argparse.Namespace) -> None:
+    figures = _measure(options)
+    if options.json:
+        print(json.dumps(figures))
+        return
+    print(
+        "{model} in {dtype} on {adapter}, batch {batch}\n"
+        "prefill      {prefill_tokens_per_second:12,.1f} tok/s  ({prompt_tokens} tokens)\n"
+        "decode       {decode_tokens_per_second:12,.1f} tok/s  ({new_tokens} tokens after {depth})\n"
+        "bandwidth    {bandwidth_share:12.0%}        (of {gigabytes:,.0f} GB/s measured)\n"
+        "peak memory  {mebibytes:12,.0f} MiB".format(
+            **figures,
+            gigabytes=figures["bandwidth_bytes_per_second"] / 1e9,
+            mebibytes=figures["peak_memory_bytes"] / 2**20,
+        )
+    )

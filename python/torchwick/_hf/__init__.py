@@ -1,0 +1,1 @@
+"""The fast `generate()` for transformers models."""

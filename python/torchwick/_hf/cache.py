@@ -1,0 +1,59 @@
+"""The keys and values of one call to `generate()`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_SMALLEST_CAPACITY = 512
+
+
+def round_up_coarsely(count: int, smallest: int) -> int:
+    """To one of at most two sizes between powers of two, since each size needs a plan of its own."""
+    step = max(smallest, 1 << max((count - 1).bit_length() - 2, 0))
+    return -(-count // step) * step
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    heads: int
+    key_depth: int
+    value_depth: int
+    dtype: torch.dtype
+
+
+class Cache:
+    """Two (rows, heads, capacity, depth) tensors a layer. Slots past `length` hold nothing of meaning."""
+
+    def __init__(self, shapes: Sequence[LayerShape], rows: int, device: torch.device) -> None:
+        self.length = 0
+        self.capacity = 0
+        self.tensors = [
+            torch.empty(rows, shape.heads, 0, depth, dtype=shape.dtype, device=device)
+            for shape in shapes
+            for depth in (shape.key_depth, shape.value_depth)
+        ]
+
+    def reserve(self, slots: int) -> None:
+        if slots <= self.capacity:
+            return
+        self.capacity = round_up_coarsely(slots, _SMALLEST_CAPACITY)
+        for number, old in enumerate(self.tensors):
+            self.tensors[number] = old.new_empty(*old.shape[:2], self.capacity, old.shape[3])
+            if self.length:
+                self.tensors[number][:, :, : self.length] = old[:, :, : self.length]
+
+    def read_from(self, source: Any) -> None:
+        """A sliding layer of a transformers cache holds only the latest slots, which are all that it attends to."""
+        self.length = source.get_seq_length()
+        if self.length:
+            stored = (tensor for layer in source.layers for tensor in (layer.keys, layer.values))
+            for own, theirs in zip(self.tensors, stored, strict=True):
+                own[:, :, self.length - theirs.shape[2] : self.length] = theirs
+
+    def move_into(self, target: Any) -> None:
+        """Gives a transformers cache the slots that it lacks, freeing each layer on the way."""
+        new = slice(target.get_seq_length(), self.length)
+        for layer in range(len(self.tensors) // 2):
+            target.update(self.tensors.pop(0)[:, :, new], self.tensors.pop(0)[:, :, new], layer)

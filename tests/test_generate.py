@@ -1,0 +1,278 @@
+"""The fast generate(), against transformers' own on the CPU."""
+
+import copy
+import gc
+import signal
+
+import pytest
+import torch
+import transformers
+from helpers import DEVICE, FAMILIES, assert_same, stat, tiny_model
+
+import torchwick
+
+pytestmark = pytest.mark.filterwarnings("error:.*slower loop")
+
+PROMPT = torch.tensor([[8, 3, 77, 21, 200, 6, 54]])
+PADDED = torch.tensor([[0, 0, 0, 5, 17, 101, 42], [8, 3, 77, 21, 200, 6, 54], [0, 9, 9, 13, 150, 2, 31]])
+WINDOWED = {
+    "Mistral": {"sliding_window": 5},
+    "Gemma3Text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+}
+
+
+def pair(family, **overrides):
+    reference = tiny_model(family, **overrides)
+    return reference, torchwick.optimize(copy.deepcopy(reference))
+
+
+@pytest.fixture(scope="module")
+def models():
+    return pair("Qwen2")
+
+
+def generate(model, prompt=PROMPT, **options):
+    prompt = prompt.to(model.device)
+    return model.generate(prompt, **{"attention_mask": (prompt != 0).long(), "max_new_tokens": 12} | options)
+
+
+def compare(models, prompt=PROMPT, **options):
+    """Proves the fast path by its dispatches: transformers' loop takes over 50 a layer."""
+    expected = generate(models[0], prompt, **options)
+    torch.webgpu.reset_stats()
+    assert generate(models[1], prompt, **options).tolist() == expected.tolist()
+    assert 0 < stat("dispatches") < 50 * (expected.shape[1] - prompt.shape[1] + 1 + prompt.numel() // 512)
+    return expected[:, prompt.shape[1] :]
+
+
+def assert_same_cache(actual, expected):
+    assert actual.get_seq_length() == expected.get_seq_length()
+    for ours, theirs in zip(actual.layers, expected.layers, strict=True):
+        assert_same([ours.keys, ours.values], [theirs.keys, theirs.values], 1e-4)
+
+
+class Collector:
+    def __init__(self, on_token=lambda count: None):
+        self.tokens, self.ended, self._on_token = [], False, on_token
+
+    def put(self, tokens):
+        self.tokens += tokens.flatten().tolist()
+        self._on_token(len(self.tokens))
+
+    def end(self):
+        self.ended = True
+
+
+@pytest.mark.usefixtures("gpu_kernels")
+@pytest.mark.parametrize("family", [*FAMILIES, *WINDOWED])
+def test_greedy_tokens_equal_the_cpus(family):
+    models = pair(family, **WINDOWED.get(family, {}))
+    compare(models)
+    compare(models, PADDED)
+
+
+@pytest.mark.usefixtures("gpu_kernels")
+@pytest.mark.parametrize(("family", "dtype"), [("Qwen2", torch.float32), ("Qwen3", torch.bfloat16)])
+def test_a_step_takes_at_most_six_dispatches_a_layer_and_one_readback(family, dtype):
+    def cost_of_a_step(layers):
+        model, costs = torchwick.optimize(tiny_model(family, dtype, num_hidden_layers=layers)), []
+        for count in (2, 3):
+            torch.webgpu.reset_stats()
+            generate(model, torch.randint(1, 211, (1, 520)), max_new_tokens=count)
+            costs.append((stat("dispatches"), stat("readbacks")))
+        return [more - fewer for fewer, more in zip(*costs, strict=True)]
+
+    (one, _), (two, readbacks) = cost_of_a_step(1), cost_of_a_step(2)
+    assert 0 < two - one <= 6
+    assert readbacks == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_models_choose_a_token_that_f32_rates_near_the_best(dtype):
+    model = tiny_model("Qwen3", dtype)
+    exact = copy.deepcopy(model).float()
+    tokens = generate(torchwick.optimize(model)).cpu()
+    logits = exact(tokens[:, :-1]).logits[0, PROMPT.shape[1] - 1 :]
+    assert (logits.amax(1) - logits.gather(1, tokens[0, PROMPT.shape[1] :, None])[:, 0]).max() < 0.1
+
+
+def test_repetition_penalty(models):
+    assert not compare(models, PADDED, repetition_penalty=0.7).equal(compare(models, PADDED, repetition_penalty=1.8))
+
+
+def test_rows_end_at_different_times_on_any_of_several_tokens(models):
+    free = compare(models, PADDED)
+    ends = [free[0, 1].item(), free[1, 4].item(), free[2, 7].item()]
+    assert compare(models, PADDED, eos_token_id=ends, pad_token_id=7).shape[1] <= 8
+    caches = [generate(each, PADDED[1:2].repeat(2, 1).index_put((torch.tensor(1), torch.tensor(6)), torch.tensor(31)), eos_token_id=ends[1], return_dict_in_generate=True) for each in models]
+    assert_same_cache(caches[1].past_key_values, caches[0].past_key_values)
+
+
+@pytest.mark.parametrize("minimum", [{"min_new_tokens": 3}, {"min_length": 10}, {"min_new_tokens": 2}])
+def test_minimum_lengths(models, minimum):
+    compare(models, eos_token_id=compare(models)[0, 2].item(), **minimum)
+
+
+def test_one_token_in_and_one_out(models):
+    assert compare(models, PROMPT[:, :1], max_new_tokens=1).shape == (1, 1)
+    assert compare(models, max_new_tokens=None, max_length=9).shape == (1, 2)
+
+
+@pytest.mark.usefixtures("gpu_kernels")
+def test_long_prompts_and_a_growing_cache_need_no_new_shader():
+    models = pair("Qwen3", max_position_embeddings=2048)
+    compare(models)
+    for length, count in [(1, 3), (45, 3), (250, 270), (1100, 3)]:
+        compare(models, torch.randint(1, 211, (1, length)), max_new_tokens=count)
+        torch.webgpu.reset_stats()
+        compare(models, torch.randint(1, 211, (1, length + 1)), max_new_tokens=2)
+        assert stat("shaders_compiled") == 0
+
+
+@pytest.mark.parametrize("family", ["Qwen2", "Gemma3Text"])
+def test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn(family):
+    models = pair(family, **WINDOWED.get(family, {}))
+    end = compare(models)[0, 3].item()
+    caches = [transformers.DynamicCache(config=models[0].config) for _ in models]
+    prompt = PROMPT
+    for _ in range(2):
+        expected, actual = (generate(each, prompt, past_key_values=cache, eos_token_id=end) for each, cache in zip(models, caches, strict=True))
+        assert actual.tolist() == expected.tolist()
+        assert_same_cache(caches[1], caches[0])
+        prompt = torch.cat([expected, PROMPT[:, :3]], dim=1)
+
+
+def test_a_streamer_gets_every_token_and_no_more(models):
+    streamer = Collector()
+    tokens = generate(models[1], streamer=streamer, eos_token_id=compare(models)[0, 4].item())
+    assert (streamer.tokens, streamer.ended) == (tokens[0].tolist(), True)
+
+
+def test_ctrl_c_stops_at_once_and_leaves_the_model_usable(models):
+    streamer = Collector(lambda count: count == 10 and signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        generate(models[1], streamer=streamer, max_new_tokens=400)
+    assert len(streamer.tokens) == 10
+    compare(models)
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {"top_k": 0, "temperature": 0.4},
+        {"top_k": 9, "temperature": 0.7, "repetition_penalty": 1.5},
+        {"top_k": 0, "top_p": 0.3},
+        {"top_k": 30, "top_p": 0.6, "temperature": 0.5},
+        {"top_k": 0, "min_p": 0.4},
+        {"top_k": 40, "min_p": 0.3},
+    ],
+)
+def test_sampling_follows_transformers_distribution(models, filters):
+    options = {"do_sample": True, "max_new_tokens": 1, **filters}
+    scores = generate(models[0], PROMPT[:, :2], output_scores=True, return_dict_in_generate=True, **options).scores
+    draws = torch.cat([generate(models[1], PROMPT[:, :2].repeat(64, 1), **options)[:, -1].cpu() for _ in range(16)])
+    expected, seen = len(draws) * scores[0][0].softmax(0), draws.bincount(minlength=211)
+    assert not seen[expected == 0].any()
+    assert seen[expected > 12].all()
+    common = expected > 5
+    assert ((seen - expected).square() / expected)[common].sum() < common.sum() + 5 * (2 * common.sum()).sqrt()
+
+
+def test_seeds_repeat_and_a_step_past_the_end_draws_nothing(models):
+    def sample(seed, **options):
+        torch.manual_seed(seed)
+        return generate(models[1], do_sample=True, **options)[0, PROMPT.shape[1] :].tolist(), torch.webgpu.get_rng_state().tolist()
+
+    tokens, _ = sample(1)
+    assert tokens == sample(1)[0] != sample(2)[0]
+    assert len(set(tokens)) > 6
+    assert sample(1, eos_token_id=tokens[3]) == sample(1, max_new_tokens=tokens.index(tokens[3]) + 1)
+
+
+class EvenTokens(transformers.LogitsProcessor):
+    def __call__(self, input_ids, scores):
+        return scores.masked_fill(torch.arange(211, device=scores.device) % 2 == 1, -torch.inf)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 2}, {"logits_processor": [EvenTokens()]}, {"prompt": torch.tensor([[5, 0, 7, 9]])}],
+)
+def test_other_requests_are_right_through_transformers_loop(models, options):
+    assert generate(models[1], **options).tolist() == generate(models[0], **options).tolist()
+
+
+def test_scores_come_from_transformers_loop(models):
+    expected, actual = (generate(each, output_scores=True, return_dict_in_generate=True) for each in models)
+    assert_same(actual.scores, expected.scores, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "reason"),
+    [
+        ("Gemma2", {}, "softcap"),
+        ("Llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "contents of a tensor"),
+    ],
+)
+def test_other_models_are_right_with_one_notice(family, overrides, reason):
+    reference, model = pair(family, **overrides)
+    with pytest.warns(UserWarning, match=reason):
+        generate(model)
+    assert generate(model).tolist() == generate(reference).tolist()
+
+
+def test_changes_to_the_model_take_effect():
+    models = pair("Qwen2")
+    seen = [compare(models)]
+    for change in (
+        lambda layer: layer.mlp.down_proj.weight.data.mul_(-2),
+        lambda layer: setattr(layer.mlp.up_proj, "weight", torch.nn.Parameter(layer.mlp.up_proj.weight.flip(0))),
+        lambda layer: setattr(layer.self_attn, "scaling", 2.0),
+    ):
+        for model in models:
+            change(model.model.layers[0])
+        seen.append(compare(models))
+        assert not seen[-1].equal(seen[-2])
+
+
+def test_an_optimized_model_is_an_ordinary_one(tmp_path):
+    gc.collect()
+    before = torch.webgpu.memory_allocated()
+    reference, model = pair("Qwen2", tie_word_embeddings=True)
+    compare((reference, model))
+    assert torchwick.optimize(model) is model
+    assert type(model) is type(reference)
+    assert model.config._attn_implementation == reference.config._attn_implementation
+    assert_same(list(model.state_dict().values()), list(reference.state_dict().values()), 0)
+    model.save_pretrained(tmp_path)
+    assert generate(model.to("cpu")).equal(generate(reference))
+    gc.collect()
+    assert torch.webgpu.memory_allocated() == before
+    compare((reference, torchwick.load(tmp_path)))
+    assert torchwick.load(tmp_path, torch.float16).dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"prompt": PROMPT[:, :0]}, ValueError, "empty"),
+        ({"prompt": PROMPT.repeat(1, 5000)}, ValueError, "35000 tokens.*32768"),
+        ({"prompt": PROMPT + 50}, IndexError, "index 250"),
+        ({"do_sample": True, "temperature": -1.0}, ValueError, "temperature"),
+        ({"do_sample": True, "top_p": -0.5}, ValueError, "top_p"),
+    ],
+)
+def test_bad_requests_are_named_and_the_model_still_works(models, options, error, message):
+    with pytest.raises(error, match=message):
+        generate(models[1], **options)
+    compare(models)
+
+
+@pytest.mark.real_checkpoint
+def test_a_real_checkpoint_stops_at_a_string(checkpoint):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    prompt = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt").to(DEVICE)
+    model = torchwick.load(checkpoint)
+    assert model.dtype == torch.bfloat16
+    tokens = model.generate(**prompt, max_new_tokens=20, do_sample=False, stop_strings="Friday", tokenizer=tokenizer)
+    assert tokenizer.decode(tokens[0]).endswith("Wednesday, Thursday, Friday")
