@@ -13,7 +13,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(MSVC)
   add_compile_options(/utf-8 /bigobj /DNOMINMAX)
 else()
-  add_compile_options(-Wall -Wextra $<$<CONFIG:Release>:-O2>)
+  add_compile_options(-Wall -Wextra $<$<CONFIG:Release>:-O2> $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

@@ -63,10 +63,10 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   const int64_t lanes = lanes_for(depth / packet, capabilities);
   const int64_t share = depth / lanes;
   // With few keys, a workgroup for each query is soonest done. With many, queries should share the reading of them.
-  const int64_t most_rows = has_many_keys(node, lowering.target) ? std::min<int64_t>(kLargestShare / share, knob("TW_AR", 4)) : 1;
+  const int64_t most_rows = has_many_keys(node, lowering.target) ? std::min<int64_t>(kLargestShare / share, 4) : 1;
   const int64_t blocks = ceil_div(node.dims[kGroup], most_rows);
   const int64_t rows = ceil_div(node.dims[kGroup], blocks);
-  int threads = capabilities.software ? 32 : knob("TW_AT", 256);
+  int threads = capabilities.software ? 32 : 256;
   while (4 * (threads * (share + 2) + (rows + 2) * depth) > capabilities.max_workgroup_bytes) threads /= 2;
   const bool append = static_cast<bool>(node.inputs[kNewKey]);
 
@@ -78,7 +78,7 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   hooks.define("PACKET", packet);
   hooks.define("QUADS", packet / 4);
   hooks.define("PIECES", share / packet);
-  hooks.define("UNROLL", capabilities.software ? 1 : std::min<int64_t>(kLargestShare / share, rows > 1 ? 2 : knob("TW_AU", 4)));
+  hooks.define("UNROLL", capabilities.software ? 1 : std::min<int64_t>(kLargestShare / share, rows > 1 ? 2 : 4));
   hooks.define("APPEND", append);
   splits.add_stores(hooks);
   if (append) {

@@ -14,9 +14,9 @@ constexpr int64_t kFewKeys = 512;
 constexpr int64_t kShortestSpan = 64;
 // Keeps a thread under lavapipe's limit on loop iterations.
 constexpr int64_t kLongestSpan = 16384;
+constexpr int64_t kEnoughWorkgroups = 256;
 
 int64_t choose_splits(int64_t workgroups, int64_t keys, const Target& target) {
-  const int64_t kEnoughWorkgroups = knob("TW_WG", 256);
   const int64_t fewest = ceil_div(keys, kLongestSpan);
   if (target.capabilities.software) return fewest;
   const int64_t wanted = std::min(kEnoughWorkgroups / workgroups, ceil_div(keys, kShortestSpan));

@@ -13,6 +13,7 @@ using namespace ir::matmul;
 
 // Past this many rows, sharing operands through workgroup memory pays for the tiled kernel's idle threads.
 constexpr int64_t kMostRows = 32;
+constexpr int kLoadsInFlight = 10;
 
 struct Tiling {
   int threads;
@@ -25,12 +26,13 @@ struct Tiling {
 Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights, const Capabilities& capabilities) {
   if (capabilities.software) return {64, 1, rows == 1 ? 1 : 4, 4 / weights, 1};
   const auto lanes_up_to = [&](int most) { return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most)); };
-  if (rows > 1) return {128, lanes_up_to(knob("TW_BL", 32)), knob("TW_BR", 8), knob("TW_BC", 4) / weights, 1};
-  // With many columns, the device is full anyway, and narrow teams spend less on adding up.
-  const bool many = columns * weights >= knob("TW_MANY", 16384);
-  const int lanes = lanes_up_to(many ? 32 : packets > 128 ? knob("TW_LW", 256) : knob("TW_LN", 128));
-  const int columns_at_once = many ? 4 : columns * weights >= 4096 ? knob("TW_CW", 4) : knob("TW_CN", 2);
-  const auto unroll = static_cast<int>(std::min<int64_t>(ceil_div(packets, lanes), knob("TW_UU", 10) / columns_at_once));
+  if (rows > 1) return {128, lanes_up_to(32), 8, 4 / weights, 1};
+  // A small matrix is bound by latency, so a team is wide enough to have all of a column in flight at once. Many short
+  // columns fill the device anyway, and narrow teams spend less on adding up.
+  const bool many_short = columns * weights >= 16384 && packets <= 256;
+  const int lanes = lanes_up_to(many_short ? 32 : 256);
+  const int columns_at_once = columns * weights >= 4096 ? 4 : 2;
+  const auto unroll = static_cast<int>(std::min<int64_t>(ceil_div(packets, lanes), kLoadsInFlight / columns_at_once));
   return {std::max(lanes, 128), lanes, 1, columns_at_once / weights, unroll};
 }
 
@@ -39,7 +41,7 @@ Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights
 bool runs_as_matvec(const ir::Node& matmul, const Target& target) {
   if (!runs_along_inner(matmul.inputs[kRight], matmul.dims[kDepth])) return false;
   if (matmul.dims[kRows] == 1 || target.capabilities.software) return true;
-  return !target.variants.tiled_matmul.value_or(matmul.dims[kRows] > knob("TW_MR", kMostRows));
+  return !target.variants.tiled_matmul.value_or(matmul.dims[kRows] > kMostRows);
 }
 
 std::vector<int> weights_of(const ir::Store& store) {
@@ -71,7 +73,7 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   hooks.define("SHUFFLES", shuffles);
   for (int step = 0; step < shuffles; ++step) hooks.define(fmt::format("HALF_{}", step), products >> (step + 1));
   hooks.define("KEPT", std::max(products >> shuffles, 1));
-  hooks.define("FENCE", tiling.unroll > 1 && knob("TW_F", 1));
+  hooks.define("FENCE", tiling.unroll > 1);
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
   hooks.define("UNROLL", tiling.unroll);

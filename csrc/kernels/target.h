@@ -17,8 +17,6 @@ struct Variants {
 // Between them, these hold every choice for a matmul and every one for an attention.
 constexpr Variants kVariantsToCover[] = {{false, false, false}, {true, true, false}, {true, true, true}};
 
-inline int knob(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }  // KNOB
-
 struct Target {
   Capabilities capabilities;
   Variants variants = {};

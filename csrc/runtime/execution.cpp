@@ -52,7 +52,7 @@ std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
 
 void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> arguments, Submit submit) {
   const Session session(*this);
-  const int batch = submit == Submit::Early ? kDispatchesASubmission : getenv("TW_S") ? atoi(getenv("TW_S")) : kMostDispatchesASubmission;  // KNOB
+  const int batch = submit == Submit::Early ? kDispatchesASubmission : kMostDispatchesASubmission;
   std::vector<gpu::Buffer*> buffers(arguments.begin(), arguments.end());
   std::vector<Block> scratch;
   for (const int64_t bytes : executable.plan.scratch_bytes)

@@ -1,7 +1,6 @@
-// A workgroup of 16 x 16 threads computes a square tile of outputs, BLOCKS x BLOCKS blocks of 4 x 4 to a thread.
+// A workgroup of 16 x 16 threads computes a square tile of outputs, 4 x 4 to a thread.
 // Side 0 is the left operand and side 1 the right; a "line" is a row of the one or a column of the other.
 
-const TILE = 64u * BLOCKS;
 const QUADS = TILE / 4u;
 
 // Each side's tile, depth-major. Quads are permuted within a step of depth, so that writes miss each other's banks.
@@ -81,12 +80,8 @@ fn run(group: u32, thread: u32) {
 
   let row_quad = thread / 16u;
   let column_quad = thread % 16u;
-#for r in BLOCKS
-#for c in BLOCKS
 #for j in FOUR
-  var sum_${r}_${c}_$j = vec4f();
-#end
-#end
+  var sum_$j = vec4f();
 #end
 
   for (var start = 0u; start < params.depth; start += STEP) {
@@ -99,28 +94,17 @@ fn run(group: u32, thread: u32) {
     }
     for (var k = 0u; k < STEP; k += UNROLL) {
 #for u in UNROLL
-#for b in BLOCKS
-      let left_${u}_$b = tiles[tile_slot(0u, k + ${u}u, row_quad + 16u * ${b}u)];
-      let right_${u}_$b = tiles[tile_slot(1u, k + ${u}u, column_quad + 16u * ${b}u)];
-#end
-#for r in BLOCKS
-#for c in BLOCKS
+      let left_$u = tiles[tile_slot(0u, k + ${u}u, row_quad)];
+      let right_$u = tiles[tile_slot(1u, k + ${u}u, column_quad)];
 #for j in FOUR
-      sum_${r}_${c}_$j = fma(vec4f(left_${u}_$r[$j]), right_${u}_$c, sum_${r}_${c}_$j);
-#end
-#end
+      sum_$j = fma(vec4f(left_$u[$j]), right_$u, sum_$j);
 #end
 #end
     }
     workgroupBarrier();
   }
 
-#for r in BLOCKS
-#for c in BLOCKS
 #for j in FOUR
-  store_quad(batch, first_row + 64u * ${r}u + row_quad * 4u + ${j}u, first_column + 64u * ${c}u + column_quad * 4u,
-             sum_${r}_${c}_$j);
-#end
-#end
+  store_quad(batch, first_row + row_quad * 4u + ${j}u, first_column + column_quad * 4u, sum_$j);
 #end
 }

@@ -12,7 +12,7 @@ at::Tensor attend_between(const at::Tensor& query, const at::Tensor& key, const 
                           const at::Tensor& end, std::optional<double> scale);
 
 // Adds Gumbel noise, after which the largest score is a draw from their softmax. `stream` holds a generator's seed and
-// offset, on the device.
-at::Tensor perturb(const at::Tensor& scores, const at::Tensor& stream);
+// the offset of step 0, on the device.
+at::Tensor perturb(const at::Tensor& scores, const at::Tensor& stream, const at::Tensor& step);
 
 }  // namespace torchwick::backend

@@ -24,13 +24,17 @@ def _summary(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.data_ptr(), value.dtype, value.shape, value.stride()
     if isinstance(value, dict):
-        return [_summary(item) for item in value.values()]
-    return [_summary(item) for item in value] if isinstance(value, list | tuple) else id(value)
+        return [*map(_summary, value.values())]
+    return [*map(_summary, value)] if isinstance(value, (list, tuple)) else id(value)
 
 
 def describe(model: Any) -> list[Any]:
     """What a recording could depend on, but for the contents of tensors: modules, their tensors and their settings."""
-    described = [[_summary(value) for value in vars(module).values() if value is not None] for module in model.modules()]
+    # Most of a module's attributes are empty tables of hooks.
+    described = [
+        [_summary(value) for value in vars(module).values() if type(value) is not OrderedDict or value]
+        for module in model.modules()
+    ]
     return [*described, _summary(vars(model.config))]
 
 

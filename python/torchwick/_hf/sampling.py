@@ -39,7 +39,8 @@ class Sampler:
         seed = self._generator.initial_seed()
         log_min_p = math.log(settings.min_p) if settings.min_p > 0 else -math.inf
         reals = [settings.penalty, settings.temperature, settings.top_p, log_min_p]
-        integers = [seed - (seed >> 63 << 64), self._generator.get_offset(), settings.min_length]
+        offset = self._generator.get_offset() - prompt.shape[1] * self._numbers_a_step
+        integers = [(number + 2**63) % 2**64 - 2**63 for number in (seed, offset, settings.min_length)]
         self._reals = torch.tensor(reals, dtype=torch.float32, device=device)
         self._integers = torch.tensor(integers, device=device)
         self.tensors = [self._reals, self._integers]
@@ -62,8 +63,7 @@ class Sampler:
         if self._delays_end:
             scores = scores.masked_fill(self._ends & (length < self._integers[2]), -math.inf)
         if self._settings.draws:
-            scores = native.perturb(self._truncated(scores / temperature), self._integers)
-            self._integers[1] += self._numbers_a_step
+            scores = native.perturb(self._truncated(scores / temperature), self._integers, length)
         tokens = scores.argmax(-1, keepdim=True)
         if self._penalizes:
             self._seen.scatter_(1, tokens, True)
