@@ -39,7 +39,8 @@ target_link_libraries(core PRIVATE ${CMAKE_DL_LIBS})
 file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
 target_include_directories(_C SYSTEM PRIVATE "${TORCH_FOLDER}/include")
-target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/TensorIterator.h> <torch/library.h> <fmt/format.h>)
+# Instantiating torch's templates costs far more than our own code does, so files share that work.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 target_link_libraries(_C PRIVATE core ${TORCH_LIBRARIES})
 install(TARGETS _C DESTINATION torchwick)
 

@@ -6,6 +6,9 @@ BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CM
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
 KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions indexing matmul attention compile models))
 
+# Packages are installed without bytecode, which is then written only for the modules in use.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup driver demo test lint format
 
 setup: driver build/installed
@@ -16,7 +19,7 @@ driver:
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
-	$(BIN)/pip install -q --group dev
+	$(BIN)/pip install -q --no-compile --group dev
 	touch $@
 
 build/installed: .venv/ready $(BUILD_INPUTS)
@@ -30,7 +33,7 @@ demo: setup
 test: setup
 	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi
 	$(PYTEST)
-	TORCHWICK_LIMITS=core $(PYTEST) $(KERNEL_TESTS)
+	TORCHWICK_LIMITS=core $(PYTEST) $(KERNEL_TESTS) tests/test_generate.py::test_greedy_tokens_equal_the_cpus
 
 lint: setup
 	$(BIN)/ruff check

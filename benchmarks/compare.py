@@ -35,7 +35,9 @@ def main() -> None:
 
     multiprocessing.set_forkserver_preload(["works"])
     with tempfile.TemporaryDirectory() as folder:
-        ours, cuda = (Setup(options.shape, getattr(torch, options.dtype), name, Path(folder)) for name in ("webgpu", "cuda"))
+        ours, cuda = (
+            Setup(options.shape, getattr(torch, options.dtype), name, Path(folder)) for name in ("webgpu", "cuda")
+        )
         in_own_process(write_references, cuda, [PROMPT])
         print(f"{f'{options.shape} {options.dtype}':52}{'webgpu':>10}{'CUDA':>10}{'ratio':>8}")
         for name in options.works:

@@ -34,7 +34,9 @@ class Setup:
         else:
             passed = error.mean() <= 2 * (expected["bfloat16"] - expected["float32"]).abs().mean()
         if not passed:
-            raise ValueError(f"logits differ from CUDA's f32 by {error.max():.3g} at most, {error.mean():.3g} on average")
+            raise ValueError(
+                f"logits differ from CUDA's f32 by {error.max():.3g} at most, {error.mean():.3g} on average"
+            )
         return {"mean logit error": error.mean().item()}
 
     def seconds(self, work: Callable[[], Any], repeats: int = 5) -> float:
@@ -53,7 +55,9 @@ def write_references(setup: Setup, lengths: list[int]) -> None:
     for dtype in ("float32", "bfloat16"):
         model = random_model(setup.shape, getattr(torch, dtype), setup.device)
         for length in lengths:
-            logits[length][dtype] = model(random_tokens(length).to(setup.device), logits_to_keep=1).logits.float().flatten().cpu()
+            logits[length][dtype] = (
+                model(random_tokens(length).to(setup.device), logits_to_keep=1).logits.float().flatten().cpu()
+            )
         del model
     for length in lengths:
         torch.save(logits[length], setup.folder / f"{setup.shape}-{length}.pt")

@@ -4,7 +4,6 @@ os.environ.setdefault("TORCHWICK_CHECKS", "1")
 
 import pytest
 import torch
-
 import torchwick  # noqa: F401 - registers the device beside CUDA too.
 from torchwick._extension import native
 

@@ -37,7 +37,9 @@ def test_a_norm_and_sibling_products_are_one_dispatch():
 )
 def test_what_only_resembles_a_norm_stays_apart(near_miss):
     inputs = sample(1, 64), sample(64), sample(40, 64)
-    assert check(lambda x, gain, weight: F.linear(near_miss(x, gain), weight), *inputs, compiled=True, tolerance=1e-4) > 1
+    assert (
+        check(lambda x, gain, weight: F.linear(near_miss(x, gain), weight), *inputs, compiled=True, tolerance=1e-4) > 1
+    )
 
 
 @pytest.mark.parametrize(("other_input", "dispatches"), [(False, 1), (True, 2)])
@@ -73,7 +75,9 @@ def test_head_norms_rotation_and_the_cache_write_join_attention():
 
 
 def test_heads_repeated_in_another_order_stay_right():
-    check(lambda *inputs: decode(*inputs, lambda x: x.repeat(1, 3, 1, 1)), *decode_inputs(), compiled=True, tolerance=1e-4)
+    check(
+        lambda *inputs: decode(*inputs, lambda x: x.repeat(1, 3, 1, 1)), *decode_inputs(), compiled=True, tolerance=1e-4
+    )
 
 
 def test_a_write_of_two_rows_stays_apart():
@@ -111,7 +115,13 @@ def test_an_op_that_the_device_lacks_falls_back_inside_a_graph(allow_fallback):
 
 def test_a_changing_python_number_is_not_baked_in():
     scale = torch.compile(lambda x, factor: x * factor, backend="webgpu")
-    assert [scale(torch.ones(2, device=DEVICE), factor)[0].item() for factor in (1.5, 2.5, 3.5, 4, 5)] == [1.5, 2.5, 3.5, 4, 5]
+    assert [scale(torch.ones(2, device=DEVICE), factor)[0].item() for factor in (1.5, 2.5, 3.5, 4, 5)] == [
+        1.5,
+        2.5,
+        3.5,
+        4,
+        5,
+    ]
 
 
 def test_outputs_outlive_the_next_call():
@@ -146,7 +156,10 @@ STEPS = [
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_with_mutation_match_the_cpu(seed):
     choices = random.Random(seed)
-    program = [(choices.choice(STEPS), choices.randrange(n), choices.randrange(n), choices.random() < 0.3) for n in range(2, 16)]
+    program = [
+        (choices.choice(STEPS), choices.randrange(n), choices.randrange(n), choices.random() < 0.3)
+        for n in range(2, 16)
+    ]
 
     def run(first, second):
         values = [first, second]

@@ -6,10 +6,9 @@ import signal
 
 import pytest
 import torch
+import torchwick
 import transformers
 from helpers import DEVICE, FAMILIES, assert_same, stat, tiny_model
-
-import torchwick
 
 pytestmark = pytest.mark.filterwarnings("error:.*slower loop")
 
@@ -104,7 +103,15 @@ def test_rows_end_at_different_times_on_any_of_several_tokens(models):
     free = compare(models, PADDED)
     ends = [free[0, 1].item(), free[1, 4].item(), free[2, 7].item()]
     assert compare(models, PADDED, eos_token_id=ends, pad_token_id=7).shape[1] <= 8
-    caches = [generate(each, PADDED[1:2].repeat(2, 1).index_put((torch.tensor(1), torch.tensor(6)), torch.tensor(31)), eos_token_id=ends[1], return_dict_in_generate=True) for each in models]
+    caches = [
+        generate(
+            each,
+            PADDED[1:2].repeat(2, 1).index_put((torch.tensor(1), torch.tensor(6)), torch.tensor(31)),
+            eos_token_id=ends[1],
+            return_dict_in_generate=True,
+        )
+        for each in models
+    ]
     assert_same_cache(caches[1].past_key_values, caches[0].past_key_values)
 
 
@@ -136,7 +143,10 @@ def test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn(family
     caches = [transformers.DynamicCache(config=models[0].config) for _ in models]
     prompt = PROMPT
     for _ in range(2):
-        expected, actual = (generate(each, prompt, past_key_values=cache, eos_token_id=end) for each, cache in zip(models, caches, strict=True))
+        expected, actual = (
+            generate(each, prompt, past_key_values=cache, eos_token_id=end)
+            for each, cache in zip(models, caches, strict=True)
+        )
         assert actual.tolist() == expected.tolist()
         assert_same_cache(caches[1], caches[0])
         prompt = torch.cat([expected, PROMPT[:, :3]], dim=1)
@@ -181,7 +191,9 @@ def test_sampling_follows_transformers_distribution(models, filters):
 def test_seeds_repeat_and_a_step_past_the_end_draws_nothing(models):
     def sample(seed, **options):
         torch.manual_seed(seed)
-        return generate(models[1], do_sample=True, **options)[0, PROMPT.shape[1] :].tolist(), torch.webgpu.get_rng_state().tolist()
+        return generate(models[1], do_sample=True, **options)[
+            0, PROMPT.shape[1] :
+        ].tolist(), torch.webgpu.get_rng_state().tolist()
 
     tokens, _ = sample(1)
     assert tokens == sample(1)[0] != sample(2)[0]
@@ -211,7 +223,11 @@ def test_scores_come_from_transformers_loop(models):
     ("family", "overrides", "reason"),
     [
         ("Gemma2", {}, "softcap"),
-        ("Llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "contents of a tensor"),
+        (
+            "Llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "contents of a tensor",
+        ),
     ],
 )
 def test_other_models_are_right_with_one_notice(family, overrides, reason):

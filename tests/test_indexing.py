@@ -23,7 +23,13 @@ def test_scatters(dtype):
         put[rows, 1:] = source[:, 1:]
         put[-rows, rows] = 1
         spread = rows[:, None].expand(3, 7)
-        return put, x.index_copy(0, rows, source), x.scatter(0, spread, source), x.scatter(0, spread, 1), x.index_fill(1, rows, 0)
+        return (
+            put,
+            x.index_copy(0, rows, source),
+            x.scatter(0, spread, source),
+            x.scatter(0, spread, 1),
+            x.index_fill(1, rows, 0),
+        )
 
     check(scatters, sample(5, 7, dtype=dtype), sample(3, 7, dtype=dtype), torch.tensor([3, 1, 2]))
 
@@ -49,13 +55,20 @@ def test_masks():
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_concatenation(count, dtype):
     def joined(*parts):
-        return torch.cat(parts, 1), torch.stack([part[:, 0] for part in parts], 2), torch.cat([parts[0].float(), parts[0]])
+        return (
+            torch.cat(parts, 1),
+            torch.stack([part[:, 0] for part in parts], 2),
+            torch.cat([parts[0].float(), parts[0]]),
+        )
 
     check(joined, *(sample(3, 1 + k, 5, dtype=dtype) for k in range(count)))
 
 
 def test_triangles_padding_and_repeats():
-    check(lambda x: (x.tril(), x.triu(2), x.clone().tril_(-1), F.pad(x, (1, 2), value=3), x.repeat(2, 1, 3)), sample(2, 5, 6))
+    check(
+        lambda x: (x.tril(), x.triu(2), x.clone().tril_(-1), F.pad(x, (1, 2), value=3), x.repeat(2, 1, 3)),
+        sample(2, 5, 6),
+    )
 
 
 def test_a_table_larger_than_one_binding():

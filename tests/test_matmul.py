@@ -7,7 +7,9 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 896, 37), (1, 4864, 5), (3, 35, 9), (7, 64, 70), (130, 72, 131)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 896, 37), (1, 4864, 5), (3, 35, 9), (7, 64, 70), (130, 72, 131)]
+)
 def test_linear(dtype, rows, depth, columns):
     weight = sample(columns, depth, dtype=dtype) / depth**0.5
     check(F.linear, sample(rows, depth, dtype=dtype), weight, sample(columns, dtype=dtype))

@@ -71,7 +71,9 @@ def decode_step_dispatches(family, layers, dtype, capacity):
 
 
 @pytest.mark.usefixtures("gpu_kernels")
-@pytest.mark.parametrize(("family", "dtype", "capacity"), [("Qwen2", torch.float32, 32), ("Qwen3", torch.bfloat16, 1024)])
+@pytest.mark.parametrize(
+    ("family", "dtype", "capacity"), [("Qwen2", torch.float32, 32), ("Qwen3", torch.bfloat16, 1024)]
+)
 def test_a_compiled_decode_step_takes_at_most_seven_dispatches_a_layer(family, dtype, capacity):
     one, three = (decode_step_dispatches(family, layers, dtype, capacity) for layers in (1, 3))
     assert 0 < three - one <= 2 * 7

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import run_python
-
 import torchwick
+from helpers import run_python
 
 NO_DRIVER = {"VK_DRIVER_FILES": "missing.json", "VK_ICD_FILENAMES": "missing.json"}
 without_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="autoload leaves a CUDA machine alone")

@@ -5,7 +5,6 @@ import torch
 import transformers
 from helpers import stat, tiny_model
 from torch._dynamo.testing import CompileCounterWithBackend
-
 from torch_webgpu.compiler.webgpu_compiler import webgpu_backend
 
 PROMPT = torch.tensor([[5, 17, 101, 42, 9]])
@@ -89,7 +88,9 @@ def test_gradients_match_the_cpu(model, allow_fallback):
     def gradients(forward):
         return torch.autograd.grad(forward(PROMPT).logits.square().mean(), list(model.parameters()))
 
-    torch.testing.assert_close(gradients(torch.compile(model, backend=webgpu_backend)), gradients(model), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(
+        gradients(torch.compile(model, backend=webgpu_backend)), gradients(model), atol=1e-4, rtol=1e-3
+    )
 
 
 def merge_through_data(layer):

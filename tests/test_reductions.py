@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import FLOATS, check, sample
+from helpers import DEVICE, FLOATS, assert_same, check, sample
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -10,7 +10,14 @@ pytestmark = pytest.mark.usefixtures("kernels")
 def test_folds_over_any_dimensions(dims):
     def folds(x):
         x = x.transpose(0, 1)[:, :, 1:]
-        return x.sum(dims), x.mean(dims, keepdim=True), x.var(dims), x.norm(dim=dims), (x > 2).any(dims), x.amin(dims or ())
+        return (
+            x.sum(dims),
+            x.mean(dims, keepdim=True),
+            x.var(dims),
+            x.norm(dim=dims),
+            (x > 2).any(dims),
+            x.amin(dims or ()),
+        )
 
     check(folds, sample(5, 6, 71), tolerance=1e-4)
 
@@ -30,7 +37,9 @@ def test_nan_wins_extremes():
 
 
 def test_rows_longer_than_a_software_loop():
-    check(lambda x: (x.sum(1), x.argmax(1), x.cumsum(1), x.t().contiguous().sum(0)), torch.randint(0, 99999, (2, 300007)))
+    check(
+        lambda x: (x.sum(1), x.argmax(1), x.cumsum(1), x.t().contiguous().sum(0)), torch.randint(0, 99999, (2, 300007))
+    )
 
 
 def test_sixteen_bit_sums_are_done_in_float32():
@@ -39,7 +48,12 @@ def test_sixteen_bit_sums_are_done_in_float32():
 
 @pytest.mark.parametrize("shape", [(1,), (3, 5), (70, 300), (2, 1237)])
 def test_scans(shape):
-    check(lambda x, m: (x.cumsum(-1), x.cumsum(0), m.cumsum(-1), x.sign().cumprod(-1)), sample(*shape), sample(*shape) > 0, tolerance=1e-4)
+    check(
+        lambda x, m: (x.cumsum(-1), x.cumsum(0), m.cumsum(-1), x.sign().cumprod(-1)),
+        sample(*shape),
+        sample(*shape) > 0,
+        tolerance=1e-4,
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -61,4 +75,17 @@ def test_sorting_is_stable(dtype, descending):
 
 
 def test_top_k_and_membership():
-    check(lambda x, ids: (*x.topk(5), *x.topk(2, 0, largest=False), torch.isin(ids, ids[:3])), sample(4, 1000), sample(60, dtype=torch.int64))
+    check(
+        lambda x, ids: (*x.topk(5), *x.topk(2, 0, largest=False), torch.isin(ids, ids[:3])),
+        sample(4, 1000),
+        sample(60, dtype=torch.int64),
+    )
+
+
+@pytest.mark.parametrize(("length", "kept"), [(5, 5), (1025, 256), (40001, 50)])
+@pytest.mark.parametrize("largest", [True, False])
+def test_selection_from_long_rows_equals_a_stable_sort(length, kept, largest):
+    x = sample(2, length, dtype=torch.bfloat16)
+    x[0, -1], x[1, 3] = float("nan"), -float("inf")
+    expected = [part[:, :kept] for part in x.sort(descending=largest, stable=True)]
+    assert_same(x.to(DEVICE).topk(kept, largest=largest), expected, 0)

@@ -17,7 +17,8 @@ class DecodeLoop {
     runtime::Runtime& runtime;
     const runtime::Executable& executable;
     std::span<runtime::Memory* const> arguments;
-    // Among the arguments: an i64 for each row, which a step reads and replaces, and a bool for each row that has ended.
+    // Among the arguments: an i64 for each row, which a step reads and replaces, and a bool for each row that has
+    // ended.
     runtime::Memory& tokens;
     runtime::Memory& ended;
   };

@@ -22,7 +22,8 @@ Tiling choose_tiling(const ir::Node& node, const Capabilities& capabilities) {
   constexpr int64_t kBudget = 16 * kKiB / 4;
   const int64_t value_depth = node.dims[kValueDepth];
   Tiling tiling{};
-  tiling.threads = capabilities.software ? static_cast<int>(std::max<int64_t>(next_power_of_two(value_depth / 4), 64)) : 128;
+  tiling.threads =
+      capabilities.software ? static_cast<int>(std::max<int64_t>(next_power_of_two(value_depth / 4), 64)) : 128;
   tiling.slices = std::min<int64_t>(std::bit_floor(static_cast<uint64_t>(tiling.threads / (value_depth / 4))), 32);
   tiling.rows = node.dims[kQueries] == 1 ? std::min<int64_t>(node.dims[kGroup], 8) : 8;
   for (;; tiling.rows = ceil_div(tiling.rows, 2)) {
@@ -40,7 +41,9 @@ int64_t largest_divisor(int64_t value, int64_t limit) {
 
 }  // namespace
 
-bool benefits_from_key_bounds(const ir::Node& attention, const Target& target) { return has_many_keys(attention, target); }
+bool benefits_from_key_bounds(const ir::Node& attention, const Target& target) {
+  return has_many_keys(attention, target);
+}
 
 void lower_attention(const ir::Node& node, Lowering& lowering) {
   const Capabilities& capabilities = lowering.target.capabilities;

@@ -59,7 +59,9 @@ void AttentionSplits::add_stores(Hooks& hooks) const {
 }
 
 void AttentionSplits::finish(Hooks& hooks, std::string name) const {
-  const auto input_or = [&](Input input, const ir::Expr& absent) { return node_.inputs[input] ? node_.inputs[input] : absent; };
+  const auto input_or = [&](Input input, const ir::Expr& absent) {
+    return node_.inputs[input] ? node_.inputs[input] : absent;
+  };
   hooks.add_value("mask", input_or(kMask, ir::constant(0.0F)));
   hooks.add_value("first_key", input_or(kFirstKey, ir::int32(0)));
   hooks.add_value("end_key", input_or(kEndKey, ir::int32(node_.dims[kKeys])));

@@ -21,7 +21,9 @@ void lower(const ir::Node& node, Lowering& lowering) {
     case ir::Family::Reduce: return lower_reduce(node, lowering);
     case ir::Family::Scan: return lower_scan(node, lowering);
     case ir::Family::Merge: return lower_merge(node, lowering);
-    case ir::Family::Attention: return runs_as_decode(node, lowering.target) ? lower_attention_decode(node, lowering) : lower_attention(node, lowering);
+    case ir::Family::Attention:
+      return runs_as_decode(node, lowering.target) ? lower_attention_decode(node, lowering)
+                                                   : lower_attention(node, lowering);
     case ir::Family::Matmul:
       return runs_as_matvec(node, lowering.target) ? lower_matvec(node, lowering) : lower_matmul(node, lowering);
   }

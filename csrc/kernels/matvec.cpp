@@ -25,7 +25,9 @@ struct Tiling {
 
 Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights, const Capabilities& capabilities) {
   if (capabilities.software) return {64, 1, rows == 1 ? 1 : 4, 4 / weights, 1};
-  const auto lanes_up_to = [&](int most) { return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most)); };
+  const auto lanes_up_to = [&](int most) {
+    return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most));
+  };
   if (rows > 1) return {128, lanes_up_to(32), 8, 4 / weights, 1};
   // A small matrix is bound by latency, so a team is wide enough to have all of a column in flight at once. Many short
   // columns fill the device anyway, and narrow teams spend less on adding up.

@@ -7,9 +7,7 @@
 
 #include "runtime/devices.h"
 #include "torch/errors.h"
-#include "torch/errors.h"
 #include "torch/storage.h"
-#include "torch/trace.h"
 #include "torch/trace.h"
 
 namespace torchwick::backend {

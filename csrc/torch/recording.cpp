@@ -46,8 +46,9 @@ void Recording::run(const std::vector<at::Tensor>& arguments) const {
 void Recording::repeat(const std::vector<at::Tensor>& arguments, engine::DecodeLoop& loop, int64_t steps,
                        const engine::DecodeLoop::Observer& observer) const {
   const Bound bound = bind(arguments);
-  with_torch_errors(
-      [&] { loop.run({*runtime_, *executable_, bound.memory, *bound.memory.at(0), *bound.memory.at(1)}, steps, observer); });
+  with_torch_errors([&] {
+    loop.run({*runtime_, *executable_, bound.memory, *bound.memory.at(0), *bound.memory.at(1)}, steps, observer);
+  });
 }
 
 }  // namespace torchwick::backend

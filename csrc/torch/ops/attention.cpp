@@ -151,8 +151,8 @@ auto overrideable_backward(const Tensor& gradient, const Tensor& query, const Te
 
 }  // namespace
 
-Tensor attend_between(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& first, const Tensor& end,
-                      std::optional<double> scale) {
+Tensor attend_between(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& first,
+                      const Tensor& end, std::optional<double> scale) {
   const Tensor out = new_output(query, value);
   Recorder recorder;
   ir::Node node = attention_node(recorder, query, key, value, out, scale);

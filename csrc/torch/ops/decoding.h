@@ -8,8 +8,8 @@
 namespace torchwick::backend {
 
 // Attention in which each query sees the keys from `first` to before `end`. Those broadcast to (batch, heads, queries).
-at::Tensor attend_between(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const at::Tensor& first,
-                          const at::Tensor& end, std::optional<double> scale);
+at::Tensor attend_between(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                          const at::Tensor& first, const at::Tensor& end, std::optional<double> scale);
 
 // Adds Gumbel noise, after which the largest score is a draw from their softmax. `stream` holds a generator's seed and
 // the offset of step 0, on the device.

@@ -124,7 +124,9 @@ void multinomial(Call& call, const Tensor& self, int64_t samples, bool replaceme
 
 Tensor perturb(const Tensor& scores, const Tensor& stream, const Tensor& step) {
   Recorder recorder;
-  const Expr counter = recorder.read(stream[1], scores.sizes()) + recorder.read(step, scores.sizes()) * long_number(scores.numel()) + cast(coordinate({scores.numel()}, 0), DType::I64);
+  const Expr counter = recorder.read(stream[1], scores.sizes()) +
+                       recorder.read(step, scores.sizes()) * long_number(scores.numel()) +
+                       cast(coordinate({scores.numel()}, 0), DType::I64);
   const Expr bits = ir::apply(Op::Random, {recorder.read(stream[0], scores.sizes()), counter});
   const Expr score = widened(recorder.read(scores));
   const Expr sound = ir::apply(Op::Require, {less(score, number(std::numeric_limits<double>::infinity())),

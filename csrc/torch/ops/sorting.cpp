@@ -48,7 +48,8 @@ Expr at_places(const Expr& table, int64_t rows, const Expr& places, int64_t coun
 // The places of each row's `kept` largest keys, in order.
 Expr places_by_rank(Call& call, const Expr& keys, int64_t rows, int64_t kept) {
   const int64_t length = keys->count() / rows;
-  const Expr beaten = less(reindex(keys, {ir::repeating(rows * length, length, 1)}), reindex(keys, {ir::repeating(rows, length, length)}));
+  const Expr beaten = less(reindex(keys, {ir::repeating(rows * length, length, 1)}),
+                           reindex(keys, {ir::repeating(rows, length, length)}));
   const Expr rank = call.reduce(ir::Op::Add, cast(beaten, DType::I32), rows * length, length);
   Expr places = call.temporary(DType::I32, rows * kept);
   call.store(at_places(places, rows, rank, length), coordinate({rows, length}, 1), less(rank, ir::int32(kept)));
@@ -64,7 +65,8 @@ Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t leng
   const int64_t size = ceil_div(length, kMostRanked);
   const int64_t groups = ceil_div(length, size);
   const auto members = [&](const Expr& group, int64_t count) {
-    const Expr place = reindex(group, {ir::repeating(rows * count, size, 1)}) * ir::int32(size) + coordinate({rows * count, size}, 1);
+    const Expr place =
+        reindex(group, {ir::repeating(rows * count, size, 1)}) * ir::int32(size) + coordinate({rows * count, size}, 1);
     const Expr key = at_places(keys, rows, minimum(place, ir::int32(length - 1)), count * size);
     return where(less(place, ir::int32(length)), key, identity_of(ir::Op::Maximum, DType::I64));
   };
@@ -75,7 +77,8 @@ Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t leng
 // The columns of the first `kept` places of each sorted row.
 Expr first_columns(Call& call, const Rows& rows, const Expr& value, bool descending, int64_t kept) {
   if (kept > kMostSelected || rows.count() > kMostSelectingRows || value->dtype == DType::I64) {
-    return reindex(sorted_columns(call, rows, value, descending), {ir::narrowing(rows.count(), rows.length(), 1, 0, kept)});
+    return reindex(sorted_columns(call, rows, value, descending),
+                   {ir::narrowing(rows.count(), rows.length(), 1, 0, kept)});
   }
   return column_of_key(largest_keys(call, ranking_key(rows, value, descending), rows.count(), rows.length(), kept));
 }

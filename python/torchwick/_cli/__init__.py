@@ -48,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="measure a model's speed")
 
     source = "a hub name or a folder"
-    chat.add_argument("model", metavar="MODEL", nargs="?", default=_DEFAULT_MODEL, help=f"{source}; default: %(default)s")
+    chat.add_argument(
+        "model", metavar="MODEL", nargs="?", default=_DEFAULT_MODEL, help=f"{source}; default: %(default)s"
+    )
     for command in (generate, bench):
         command.add_argument("model", metavar="MODEL", help=source)
     for command in (chat, generate, bench):

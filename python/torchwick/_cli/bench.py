@@ -33,7 +33,7 @@ def _seconds(work: Callable[[], Any], repeats: int) -> float:
 
 def _bandwidth() -> float:
     """Bytes a second, through a mat-vec on more memory than any cache holds."""
-    rows = 2**13 if _device.get_device_properties().kind == "software" else 2**15
+    rows = 2**11 if _device.get_device_properties().kind == "software" else 2**15
     matrix, vector = torch.empty(rows, 4096, device="webgpu").uniform_(), torch.ones(4096, device="webgpu")
     return 16 * matrix.nbytes / _seconds(lambda: [matrix @ vector for _ in range(16)], 3)
 
@@ -54,8 +54,6 @@ def _bytes_a_step(model: Any) -> int:
 
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
     dtype = options.dtype and getattr(torch, options.dtype)
-    bandwidth = _bandwidth()
-    _device.empty_cache()
     model = _random_model(options.model, dtype) if options.random else torchwick.load(options.model, dtype)
     model.generation_config = transformers.GenerationConfig()
     _device.empty_cache()
@@ -75,14 +73,16 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
         **{name: getattr(options, name) for name in ("batch", "prompt_tokens", "new_tokens", "depth")},
         "prefill_tokens_per_second": options.batch * options.prompt_tokens / prefill,
         "decode_tokens_per_second": options.batch / step,
-        "bandwidth_bytes_per_second": bandwidth,
-        "bandwidth_share": _bytes_a_step(model) / step / bandwidth,
+        "weight_bytes_per_second": _bytes_a_step(model) / step,
         "peak_memory_bytes": _device.max_memory_reserved(),
     }
 
 
 def bench(options: argparse.Namespace) -> None:
     figures = _measure(options)
+    # The model is gone by now, which leaves room for this.
+    figures["bandwidth_bytes_per_second"] = _bandwidth()
+    figures["bandwidth_share"] = figures["weight_bytes_per_second"] / figures["bandwidth_bytes_per_second"]
     if options.json:
         print(json.dumps(figures))
         return

@@ -56,7 +56,9 @@ class Replier:
         system = [] if self._options.system is None else [{"role": "system", "content": self._options.system}]
         thinking = {} if self._options.think is None else {"enable_thinking": self._options.think}
         try:
-            text = self.tokenizer.apply_chat_template(system + messages, add_generation_prompt=True, tokenize=False, **thinking)
+            text = self.tokenizer.apply_chat_template(
+                system + messages, add_generation_prompt=True, tokenize=False, **thinking
+            )
         except jinja2.TemplateError as error:
             raise ValueError(f"the model's chat template refuses this conversation: {error}") from None
         return self.encode_text(text, add_special_tokens=False)

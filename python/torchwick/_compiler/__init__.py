@@ -49,7 +49,9 @@ def _compile_for_host(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
     def compile_backward(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(HostGraph(aten_graph, set(), None))
 
-    return aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward, partition_fn=partition)(graph, inputs)
+    return aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward, partition_fn=partition)(
+        graph, inputs
+    )
 
 
 def webgpu_backend(gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None) -> _Runner:
@@ -58,5 +60,7 @@ def webgpu_backend(gm: GraphModule, example_inputs: Sequence[Any], *, mode: str 
     if "webgpu" in devices:
         return _compile_for_device(gm, example_inputs)
     if others := devices - {"cpu", "meta"}:
-        raise ValueError(f"the webgpu back end takes tensors on webgpu or on the CPU, not on {', '.join(sorted(others))}")
+        raise ValueError(
+            f"the webgpu back end takes tensors on webgpu or on the CPU, not on {', '.join(sorted(others))}"
+        )
     return _compile_for_host(gm, example_inputs)

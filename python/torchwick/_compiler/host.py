@@ -71,7 +71,11 @@ class HostGraph:
 
     def _place(self, position: int, value: Any) -> Any:
         # Dynamo passes Python floats as float64 scalars, which ops take from the CPU.
-        if not isinstance(value, torch.Tensor) or not value.is_cpu or (value.dtype == torch.float64 and not value.dim()):
+        if (
+            not isinstance(value, torch.Tensor)
+            or not value.is_cpu
+            or (value.dtype == torch.float64 and not value.dim())
+        ):
             return value
         upload = _upload_if_changed if position in self._weight_positions else _upload
         return upload(value, self._keep_offsets)
@@ -80,7 +84,11 @@ class HostGraph:
         placed = [self._place(position, value) for position, value in enumerate(inputs)]
         outputs = self._graph(*placed)
 
-        moved = {copy.untyped_storage()._cdata: (value, copy) for value, copy in zip(inputs, placed, strict=True) if copy is not value}
+        moved = {
+            copy.untyped_storage()._cdata: (value, copy)
+            for value, copy in zip(inputs, placed, strict=True)
+            if copy is not value
+        }
         computed = []
         for position, output in enumerate(outputs[: self._visible_outputs]):
             if not _is_on(output, "webgpu"):

@@ -96,7 +96,9 @@ def forward(
     slots = position + torch.arange(tokens.shape[1], device=tokens.device)
     real_slots = slots if last is None else slots.minimum(position + last)
     current = _Pass(model.config, slots, starts, cache)
-    configs = {id(each.config): each.config for each in model.modules() if isinstance(each, transformers.PreTrainedModel)}
+    configs = {
+        id(each.config): each.config for each in model.modules() if isinstance(each, transformers.PreTrainedModel)
+    }
     usual = [(config, config._attn_implementation) for config in configs.values()]
     try:
         model.config._attn_implementation = _NAME

@@ -57,7 +57,9 @@ def _observer(request: Request, streamer: Any) -> Observer | None:
             streamer.put(column)
         if request.host_criteria:
             sequences = torch.cat([sequences, column[:, None]], dim=1)
-        return [row for criterion in request.host_criteria for row in criterion(sequences, None).nonzero()[:, 0].tolist()]
+        return [
+            row for criterion in request.host_criteria for row in criterion(sequences, None).nonzero()[:, 0].tolist()
+        ]
 
     return observe
 

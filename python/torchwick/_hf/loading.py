@@ -33,6 +33,8 @@ def load(source: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
         )
     except SafetensorError as error:
         raise OSError(f"the checkpoint of {source} is truncated or damaged ({error}); fetch it again") from None
+    except (OSError, ValueError) as error:
+        raise OSError(f"cannot load {source}: {error}") from None
     except torch.OutOfMemoryError as error:
         raise torch.OutOfMemoryError(f"{source} does not fit on the device: {error}") from None
     # transformers would fill these with random numbers.

@@ -74,7 +74,11 @@ class Sampler:
         _, _, top_p, log_min_p = self._reals
         has_top_p, has_min_p = self._settings.top_p < 1, self._settings.min_p > 0
         if not self._top_k and not has_top_p:
-            return scores.masked_fill(scores < scores.amax(-1, keepdim=True) + log_min_p, -math.inf) if has_min_p else scores
+            return (
+                scores.masked_fill(scores < scores.amax(-1, keepdim=True) + log_min_p, -math.inf)
+                if has_min_p
+                else scores
+            )
         top = scores.topk(self._top_k or scores.shape[1]).values
         best, floor = top[:, :1], top[:, -1:]
         if has_top_p:
