@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 from models import random_model, random_tokens
 
-PROMPT, NEW_TOKENS = 32, 128
+PROMPT, NEW_TOKENS, PREFILL, DEEP, BATCH = 32, 128, 512, 8192, 32
 Figures = dict[str, float]
 
 
@@ -50,7 +51,8 @@ class Setup:
         return statistics.median(times)
 
 
-def write_references(setup: Setup, lengths: list[int]) -> None:
+def write_references(setup: Setup) -> None:
+    lengths = [PROMPT, PREFILL + 1, DEEP + 1]
     logits: dict[int, dict[str, torch.Tensor]] = {length: {} for length in lengths}
     for dtype in ("float32", "bfloat16"):
         model = random_model(setup.shape, getattr(torch, dtype), setup.device)
@@ -96,7 +98,7 @@ def compiled_generate(setup: Setup) -> Figures:
 
 
 def decode_plan(setup: Setup) -> Figures:
-    """One compiled static-cache step without Dynamo's guards and transformers' Python: from submit to read-back logits."""
+    """The plan of one compiled static-cache step, without Dynamo's guards and transformers' Python around it."""
     from torchwick._compiler.parts import DeviceGraph
 
     model = setup.model()
@@ -112,15 +114,21 @@ def decode_plan(setup: Setup) -> Figures:
     torch.webgpu.reset_stats()
     run(*arguments)
     per_layer = torch.webgpu.stats()["dispatches"] / model.config.num_hidden_layers
-    return figures | {"ms": 1000 * setup.seconds(lambda: run(*arguments), 101), "dispatches a layer": per_layer}
+    # Each run advances the cache, so each round puts it back.
+    times = []
+    for _ in range(20):
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(PROMPT)
+        times.append(setup.seconds(lambda: run(*arguments), NEW_TOKENS - 1))
+    return figures | {"ms": 1000 * statistics.median(times), "dispatches a layer": per_layer}
 
 
-def growing_loop(setup: Setup) -> Figures:
+def growing_loop(setup: Setup, compile_peer: bool = False) -> Figures:
     """Ten tokens without a cache. Ours is a CPU model under torch.compile; CUDA's is eager."""
     home = "cuda" if setup.device == "cuda" else "cpu"
     model = setup.model(home)
-    if home == "cpu":
-        model = torch.compile(model, backend="webgpu")
+    if home == "cpu" or compile_peer:
+        model = torch.compile(model, backend="webgpu" if home == "cpu" else "inductor")
 
     def loop() -> None:
         tokens = random_tokens(5).to(home)
@@ -133,5 +141,54 @@ def growing_loop(setup: Setup) -> Figures:
     return figures | {"ms": 1000 * warm, "compilation, s": first - warm}
 
 
-WORKS = {work.__name__: work for work in (decode_plan, compiled_generate, eager_generate, growing_loop)}
-WITHOUT_PEER = {"decode_plan"}
+def compiled_growing_loop(setup: Setup) -> Figures:
+    return growing_loop(setup, compile_peer=True)
+
+
+def _check_fast_path(setup: Setup, model: Any, length: int, batch: int) -> float:
+    """The loop keeps no logits, so its sampler is swapped for one that does, and that forces the last token."""
+    from torchwick._hf import generation, sampling
+
+    tokens = random_tokens(length).repeat(batch, 1).to(setup.device)
+    logits = torch.empty(batch, model.config.vocab_size, device=setup.device)
+
+    def keep(sampler: Any, scores: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
+        logits.copy_(scores)
+        return tokens[:, -1:]
+
+    generation._recordings.clear()
+    with mock.patch.object(sampling.Sampler, "choose", keep):
+        model.generate(tokens[:, :-1], max_new_tokens=2)
+    generation._recordings.clear()
+    return setup.check(logits[-1], length)["mean logit error"]
+
+
+def fast_generate(setup: Setup) -> Figures:
+    """`torchwick.optimize`, timed as `torchwick bench` times it."""
+    import torchwick
+    from torchwick._cli.bench import decode_rate, prefill_rate
+
+    model = torchwick.optimize(setup.model())
+    checks = [(PROMPT, 1), (PROMPT, BATCH), (PREFILL + 1, 1), (DEEP + 1, 1)]
+    figures = {"mean logit error": max(_check_fast_path(setup, model, *each) for each in checks)}
+    sampling = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
+    figures["decode, tok/s"] = decode_rate(model, 1, 1, NEW_TOKENS, 5)
+    figures["decode with sampling, tok/s"] = decode_rate(model, 1, 1, NEW_TOKENS, 5, **sampling)
+    figures["decode in a batch, tok/s"] = decode_rate(model, BATCH, 1, NEW_TOKENS, 1)
+    figures["prefill, tok/s"] = prefill_rate(model, 1, PREFILL, 5)
+    torch.webgpu.empty_cache()
+    torch.webgpu.reset_peak_memory_stats()
+    figures["deep decode, tok/s"] = decode_rate(model, 1, DEEP, NEW_TOKENS, 1)
+    config = model.config
+    head = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    cache = (
+        2 * config.num_hidden_layers * config.num_key_value_heads * head * (DEEP + NEW_TOKENS) * setup.dtype.itemsize
+    )
+    needed = cache + sum(parameter.nbytes for parameter in model.parameters())
+    return figures | {"deep peak over weights and cache, MiB": (torch.webgpu.max_memory_reserved() - needed) / 2**20}
+
+
+WORKS = {
+    work.__name__: work
+    for work in (fast_generate, decode_plan, compiled_generate, eager_generate, growing_loop, compiled_growing_loop)
+}

@@ -59,9 +59,11 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
     value = value + (addend->beta.equal(1) ? term : term * scalar(addend->beta, DType::F32));
   }
   if (depth <= 1) return call.write(out, value);
+  // One column lies in memory as one row does, and the kernels expect the large operand on the right.
+  const bool swapped = columns == 1;
   call.add({.family = ir::Family::Matmul,
-            .dims = {batch, rows, columns, depth},
-            .inputs = {a, {}, b},
+            .dims = {batch, swapped ? columns : rows, swapped ? rows : columns, depth},
+            .inputs = {swapped ? b : a, {}, swapped ? a : b},
             .stores = {{call.read(out), cast(value, dtype_of(out))}}});
 }
 

@@ -5,6 +5,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,29 +14,55 @@ import transformers
 import torchwick
 from torchwick import _device
 
-# A GPU that has idled needs about this long under load to reach its full clocks.
+# A GPU that has idled runs at a fraction of its speed until it has been busy for a while.
 _WARM_UP_SECONDS = 2.0
 
 
-def _seconds(work: Callable[[], Any], repeats: int) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        work()
-        _device.synchronize()
-        return time.perf_counter() - start
+def _warm_median(measure: Callable[[], float], repeats: int) -> float:
+    start = time.perf_counter()
+    while time.perf_counter() - start < _WARM_UP_SECONDS:
+        measure()
+    return statistics.median(measure() for _ in range(repeats))
 
-    once()
-    warmed = 0.0
-    while warmed < _WARM_UP_SECONDS:
-        warmed += once()
-    return statistics.median(once() for _ in range(repeats))
+
+def _seconds(work: Callable[[], Any]) -> float:
+    _device.synchronize()
+    start = time.perf_counter()
+    work()
+    _device.synchronize()
+    return time.perf_counter() - start
+
+
+def _generate(model: Any, batch: int, length: int, count: int, **options: Any) -> Callable[[], Any]:
+    prompt = torch.randint(model.config.get_text_config().vocab_size, (batch, length)).to("webgpu")
+    mask = torch.ones_like(prompt)
+    return lambda: model.generate(prompt, attention_mask=mask, max_new_tokens=count, **options)
+
+
+def prefill_rate(model: Any, batch: int, length: int, repeats: int) -> float:
+    """Over a whole call that yields one token."""
+    generate = _generate(model, batch, length, 1)
+    return batch * length / _warm_median(lambda: _seconds(generate), repeats)
+
+
+def decode_rate(model: Any, batch: int, depth: int, count: int, repeats: int, **options: Any) -> float:
+    """From the first token's arrival to that of the `count`th after it."""
+    times: list[float] = []
+    clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+    generate = _generate(model, batch, depth, count + 1, streamer=clock, **options)
+
+    def seconds() -> float:
+        generate()
+        return times[-1] - times[-1 - count]
+
+    return batch * count / _warm_median(seconds, repeats)
 
 
 def _bandwidth() -> float:
     """Bytes a second, through a mat-vec on more memory than any cache holds."""
     rows = 2**11 if _device.get_device_properties().kind == "software" else 2**15
     matrix, vector = torch.empty(rows, 4096, device="webgpu").uniform_(), torch.ones(4096, device="webgpu")
-    return 16 * matrix.nbytes / _seconds(lambda: [matrix @ vector for _ in range(16)], 3)
+    return 16 * matrix.nbytes / _warm_median(lambda: _seconds(lambda: [matrix @ vector for _ in range(16)]), 3)
 
 
 def _random_model(source: str, dtype: torch.dtype | None) -> Any:
@@ -59,21 +86,16 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     _device.empty_cache()
     _device.reset_peak_memory_stats()
 
-    def seconds(length: int, count: int) -> float:
-        prompt = torch.randint(model.config.get_text_config().vocab_size, (options.batch, length)).to("webgpu")
-        mask = torch.ones_like(prompt)
-        return _seconds(lambda: model.generate(prompt, attention_mask=mask, max_new_tokens=count), options.repeats)
-
-    prefill = seconds(options.prompt_tokens, 1)
-    step = (seconds(options.depth, options.new_tokens + 1) - seconds(options.depth, 1)) / options.new_tokens
+    prefill = prefill_rate(model, options.batch, options.prompt_tokens, options.repeats)
+    decode = decode_rate(model, options.batch, options.depth, options.new_tokens, options.repeats)
     return {
         "model": options.model,
         "adapter": _device.get_device_name(),
         "dtype": str(model.dtype).removeprefix("torch."),
         **{name: getattr(options, name) for name in ("batch", "prompt_tokens", "new_tokens", "depth")},
-        "prefill_tokens_per_second": options.batch * options.prompt_tokens / prefill,
-        "decode_tokens_per_second": options.batch / step,
-        "weight_bytes_per_second": _bytes_a_step(model) / step,
+        "prefill_tokens_per_second": prefill,
+        "decode_tokens_per_second": decode,
+        "weight_bytes_per_second": _bytes_a_step(model) * decode / options.batch,
         "peak_memory_bytes": _device.max_memory_reserved(),
     }
 

@@ -37,6 +37,7 @@ class Conversation:
         """An error leaves the conversation as it was."""
         messages = [*self.messages, {"role": "user", "content": text}]
         prompt = self._replier.encode(messages)
+        self._replier.budget(prompt)  # Refuses a long prompt while the cache is still whole.
         printer = Printer(self._replier.tokenizer)
         cache = self._take_cache(prompt)
         try:

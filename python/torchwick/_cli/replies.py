@@ -75,17 +75,21 @@ class Replier:
             chosen["repetition_penalty"] = self._options.repetition_penalty
         return chosen
 
-    def reply(self, prompt: list[int], printer: Printer, cache: Any = None) -> list[int]:
-        """Returns the prompt and the reply."""
+    def budget(self, prompt: list[int]) -> int:
+        """The most tokens that a reply may have."""
         context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         room = context - len(prompt) if context else self._options.max_new_tokens or _USUAL_CONTEXT
         if room <= 0:
             raise ValueError(f"the prompt has {len(prompt)} tokens, which leaves no room in a context of {context}")
+        return int(min(room, self._options.max_new_tokens or room))
+
+    def reply(self, prompt: list[int], printer: Printer, cache: Any = None) -> list[int]:
+        """Returns the prompt and the reply."""
         tokens = torch.tensor([prompt], device=self.model.device)
         sequences = self.model.generate(
             tokens,
             attention_mask=torch.ones(tokens.shape, dtype=torch.long).to(tokens.device),
-            max_new_tokens=min(room, self._options.max_new_tokens or room),
+            max_new_tokens=self.budget(prompt),
             max_length=None,
             pad_token_id=self.tokenizer.pad_token_id or 0,
             streamer=printer,
