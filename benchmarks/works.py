@@ -147,7 +147,7 @@ def compiled_growing_loop(setup: Setup) -> Figures:
 
 def _check_fast_path(setup: Setup, model: Any, length: int, batch: int) -> float:
     """The loop keeps no logits, so its sampler is swapped for one that does, and that forces the last token."""
-    from torchwick._hf import generation, sampling
+    from torchwick._hf import recordings, sampling
 
     tokens = random_tokens(length).repeat(batch, 1).to(setup.device)
     logits = torch.empty(batch, model.config.vocab_size, device=setup.device)
@@ -156,10 +156,10 @@ def _check_fast_path(setup: Setup, model: Any, length: int, batch: int) -> float
         logits.copy_(scores)
         return tokens[:, -1:]
 
-    generation._recordings.clear()
+    recordings.by_model.clear()
     with mock.patch.object(sampling.Sampler, "choose", keep):
         model.generate(tokens[:, :-1], max_new_tokens=2)
-    generation._recordings.clear()
+    recordings.by_model.clear()
     return setup.check(logits[-1], length)["mean logit error"]
 
 

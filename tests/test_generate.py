@@ -3,6 +3,7 @@
 import copy
 import gc
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -103,16 +104,9 @@ def test_rows_end_at_different_times_on_any_of_several_tokens(models):
     free = compare(models, PADDED)
     ends = [free[0, 1].item(), free[1, 4].item(), free[2, 7].item()]
     assert compare(models, PADDED, eos_token_id=ends, pad_token_id=7).shape[1] <= 8
-    caches = [
-        generate(
-            each,
-            PADDED[1:2].repeat(2, 1).index_put((torch.tensor(1), torch.tensor(6)), torch.tensor(31)),
-            eos_token_id=ends[1],
-            return_dict_in_generate=True,
-        )
-        for each in models
-    ]
-    assert_same_cache(caches[1].past_key_values, caches[0].past_key_values)
+    twins = torch.tensor([[8, 3, 77, 21, 200, 6, 54], [8, 3, 77, 21, 200, 6, 31]])
+    expected, actual = (generate(each, twins, eos_token_id=ends[1], return_dict_in_generate=True) for each in models)
+    assert_same_cache(actual.past_key_values, expected.past_key_values)
 
 
 @pytest.mark.parametrize("minimum", [{"min_new_tokens": 3}, {"min_length": 10}, {"min_new_tokens": 2}])
@@ -292,3 +286,11 @@ def test_a_real_checkpoint_stops_at_a_string(checkpoint):
     assert model.dtype == torch.bfloat16
     tokens = model.generate(**prompt, max_new_tokens=20, do_sample=False, stop_strings="Friday", tokenizer=tokenizer)
     assert tokenizer.decode(tokens[0]).endswith("Wednesday, Thursday, Friday")
+
+
+def test_threads_share_a_model():
+    reference, model = pair("Qwen2")
+    prompts = [PROMPT.repeat(1, count) for count in (1, 2, 3, 4)]
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda prompt: generate(model, prompt).tolist(), prompts))
+    assert replies == [generate(reference, prompt).tolist() for prompt in prompts]

@@ -48,13 +48,13 @@ def _after_import(name: str, adjust: Callable[[ModuleType], None]) -> None:
 
 def _format_on_the_cpu() -> None:
     """torch formats numbers with float64 ops on the tensor's own device."""
-    format_values = torch._tensor_str._tensor_str
+    format_values: Any = torch._tensor_str._tensor_str
 
     @functools.wraps(format_values)
     def format_copy(tensor: torch.Tensor, indent: int) -> Any:
         return format_values(tensor.cpu() if tensor.device.type == "webgpu" else tensor, indent)
 
-    torch._tensor_str._tensor_str = format_copy  # type: ignore[assignment]
+    torch._tensor_str._tensor_str = format_copy
 
 
 def _skip_allocator_warmup(modeling_utils: Any) -> None:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.utils import backend_registration
 
 from torchwick import _compatibility, _device
 from torchwick._extension import native
@@ -37,9 +38,9 @@ def register() -> None:
 
     native.set_library_path(_library_path())
     native.register_device()
-    torch.utils.rename_privateuse1_backend("webgpu")
+    backend_registration.rename_privateuse1_backend("webgpu")
     torch._register_device_module("webgpu", _device)
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     _compatibility.install()
 
     atexit.register(_finish_work)

@@ -10,6 +10,7 @@ import transformers
 from tokenizers.decoders import DecodeStream
 
 import torchwick
+from torchwick._hf.generation import context_length
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _USUAL_CONTEXT = 4096
@@ -77,7 +78,7 @@ class Replier:
 
     def budget(self, prompt: list[int]) -> int:
         """The most tokens that a reply may have."""
-        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        context = context_length(self.model)
         room = context - len(prompt) if context else self._options.max_new_tokens or _USUAL_CONTEXT
         if room <= 0:
             raise ValueError(f"the prompt has {len(prompt)} tokens, which leaves no room in a context of {context}")

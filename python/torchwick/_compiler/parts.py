@@ -91,7 +91,7 @@ class DeviceGraph:
             graph.erase_node(node)
 
         self._inputs = graph.find_nodes(op="placeholder")
-        self._outputs = graph.output_node().args[0]
+        self._outputs: Any = graph.output_node().args[0]
         self._constants = {node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
         if traced_on_cpu:
             tensors = {node: value for node, value in self._constants.items() if isinstance(value, torch.Tensor)}

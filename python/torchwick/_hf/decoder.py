@@ -8,7 +8,7 @@ import torch
 from torchwick._extension import native
 from torchwick._hf import attention
 from torchwick._hf.cache import Cache, round_up_coarsely
-from torchwick._hf.recordings import Recordings
+from torchwick._hf.recordings import Recordings, record
 from torchwick._hf.request import Request
 from torchwick._hf.sampling import Sampler
 
@@ -21,35 +21,45 @@ Observer = Callable[[list[int]], list[int]]
 
 
 class Decoder:
-    """Raises NotRecordableError from its constructor, before anything that a caller could see has happened."""
+    """Raises NotRecordableError from `start`, before anything that a caller could see has happened."""
 
     def __init__(self, model: Any, recordings: Recordings, request: Request) -> None:
         self._model = model
         self._recordings = recordings
         self._request = request
         self._device = model.device
-        self._rows, length = request.prompt.shape
+        self._rows = len(request.prompt)
         vocabulary = model.config.get_text_config().vocab_size
-        known = request.past.get_seq_length() if request.keeps_cache else 0
+        self._known = request.past.get_seq_length() if request.keeps_cache else 0
 
         self._tokens = torch.empty(self._rows, 1, dtype=torch.long, device=self._device)
         self._ended = torch.tensor([[False]] * self._rows, device=self._device)
         self._padding = torch.tensor([request.padding or 0], device=self._device)
-        self._position = torch.tensor([known], device=self._device)
+        self._position = torch.tensor([self._known], device=self._device)
         self._starts = request.starts.to(self._device)
         self._logits = torch.empty(self._rows, vocabulary, dtype=torch.float32, device=self._device)
         self._sampler = Sampler(request.settings, request.prompt, request.end_tokens, vocabulary, self._device)
 
-        if not recordings.shapes:
-            recordings.record(model, self._learn_shapes, [self._tokens], False)
-        self.cache = Cache(recordings.shapes, self._rows, self._device)
+    def start(self) -> None:
+        """Reads the prompt, and chooses the first token."""
+        request, length = self._request, self._request.prompt.shape[1]
+        if not self._recordings.shapes:
+            record(self._model, self._learn_shapes, [self._tokens], False)
+        self.cache = Cache(self._recordings.shapes, self._rows, self._device)
         width = max(_CHUNK_TOKENS // self._rows // _SHORTEST_CHUNK, 1) * _SHORTEST_CHUNK
-        self._chunks = request.prompt[:, known:].split(width, dim=1)
-        padded = length - self._chunks[-1].shape[1] + round_up_coarsely(self._chunks[-1].shape[1], _SHORTEST_CHUNK)
+        chunks = request.prompt[:, self._known :].split(width, dim=1)
+        padded = length - chunks[-1].shape[1] + round_up_coarsely(chunks[-1].shape[1], _SHORTEST_CHUNK)
         self.cache.reserve(max(padded, min(request.max_length - 1, length + _SLOTS_AHEAD)))
         if request.keeps_cache:
             self.cache.read_from(request.past)
+
         self._step()
+        for number, chunk in enumerate(chunks):
+            # Queued chunks could not be interrupted.
+            if number > 0:
+                native.synchronize(self._device.index)
+            self._prefill(chunk)
+        self._choose_first()
 
     def _learn_shapes(self) -> None:
         _, self._recordings.shapes = attention.forward(self._model, self._tokens, self._position, self._starts, [])
@@ -92,12 +102,6 @@ class Decoder:
 
     def run(self, observer: Observer | None) -> torch.Tensor:
         """Returns the new tokens, on the CPU."""
-        for number, chunk in enumerate(self._chunks):
-            if number > 0:
-                native.synchronize(self._device.index)
-            self._prefill(chunk)
-        self._choose_first()
-
         loop = native.DecodeLoop(self._rows, self._request.end_tokens, self._request.padding)
         try:
             self._decode(loop, observer)

@@ -2,43 +2,50 @@
 
 import functools
 import warnings
-import weakref
 from typing import Any
 
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationMixin
 
 from torchwick._hf.decoder import Decoder, Observer
-from torchwick._hf.recordings import NotRecordableError, Recordings, describe
+from torchwick._hf.recordings import NotRecordableError, recordings_of
 from torchwick._hf.request import Request, read_request
 
 _transformers_loop = GenerationMixin._sample
-_recordings: "weakref.WeakKeyDictionary[Any, Recordings]" = weakref.WeakKeyDictionary()
 
 
 def enable(model: Any) -> None:
     model._torchwick_optimized = True
     # generate() looks the loop up on the class, and `custom_generate` loses the tokenizer and the streamer.
-    GenerationMixin._sample = _loop  # type: ignore[method-assign]
+    GenerationMixin._sample = _loop  # type: ignore[method-assign, assignment]
+
+
+def context_length(model: Any) -> int | None:
+    """Users who turn on RoPE scaling often leave `max_position_embeddings` as it was."""
+    config = model.config.get_text_config()
+    trained = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if not trained or not rope.get("factor"):
+        return trained
+    return int(max(trained, rope["factor"] * rope.get("original_max_position_embeddings", trained)))
 
 
 def _check_prompt(model: Any, input_ids: torch.Tensor, arguments: dict[str, Any]) -> None:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    context = context_length(model)
     if input_ids.numel() == 0 and arguments.get("inputs_embeds") is None:
         raise ValueError("the prompt is empty")
     if context and input_ids.shape[1] > context:
         raise ValueError(f"the prompt has {input_ids.shape[1]} tokens, and the model's context holds {context}")
 
 
-def _decoder_for(model: Any, request: Request) -> Decoder | None:
-    description = describe(model)
-    recordings = _recordings.get(model)
-    if recordings is None or recordings.description != description:
-        recordings = _recordings[model] = Recordings(description)
+def _start_decoder(model: Any, request: Request) -> Decoder | None:
+    recordings = recordings_of(model)
     if recordings.refused:
         return None
     try:
-        return Decoder(model, recordings, request)
+        decoder = Decoder(model, recordings, request)
+        decoder.start()
+        return decoder
     except NotRecordableError as reason:
         recordings.refused = True
         warnings.warn(f"{type(model).__name__} generates through transformers' slower loop: {reason}", stacklevel=2)
@@ -79,7 +86,7 @@ def _loop(
     if getattr(model, "_torchwick_optimized", False) and model.device.type == "webgpu" and not synced_gpus:
         _check_prompt(model, input_ids, arguments)
         request = read_request(input_ids, logits_processor, stopping_criteria, generation_config, arguments)
-    decoder = request and _decoder_for(model, request)
+    decoder = None if request is None else _start_decoder(model, request)
     if request is None or decoder is None:
         return _transformers_loop(
             model, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **arguments

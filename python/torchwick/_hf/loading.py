@@ -27,8 +27,9 @@ def optimize(model: Any) -> None:
 
 def load(source: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
     device = torch.empty(0, device="webgpu").device
+    loader: Any = transformers.AutoModelForCausalLM
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = loader.from_pretrained(
             source, dtype=dtype or "auto", device_map=device, output_loading_info=True
         )
     except SafetensorError as error:

@@ -1,6 +1,7 @@
 """Keeps a model's recorded plans for as long as the model is what it was when they were recorded."""
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,6 +13,8 @@ from torchwick._hf.cache import LayerShape
 
 _MOST_RECORDINGS = 128
 _PLAIN = (bool, int, float, str, type(None))
+# Recording changes the model's config for a moment.
+_lock = threading.RLock()
 
 
 class NotRecordableError(Exception):
@@ -28,7 +31,7 @@ def _summary(value: Any) -> Any:
     return [*map(_summary, value)] if isinstance(value, (list, tuple)) else id(value)
 
 
-def describe(model: Any) -> list[Any]:
+def _describe(model: Any) -> list[Any]:
     """What a recording could depend on, but for the contents of tensors: modules, their tensors and their settings."""
     # Most of a module's attributes are empty tables of hooks.
     described = [
@@ -38,12 +41,36 @@ def describe(model: Any) -> list[Any]:
     return [*described, _summary(vars(model.config))]
 
 
-def _check_recordable(model: Any) -> None:
+def _check_hooks(model: Any) -> None:
     for module in model.modules():
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         # transformers' own hooks act only when extra outputs are asked for.
         if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks):
             raise NotRecordableError("it has forward hooks")
+
+
+def _tensor_ids(tables: list[dict[str, Any]]) -> list[int]:
+    return [id(value) for table in tables for value in table.values() if isinstance(value, torch.Tensor)]
+
+
+def record(model: Any, function: Callable[[], None], arguments: list[torch.Tensor], sizes_vary: bool) -> Any:
+    with _lock:
+        _check_hooks(model)
+        tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+        saved = [dict(table) for table in tables]
+        try:
+            recording = native.Recording(function, arguments, sizes_vary)
+            if _tensor_ids(tables) != _tensor_ids(saved):
+                raise NotImplementedError("its forward pass stores tensors in the model")
+        except BaseException as error:
+            # Tensors made while recording have no contents, so none may stay behind.
+            for table, before in zip(tables, saved, strict=True):
+                table.clear()
+                table.update(before)
+            if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, Exception):
+                raise
+            raise NotRecordableError(str(error).partition("\n")[0]) from error
+        return recording
 
 
 class Recordings:
@@ -53,32 +80,15 @@ class Recordings:
         self.refused = False
         self._recordings: OrderedDict[Hashable, Any] = OrderedDict()
         self._kinds: set[Hashable] = set()
-        self._lock = threading.Lock()
-
-    def record(self, model: Any, function: Callable[[], None], arguments: list[torch.Tensor], sizes_vary: bool) -> Any:
-        _check_recordable(model)
-        saved = [(each, dict(each)) for module in model.modules() for each in (vars(module), module._buffers)]
-        tensors_before = _tensor_ids(saved)
-        try:
-            recording = native.Recording(function, arguments, sizes_vary)
-            if _tensor_ids(saved) != tensors_before:
-                raise NotImplementedError("its forward pass stores tensors in the model")
-        except Exception as error:
-            # Tensors made while recording have no contents, so none may stay behind.
-            for attributes, before in saved:
-                attributes.clear()
-                attributes.update(before)
-            raise NotRecordableError(str(error).splitlines()[0]) from error
-        return recording
 
     def find_or_record(
         self, model: Any, kind: Hashable, sizes: Hashable, function: Callable[[], None], arguments: list[torch.Tensor]
     ) -> Any:
         """The first recording of a kind builds the shaders for all sizes."""
         key = kind, sizes
-        with self._lock:
+        with _lock:
             if key not in self._recordings:
-                self._recordings[key] = self.record(model, function, arguments, kind not in self._kinds)
+                self._recordings[key] = record(model, function, arguments, kind not in self._kinds)
                 self._kinds.add(kind)
                 if len(self._recordings) > _MOST_RECORDINGS:
                     self._recordings.popitem(last=False)
@@ -86,5 +96,12 @@ class Recordings:
             return self._recordings[key]
 
 
-def _tensor_ids(saved: list[tuple[Any, Any]]) -> list[int]:
-    return [id(value) for attributes, _ in saved for value in attributes.values() if isinstance(value, torch.Tensor)]
+by_model: "weakref.WeakKeyDictionary[Any, Recordings]" = weakref.WeakKeyDictionary()
+
+
+def recordings_of(model: Any) -> Recordings:
+    with _lock:
+        description = _describe(model)
+        if model not in by_model or by_model[model].description != description:
+            by_model[model] = Recordings(description)
+        return by_model[model]

@@ -87,7 +87,7 @@ def read_request(
         return None
     if config.return_dict_in_generate and any(getattr(config, name) for name in _EXTRA_OUTPUTS):
         return None
-    past = arguments.get("past_key_values")
+    past: Any = arguments.get("past_key_values")
     keeps_cache = past is not None and (config.return_dict_in_generate or getattr(past, "_is_user_defined", False))
     if keeps_cache and not (config.use_cache and is_plain_cache(past) and past.get_seq_length() < input_ids.shape[1]):
         return None
