@@ -59,7 +59,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack, std::st
       fmt::format("{} has no kernel on webgpu{}{}", schema.name(), reason.empty() ? "" : " ", reason);
   TORCH_CHECK_NOT_IMPLEMENTED(!environment_flag("TORCHWICK_STRICT"), missing,
                               ", and TORCHWICK_STRICT=1 forbids running it on the CPU");
-  if (is_first_time(schema.name())) TORCH_WARN(missing, ", so it runs on the CPU");
+  if (is_first_time(schema.name())) {
+    TORCH_WARN(missing, ", so it runs on the CPU");
+  }
   ++runtime::counters().cpu_fallbacks;
 
   swap_in_cpu_generator(schema, stack, device);

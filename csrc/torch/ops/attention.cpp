@@ -153,7 +153,7 @@ auto overrideable_backward(const Tensor& gradient, const Tensor& query, const Te
 
 Tensor attend_between(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& first,
                       const Tensor& end, std::optional<double> scale) {
-  const Tensor out = new_output(query, value);
+  Tensor out = new_output(query, value);
   Recorder recorder;
   ir::Node node = attention_node(recorder, query, key, value, out, scale);
   node.inputs[kFirstKey] = cast(recorder.read(first, query.sizes().slice(0, 3)), ir::DType::I32);
