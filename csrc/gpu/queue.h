@@ -31,6 +31,7 @@ class Queue {
   void submit_uses_of(const Buffer& buffer);
 
   int unsubmitted_dispatches() const { return dispatches_; }
+  size_t submissions_in_flight() const { return in_flight_.size(); }
   uint64_t submissions() const { return next_submission_ - 1; }
 
   // The next `count` dispatches each get a pass of their own between timestamps. Needs `Device::has_timestamps`.

@@ -24,7 +24,7 @@ struct Tiling {
 };
 
 Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights, const Capabilities& capabilities) {
-  if (capabilities.software) return {64, 1, rows == 1 ? 1 : 4, 4 / weights, 1};
+  if (capabilities.software) return rows == 1 ? Tiling{64, 1, 1, 4 / weights, 1} : Tiling{16, 1, 4, 8 / weights, 1};
   const auto lanes_up_to = [&](int most) {
     return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most));
   };

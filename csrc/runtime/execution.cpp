@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstdio>
 
 #include "runtime/runtime.h"
@@ -7,8 +8,8 @@
 namespace torchwick::runtime {
 namespace {
 
-// Small enough that the GPU works while the host encodes, large enough to spread the cost of a submission.
-constexpr int kDispatchesASubmission = 32;
+// By the submissions since the last wait. An idle device should start soon; after that, fewer submissions cost less.
+constexpr std::array kDispatchesASubmission = {12, 36, 96};
 // Metal hangs on an encoder with too many passes, and a long submission can trip a watchdog.
 constexpr int kMostDispatchesASubmission = 512;
 // A query set holds 4,096 timestamps.
@@ -52,7 +53,10 @@ std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
 
 void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> arguments, Submit submit) {
   const Session session(*this);
-  const int batch = submit == Submit::Early ? kDispatchesASubmission : kMostDispatchesASubmission;
+  const auto batch = [&] {
+    if (submit == Submit::Later) return kMostDispatchesASubmission;
+    return kDispatchesASubmission[std::min(queue_.submissions_in_flight(), kDispatchesASubmission.size() - 1)];
+  };
   std::vector<gpu::Buffer*> buffers(arguments.begin(), arguments.end());
   std::vector<Block> scratch;
   for (const int64_t bytes : executable.plan.scratch_bytes)
@@ -63,7 +67,7 @@ void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> ar
   } else {
     for (size_t step = 0; step < executable.steps.size(); ++step) {
       encode(executable, step, buffers);
-      if (queue_.unsubmitted_dispatches() >= batch) queue_.submit();
+      if (queue_.unsubmitted_dispatches() >= batch()) queue_.submit();
     }
   }
   counters().dispatches += std::ssize(executable.steps);

@@ -112,7 +112,7 @@ class Runtime {
   bool may_have_faulted_ = false;
   uint64_t submissions_counted_ = 0;
   LruCache<std::shared_ptr<gpu::Pipeline>> pipelines_{2048};
-  LruCache<gpu::BindGroup> bind_groups_{16384};
+  LruCache<gpu::BindGroup> bind_groups_{32768};
 };
 
 }  // namespace torchwick::runtime

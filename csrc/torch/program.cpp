@@ -1,6 +1,7 @@
 #include "torch/program.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
 #include <bit>
@@ -27,7 +28,7 @@ void add_number(const at::Scalar& number, Key& key) {
 // All that a trace can learn from the inputs.
 Key key_of(const std::vector<c10::IValue>& inputs) {
   Key key;
-  std::unordered_map<const c10::StorageImpl*, size_t> first_user(2 * inputs.size());
+  ska::flat_hash_map<const c10::StorageImpl*, size_t> first_user(2 * inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].isTensor()) {
       inputs[i].isNone() ? key.add(-1) : add_number(inputs[i].toScalar(), key);
@@ -36,7 +37,7 @@ Key key_of(const std::vector<c10::IValue>& inputs) {
     const at::Tensor& tensor = inputs[i].toTensor();
     key.add(tensor.device().type(), tensor.device().index(), tensor.scalar_type(), tensor.dim(),
             tensor.storage_offset(), tensor.storage().nbytes(),
-            first_user.try_emplace(tensor.storage().unsafeGetStorageImpl(), i).first->second, tensor.is_conj(),
+            first_user.emplace(tensor.storage().unsafeGetStorageImpl(), i).first->second, tensor.is_conj(),
             tensor.is_neg());
     for (int64_t d = 0; d < tensor.dim(); ++d) key.add(tensor.sizes()[d], tensor.strides()[d]);
     if (tensor.is_cpu() && tensor.numel() == 1) add_number(tensor.item(), key);

@@ -46,7 +46,7 @@ class _CompiledPart:
     def run(self, values: _Values) -> None:
         if not self._pieces:
             try:
-                results = self._program.run([values[node] for node in self._inputs])
+                results = self._program.run([*map(values.__getitem__, self._inputs)])
                 values.update(zip(self._outputs, results, strict=True))
                 return
             except native.UncompiledInstruction as refusal:
