@@ -1,11 +1,8 @@
 """What depends on how a process starts and ends."""
 
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
-import torchwick
 from helpers import run_python
 
 NO_DRIVER = {"VK_DRIVER_FILES": "missing.json", "VK_ICD_FILENAMES": "missing.json"}
@@ -74,12 +71,19 @@ def test_without_an_adapter_the_cpu_works_and_the_device_says_why_not(environmen
     assert message in done.stdout
 
 
-def test_another_torch_gets_the_command_that_rebuilds(tmp_path):
-    package = shutil.copytree(Path(torchwick.__file__).parent, tmp_path / "torchwick")
-    (package / "built_for_torch.txt").write_text("2.9")
-    done = run_python("import torch; print('torch works'); import torchwick", PYTHONPATH=str(tmp_path))
+def test_another_torch_gets_the_command_that_rebuilds():
+    done = run_python(
+        """
+        import torch, _torchwick_autoload
+        torch.__version__ = "2.9.0"
+        _torchwick_autoload.autoload()
+        print("torch works")
+        import torchwick
+        """,
+        TORCH_DEVICE_BACKEND_AUTOLOAD="0",
+    )
     assert done.stdout == "torch works\n"
-    assert "built for torch 2.9" in done.stderr
+    assert "but torch 2.9 is installed" in done.stderr
     assert "--no-build-isolation" in done.stderr
 
 

@@ -83,7 +83,7 @@ def read_request(
     host_criteria = [each for each in criteria if type(each) in _HOST_CRITERIA]
     if settings is None or not lengths or len(ends) > 1 or len(lengths + ends + host_criteria) != len(criteria):
         return None
-    if not {"attention_mask", "position_ids"} <= given <= _MODEL_ARGUMENTS:
+    if "position_ids" not in given or not given <= _MODEL_ARGUMENTS:
         return None
     if config.return_dict_in_generate and any(getattr(config, name) for name in _EXTRA_OUTPUTS):
         return None
@@ -95,8 +95,10 @@ def read_request(
     delayed = [processor.eos_token_id for processor in processors if hasattr(processor, "eos_token_id")]
     no_tokens = torch.zeros(0, device="cpu")
     padding = config._pad_token_tensor if ends else None
+    # Some versions of transformers drop a mask that hides nothing.
+    mask = arguments["attention_mask"] if "attention_mask" in given else torch.ones(input_ids.shape, device="cpu")
     prompt, mask, positions, padding, end_tokens, *delayed = _on_host(
-        *(input_ids, arguments["attention_mask"], arguments["position_ids"]),
+        *(input_ids, mask, arguments["position_ids"]),
         *(no_tokens if padding is None else padding, ends[0] if ends else no_tokens, *delayed),
     )
     starts = _row_starts(prompt, mask, positions)
