@@ -4,7 +4,7 @@ BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
-KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions indexing matmul attention compile models))
+KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions indexing matmul attention compile models experts quantized))
 
 # Packages are installed without bytecode, which is then written only for the modules in use.
 unexport PYTHONDONTWRITEBYTECODE

@@ -153,6 +153,8 @@ def test_a_streamer_gets_every_token_and_no_more(models):
 
 
 def test_ctrl_c_stops_at_once_and_leaves_the_model_usable(models):
+    # A process that was started in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     streamer = Collector(lambda count: count == 10 and signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         generate(models[1], streamer=streamer, max_new_tokens=400)

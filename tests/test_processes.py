@@ -1,6 +1,5 @@
 """What depends on how a process starts and ends."""
 
-
 import pytest
 import torch
 from helpers import run_python

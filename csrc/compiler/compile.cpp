@@ -40,8 +40,16 @@ plan::Plan compile(ir::Graph graph, const Target& target) {
   remove_dead_nodes(graph);
   widen_temporaries(graph, target);
 
+  const std::map<size_t, kernels::Chain> chains = find_routing(Dataflow(graph), target);
   kernels::Lowering lowering{graph, target};
-  for (const ir::Node& node : graph.nodes) kernels::lower(node, lowering);
+  for (size_t number = 0; number < graph.nodes.size();) {
+    if (const auto chain = chains.find(number); chain != chains.end()) {
+      kernels::lower_chain(chain->second, lowering);
+      number += chain->second.nodes.size();
+    } else {
+      kernels::lower(graph.nodes[number++], lowering);
+    }
+  }
   return assign_memory(graph, std::move(lowering.dispatches));
 }
 

@@ -58,7 +58,9 @@ std::optional<Node> with_second_product(const Node& first, const Node& second, c
     return node.family == Family::Matmul && node.inputs.size() == kRight + 1 && kernels::runs_as_matvec(node, target);
   };
   if (!is_single_matvec(first) || !is_single_matvec(second) || !definition.keeps_order()) return std::nullopt;
-  if (first.dims != second.dims || !same(first.inputs[kLeft], second.inputs[kLeft])) return std::nullopt;
+  if (!kernels::can_share_kernel(first, second) || first.dims != second.dims ||
+      !same(first.inputs[kLeft], second.inputs[kLeft]))
+    return std::nullopt;
 
   Node fused = first;
   fused.inputs.push_back(second.inputs[kRight]);

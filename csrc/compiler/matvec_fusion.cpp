@@ -21,9 +21,15 @@ bool is_matvec(const Node& node, const Target& target) {
   return node.family == ir::Family::Matmul && kernels::runs_as_matvec(node, target);
 }
 
+// One token's experts are a batch that shares its row.
+bool reads_one_row(const Node& node, const Target& target) {
+  return is_matvec(node, target) && node.dims[kRows] == 1 &&
+         constant_along(node.inputs[kLeft], 1, node.dims[kBatch], node.dims[kDepth]);
+}
+
 bool are_siblings(const Node& a, const Node& b) {
   return a.dims[kBatch] == b.dims[kBatch] && a.dims[kRows] == b.dims[kRows] && a.dims[kDepth] == b.dims[kDepth] &&
-         same(a.inputs[kLeft], b.inputs[kLeft]) &&
+         same(a.inputs[kLeft], b.inputs[kLeft]) && kernels::can_share_kernel(a, b) &&
          kernels::weights_of(a.stores[0]).size() == kernels::weights_of(b.stores[0]).size();
 }
 
@@ -83,18 +89,22 @@ void merge_sibling_matvecs(Dataflow& flow, const Target& target) {
 void fuse_matvec_norms(Dataflow& flow, const Target& target) {
   for (size_t reader = 0; reader < flow.size(); ++reader) {
     const Node& node = flow.node(reader);
-    if (!is_matvec(node, target) || node.dims[kBatch] * node.dims[kRows] != 1) continue;
-    const Term& left = *node.inputs[kLeft];
+    if (!reads_one_row(node, target)) continue;
+    const Expr row = reindex(node.inputs[kLeft], {ir::Layout::contiguous(node.dims[kDepth])});
+    const Term& left = *row;
     const std::optional<Definition> norm = flow.definition(left, reader);
     if (!norm || flow.node(norm->node).family != ir::Family::Map || !flow.inputs_hold(norm->node, reader)) continue;
 
     const Expr normed = reindex(flow.store(*norm).value, norm->order);
     const std::optional<RowScale> scale = find_row_scale(flow, normed, norm->node, 1, node.dims[kDepth]);
-    if (!scale || !flow.is_private(left.buffer, reader) || !flow.inputs_hold(scale->node, reader)) continue;
+    if (!scale || flow.graph().buffers[left.buffer].external || !flow.inputs_hold(scale->node, reader)) continue;
+    const auto can_take_it = [&](size_t other) { return reads_one_row(flow.node(other), target); };
+    if (!std::ranges::all_of(flow.readers(left.buffer), can_take_it)) continue;
 
     Node fused = node;
-    fused.inputs[kLeft] = without_factor(normed, scale->buffer);
-    fused.inputs[kRowSum] = scale->term;
+    const ir::IndexMap in_each_batch = {ir::repeating(1, node.dims[kBatch], node.dims[kDepth])};
+    fused.inputs[kLeft] = reindex(without_factor(normed, scale->buffer), in_each_batch);
+    fused.inputs[kRowSum] = reindex(scale->term, in_each_batch);
     if (!fused.inputs[kLeft]) continue;
     const Expr factor = widened(rewrite(scale->value, [](const Expr& term) {
       return term->kind == Term::Kind::Result ? ir::result(kRowSum, term->dtype) : term;

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <map>
+
 #include "compiler/dataflow.h"
-#include "kernels/target.h"
+#include "kernels/kernels.h"
 #include "plan/plan.h"
 
 // The passes, in the order in which `compile` runs them.
@@ -52,6 +54,10 @@ void batch_maps(Dataflow& flow, const Target& target);
 
 // Gives narrow elements of temporaries a word each, so that writing them needs no atomics.
 void widen_temporaries(ir::Graph& graph, const Target& target);
+
+// Choosing one token's experts is many tiny steps, whichever way a model does it. Those that lead up to the experts'
+// first product become one dispatch. The chains are listed by their first node.
+std::map<size_t, kernels::Chain> find_routing(const Dataflow& flow, const Target& target);
 
 // Numbers the buffers for the plan. Temporaries whose lives do not overlap share one.
 plan::Plan assign_memory(const ir::Graph& graph, std::vector<plan::Dispatch> dispatches);

@@ -111,7 +111,7 @@ class Splitter {
     for_each_operand(node, [&](const Expr& expr, Dims dims) {
       if (oversized != nullptr) return;
       visit_domain(expr, [&](const Term& term) {
-        if (term.is_load() && graph_.buffers[term.buffer].bytes > limit_ && kernels::window_bytes(term) > limit_) {
+        if (term.is_load() && graph_.buffers[term.buffer].bytes > limit_ && window_bytes(term) > limit_) {
           oversized = &term;
         }
       });
@@ -124,6 +124,10 @@ class Splitter {
   std::vector<Node> take_nodes() { return std::move(nodes_); }
 
  private:
+  int64_t window_bytes(const Term& access) const {
+    return kernels::window_bytes(access, graph_.buffers[access.buffer]);
+  }
+
   // Cuts along whatever spans the most: of memory if `access` is too large for a binding, or else of the domain.
   void split(Node& node, Dims dims, const Term* access) {
     std::optional<Cut> best;
@@ -135,10 +139,10 @@ class Splitter {
       widest = step * (cut.size - 1);
       best = cut;
     }
-    const int64_t pieces = access != nullptr ? ceil_div(kernels::window_bytes(*access), limit_ - limit_ / 64)
+    const int64_t pieces = access != nullptr ? ceil_div(window_bytes(*access), limit_ - limit_ / 64)
                                              : ceil_div(count_of(node, dims), kMostElements);
-    if (access != nullptr && node.family == Family::Map && access->reach > widest)
-      return cut_reach(node, *access, pieces);
+    const bool takes_windows = node.family == Family::Map || node.family == Family::Matmul;
+    if (access != nullptr && takes_windows && access->reach > widest) return cut_reach(node, *access, pieces);
     if (!best) {
       fail("one row of an operand is larger than the {} that one binding holds on this device; use smaller dimensions",
            format_bytes(limit_));
@@ -151,46 +155,55 @@ class Splitter {
     // Keeps 16-byte loads possible.
     if (length > 512) length = round_up(length, 64);
 
-    const bool summed = is_summed(node, cut.dim);
-    const ir::Store& last = node.stores[0];
-    const bool product = node.family == Family::Matmul;
-    Expr total = ir::result(product ? ir::matmul::kRight : 0,
-                            compute_type(node.inputs.empty() ? ir::DType::F32 : node.inputs[0]->dtype));
-    const Expr own = total;
-    const Expr partial = summed ? graph_.add_temporary(own->dtype, last.place->count()) : Expr();
-
+    std::vector<Node> parts;
     for (int64_t start = 0; start < cut.size; start += length) {
-      Node piece = narrowed(node, cut, start, std::min(length, cut.size - start));
-      if (summed && start + length < cut.size) {
-        piece.stores[0] = {partial, total};
-        total = ir::apply(node.combine, {partial, own});
-      } else if (summed) {
-        piece.stores[0].value =
-            rewrite(last.value, [&](const Expr& e) { return e->kind == Term::Kind::Result ? total : e; });
-      }
-      add(std::move(piece));
+      parts.push_back(narrowed(node, cut, start, std::min(length, cut.size - start)));
     }
+    if (is_summed(node, cut.dim)) pass_sums_on(parts);
+    for (Node& part : parts) add(std::move(part));
   }
 
-  // A gather or scatter over a large table runs once for each window of it, on the elements that fall inside.
+  // Makes each part add to the sum of those before it, and leaves the node's own store to the last.
+  void pass_sums_on(std::vector<Node>& parts) {
+    Node& last = parts.back();
+    const Expr own =
+        ir::result(last.family == Family::Matmul ? ir::matmul::kRight : 0, compute_type(last.inputs[0]->dtype));
+    const Expr partial = graph_.add_temporary(own->dtype, last.stores[0].place->count());
+    Expr total = own;
+    for (Node& part : std::span(parts).first(parts.size() - 1)) {
+      part.stores[0] = {partial, std::exchange(total, ir::apply(last.combine, {partial, own}))};
+    }
+    Expr& value = last.stores[0].value;
+    value = rewrite(value, [&](const Expr& term) { return term->kind == Term::Kind::Result ? total : term; });
+  }
+
+  // Work on a large table runs once for each window of it: a gather or scatter on the elements that fall inside, and a
+  // product with the matrices that do.
   void cut_reach(const Node& node, const Term& access, int64_t pieces) {
+    const bool product = node.family == Family::Matmul;
     const int64_t length = round_up(ceil_div(access.reach + 1, pieces), access.step);
+    std::vector<Node> parts;
     for (int64_t start = 0; start <= access.reach; start += length) {
       Term windowed = access;
       windowed.reach = std::min(length - access.step, access.reach - start);
       const ir::Layout& layout = access.index.back();
       windowed.index.back() = ir::Layout(layout.axes(), layout.offset() + start);
       const Expr offset = access.args[0] - ir::int32(start);
-      windowed.args = {offset};
       const Expr inside = less_equal(ir::int32(0), offset) & less_equal(offset, ir::int32(windowed.reach));
+      windowed.args = {product ? where(inside, offset, ir::int32(-1)) : offset};
       const Expr moved(std::move(windowed));
 
-      Node piece = node;
-      ir::Store& store = piece.stores[0];
+      Node& part = parts.emplace_back(node);
+      ir::Store& store = part.stores[0];
       const auto move = [&](const Expr& expr) { return expr.get() == &access ? moved : expr; };
-      store = {move(store.place), rewrite(store.value, move), store.guard ? store.guard & inside : inside};
-      add(std::move(piece));
+      if (product) {
+        part.inputs[ir::matmul::kRight] = moved;
+      } else {
+        store = {move(store.place), rewrite(store.value, move), store.guard ? store.guard & inside : inside};
+      }
     }
+    if (product) pass_sums_on(parts);
+    for (Node& part : parts) add(std::move(part));
   }
 
   ir::Graph& graph_;

@@ -60,8 +60,10 @@ struct Term {
   bool is_direct_load() const { return is_load() && args.empty(); }
   // The size of the domain, for the kinds that have an index.
   int64_t count() const { return index.front().count(); }
-  int64_t first_byte() const { return index.back().offset() * size_of(dtype); }
-  int64_t end_byte() const { return (index.back().last_position() + reach + 1) * size_of(dtype); }
+  int64_t first_element() const { return index.back().offset(); }
+  int64_t end_element() const { return index.back().last_position() + reach + 1; }
+  int64_t first_byte() const { return first_element() * size_of(dtype); }
+  int64_t end_byte() const { return end_element() * size_of(dtype); }
 };
 
 Expr constant(float value);

@@ -121,8 +121,8 @@ Node map(Store store) {
   return node;
 }
 
-BufferId Graph::add_buffer(int64_t bytes, bool external) {
-  buffers.push_back({bytes, external});
+BufferId Graph::add_buffer(int64_t bytes, bool external, const BlockFormat* format) {
+  buffers.push_back({.bytes = bytes, .external = external, .format = format});
   return static_cast<BufferId>(buffers.size() - 1);
 }
 
@@ -144,7 +144,8 @@ void add_to_key(const Node& node, Key& key) {
 
 void add_to_key(const Graph& graph, Key& key) {
   key.add(graph.buffers.size());
-  for (const Buffer& buffer : graph.buffers) key.add(buffer.bytes, buffer.external);
+  for (const Buffer& buffer : graph.buffers)
+    key.add(buffer.bytes, buffer.external, reinterpret_cast<intptr_t>(buffer.format));
   for (const Node& node : graph.nodes) add_to_key(node, key);
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "ir/blocks.h"
 #include "ir/expr.h"
 
 namespace torchwick::ir {
@@ -15,6 +16,8 @@ struct Buffer {
   bool external = false;
   // Holds each 1- or 2-byte element in a word of its own.
   bool wide = false;
+  // Holds quantised floats, and is only read. Loads still count in elements.
+  const BlockFormat* format = nullptr;
 };
 
 // Writes `value` to the elements that the load `place` would read, wherever `guard`, if there is one, holds.
@@ -41,6 +44,9 @@ enum Dim : uint8_t { kRows, kLength };
 namespace matmul {
 enum Dim : uint8_t { kBatch, kRows, kColumns, kDepth };
 enum Input : uint8_t { kLeft, kRowSum, kRight };
+// Such a right operand picks its matrix by an offset, and is zero where that is negative. The offset is the same for
+// all columns, and with several rows, for all of the depth too.
+inline bool is_indexed(const Expr& right) { return right->is_load() && !right->args.empty(); }
 }  // namespace matmul
 
 // Query heads come in groups that share one head of keys and values. A query sees the keys from kFirstKey to before
@@ -96,7 +102,7 @@ struct Graph {
   std::vector<Buffer> buffers;
   std::vector<Node> nodes;
 
-  BufferId add_buffer(int64_t bytes, bool external);
+  BufferId add_buffer(int64_t bytes, bool external, const BlockFormat* format = nullptr);
   // A load of all of a new temporary.
   Expr add_temporary(DType dtype, int64_t count);
 };

@@ -10,6 +10,21 @@ namespace torchwick::kernels {
 namespace {
 
 constexpr int64_t kWidestItem = 16;
+// A group of blocks is a multiple of 16 bytes long, so a binding can start at every so many.
+constexpr int64_t kAlignedGroups = kBindingAlignment / kWidestItem;
+
+std::string block_decoder(const ir::BlockFormat& format, size_t entry) {
+  Defines defines = {
+      {"B", static_cast<int64_t>(entry)}, {"ELEMENTS", format.elements}, {"GROUP_BYTES", format.group_bytes()}};
+  for (const ir::BlockFormat& each : ir::block_formats()) defines[std::string(each.name)] = &each == &format ? 1 : 0;
+  int64_t start = 0;
+  for (size_t field = 0; field < format.field_bytes.size(); ++field) {
+    defines[fmt::format("START_{}", field)] = start;
+    defines[fmt::format("BYTES_{}", field)] = format.field_bytes[field];
+    start += ir::BlockFormat::kGroupBlocks * format.field_bytes[field];
+  }
+  return expand_template(embedded_wgsl().at("blocks"), defines);
+}
 
 std::string_view item_type(int words, bool atomic) {
   if (atomic) return "atomic<u32>";
@@ -19,7 +34,10 @@ std::string_view item_type(int words, bool atomic) {
 
 }  // namespace
 
-int64_t window_bytes(const ir::Term& access) {
+int64_t window_bytes(const ir::Term& access, const ir::Buffer& buffer) {
+  if (const ir::BlockFormat* format = buffer.format) {
+    return format->bytes_for(access.end_element() - access.first_element()) + kAlignedGroups * format->group_bytes();
+  }
   return access.end_byte() - access.first_byte() + kBindingAlignment + kWidestItem;
 }
 
@@ -41,6 +59,14 @@ std::string DispatchBuilder::add_parameter(int64_t value) {
   return fmt::format("params.{}", name);
 }
 
+std::string DispatchBuilder::add_size(int64_t value) {
+  return sizes_fixed_ ? fmt::format("{}u", value) : add_parameter(value);
+}
+
+void DispatchBuilder::keep_in_workgroup(std::span<const ir::BufferId> buffers) {
+  for (const ir::BufferId buffer : buffers) locals_.push_back({buffer, false});
+}
+
 ir::DType DispatchBuilder::stored_type(const ir::Term& access) const {
   if (!graph_.buffers[access.buffer].wide) return access.dtype;
   return is_float(access.dtype) ? ir::DType::F32 : ir::DType::I32;
@@ -48,6 +74,11 @@ ir::DType DispatchBuilder::stored_type(const ir::Term& access) const {
 
 plan::Binding DispatchBuilder::window(const ir::Term& access) const {
   if (graph_.buffers[access.buffer].bytes <= target_.capabilities.max_binding_bytes) return {access.buffer};
+  if (const ir::BlockFormat* format = format_of(access)) {
+    const int64_t start =
+        round_down(access.first_element() / format->group_elements(), kAlignedGroups) * format->group_bytes();
+    return {access.buffer, start, format->bytes_for(access.end_element()) - start};
+  }
   const int64_t start = round_down(access.first_byte(), kBindingAlignment);
   return {access.buffer, start, round_up(access.end_byte(), kWidestItem) - start};
 }
@@ -58,12 +89,25 @@ BoundBuffer DispatchBuilder::bound(size_t entry, const ir::Term& access) const {
           found.range.offset / size_of(access.dtype)};
 }
 
+BoundBuffer DispatchBuilder::bound(const Local& local, const ir::Term& access) const {
+  return {fmt::format("local{}", &local - locals_.data()), 1, local.atomic, stored_type(access), 0};
+}
+
 BoundBuffer DispatchBuilder::bind_for_writing(const ir::Term& place, int words, bool atomic) {
-  entries_.push_back({window(place), words, atomic, true});
-  return bound(entries_.size() - 1, place);
+  if (const auto local = std::ranges::find(locals_, place.buffer, &Local::buffer); local != locals_.end()) {
+    local->atomic = atomic;
+    return bound(*local, place);
+  }
+  const auto holds = [&](const Entry& entry) { return entry.range.buffer == place.buffer; };
+  const auto entry = static_cast<size_t>(std::ranges::find_if(entries_, holds) - entries_.begin());
+  if (entry == entries_.size()) entries_.push_back({window(place), words, atomic, true});
+  return bound(entry, place);
 }
 
 BoundBuffer DispatchBuilder::bind_for_reading(const ir::Term& load, int words) {
+  if (const auto local = std::ranges::find(locals_, load.buffer, &Local::buffer); local != locals_.end()) {
+    return bound(*local, load);
+  }
   const plan::Binding range = window(load);
   const auto serves = [&](const Entry& entry) {
     if (entry.range.buffer != range.buffer) return false;
@@ -75,6 +119,16 @@ BoundBuffer DispatchBuilder::bind_for_reading(const ir::Term& load, int words) {
   return bound(entry, load);
 }
 
+BoundBuffer DispatchBuilder::bind_blocks(const ir::Term& load) {
+  const ir::BlockFormat& format = *format_of(load);
+  const size_t known = entries_.size();
+  BoundBuffer buffer = bind_for_reading(load, 4);
+  if (entries_.size() > known) add_code(block_decoder(format, known));
+  buffer.name.replace(0, 1, "strip_");
+  buffer.base = window(load).offset / format.group_bytes() * format.group_elements();
+  return buffer;
+}
+
 std::string DispatchBuilder::declarations() const {
   std::string text =
       fmt::format("struct Params {{\n{}}}\n@group(0) @binding(0) var<uniform> params: Params;\n", fields_);
@@ -82,6 +136,10 @@ std::string DispatchBuilder::declarations() const {
     text +=
         fmt::format("@group(0) @binding({}) var<storage, {}> b{}: array<{}>;\n", i + 1,
                     entries_[i].writable ? "read_write" : "read", i, item_type(entries_[i].words, entries_[i].atomic));
+  }
+  for (size_t i = 0; i < locals_.size(); ++i) {
+    text += fmt::format("var<workgroup> local{}: array<{}, {}>;\n", i, item_type(1, locals_[i].atomic),
+                        ceil_div(graph_.buffers[locals_[i].buffer].bytes, 4));
   }
   for (const auto& [name, value] : defines_) text += fmt::format("const {} = {}u;\n", name, value);
   return fmt::format("{}\n{}", text, code_);

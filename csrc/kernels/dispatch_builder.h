@@ -33,10 +33,19 @@ class DispatchBuilder {
   // Returns the WGSL that reads the value.
   std::string add_parameter(int64_t value);
 
+  // For a shader whose sizes never vary: they become constants, and dividing by them is then cheap.
+  void fix_sizes() { sizes_fixed_ = true; }
+  std::string add_size(int64_t value);
+  // For a dispatch of one workgroup: these temporaries get no binding.
+  void keep_in_workgroup(std::span<const ir::BufferId> buffers);
+
+  const ir::BlockFormat* format_of(const ir::Term& load) const { return graph_.buffers[load.buffer].format; }
   ir::DType stored_type(const ir::Term& access) const;
   // WebGPU lets a written buffer be bound only once, so this must come before any read of it, which then shares it.
   BoundBuffer bind_for_writing(const ir::Term& place, int words, bool atomic);
   BoundBuffer bind_for_reading(const ir::Term& load, int words);
+  // The name is that of a function from an element's number to its Strip.
+  BoundBuffer bind_blocks(const ir::Term& load);
 
   plan::Dispatch finish(std::string name, int64_t workgroups);
 
@@ -48,6 +57,12 @@ class DispatchBuilder {
     bool writable;
   };
 
+  struct Local {
+    ir::BufferId buffer;
+    bool atomic;
+  };
+
+  BoundBuffer bound(const Local& local, const ir::Term& access) const;
   plan::Binding window(const ir::Term& access) const;
   BoundBuffer bound(size_t entry, const ir::Term& access) const;
   std::string declarations() const;
@@ -61,9 +76,11 @@ class DispatchBuilder {
   std::string fields_;
   std::vector<uint32_t> parameters_;
   std::vector<Entry> entries_;
+  std::vector<Local> locals_;
+  bool sizes_fixed_ = false;
 };
 
 // The bytes that a binding needs to hold `access`, wherever it starts.
-int64_t window_bytes(const ir::Term& access);
+int64_t window_bytes(const ir::Term& access, const ir::Buffer& buffer);
 
 }  // namespace torchwick::kernels

@@ -156,13 +156,13 @@ std::string ExprWriter::concat(const Expr& expr, const Element& element) {
 }
 
 std::string ExprWriter::layout_formula(const ir::Layout& layout, int64_t base) {
-  std::string formula = builder_.add_parameter(layout.offset() - base);
+  std::string formula = builder_.add_size(layout.offset() - base);
   std::string rest = "at";
   const auto& axes = layout.axes();
   for (size_t a = axes.size(); a-- > 0;) {
-    const std::string size = a > 0 ? builder_.add_parameter(axes[a].size) : "";
+    const std::string size = a > 0 ? builder_.add_size(axes[a].size) : "";
     if (axes[a].stride != 0) formula += a > 0 ? fmt::format(" + {} % {}", rest, size) : fmt::format(" + {}", rest);
-    if (axes[a].stride > 1) formula += fmt::format(" * {}", builder_.add_parameter(axes[a].stride));
+    if (axes[a].stride > 1) formula += fmt::format(" * {}", builder_.add_size(axes[a].stride));
     rest += fmt::format(" / {}", size);
   }
   return formula;
@@ -190,7 +190,32 @@ std::string ExprWriter::address(const Expr& access, const BoundBuffer& buffer, c
   return let(access->args.empty() ? direct : fmt::format("{} + u32({})", direct, value(access->args[0], element)));
 }
 
+std::string ExprWriter::strip(const Expr& expr, const Element& element) {
+  const BoundBuffer buffer = builder_.bind_blocks(*expr);
+  return let(fmt::format("{}({})", buffer.name, address(expr, buffer, element)));
+}
+
+// Packets feed sums, which are better off without the rounding to the tensor's dtype.
+std::string ExprWriter::load_quantized(const Expr& expr, const Element& element) {
+  const BoundBuffer buffer = builder_.bind_blocks(*expr);
+  if (element.packet == 1 || !is_packed(*expr, element.packet)) {
+    const std::string at = address(expr, buffer, element);
+    const std::string quad = let(fmt::format("strip_quad({0}({1}), {1} / 4u % 4u)", buffer.name, at));
+    return let(convert(DType::F32, expr->dtype, fmt::format("{}[{} % 4u]", quad, at)));
+  }
+  const auto once = [&](std::string_view what, auto&& make) {
+    return remembered(expr.get(), fmt::format("{} {}", what, element.start), make);
+  };
+  const std::string at = once("address", [&] { return address(expr, buffer, {element.start, 0, element.packet}); });
+  const std::string whole = once("strip", [&] { return let(fmt::format("{}({})", buffer.name, at)); });
+  const std::string quad = once(fmt::format("quad {}", element.lane / 4), [&] {
+    return let(fmt::format("strip_quad({}, {} / 4u % 4u + {}u)", whole, at, element.lane / 4));
+  });
+  return fmt::format("{}[{}]", quad, element.lane % 4);
+}
+
 std::string ExprWriter::load(const Expr& expr, const Element& element) {
+  if (builder_.format_of(*expr) != nullptr) return load_quantized(expr, element);
   const DType stored = builder_.stored_type(*expr);
   const int64_t size = size_of(stored);
   if (element.packet > 1 && is_float(stored) && is_packed(*expr, element.packet))

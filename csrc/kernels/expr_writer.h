@@ -26,6 +26,8 @@ class ExprWriter {
   // These add statements to the current function, and return WGSL for the value.
   std::string value(const ir::Expr& expr, const Element& element);
   std::string address(const ir::Expr& access, const BoundBuffer& buffer, const Element& element);
+  // The Strip that holds an element of a quantised load.
+  std::string strip(const ir::Expr& expr, const Element& element);
   std::string let(const std::string& value);
 
   void statement(std::string_view text);
@@ -45,6 +47,7 @@ class ExprWriter {
   std::string apply(const ir::Term& term, const Element& element);
   std::string concat(const ir::Expr& expr, const Element& element);
   std::string load(const ir::Expr& expr, const Element& element);
+  std::string load_quantized(const ir::Expr& expr, const Element& element);
   std::string load_from_packet(const ir::Expr& expr, const Element& element);
   std::string position(const ir::Expr& expr, int64_t base, const Element& element);
   std::string layout_formula(const ir::Layout& layout, int64_t base);

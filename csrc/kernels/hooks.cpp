@@ -150,4 +150,20 @@ void Hooks::add_packet(std::string_view name, const ir::Expr& expr, int length) 
   writer_.finish_function(fmt::format("{}(i: u32) -> array<vec4f, {}>", name, quads.size()));
 }
 
+void Hooks::add_strip(std::string_view name, const ir::Expr& load) {
+  writer_.statement(fmt::format("return {};", writer_.strip(load, {"i"})));
+  writer_.finish_function(fmt::format("{}(i: u32) -> Strip", name));
+}
+
+void Hooks::add_fold(std::string_view suffix, const ir::Node& node) {
+  const ir::DType dtype = compute_type(node.inputs[0]->dtype);
+  const Results pair = {ir::result(0, dtype), ir::result(1, dtype)};
+  add_code(fmt::format("alias Value{} = {};\n", suffix, wgsl_type(dtype)));
+  // NVIDIA's driver loses bools in workgroup memory.
+  add_code(fmt::format("alias Shared{} = {};\n", suffix, dtype == ir::DType::Bool ? "u32" : wgsl_type(dtype)));
+  add_value(fmt::format("element{}", suffix), node.inputs[0]);
+  add_value(fmt::format("identity{}", suffix), identity_of(node.combine, dtype));
+  add_value(fmt::format("combine{}", suffix), ir::apply(node.combine, pair), pair);
+}
+
 }  // namespace torchwick::kernels

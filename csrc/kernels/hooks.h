@@ -31,6 +31,10 @@ class Hooks : public DispatchBuilder {
   void add_value(std::string_view name, const ir::Expr& expr, const Results& results = {});
   // fn name(i) -> array<vec4f, length / 4>, for i a multiple of `length`. A length of 1 gives (value, 0, 0, 0).
   void add_packet(std::string_view name, const ir::Expr& expr, int length);
+  // fn name(i) -> Strip, for a quantised load that `is_packed` in strips, and i a multiple of their length.
+  void add_strip(std::string_view name, const ir::Expr& load);
+  // For a node that folds: the types Value and Shared, and element(i), identity(i) and combine(i, x, y), all suffixed.
+  void add_fold(std::string_view suffix, const ir::Node& node);
 
  private:
   struct Pending {

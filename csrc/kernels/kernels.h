@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "ir/graph.h"
@@ -15,7 +16,14 @@ struct Lowering {
   std::vector<plan::Dispatch> dispatches = {};
 };
 
+// Small nodes that one workgroup runs in turn, with the temporaries that only they use. Their sizes select the shader.
+struct Chain {
+  std::span<const ir::Node> nodes;
+  std::vector<ir::BufferId> locals;
+};
+
 void lower(const ir::Node& node, Lowering& lowering);
+void lower_chain(const Chain& chain, Lowering& lowering);
 
 void lower_map(const ir::Node& node, Lowering& lowering);
 void lower_reduce(const ir::Node& node, Lowering& lowering);
@@ -30,10 +38,16 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering);
 
 // Only the mat-vec kernel takes several stores, several right operands or a row sum.
 bool runs_as_matvec(const ir::Node& matmul, const Target& target);
+// Whether one mat-vec can take the right operands of both.
+bool can_share_kernel(const ir::Node& one, const ir::Node& other);
 // The right operands whose products `store` uses.
 std::vector<int> weights_of(const ir::Store& store);
 // Deeper products would pass the 65,535 loop iterations that lavapipe allows a thread.
 constexpr int64_t kMaxMatmulDepth = 32768;
+
+bool fits_chain(const ir::Node& node);
+// The workgroup memory that the node needs in a chain, beside the chain's locals.
+int64_t chain_workgroup_bytes(const ir::Node& node);
 
 // Only the decode kernel takes head sums or appends.
 bool runs_as_decode(const ir::Node& attention, const Target& target);

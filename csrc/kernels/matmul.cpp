@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "kernels/hooks.h"
+#include "kernels/indexed.h"
 #include "kernels/kernels.h"
 
 namespace torchwick::kernels {
@@ -13,9 +14,17 @@ constexpr int64_t kTile = 64;
 constexpr int64_t kStep = 32;
 
 void add_operand(Hooks& hooks, int side, ir::Expr operand, int64_t batch, int64_t lines, int64_t depth) {
-  const bool along_depth = runs_along_inner(operand, depth);
+  const bool indexed = side == 1 && is_indexed(operand);
+  const bool along_depth = indexed || runs_along_inner(operand, depth);
   if (!along_depth) operand = reindex(operand, {ir::Layout({{batch, lines * depth}, {depth, 1}, {lines, depth}})});
-  const bool aligned = (along_depth ? depth : lines) % 4 == 0;
+  const bool aligned = (along_depth ? depth : lines) % 4 == 0 && (!indexed || is_packed(*operand, 4));
+  if (indexed) {
+    const IndexedOperand parts(operand, batch, depth);
+    hooks.add_value("place", parts.place);
+    hooks.add_parameter("stride", parts.column_stride);
+    operand = parts.table;
+  }
+  hooks.define(fmt::format("INDEXED_{}", side), indexed);
   hooks.define(fmt::format("ALONG_DEPTH_{}", side), along_depth);
   hooks.define(fmt::format("ALIGNED_{}", side), aligned);
   hooks.add_packet(fmt::format("operand_{}", side), operand, aligned ? 4 : 1);

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "kernels/hooks.h"
+#include "kernels/indexed.h"
 #include "kernels/kernels.h"
 
 namespace torchwick::kernels {
@@ -38,10 +39,49 @@ Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights
   return {std::max(lanes, 128), lanes, 1, columns_at_once / weights, unroll};
 }
 
+// Decoding makes these bound by arithmetic as much as by memory, so many columns share each load of the left operand.
+Tiling choose_strip_tiling(int64_t outputs, int64_t strips, int weights) {
+  const auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(strips), 8, 128));
+  if (outputs * weights >= 4096) return {128, lanes, 1, 8 / weights, 1};
+  return {128, lanes, 1, 4 / weights, static_cast<int>(std::min<int64_t>(ceil_div(strips, lanes), 3))};
+}
+
+bool takes_strips(const ir::Node& node, const ir::Graph& graph) {
+  return node.dims[kDepth] % ir::BlockFormat::kStrip == 0 &&
+         std::all_of(node.inputs.begin() + kRight, node.inputs.end(), [&](const ir::Expr& right) {
+           return right->is_load() && graph.buffers[right->buffer].format && is_packed(*right, ir::BlockFormat::kStrip);
+         });
+}
+
+int choose_packet(const ir::Node& node, const ir::Graph& graph) {
+  const int packet = packet_length(node.inputs[kRight], node.dims[kDepth], graph);
+  // A packet may not run from one indexed matrix into the next.
+  const bool whole = std::all_of(node.inputs.begin() + kRight, node.inputs.end(), [&](const ir::Expr& right) {
+    return !is_indexed(right) || is_packed(*right, packet);
+  });
+  return whole ? packet : 1;
+}
+
+void add_right(Hooks& hooks, const std::string& suffix, ir::Expr right, const ir::Node& node, int packet) {
+  if (is_indexed(right)) {
+    const IndexedOperand indexed(right, node.dims[kBatch], node.dims[kDepth]);
+    hooks.add_value("place" + suffix, indexed.place);
+    hooks.add_parameter("stride" + suffix, indexed.column_stride);
+    right = indexed.table;
+  }
+  if (packet == ir::BlockFormat::kStrip) return hooks.add_strip("right" + suffix, right);
+  hooks.add_packet("right" + suffix, right, packet);
+}
+
 }  // namespace
 
+bool can_share_kernel(const ir::Node& one, const ir::Node& other) {
+  return is_indexed(one.inputs[kRight]) == is_indexed(other.inputs[kRight]);
+}
+
 bool runs_as_matvec(const ir::Node& matmul, const Target& target) {
-  if (!runs_along_inner(matmul.inputs[kRight], matmul.dims[kDepth])) return false;
+  const ir::Expr& right = matmul.inputs[kRight];
+  if (!is_indexed(right) && !runs_along_inner(right, matmul.dims[kDepth])) return false;
   if (matmul.dims[kRows] == 1 || target.capabilities.software) return true;
   return !target.variants.tiled_matmul.value_or(matmul.dims[kRows] > kMostRows);
 }
@@ -62,8 +102,15 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   const int64_t depth = node.dims[kDepth];
   const ir::Expr& row_sum = node.inputs[kRowSum];
   const auto weights = static_cast<int>(weights_of(node.stores[0]).size());
-  const int packet = packet_length(node.inputs[kRight], depth, lowering.graph);
-  const Tiling tiling = choose_tiling(rows, node.dims[kColumns], depth / packet, weights, capabilities);
+  const bool indexed = is_indexed(node.inputs[kRight]);
+  const bool strips = takes_strips(node, lowering.graph);
+  const int packet = strips ? ir::BlockFormat::kStrip : choose_packet(node, lowering.graph);
+  // The batch may vary without a new shader, except where it is one row's choice of experts.
+  const bool one_row = indexed && constant_along(node.inputs[kLeft], 1, batch, rows * depth);
+  const int64_t outputs = node.dims[kColumns] * (one_row ? batch : 1);
+  const Tiling tiling = strips && rows == 1 && !capabilities.software
+                            ? choose_strip_tiling(outputs, depth / packet, weights)
+                            : choose_tiling(rows, outputs, depth / packet, weights, capabilities);
   const int shuffled = std::min(tiling.lanes, capabilities.min_subgroup_size);
 
   Hooks hooks(lowering.graph, lowering.target, {"matvec"}, tiling.threads);
@@ -84,6 +131,9 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   hooks.define("WEIGHTS", weights);
   hooks.define("STORES", std::ssize(node.stores));
   hooks.define("ROW_SUM", static_cast<bool>(row_sum));
+  hooks.define("STRIPS", strips);
+  hooks.define("INDEXED", indexed);
+  hooks.define("SKIPS", indexed && tiling.unroll == 1 && !row_sum);
   hooks.define("SINGLE_ROW", batch * rows == 1);
 
   const int64_t row_blocks = ceil_div(rows, tiling.rows);
@@ -112,11 +162,12 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   for (size_t s = 0; s < node.stores.size(); ++s) {
     int w = 0;
     for (const int slot : weights_of(node.stores[s])) {
-      hooks.add_packet(fmt::format("right_{}_{}", s, w++), node.inputs[slot], packet);
+      add_right(hooks, fmt::format("_{}_{}", s, w++), node.inputs[slot], node, packet);
     }
   }
-  const std::string name = fmt::format("matvec_{}x{}_lanes{}{}", tiling.rows, tiling.columns * weights, tiling.lanes,
-                                       row_sum ? "_norm" : "");
+  const std::string name =
+      fmt::format("matvec_{}x{}_lanes{}{}{}{}", tiling.rows, tiling.columns * weights, tiling.lanes,
+                  strips ? "_blocks" : "", indexed ? "_indexed" : "", row_sum ? "_norm" : "");
   lowering.dispatches.push_back(hooks.finish(name, workgroups));
 }
 

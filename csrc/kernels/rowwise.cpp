@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "kernels/formats.h"
 #include "kernels/hooks.h"
 #include "kernels/kernels.h"
 
@@ -17,16 +16,9 @@ constexpr int64_t kLongestWalk = 4096;
 constexpr int64_t kEnoughThreads = 65536;
 
 void add_fold(Hooks& hooks, const ir::Node& node) {
-  const ir::DType dtype = compute_type(node.inputs[0]->dtype);
-  const Results pair = {ir::result(0, dtype), ir::result(1, dtype)};
-  hooks.add_store("store", node.stores[0], {pair[0]});
+  hooks.add_store("store", node.stores[0], {ir::result(0, compute_type(node.inputs[0]->dtype))});
   hooks.write_stores();
-  hooks.add_code(fmt::format("alias Value = {};\n", wgsl_type(dtype)));
-  // NVIDIA's driver loses bools in workgroup memory.
-  hooks.add_code(fmt::format("alias Shared = {};\n", dtype == ir::DType::Bool ? "u32" : "Value"));
-  hooks.add_value("element", node.inputs[0]);
-  hooks.add_value("identity", identity_of(node.combine, dtype));
-  hooks.add_value("combine", ir::apply(node.combine, pair), pair);
+  hooks.add_fold("", node);
   hooks.add_parameter("rows", node.dims[kRows]);
   hooks.add_parameter("length", node.dims[kLength]);
 }

@@ -90,7 +90,7 @@ std::map<std::string_view, std::string_view> index_library() {
     if (!file.starts_with("lib/")) continue;
     for (const std::string_view paragraph : split(text, "\n\n")) {
       for (const std::string_view line : split(paragraph, "\n")) {
-        if (line.starts_with("fn ") || line.starts_with("const ")) {
+        if (line.starts_with("fn ") || line.starts_with("const ") || line.starts_with("struct ")) {
           declarations[leading_name(line.substr(line.find(' ') + 1))] = paragraph;
         }
       }

@@ -15,6 +15,7 @@
 #include "torch/generator.h"
 #include "torch/ops/decoding.h"
 #include "torch/program.h"
+#include "torch/quantized.h"
 #include "torch/recording.h"
 #include "torch/transfer.h"
 
@@ -179,6 +180,20 @@ void bind_decoding(py::module_& module) {
   module.def("perturb", &perturb);
 }
 
+void bind_quantized(py::module_& module) {
+  module.attr("GROUP_BLOCKS") = ir::BlockFormat::kGroupBlocks;
+  py::dict formats;
+  for (const ir::BlockFormat& format : ir::block_formats()) {
+    formats[py::cast(format.name)] = py::make_tuple(format.elements, format.field_bytes);
+  }
+  module.attr("BLOCK_FORMATS") = formats;
+  module.def("as_quantized", &as_quantized);
+  module.def("block_format", [](const at::Tensor& tensor) {
+    const ir::BlockFormat* format = format_of(tensor);
+    return format != nullptr ? std::optional(format->name) : std::nullopt;
+  });
+}
+
 void translate_torch_errors(std::exception_ptr error) {
   try {
     std::rethrow_exception(std::move(error));
@@ -195,4 +210,5 @@ PYBIND11_MODULE(_C, module) {
   torchwick::backend::bind_devices(module);
   torchwick::backend::bind_programs(module);
   torchwick::backend::bind_decoding(module);
+  torchwick::backend::bind_quantized(module);
 }

@@ -116,7 +116,7 @@ void register_device() {
   for (auto* define :
        {define_tensor_ops, define_copy_ops, define_factory_ops, define_pointwise_ops, define_activation_ops,
         define_reduction_ops, define_normalization_ops, define_sorting_ops, define_indexing_ops, define_shape_ops,
-        define_matmul_ops, define_attention_ops, define_random_ops}) {
+        define_matmul_ops, define_attention_ops, define_expert_ops, define_random_ops}) {
     define(*ops);
   }
 }

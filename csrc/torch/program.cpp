@@ -9,6 +9,7 @@
 
 #include "engine/engine.h"
 #include "torch/errors.h"
+#include "torch/quantized.h"
 #include "torch/trace.h"
 
 namespace torchwick::backend {
@@ -38,7 +39,7 @@ Key key_of(const std::vector<c10::IValue>& inputs) {
     key.add(tensor.device().type(), tensor.device().index(), tensor.scalar_type(), tensor.dim(),
             tensor.storage_offset(), tensor.storage().nbytes(),
             first_user.emplace(tensor.storage().unsafeGetStorageImpl(), i).first->second, tensor.is_conj(),
-            tensor.is_neg());
+            tensor.is_neg(), reinterpret_cast<intptr_t>(format_of(tensor)));
     for (int64_t d = 0; d < tensor.dim(); ++d) key.add(tensor.sizes()[d], tensor.strides()[d]);
     if (tensor.is_cpu() && tensor.numel() == 1) add_number(tensor.item(), key);
   }

@@ -67,7 +67,8 @@ ir::BufferId Recorder::buffer_of(const at::Tensor& tensor) {
   for (const auto& [storage, id] : storages_) {
     if (storage.is_alias_of(tensor.storage())) return id;
   }
-  return storages_.emplace_back(tensor.storage(), own_graph_.add_buffer(allocation->bytes, true)).second;
+  const ir::BufferId id = own_graph_.add_buffer(allocation->stored_bytes(), true, allocation->format);
+  return storages_.emplace_back(tensor.storage(), id).second;
 }
 
 ir::Expr Recorder::view(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides,
@@ -78,8 +79,11 @@ ir::Expr Recorder::view(const at::Tensor& tensor, at::IntArrayRef sizes, at::Int
   TORCH_CHECK(tensor.numel() <= kMostElements && load->index[0].last_position() <= kMostElements,
               "webgpu kernels take tensors of up to 2^31 - 1 elements, and this one has shape ", tensor.sizes(),
               "; split it");
-  TORCH_CHECK(load->end_byte() <= graph().buffers[load->buffer].bytes,
+  const Allocation* allocation = allocation_of(tensor.storage());
+  TORCH_CHECK(allocation != nullptr && load->end_byte() <= allocation->bytes,
               "the tensor reaches past the end of its storage");
+  TORCH_CHECK(allocation->format == nullptr || find_dtype(allocation->decoded) == type,
+              "quantised weights cannot be viewed as another dtype; clone() the tensor to expand it");
   return load;
 }
 
@@ -92,6 +96,9 @@ ir::Expr Recorder::read(const at::Tensor& tensor, at::IntArrayRef shape, std::op
 }
 
 void Recorder::add(ir::Node node) {
+  for (const ir::Store& store : node.stores) {
+    TORCH_CHECK(!store.place || graph().buffers[store.place->buffer].format == nullptr, kReadOnly);
+  }
   if (node.stores[0].place->count() > 0) graph().nodes.push_back(std::move(node));
 }
 

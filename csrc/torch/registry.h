@@ -82,6 +82,7 @@ void define_indexing_ops(Registry& ops);
 void define_shape_ops(Registry& ops);
 void define_matmul_ops(Registry& ops);
 void define_attention_ops(Registry& ops);
+void define_expert_ops(Registry& ops);
 void define_random_ops(Registry& ops);
 
 }  // namespace torchwick::backend

@@ -35,23 +35,23 @@ void delete_allocation(void* context) {
   address_book().allocations.erase(allocation->address);
 }
 
+c10::DataPtr give_address(Allocation memory, c10::Device device) {
+  auto allocation = std::make_unique<Allocation>(std::move(memory));
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  void* address = reinterpret_cast<void*>(next_address.fetch_add(round_up(allocation->bytes + 1, kBindingAlignment)));
+  allocation->address = address;
+  if (Trace* trace = Trace::active()) trace->stand_in_for(*allocation, device);
+  const std::lock_guard lock(address_book().mutex);
+  address_book().allocations.emplace(address, allocation.get());
+  return {address, allocation.release(), &delete_allocation, device};
+}
+
 c10::DataPtr allocate_on(c10::DeviceIndex index, int64_t bytes) {
   const c10::Device device(kWebGpu, index < 0 ? current_device() : index);
   return with_torch_errors([&]() -> c10::DataPtr {
     runtime::Runtime& runtime = runtime::open_device(device.index());
     if (bytes == 0) return {nullptr, nullptr, &delete_allocation, device};
-    auto allocation = std::make_unique<Allocation>(Allocation{bytes, {}});
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    void* address = reinterpret_cast<void*>(next_address.fetch_add(round_up(bytes + 1, kBindingAlignment)));
-    allocation->address = address;
-    if (Trace* trace = Trace::active()) {
-      trace->stand_in_for(*allocation, device);
-    } else {
-      allocation->block = runtime.allocate(bytes);
-    }
-    const std::lock_guard lock(address_book().mutex);
-    address_book().allocations.emplace(address, allocation.get());
-    return {address, allocation.release(), &delete_allocation, device};
+    return give_address({bytes, Trace::active() != nullptr ? runtime::Block() : runtime.allocate(bytes)}, device);
   });
 }
 
@@ -121,12 +121,19 @@ runtime::Memory& memory_of(const at::Tensor& tensor) {
   TORCH_CHECK(allocation != nullptr && std::cmp_less_equal(needed, allocation->bytes),
               "the tensor reaches past the end of its storage");
   check_has_memory(*allocation);
+  TORCH_CHECK(allocation->format == nullptr, kReadOnly);
   return *allocation->block;
 }
 
 c10::Storage new_storage(int64_t bytes, c10::Device device) {
   return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), allocate_on(device.index(), bytes),
           device_allocator(), true};
+}
+
+c10::Storage storage_over(Allocation allocation, c10::Device device) {
+  const auto bytes = static_cast<size_t>(allocation.bytes);
+  return {c10::Storage::use_byte_size_t(), bytes, give_address(std::move(allocation), device), device_allocator(),
+          true};
 }
 
 at::Tensor tensor_over(c10::Storage storage, at::ScalarType dtype, at::IntArrayRef sizes, at::IntArrayRef strides,

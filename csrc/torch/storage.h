@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "ir/expr.h"
+#include "ir/graph.h"
 #include "runtime/runtime.h"
 
 namespace torchwick::backend {
@@ -15,7 +15,15 @@ struct Allocation {
   // Null for a tensor that was made under a trace.
   runtime::Block block;
   const void* address = nullptr;
+  // For quantised memory. `bytes` is then the size of the floats that it stands for.
+  const ir::BlockFormat* format = nullptr;
+  at::ScalarType decoded = at::kByte;
+
+  int64_t count() const { return bytes / static_cast<int64_t>(c10::elementSize(decoded)); }
+  int64_t stored_bytes() const { return format != nullptr ? format->bytes_for(count()) : bytes; }
 };
+
+constexpr const char* kReadOnly = "quantised weights cannot be changed in place; clone() the tensor to expand it";
 
 inline bool on_webgpu(const at::Tensor& tensor) { return tensor.device().type() == kWebGpu; }
 
@@ -27,6 +35,7 @@ void check_has_memory(const Allocation& allocation);
 runtime::Memory& memory_of(const at::Tensor& tensor);
 
 c10::Storage new_storage(int64_t bytes, c10::Device device);
+c10::Storage storage_over(Allocation allocation, c10::Device device);
 at::Tensor tensor_over(c10::Storage storage, at::ScalarType dtype, at::IntArrayRef sizes, at::IntArrayRef strides,
                        int64_t offset);
 // No strides means contiguous.

@@ -22,7 +22,7 @@ ir::BufferId Trace::add_buffer(const Allocation& allocation, c10::Device device,
   TORCH_CHECK(device_.value_or(device) == device, "a compiled graph must keep to one device, but this one uses ",
               device_.value_or(device), " and ", device);
   device_ = device;
-  return buffers_[allocation.address] = graph_.add_buffer(allocation.bytes, external);
+  return buffers_[allocation.address] = graph_.add_buffer(allocation.stored_bytes(), external, allocation.format);
 }
 
 void Trace::stand_in_for(const Allocation& allocation, c10::Device device) { add_buffer(allocation, device, false); }

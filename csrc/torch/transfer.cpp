@@ -7,6 +7,7 @@
 
 #include "runtime/devices.h"
 #include "torch/errors.h"
+#include "torch/quantized.h"
 #include "torch/storage.h"
 
 namespace torchwick::backend {
@@ -56,7 +57,8 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
 }
 
 void download(const at::Tensor& to, const at::Tensor& from) {
-  const at::Tensor dense = from.is_non_overlapping_and_dense() ? from : dense_twin(from).copy_(from);
+  const bool direct = from.is_non_overlapping_and_dense() && format_of(from) == nullptr;
+  const at::Tensor dense = direct ? from : dense_twin(from).copy_(from);
   const at::Tensor host = same_representation(to, dense) ? to : host_twin(dense);
   const runtime::Download request{
       &memory_of(dense), first_byte(dense), {static_cast<std::byte*>(host.mutable_data_ptr()), host.nbytes()}};

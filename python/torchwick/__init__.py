@@ -10,23 +10,36 @@ from torchwick import _registration
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-__all__ = ["load", "optimize"]
+__all__ = ["load", "load_tokenizer", "optimize"]
 
 _Model = TypeVar("_Model", bound="PreTrainedModel")
 
 _registration.register()
 
 
-def optimize(model: _Model) -> _Model:
-    """Moves a transformers causal LM to the device, makes its `generate()` fast, and returns it."""
+def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
+    """Moves a transformers causal LM to the device, makes its `generate()` fast, and returns it.
+
+    `quantize` is "q8_0" or "q4_0".
+    """
     from torchwick._hf import loading
 
-    loading.optimize(model)
+    loading.optimize(model, quantize)
     return model
 
 
-def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
-    """Loads and optimizes a causal LM from a hub name or a folder, in the checkpoint's dtype unless one is given."""
+def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None, *, quantize: str | None = None) -> Any:
+    """Loads and optimizes a causal LM, in the checkpoint's dtype unless one is given.
+
+    `source` is a hub name, a folder, a GGUF file, or a hub repository of GGUF files such as "owner/name:Q4_K_M".
+    """
     from torchwick._hf import loading
 
-    return loading.load(source, dtype)
+    return loading.Checkpoint(source).model(dtype, quantize)
+
+
+def load_tokenizer(source: str | os.PathLike[str]) -> Any:
+    """The tokenizer, with its chat template, of any source that `load` takes."""
+    from torchwick._hf import loading
+
+    return loading.Checkpoint(source).tokenizer()

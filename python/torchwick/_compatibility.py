@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch._tensor_str
 
+from torchwick import _experts
+
 
 class _AfterImport:
     """An import hook that lets a module load as usual, and then adjusts it."""
@@ -74,3 +76,4 @@ def _skip_allocator_warmup(modeling_utils: Any) -> None:
 def install() -> None:
     _format_on_the_cpu()
     _after_import("transformers.modeling_utils", _skip_allocator_warmup)
+    _after_import("transformers.integrations.moe", _experts.take_over_experts)

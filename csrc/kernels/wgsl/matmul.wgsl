@@ -12,8 +12,13 @@ fn tile_slot(side: u32, k: u32, quad: u32) -> u32 {
 
 #for side in SIDES
 // Four elements that are neighbours in memory, from a matrix of `outers` x `inners`; zeros outside it.
+// An indexed operand is given its matrix's place as the batch.
 fn fetch_quad_$side(batch: u32, outer: u32, outers: u32, inner: u32, inners: u32) -> vec4f {
+#if INDEXED_$side
+  let start = batch + min(outer, outers - 1u) * params.stride;
+#else
   let start = (batch * outers + min(outer, outers - 1u)) * inners;
+#end
 #if ALIGNED_$side
   return select(vec4f(), operand_$side(start + min(inner, inners - 4u))[0], outer < outers && inner < inners);
 #else
@@ -76,7 +81,15 @@ fn run(group: u32, thread: u32) {
   let side = thread / 128u;
   let block = select(block_of_0(thread), block_of_1(thread % 128u), side == 1u);
   let line = select(first_row, first_column, side == 1u) + block.y * 4u;
-  var fetched = fetch_block(side, batch, line, block.x);
+#if INDEXED_1
+  let found = place(batch * params.depth);
+  let matrix = select(batch, u32(max(found, 0)), side == 1u);
+  let depth = select(0u, params.depth, found >= 0);
+#else
+  let matrix = batch;
+  let depth = params.depth;
+#end
+  var fetched = fetch_block(side, matrix, line, block.x);
 
   let row_quad = thread / 16u;
   let column_quad = thread % 16u;
@@ -84,13 +97,13 @@ fn run(group: u32, thread: u32) {
   var sum_$j = vec4f();
 #end
 
-  for (var start = 0u; start < params.depth; start += STEP) {
+  for (var start = 0u; start < depth; start += STEP) {
 #for j in FOUR
     tiles[tile_slot(side, block.x + ${j}u, block.y)] = fetched[$j];
 #end
     workgroupBarrier();
-    if start + STEP < params.depth {
-      fetched = fetch_block(side, batch, line, start + STEP + block.x);
+    if start + STEP < depth {
+      fetched = fetch_block(side, matrix, line, start + STEP + block.x);
     }
     for (var k = 0u; k < STEP; k += UNROLL) {
 #for u in UNROLL

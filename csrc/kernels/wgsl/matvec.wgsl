@@ -9,6 +9,11 @@ const PRODUCTS = OUTPUTS * WEIGHTS;
 const SUMS = PRODUCTS + ROWS * ROW_SUM;
 
 alias Packet = array<vec4f, QUADS>;
+#if STRIPS
+alias Right = Strip;
+#else
+alias Right = Packet;
+#end
 
 fn packet_dot(x: Packet, y: Packet) -> f32 {
   var sum = x[0].x * y[0].x;
@@ -29,6 +34,19 @@ fn packet_sum(x: Packet) -> f32 {
   sum += (x[$q].x + x[$q].y) + (x[$q].z + x[$q].w);
 #end
   return sum;
+}
+
+fn product(x: Packet, y: Right) -> f32 {
+#if STRIPS
+  let levels = Packet(
+#for q in QUADS
+    centred_levels(y.levels[$q], y.zero),
+#end
+  );
+  return y.scale * packet_dot(x, levels) + y.offset * packet_sum(x);
+#else
+  return packet_dot(x, y);
+#end
 }
 
 #if TEAMWORK
@@ -102,7 +120,11 @@ fn multiply_$s(group: u32, thread: u32) {
   var row_sum_$r = 0.0;
 #end
 #for c in COLUMNS
+#if INDEXED
+  let column_$c = min(first_column + ${c}u, columns - 1u);
+#else
   let column_$c = (batch * columns + min(first_column + ${c}u, columns - 1u)) * params.depth;
+#end
 #for r in ROWS
 #for w in WEIGHTS
   var sum_${r}_${c}_$w = 0.0;
@@ -116,9 +138,30 @@ fn multiply_$s(group: u32, thread: u32) {
 #for u in UNROLL
     let inside_$u = start + ${u}u * LANES * PACKET < params.depth;
     let k_$u = min(start + ${u}u * LANES * PACKET, params.depth - PACKET);
+#for w in WEIGHTS
+#if INDEXED
+    let place_${u}_$w = place_${s}_$w(batch * params.depth + k_$u);
+    let counts_${u}_$w = inside_$u && place_${u}_$w >= 0;
+#else
+    let counts_${u}_$w = inside_$u;
+#end
+#end
+#if SKIPS
+    if true
+#for w in WEIGHTS
+       && !counts_${u}_$w
+#end
+    {
+      continue;
+    }
+#end
 #for c in COLUMNS
 #for w in WEIGHTS
+#if INDEXED
+    let right_${u}_${c}_$w = right_${s}_$w(u32(max(place_${u}_$w, 0)) + column_$c * params.stride_${s}_$w);
+#else
     let right_${u}_${c}_$w = right_${s}_$w(column_$c + k_$u);
+#end
 #end
 #end
 #end
@@ -134,7 +177,7 @@ fn multiply_$s(group: u32, thread: u32) {
 #end
 #for c in COLUMNS
 #for w in WEIGHTS
-    sum_${r}_${c}_$w += select(0.0, packet_dot(left_${u}_$r, right_${u}_${c}_$w), inside_$u);
+    sum_${r}_${c}_$w += select(0.0, product(left_${u}_$r, right_${u}_${c}_$w), counts_${u}_$w);
 #end
 #end
 #end

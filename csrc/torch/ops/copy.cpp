@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "torch/errors.h"
+#include "torch/quantized.h"
 #include "torch/registry.h"
 #include "torch/transfer.h"
 
@@ -67,9 +68,9 @@ void copy(Call& call, const Tensor& self, const Tensor& source) {
   if (source._is_zerotensor()) {
     self.zero_();
   } else if (self.device() == source.device()) {
-    copy_on_device(call, self, source);
+    copy_on_device(call, self, expanded_if_reinterpreted(source));
   } else if (self.is_cpu()) {
-    download(self, source);
+    download(self, expanded_if_reinterpreted(source));
   } else if (on_webgpu(self)) {
     upload(self, source.cpu());
   } else {

@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help="write one reply to stdout")
     bench = commands.add_parser("bench", help="measure a model's speed")
 
-    source = "a hub name or a folder"
+    source = "a hub name, a folder, a GGUF file, or REPOSITORY:QUANTISATION for one on the hub"
     chat.add_argument(
         "model", metavar="MODEL", nargs="?", default=_DEFAULT_MODEL, help=f"{source}; default: %(default)s"
     )
@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("model", metavar="MODEL", help=source)
     for command in (chat, generate, bench):
         command.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
+        command.add_argument("--quantize", choices=["q8_0", "q4_0"], type=str.lower, help="quantise while loading")
     generate.add_argument("prompt", metavar="PROMPT", help="- reads stdin")
     generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     for command in (chat, generate):
@@ -82,6 +83,6 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except ModuleNotFoundError as error:
-        sys.exit(f"torchwick: {error}; this command needs: pip install transformers accelerate")
+        sys.exit(f"torchwick: {error}; this command needs: pip install transformers accelerate gguf")
     except (OSError, ValueError, IndexError, RuntimeError) as error:
         sys.exit(f"torchwick: {error}")

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import accelerate
 import torch
 import transformers
 
 import torchwick
-from torchwick import _device
+from torchwick import _device, _quantized
+from torchwick._hf import quantizing
 
 # A GPU that has idled runs at a fraction of its speed until it has been busy for a while.
 _WARM_UP_SECONDS = 2.0
@@ -65,23 +67,36 @@ def _bandwidth() -> float:
     return 16 * matrix.nbytes / _warm_median(lambda: _seconds(lambda: [matrix @ vector for _ in range(16)]), 3)
 
 
-def _random_model(source: str, dtype: torch.dtype | None) -> Any:
+def _random_model(source: str, dtype: torch.dtype | None, quantize: str | None) -> Any:
+    """Filled a tensor at a time, so that a quantised model never needs the room of the plain one."""
     config = transformers.AutoConfig.from_pretrained(source)
-    with torch.device("webgpu"):
+    with accelerate.init_empty_weights(include_buffers=False):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype)
+    model.tie_weights()
+    types = quantizing.block_types(model, quantize.upper()) if quantize else {}
+    for name, parameter in list(model.named_parameters()):
+        values = torch.empty_like(parameter, device="webgpu").normal_(float("norm" in name), 0.02)
+        path, _, last = name.rpartition(".")
+        stored = _quantized.quantize(values, types[name]) if name in types else values
+        setattr(model.get_submodule(path), last, torch.nn.Parameter(stored, requires_grad=False))
+    model.tie_weights()
     return torchwick.optimize(model.eval())
 
 
-def _bytes_a_step(model: Any) -> int:
-    """Of weights: all but an embedding that is not also the output layer."""
+def _bytes_a_step(model: Any, batch: int) -> float:
+    """Of weights: all but an untied embedding, and the experts that no row is expected to choose."""
     embedding = model.get_input_embeddings().weight
-    unread = 0 if embedding is model.get_output_embeddings().weight else embedding.nbytes
-    return int(sum(parameter.nbytes for parameter in model.parameters()) - unread)
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    total = 0.0 if embedding is model.get_output_embeddings().weight else -_quantized.stored_bytes(embedding)
+    for name, parameter in model.named_parameters():
+        stacked = chosen and ".experts." in name and parameter.dim() == 3
+        total += _quantized.stored_bytes(parameter) * (1 - (1 - chosen / len(parameter)) ** batch if stacked else 1)
+    return total
 
 
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
     dtype = options.dtype and getattr(torch, options.dtype)
-    model = _random_model(options.model, dtype) if options.random else torchwick.load(options.model, dtype)
+    model = (_random_model if options.random else torchwick.load)(options.model, dtype, quantize=options.quantize)
     model.generation_config = transformers.GenerationConfig()
     _device.empty_cache()
     _device.reset_peak_memory_stats()
@@ -92,10 +107,10 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
         "model": options.model,
         "adapter": _device.get_device_name(),
         "dtype": str(model.dtype).removeprefix("torch."),
-        **{name: getattr(options, name) for name in ("batch", "prompt_tokens", "new_tokens", "depth")},
+        **{name: getattr(options, name) for name in ("quantize", "batch", "prompt_tokens", "new_tokens", "depth")},
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decode,
-        "weight_bytes_per_second": _bytes_a_step(model) * decode / options.batch,
+        "weight_bytes_per_second": _bytes_a_step(model, options.batch) * decode / options.batch,
         "peak_memory_bytes": _device.max_memory_reserved(),
     }
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import jinja2
 import torch
-import transformers
 from tokenizers.decoders import DecodeStream
 
-import torchwick
 from torchwick._hf.generation import context_length
+from torchwick._hf.loading import Checkpoint
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _USUAL_CONTEXT = 4096
@@ -46,8 +45,11 @@ class Printer:
 class Replier:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self.model = torchwick.load(options.model, options.dtype and getattr(torch, options.dtype))
-        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
+        checkpoint = Checkpoint(options.model)
+        # A GGUF file with an unknown tokenizer is refused before its weights go up.
+        tokenizer = checkpoint.tokenizer() if checkpoint.is_gguf else None
+        self.model = checkpoint.model(options.dtype and getattr(torch, options.dtype), options.quantize)
+        self.tokenizer: Any = checkpoint.tokenizer() if tokenizer is None else tokenizer
         if not self.tokenizer.encode("a", add_special_tokens=False):
             raise OSError(f"{options.model} has no tokenizer")
         if options.seed is not None:

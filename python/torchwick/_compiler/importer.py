@@ -57,7 +57,8 @@ def is_importable(node: Node) -> bool:
     if isinstance(node.target, OpOverload):
         dispatched = torch._C._dispatch_has_kernel(node.target.name())
         effects = _draws_random_numbers(node, node.target) or node.target is torch.ops.aten._print.default
-        return node.target.namespace in ("aten", "prims") and dispatched and not effects
+        native_op = node.target.namespace in ("aten", "prims") or node.target is torch.ops.torchwick.experts.default
+        return native_op and dispatched and not effects
     numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     return not node.kwargs and all(isinstance(value, numbers) for value in values)

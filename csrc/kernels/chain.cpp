@@ -1,0 +1,71 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/hooks.h"
+#include "kernels/kernels.h"
+
+namespace torchwick::kernels {
+namespace {
+
+using namespace ir::rowwise;
+
+constexpr int kThreads = 256;
+constexpr int64_t kMostMapped = 4096;
+
+Results results_of(const ir::Node& node) {
+  if (node.family != ir::Family::Reduce) return {};
+  return {ir::result(0, compute_type(node.inputs[0]->dtype))};
+}
+
+void add_reduction(Hooks& hooks, const ir::Node& node, size_t stage) {
+  const int64_t rows = node.dims[kRows];
+  const int64_t length = node.dims[kLength];
+  hooks.add_fold(fmt::format("_{}", stage), node);
+  hooks.define(fmt::format("ROWS_{}", stage), rows);
+  hooks.define(fmt::format("LENGTH_{}", stage), length);
+  // One thread adds up the lanes' totals, so about the square root of the length is the fastest.
+  const int64_t balanced = int64_t{1} << (std::bit_width(static_cast<uint64_t>(length)) / 2);
+  hooks.define(fmt::format("LANES_{}", stage), std::min(balanced, kThreads / rows));
+}
+
+}  // namespace
+
+bool fits_chain(const ir::Node& node) {
+  if (node.family == ir::Family::Reduce) return node.dims[kRows] <= kThreads && node.dims[kLength] <= kThreads;
+  return node.family == ir::Family::Map &&
+         std::ranges::all_of(node.stores, [](const ir::Store& store) { return store.place->count() <= kMostMapped; });
+}
+
+int64_t chain_workgroup_bytes(const ir::Node& node) {
+  if (node.family != ir::Family::Reduce) return 0;
+  return kThreads * std::max<int64_t>(size_of(node.inputs[0]->dtype), 4);
+}
+
+void lower_chain(const Chain& chain, Lowering& lowering) {
+  Hooks hooks(lowering.graph, lowering.target, {"chain"}, kThreads);
+  hooks.fix_sizes();
+  hooks.keep_in_workgroup(chain.locals);
+  hooks.define("STAGES", std::ssize(chain.nodes));
+  const auto in_storage = [&](ir::BufferId buffer) { return std::ranges::count(chain.locals, buffer) == 0; };
+
+  for (size_t n = 0; n < chain.nodes.size(); ++n) {
+    const ir::Node& node = chain.nodes[n];
+    hooks.define(fmt::format("FOLDS_{}", n), node.family == ir::Family::Reduce);
+    hooks.define(fmt::format("STORES_{}", n), std::ssize(node.stores));
+    const bool shared = std::ranges::any_of(node.writes(), in_storage) || std::ranges::any_of(node.reads(), in_storage);
+    hooks.define(fmt::format("USES_STORAGE_{}", n), shared && n + 1 < chain.nodes.size());
+    for (size_t s = 0; s < node.stores.size(); ++s) {
+      hooks.add_store(fmt::format("store_{}_{}", n, s), node.stores[s], results_of(node));
+      hooks.define(fmt::format("COUNT_{}_{}", n, s), node.stores[s].place->count());
+    }
+  }
+  hooks.write_stores();
+  for (size_t n = 0; n < chain.nodes.size(); ++n) {
+    if (chain.nodes[n].family == ir::Family::Reduce) add_reduction(hooks, chain.nodes[n], n);
+  }
+  lowering.dispatches.push_back(hooks.finish(fmt::format("chain_{}", chain.nodes.size()), 1));
+}
+
+}  // namespace torchwick::kernels

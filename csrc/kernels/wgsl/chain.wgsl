@@ -1,0 +1,42 @@
+// Several small maps and reductions, run in turn by one workgroup. A barrier costs far less than a dispatch.
+
+#for n in STAGES
+#if FOLDS_$n
+var<workgroup> partial_$n: array<Shared_$n, THREADS>;
+#end
+#end
+
+fn run(group: u32, thread: u32) {
+#for n in STAGES
+#if FOLDS_$n
+  {
+    let row = thread % ROWS_$n;
+    let lane = thread / ROWS_$n;
+    var total = identity_$n(0u);
+    if lane < LANES_$n {
+      for (var k = lane; k < LENGTH_$n; k += LANES_$n) {
+        total = combine_$n(0u, total, element_$n(row * LENGTH_$n + k));
+      }
+      partial_$n[thread] = Shared_$n(total);
+    }
+    workgroupBarrier();
+    if lane == 0u {
+      for (var other = 1u; other < LANES_$n; other++) {
+        total = combine_$n(0u, total, Value_$n(partial_$n[other * ROWS_$n + row]));
+      }
+      store_${n}_0(row, total);
+    }
+  }
+#else
+#for s in STORES_$n
+  for (var i = thread; i < COUNT_${n}_$s; i += THREADS) {
+    store_${n}_$s(i);
+  }
+#end
+#end
+#if USES_STORAGE_$n
+  storageBarrier();
+#end
+  workgroupBarrier();
+#end
+}

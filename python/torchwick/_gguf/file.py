@@ -1,0 +1,111 @@
+"""Reads the headers of a GGUF file and its shards, and refuses what they cannot back with bytes."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from torchwick._extension import native
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+# The reader makes Python objects for each. A vocabulary of 262,144 tokens with its merges takes a third of these.
+_MOST_ARRAY_ITEMS = 2**22
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_REQUIRED: Any = object()
+
+
+class _CheckedReader(gguf.GGUFReader):
+    """The library's reader trusts every size in the header."""
+
+    def __init__(self, path: Path) -> None:
+        self._size = path.stat().st_size
+        self._array_items = 0
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise ValueError("it is not a GGUF file")
+        super().__init__(path)
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if self.byte_order != "I":
+            raise ValueError("its byte order is not this machine's")
+        if int(offset) + int(count) * np.dtype(dtype).itemsize > self._size:
+            raise ValueError("it is truncated or damaged: its header reaches past its end")
+        return np.frombuffer(self.data, dtype, int(count), int(offset))
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if int(raw_type) == gguf.GGUFValueType.ARRAY:
+            count = int(self._get(orig_offs + 4, np.uint64)[0])
+            self._get(orig_offs, np.uint8, count)
+            self._array_items += count
+            if self._array_items > _MOST_ARRAY_ITEMS:
+                raise ValueError(f"its header's arrays hold more than the limit of {_MOST_ARRAY_ITEMS:,} items")
+        return super()._get_field_parts(orig_offs, int(raw_type))
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        names = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+        for field in fields:
+            sizes, (number,), (offset,) = (part.tolist() for part in field.parts[3:])
+            kind = names.get(number, f"number {number}")
+            if kind not in (*FLOAT_TYPES, *native.BLOCK_FORMATS):
+                supported = ", ".join([*FLOAT_TYPES, *native.BLOCK_FORMATS])
+                raise ValueError(f"tensor {field.name} has the block type {kind}; the supported ones are {supported}")
+            elements, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(number)]
+            if not 0 < len(sizes) <= 4 or 0 in sizes or sizes[0] % elements or offset % 4:
+                raise ValueError(f"tensor {field.name} is damaged: {kind} cannot have shape {sizes[3::-1]} at {offset}")
+            end = int(start_offs) + offset + math.prod(sizes) // elements * block_bytes
+            if end > self._size:
+                raise ValueError(f"it is truncated: tensor {field.name} ends at byte {end:,} of {self._size:,}")
+        super()._build_tensors(int(start_offs), fields)
+
+
+def _read(path: Path) -> gguf.GGUFReader:
+    try:
+        return _CheckedReader(path)
+    except OSError as error:
+        raise OSError(f"cannot load {path}: {error.strerror}") from None
+    except (ValueError, KeyError, OverflowError, RecursionError) as error:
+        raise OSError(f"cannot load {path}: {error}") from None
+
+
+class GgufFile:
+    """Any shard stands for the whole. Tensors are mapped, not read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._header = _read(path)
+        self.tensors = {tensor.name: tensor for tensor in self._header.tensors}
+        if (count := self.value("split.count", int, 1)) > 1:
+            self._add_other_shards(count)
+
+    def _add_other_shards(self, count: int) -> None:
+        named = _SHARD_NAME.fullmatch(self.path.name)
+        if named is None or int(named[2]) != count:
+            raise self.refusal(f"it is one of {count} shards, whose names must end like -00001-of-{count:05}.gguf")
+        given, self.tensors = self._header, {}
+        for number in range(1, count + 1):
+            path = self.path.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf")
+            if not path.exists():
+                raise self.refusal(f"its shard {path.name} is missing")
+            shard = given if path == self.path else _read(path)
+            self._header = shard if number == 1 else self._header
+            self.tensors.update((tensor.name, tensor) for tensor in shard.tensors)
+
+    def refusal(self, cause: str) -> OSError:
+        return OSError(f"cannot load {self.path}: {cause}")
+
+    def value(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        field = self._header.get_field(key)
+        if field is None:
+            if default is _REQUIRED:
+                raise self.refusal(f"its header lacks {key}")
+            return default
+        try:
+            value = field.contents()
+        except UnicodeError:
+            raise self.refusal(f"its {key} is not UTF-8") from None
+        if not isinstance(value, kind):
+            raise self.refusal(f"its {key} is of type {type(value).__name__}, not {kind.__name__}")
+        return value

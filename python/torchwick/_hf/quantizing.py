@@ -1,0 +1,87 @@
+"""Quantises an ordinary model: which of its weights, and how to reach each while a checkpoint loads."""
+
+from typing import Any
+
+import torch
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from torchwick import _quantized
+
+_METHOD = "torchwick"
+
+
+def block_type_named(quantize: str | None) -> str | None:
+    if quantize is not None and str(quantize).lower() not in ("q8_0", "q4_0"):
+        raise ValueError(f"quantize takes 'q8_0' or 'q4_0', not {quantize!r}")
+    return quantize and quantize.upper()
+
+
+def block_types(model: Any, block_type: str) -> dict[str, str]:
+    """By parameter name. Routers stay whole and the output layer keeps 8 bits: they suffer most from rounding."""
+    heads = [model.get_output_embeddings()]
+    if getattr(model.config, "tie_word_embeddings", False):
+        heads.append(model.get_input_embeddings())
+    chosen = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        path, _, last = name.rpartition(".")
+        module = model.get_submodule(path)
+        matrix = last == "weight" and isinstance(module, (torch.nn.Linear, torch.nn.Embedding))
+        experts = last in ("gate_up_proj", "down_proj") and parameter.dim() == 3
+        whole_blocks = parameter.numel() > 0 and parameter.dim() > 1 and parameter.shape[-1] % 32 == 0
+        if (matrix or experts) and whole_blocks and not path.endswith(("gate", "router")):
+            chosen[name] = "Q8_0" if module in heads else block_type
+    return chosen
+
+
+@register_quantization_config(_METHOD)  # type: ignore[untyped-decorator]
+class WhileLoading(QuantizationConfigMixin):
+    def __init__(self, block_type: str) -> None:
+        self.quant_method: Any = _METHOD
+        self.block_type = block_type
+
+
+class _Quantize(ConversionOps):
+    def __init__(self, types: dict[str, str]) -> None:
+        self._types = types
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
+        converted = {}
+        for name, value in input_dict.items():
+            tensor = value[0] if isinstance(value, list) else value
+            if name in self._types:
+                tensor = torch.nn.Parameter(_quantized.quantize(tensor, self._types[name]), requires_grad=False)
+            converted[name] = tensor
+        return converted
+
+
+@register_quantizer(_METHOD)  # type: ignore[untyped-decorator]
+class _Quantizer(HfQuantizer):
+    """Leaves no trace in the model, which then saves as an ordinary checkpoint."""
+
+    quantization_config: WhileLoading
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        self._types = block_types(model, self.quantization_config.block_type)
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self._types
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self._types)
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        self.remove_quantization_config(model)
+        for name, parameter in model.named_parameters():
+            # transformers checks no shape when there is a quantizer.
+            if parameter.shape != self._shapes.get(name, parameter.shape):
+                raise ValueError(f"{name} has shape {list(parameter.shape)}, not {list(self._shapes[name])}")
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True

@@ -1,0 +1,104 @@
+"""Writes GGUF files as llama.cpp's converter lays them out."""
+
+import json
+
+import gguf
+import numpy as np
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+# Where in a block of each type its f16 scales lie.
+BLOCK_TYPES = {
+    "Q4_0": [0],
+    "Q4_1": [0, 2],
+    "Q5_0": [0],
+    "Q5_1": [0, 2],
+    "Q8_0": [0],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+    "IQ4_NL": [0],
+    "IQ4_XS": [0],
+}
+
+
+def random_blocks(block_type, shape):
+    """Any bits but for the scales, which make the weights about 0.05 in size."""
+    kind, random = gguf.GGMLQuantizationType[block_type], np.random.default_rng([*shape, *block_type.encode()])
+    elements, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (np.prod(shape) // elements, size), np.uint8)
+    scales = random.uniform(-1, 1, (len(blocks), len(BLOCK_TYPES[block_type])))
+    columns = np.array(BLOCK_TYPES[block_type]) // 2
+    blocks.view("f2")[:, columns] = scales
+    blocks.view("f2")[:, columns] = scales * 0.05 / gguf.dequantize(blocks, kind).std()
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def _add_config(writer, config):
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.model_type == "qwen3_moe":
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    rope = config.rope_parameters
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "llama3":
+        plain = rope["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+        writer.add_tensor("rope_freqs.weight", (plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0].numpy()).astype("f4"))
+    elif rope["rope_type"] != "default":
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+        if rope["rope_type"] == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+
+def add_byte_level_tokenizer(writer, tokenizer, splitting):
+    described = json.loads(tokenizer.backend_tokenizer.to_str())
+    added = {each["id"]: 3 if each["special"] else 4 for each in described["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(splitting)
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
+    writer.add_token_types([added.get(number, 1) for number in range(len(tokenizer))])
+    writer.add_token_merges([" ".join(pair) for pair in described["model"]["merges"]])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_chat_template(tokenizer.chat_template)
+
+
+def _tensors(model):
+    config = model.config
+    architecture = gguf.MODEL_ARCH[config.model_type.replace("_", "").upper()]
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        values = parameter.detach().float().numpy()
+        if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+            values = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+        if name.endswith("gate_up_proj"):
+            for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+                yield names.get_name(name.replace("gate_up", part)) + ".weight", half
+        else:
+            yield names.get_name(name + ".weight" * name.endswith("_proj"), (".weight", ".bias")), values
+
+
+def write_gguf(path, model, kind="F32", adjust=lambda writer: None, **options):
+    """Matrices other than routers are stored as `kind`. `adjust` may change the writer before it writes."""
+    writer = gguf.GGUFWriter(path, model.config.model_type.replace("_", ""), **options)
+    _add_config(writer, model.config)
+    for name, values in _tensors(model):
+        stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 and "gate_inp" not in name else "F32"]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored)
+    adjust(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,102 @@
+"""A trained model that llama.cpp's own tools quantise, tokenize for and score."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+import torchwick
+import transformers
+from gguf_files import add_byte_level_tokenizer, write_gguf
+from helpers import DEVICE, stat, tiny_model
+from torchwick._cli import main
+from torchwick._extension import native
+
+pytestmark = [
+    pytest.mark.real_checkpoint,
+    pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not on the PATH"),
+]
+
+TEXT = Path(__file__).parents[1] / "LICENSE"
+AWKWARD = "Hello  wörld, it's 12345.67!\n\n\tIT'S 你好 🙂 <|im_end|> a_b  \n"
+CONTEXT = 128
+
+
+def run(*command):
+    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, errors="replace")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(checkpoint):
+    return transformers.AutoTokenizer.from_pretrained(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory, checkpoint, tokenizer):
+    folder, model = tmp_path_factory.mktemp("gguf"), transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    splitting = "smollm" if model.config.model_type == "llama" else "qwen2"
+    write_gguf(folder / "f16.gguf", model, "F16", lambda writer: add_byte_level_tokenizer(writer, tokenizer, splitting))
+    run("llama-quantize", folder / "f16.gguf", folder / "Q4_K_M.gguf", "Q4_K_M")
+    (folder / "f16.gguf").unlink()
+    return folder / "Q4_K_M.gguf"
+
+
+def test_a_file_from_llama_quantize_scores_as_in_llama_cpp_and_chats(quantised, tokenizer, monkeypatch, capsys):
+    report = run("llama-perplexity", "-m", quantised, "-f", TEXT, "-c", CONTEXT, "--chunks", 2, "--device", "none")
+    expected = float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
+
+    model = torchwick.load(quantised, torch.float32)
+    assert {"Q4_K", "Q6_K"} < {*map(native.block_format, model.parameters())}
+    chunks = torch.tensor(torchwick.load_tokenizer(quantised).encode(TEXT.read_text())[: 2 * CONTEXT]).view(2, -1)
+    # llama.cpp scores the second half of each chunk.
+    with torch.no_grad():
+        logits = model(chunks[:, :-1].to(DEVICE), logits_to_keep=CONTEXT // 2 - 1).logits.cpu()
+    loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), chunks[:, CONTEXT // 2 + 1 :])
+    assert loss.exp().item() == pytest.approx(expected, rel=0.01)
+    assert stat("dispatches") > 0
+
+    question = "What is the capital of France?"
+    monkeypatch.setattr(sys, "argv", ["torchwick", "generate", str(quantised), question, "--max-new-tokens", "9"])
+    main()
+    assert "Paris" in capsys.readouterr().out
+
+
+def llama_cpp_tokens(path, text):
+    return json.loads(run("llama-tokenize", "-m", path, "-p", text, "--ids", "--no-escape", "--log-disable").stdout)
+
+
+@pytest.mark.parametrize("splitting", ["smollm", "gpt-2", "qwen2", "llama-bpe"])
+def test_byte_level_tokenizers(tmp_path, tokenizer, splitting):
+    model = tiny_model("Llama", vocab_size=len(tokenizer))
+    path = write_gguf(tmp_path / "a.gguf", model, "F16", lambda to: add_byte_level_tokenizer(to, tokenizer, splitting))
+    ours = torchwick.load_tokenizer(path)
+    for text in (AWKWARD, TEXT.read_text()):
+        assert ours.encode(text) == llama_cpp_tokens(path, text)
+        assert ours.decode(ours.encode(text, add_special_tokens=False)) == text
+    messages = [{"role": "user", "content": "Hi"}]
+    assert ours.apply_chat_template(messages, tokenize=False) == tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+def test_sentence_piece_tokenizers(tmp_path, tokenizer):
+    words = [word.replace("Ġ", "▁") for word in tokenizer.convert_ids_to_tokens(range(17, 3000))]
+    words = [word for word in words if word.replace("▁", "").isascii()]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    kinds = gguf.TokenType
+
+    def add_tokenizer(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(tokens)
+        writer.add_token_scores([-float(number) for number in range(len(tokens))])
+        writer.add_token_types([kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * len(words)])
+        writer.add_bos_token_id(1)
+
+    path = write_gguf(tmp_path / "a.gguf", tiny_model("Llama", vocab_size=len(tokens)), adjust=add_tokenizer)
+    ours = torchwick.load_tokenizer(path)
+    for text in (AWKWARD, TEXT.read_text()):
+        assert ours.encode(text) == llama_cpp_tokens(path, text)
+        assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
