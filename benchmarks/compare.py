@@ -11,8 +11,9 @@ from typing import Any
 
 import llama_bench
 import torch
-from models import SHAPES
-from works import WORKS, Figures, Setup, write_references
+from models import QUANTIZATIONS, SHAPES, write_gguf
+from setups import Figures, Setup, write_references
+from works import WORKS
 
 
 def _run(work: Callable[..., Any], setup: Setup, *arguments: Any) -> Any:
@@ -29,7 +30,7 @@ def in_own_process(work: Callable[..., Any], setup: Setup, *arguments: Any) -> A
 
 def peer_figures(work: str, cuda: Setup) -> Figures:
     if work == "fast_generate":
-        return llama_bench.measure(cuda.shape, cuda.dtype, cuda.folder)
+        return llama_bench.measure(cuda.gguf)
     return {} if work == "decode_plan" else in_own_process(WORKS[work], cuda)
 
 
@@ -37,24 +38,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of the weights, for fast_generate")
     parser.add_argument("--works", choices=WORKS, nargs="+", default=list(WORKS))
     parser.add_argument("--no-peer", action="store_true", help="use CUDA only for the reference logits")
     parser.add_argument("--json", type=argparse.FileType("a"), metavar="FILE", help="append a line for each figure")
     options = parser.parse_args()
+    if options.quantization and options.works != ["fast_generate"]:
+        parser.error("--quantization needs --works fast_generate")
 
     multiprocessing.set_forkserver_preload(["works"])
     with tempfile.TemporaryDirectory() as folder:
         dtype = getattr(torch, options.dtype)
-        ours, cuda = (Setup(options.shape, dtype, name, Path(folder)) for name in ("webgpu", "cuda"))
-        in_own_process(write_references, cuda)
-        print(f"{f'{options.shape} {options.dtype}':56}{'torchwick':>10}{'peer':>10}{'ratio':>8}")
+        ours, cuda = (
+            Setup(options.shape, dtype, options.quantization, name, Path(folder)) for name in ("webgpu", "cuda")
+        )
+        for label, value in in_own_process(write_references, cuda).items():
+            print(f"{label}: {value:.2f}")
+        if "fast_generate" in options.works and (options.quantization or not options.no_peer):
+            write_gguf(options.shape, dtype, options.quantization, ours.gguf)
+        weights = options.quantization or options.dtype
+        print(f"{f'{options.shape} {weights}':56}{'torchwick':>10}{'peer':>10}{'ratio':>8}")
         for work in options.works:
             figures = in_own_process(WORKS[work], ours)
             peer = {} if options.no_peer else peer_figures(work, cuda)
             for label, value in figures.items():
                 beside = f"{peer[label]:10.5g}{value / peer[label]:8.2f}" if peer.get(label) else ""
                 print(f"{f'{work}: {label}':56}{value:10.5g}{beside}", flush=True)
-                line = {"shape": options.shape, "dtype": options.dtype, "work": work, "figure": label}
+                line = {"shape": options.shape, "dtype": weights, "work": work, "figure": label}
                 if options.json:
                     print(
                         json.dumps(line | {"torchwick": value, "peer": peer.get(label)}), file=options.json, flush=True

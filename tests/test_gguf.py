@@ -63,7 +63,9 @@ def test_rope_scaling(tmp_path, rope):
     assert_same(model(PROMPT.to(DEVICE)).logits, reference(PROMPT).logits, 1e-4)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16), ("Q8_0", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16), ("Q8_0", torch.bfloat16)]
+)
 def test_the_dtype_follows_the_file(tmp_path, kind, dtype):
     reference = dense("Qwen3")
     model = torchwick.load(write_gguf(tmp_path / "model.gguf", reference, kind))
@@ -85,7 +87,7 @@ def test_a_split_file_opens_from_any_shard_and_needs_them_all(tmp_path):
     for shard in (first, third):
         compare(torchwick.load(shard), reference)
     second.unlink()
-    with pytest.raises(OSError, match="00002-of-00003.gguf is missing"):
+    with pytest.raises(OSError, match=r"00002-of-00003\.gguf is missing"):
         torchwick.load(first)
 
 

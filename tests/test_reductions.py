@@ -82,10 +82,12 @@ def test_top_k_and_membership():
     )
 
 
-@pytest.mark.parametrize(("length", "kept"), [(5, 5), (1025, 256), (40001, 50)])
+@pytest.mark.parametrize(
+    ("rows", "length", "kept"), [(2, 5, 5), (2, 1025, 256), (2, 40001, 50), (70, 128, 8), (70, 257, 8)]
+)
 @pytest.mark.parametrize("largest", [True, False])
-def test_selection_from_long_rows_equals_a_stable_sort(length, kept, largest):
-    x = sample(2, length, dtype=torch.bfloat16)
+def test_selection_equals_a_stable_sort(rows, length, kept, largest):
+    x = sample(rows, length, dtype=torch.bfloat16)
     x[0, -1], x[1, 3] = float("nan"), -float("inf")
     expected = [part[:, :kept] for part in x.sort(descending=largest, stable=True)]
     assert_same(x.to(DEVICE).topk(kept, largest=largest), expected, 0)

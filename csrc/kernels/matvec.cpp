@@ -22,6 +22,8 @@ struct Tiling {
   int rows;
   int columns;
   int unroll;
+  // Whether a barrier keeps all of a step's loads ahead of its arithmetic.
+  bool fenced = unroll > 1;
 };
 
 Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights, const Capabilities& capabilities) {
@@ -122,7 +124,7 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   hooks.define("SHUFFLES", shuffles);
   for (int step = 0; step < shuffles; ++step) hooks.define(fmt::format("HALF_{}", step), products >> (step + 1));
   hooks.define("KEPT", std::max(products >> shuffles, 1));
-  hooks.define("FENCE", tiling.unroll > 1);
+  hooks.define("FENCE", tiling.fenced);
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
   hooks.define("UNROLL", tiling.unroll);
@@ -133,7 +135,7 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   hooks.define("ROW_SUM", static_cast<bool>(row_sum));
   hooks.define("STRIPS", strips);
   hooks.define("INDEXED", indexed);
-  hooks.define("SKIPS", indexed && tiling.unroll == 1 && !row_sum);
+  hooks.define("SKIPS", indexed && !tiling.fenced && !row_sum);
   hooks.define("SINGLE_ROW", batch * rows == 1);
 
   const int64_t row_blocks = ceil_div(rows, tiling.rows);

@@ -34,10 +34,13 @@ Expr sorted_columns(Call& call, const Rows& rows, const Expr& value, bool descen
   return columns;
 }
 
-// Selection compares all pairs of this many keys, which suits a few long rows, as in sampling.
+// Selection compares all pairs of this many keys. That suits a few long rows, as in sampling, and short ones, as in
+// routing.
 constexpr int64_t kMostRanked = 1024;
 constexpr int64_t kMostSelected = kMostRanked / 4;
-constexpr int64_t kMostSelectingRows = 64;
+constexpr int64_t kMostLongRows = 64;
+constexpr int64_t kShortRow = 256;
+constexpr int64_t kMostShortRows = 16384;
 
 // In each row of the temporary `table`, the elements at `places`, which has `count` for each row.
 Expr at_places(const Expr& table, int64_t rows, const Expr& places, int64_t count) {
@@ -76,7 +79,8 @@ Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t leng
 
 // The columns of the first `kept` places of each sorted row.
 Expr first_columns(Call& call, const Rows& rows, const Expr& value, bool descending, int64_t kept) {
-  if (kept > kMostSelected || rows.count() > kMostSelectingRows || value->dtype == DType::I64) {
+  const int64_t most_rows = rows.length() <= kShortRow ? kMostShortRows : kMostLongRows;
+  if (kept > kMostSelected || rows.count() > most_rows || value->dtype == DType::I64) {
     return reindex(sorted_columns(call, rows, value, descending),
                    {ir::narrowing(rows.count(), rows.length(), 1, 0, kept)});
   }

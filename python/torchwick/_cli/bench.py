@@ -86,7 +86,7 @@ def _random_model(source: str, dtype: torch.dtype | None, quantize: str | None) 
 def _bytes_a_step(model: Any, batch: int) -> float:
     """Of weights: all but an untied embedding, and the experts that no row is expected to choose."""
     embedding = model.get_input_embeddings().weight
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
     total = 0.0 if embedding is model.get_output_embeddings().weight else -_quantized.stored_bytes(embedding)
     for name, parameter in model.named_parameters():
         stacked = chosen and ".experts." in name and parameter.dim() == 3

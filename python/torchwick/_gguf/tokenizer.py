@@ -38,7 +38,7 @@ def end_tokens(file: GgufFile) -> list[int]:
 def _byte_level(file: GgufFile, vocabulary: dict[str, int], splitting: str) -> Tokenizer:
     if splitting not in (supported := _QWEN + _LLAMA_3 + _GPT_2):
         raise file.refusal(f"its pre-tokenizer is {splitting}; the supported ones are {', '.join(supported)}")
-    merges = [tuple(str(merge).split(" ")) for merge in file.value("tokenizer.ggml.merges", list, [])]
+    merges: Any = [tuple(str(merge).split(" ")) for merge in file.value("tokenizer.ggml.merges", list, [])]
     if not all(len(pair) == 2 and vocabulary.keys() >= {*pair, "".join(pair)} for pair in merges):
         raise file.refusal("its merges do not match its tokens")
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting in _LLAMA_3))

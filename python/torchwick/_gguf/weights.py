@@ -51,7 +51,7 @@ def _bytes_of(name: str, parts: _Parts, config: Any) -> torch.Tensor:
         return torch.cat(pieces, dim=1)
     if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
         # llama.cpp's RoPE turns neighbouring features together, and transformers' turns a head's two halves.
-        return pieces[0].unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
+        return torch.unflatten(pieces[0], 0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
     return pieces[0]
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torchwick import _quantized
@@ -35,7 +36,7 @@ def block_types(model: Any, block_type: str) -> dict[str, str]:
     return chosen
 
 
-@register_quantization_config(_METHOD)  # type: ignore[untyped-decorator]
+@register_quantization_config(_METHOD)
 class WhileLoading(QuantizationConfigMixin):
     def __init__(self, block_type: str) -> None:
         self.quant_method: Any = _METHOD
@@ -56,7 +57,7 @@ class _Quantize(ConversionOps):
         return converted
 
 
-@register_quantizer(_METHOD)  # type: ignore[untyped-decorator]
+@register_quantizer(_METHOD)
 class _Quantizer(HfQuantizer):
     """Leaves no trace in the model, which then saves as an ordinary checkpoint."""
 
@@ -73,7 +74,7 @@ class _Quantizer(HfQuantizer):
         return _Quantize(self._types)
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
-        self.remove_quantization_config(model)
+        HfQuantizer.remove_quantization_config(self, model)
         for name, parameter in model.named_parameters():
             # transformers checks no shape when there is a quantizer.
             if parameter.shape != self._shapes.get(name, parameter.shape):

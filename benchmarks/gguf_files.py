@@ -1,5 +1,6 @@
-"""Writes GGUF files as llama.cpp's converter lays them out."""
+"""Writes GGUF files as llama.cpp's converter lays them out. The tests use this too."""
 
+import functools
 import json
 
 import gguf
@@ -23,19 +24,20 @@ BLOCK_TYPES = {
 }
 
 
-def random_blocks(block_type, shape):
-    """Any bits but for the scales, which make the weights about 0.05 in size."""
+def random_blocks(block_type, shape, deviation=0.05):
+    """Any bits but for the scales, which give the weights about this deviation."""
     kind, random = gguf.GGMLQuantizationType[block_type], np.random.default_rng([*shape, *block_type.encode()])
     elements, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (np.prod(shape) // elements, size), np.uint8)
     scales = random.uniform(-1, 1, (len(blocks), len(BLOCK_TYPES[block_type])))
     columns = np.array(BLOCK_TYPES[block_type]) // 2
     blocks.view("f2")[:, columns] = scales
-    blocks.view("f2")[:, columns] = scales * 0.05 / gguf.dequantize(blocks, kind).std()
+    blocks.view("f2")[:, columns] = scales * deviation / gguf.dequantize(blocks[:4096], kind).std()
     return blocks.reshape(*shape[:-1], -1)
 
 
-def _add_config(writer, config):
+def start_gguf(path, config, **options):
+    writer = gguf.GGUFWriter(path, config.model_type.replace("_", ""), **options)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -59,6 +61,7 @@ def _add_config(writer, config):
         writer.add_rope_scaling_factor(rope["factor"])
         if rope["rope_type"] == "yarn":
             writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    return writer
 
 
 def add_byte_level_tokenizer(writer, tokenizer, splitting):
@@ -74,28 +77,30 @@ def add_byte_level_tokenizer(writer, tokenizer, splitting):
     writer.add_chat_template(tokenizer.chat_template)
 
 
-def _tensors(model):
-    config = model.config
-    architecture = gguf.MODEL_ARCH[config.model_type.replace("_", "").upper()]
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        values = parameter.detach().float().numpy()
-        if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-            values = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-        if name.endswith("gate_up_proj"):
-            for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
-                yield names.get_name(name.replace("gate_up", part)) + ".weight", half
-        else:
-            yield names.get_name(name + ".weight" * name.endswith("_proj"), (".weight", ".bias")), values
+@functools.cache
+def _names(model_type, layers):
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH[model_type.replace("_", "").upper()], layers)
+
+
+def stored_tensors(config, name, values):
+    """The names and values that a file holds for a parameter."""
+    names = _names(config.model_type, config.num_hidden_layers)
+    if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+        values = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+    if name.endswith("gate_up_proj"):
+        for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+            yield names.get_name(name.replace("gate_up", part)) + ".weight", half
+    else:
+        yield names.get_name(name + ".weight" * name.endswith("_proj"), (".weight", ".bias")), values
 
 
 def write_gguf(path, model, kind="F32", adjust=lambda writer: None, **options):
     """Matrices other than routers are stored as `kind`. `adjust` may change the writer before it writes."""
-    writer = gguf.GGUFWriter(path, model.config.model_type.replace("_", ""), **options)
-    _add_config(writer, model.config)
-    for name, values in _tensors(model):
-        stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 and "gate_inp" not in name else "F32"]
-        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored)
+    writer = start_gguf(path, model.config, **options)
+    for source, parameter in model.named_parameters():
+        for name, values in stored_tensors(model.config, source, parameter.detach().float().numpy()):
+            stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 and "gate_inp" not in name else "F32"]
+            writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored)
     adjust(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,0 +1,101 @@
+"""Measures the `generate()` of `torchwick.optimize` and `torchwick.load`."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+from models import random_tokens
+from setups import BATCH, DEEP, NEW_TOKENS, PREFILL, PROMPT, Figures, Setup
+
+
+def load(setup: Setup) -> tuple[Any, Figures]:
+    import torchwick
+
+    if setup.quantization is None:
+        return torchwick.optimize(setup.model()), {}
+
+    def private_bytes() -> int:
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    samples, start = [private_bytes()], time.perf_counter()
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(torchwick.load, setup.gguf, setup.dtype)
+        while wait([loading], timeout=0.02).not_done:
+            samples.append(private_bytes())
+    added = (max(samples) - samples[0]) / 2**20
+    return loading.result(), {"load, s": time.perf_counter() - start, "host memory added by load, MiB": added}
+
+
+def checked_decode(setup: Setup, model: Any, length: int, batch: int = 1, count: int = 1) -> tuple[float, float]:
+    """The logit error of the step that reads token `length`, and the rate of `count` steps from that one on.
+
+    The loop keeps no logits, so its sampler is wrapped in one that does, and that forces this token.
+    """
+    from torchwick._hf import recordings, sampling
+
+    tokens = random_tokens(length).repeat(batch, 1).to(setup.device)
+    logits = torch.zeros(batch, model.config.vocab_size, device=setup.device)
+    choose, times = sampling.Sampler.choose, []
+
+    def keep(sampler: Any, scores: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
+        logits.copy_(torch.where(known == length, scores, logits))
+        return torch.where(known == length - 1, tokens[:, -1:], choose(sampler, scores, known))
+
+    clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+    recordings.by_model.clear()
+    with mock.patch.object(sampling.Sampler, "choose", keep):
+        model.generate(tokens[:, :-1], max_new_tokens=count + 1, streamer=clock)
+    recordings.by_model.clear()
+    return setup.check(logits[-1], length)["mean logit error"], batch * count / (times[-1] - times[-1 - count])
+
+
+def _dispatches(model: Any, count: int) -> int:
+    torch.webgpu.reset_stats()
+    model.generate(random_tokens(PROMPT).to(model.device), max_new_tokens=count)
+    return torch.webgpu.stats()["dispatches"]
+
+
+def one_row(setup: Setup, model: Any, repeats: int = 5) -> Figures:
+    from torchwick._cli.bench import decode_rate, prefill_rate
+
+    return {
+        "mean logit error": max(checked_decode(setup, model, length)[0] for length in (PROMPT, PREFILL + 1)),
+        "decode, tok/s": decode_rate(model, 1, 1, NEW_TOKENS, repeats),
+        "prefill, tok/s": prefill_rate(model, 1, PREFILL, repeats),
+        "dispatches a layer": (_dispatches(model, 3) - _dispatches(model, 2)) / model.config.num_hidden_layers,
+    }
+
+
+def sampled_and_batched(setup: Setup, model: Any, repeats: int = 5) -> Figures:
+    from torchwick._cli.bench import decode_rate
+
+    checked_decode(setup, model, PROMPT, BATCH)
+    sampling = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
+    return {
+        "decode with sampling, tok/s": decode_rate(model, 1, 1, NEW_TOKENS, repeats, **sampling),
+        "decode in a batch, tok/s": decode_rate(model, BATCH, 1, NEW_TOKENS, repeats),
+    }
+
+
+def deep(setup: Setup, model: Any) -> Figures:
+    """One call is both checked and timed, since its prompt takes seconds. That also warms the GPU up."""
+    from torchwick._quantized import stored_bytes
+
+    torch.webgpu.empty_cache()
+    torch.webgpu.reset_peak_memory_stats()
+    _, rate = checked_decode(setup, model, DEEP + 1, count=NEW_TOKENS)
+    config = model.config
+    cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (DEEP + NEW_TOKENS)
+    needed = cache * setup.dtype.itemsize + sum(map(stored_bytes, model.parameters()))
+    over = (torch.webgpu.max_memory_reserved() - needed) / 2**20
+    return {"deep decode, tok/s": rate, "deep peak over weights and cache, MiB": over}
+
+
+def fast_generate(setup: Setup) -> Figures:
+    model, figures = load(setup)
+    return figures | one_row(setup, model) | sampled_and_batched(setup, model) | deep(setup, model)
