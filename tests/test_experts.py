@@ -61,7 +61,7 @@ def test_few_and_many_tokens(kernels, tokens, dtype):
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 100])
-@pytest.mark.parametrize("sizes", [(3, 2, 7, 6), (1, 1, 1, 1), (5, 5, 130, 2)])
+@pytest.mark.parametrize("sizes", [(3, 2, 7, 6), (1, 1, 1, 1), (5, 5, 130, 2), (3, 3, 1100, 700)])
 def test_awkward_sizes(kernels, tokens, sizes):
     compare(problem(tokens, *sizes))
 

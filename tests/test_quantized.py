@@ -53,6 +53,13 @@ def test_every_type_in_experts(gpu_kernels, block_type):
         assert_same(by_op(*moved(routing, DEVICE), *stacks), by_loop(*routing, *expected), 1e-4)
 
 
+@pytest.mark.parametrize(("width", "inner"), [(2048, 768), (4352, 64)])
+def test_experts_longer_than_a_team_reads_at_once(gpu_kernels, width, inner):
+    stacks, expected = zip(pair("Q4_0", 3, 2 * inner, width), pair("Q4_0", 3, width, inner), strict=True)
+    routing = [0.1 * torch.randn(1, width), torch.tensor([[2, 0, 1]]), torch.rand(1, 3)]
+    assert_same(by_op(*moved(routing, DEVICE), *stacks), by_loop(*routing, *expected), 1e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("columns", [9, 4100])
 def test_16_bit_inputs_and_mixed_types_in_one_dispatch(kernels, dtype, columns):

@@ -140,8 +140,8 @@ fn multiply_$s(group: u32, thread: u32) {
     let k_$u = min(start + ${u}u * LANES * PACKET, params.depth - PACKET);
 #for w in WEIGHTS
 #if INDEXED
-    let place_${u}_$w = place_${s}_$w(batch * params.depth + k_$u);
-    let counts_${u}_$w = inside_$u && place_${u}_$w >= 0;
+    let origin_${u}_$w = place_${s}_$w(batch * params.depth + k_$u);
+    let counts_${u}_$w = inside_$u && origin_${u}_$w >= 0;
 #else
     let counts_${u}_$w = inside_$u;
 #end
@@ -158,7 +158,7 @@ fn multiply_$s(group: u32, thread: u32) {
 #for c in COLUMNS
 #for w in WEIGHTS
 #if INDEXED
-    let right_${u}_${c}_$w = right_${s}_$w(u32(max(place_${u}_$w, 0)) + column_$c * params.stride_${s}_$w);
+    let right_${u}_${c}_$w = right_${s}_$w(u32(max(origin_${u}_$w, 0)) + column_$c * params.stride_${s}_$w);
 #else
     let right_${u}_${c}_$w = right_${s}_$w(column_$c + k_$u);
 #end
