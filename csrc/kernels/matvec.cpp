@@ -41,11 +41,16 @@ Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights
   return {std::max(lanes, 128), lanes, 1, columns_at_once / weights, unroll};
 }
 
-// Decoding makes these bound by arithmetic as much as by memory, so many columns share each load of the left operand.
+// Decoding makes these bound by arithmetic as much as by memory, so long columns share each load of the left operand
+// widely. Few or short ones are bound by latency, and need more teams.
 Tiling choose_strip_tiling(int64_t outputs, int64_t strips, int weights) {
-  const auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(strips), 8, 128));
-  if (outputs * weights >= 4096) return {128, lanes, 1, 8 / weights, 1};
-  return {128, lanes, 1, 4 / weights, static_cast<int>(std::min<int64_t>(ceil_div(strips, lanes), 3))};
+  const auto tiling = [&](int most_lanes, int columns, int most_unrolled) {
+    const auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(strips), 8, most_lanes));
+    const auto unroll = static_cast<int>(std::min<int64_t>(ceil_div(strips, lanes), most_unrolled));
+    return Tiling{128, lanes, 1, columns / weights, unroll, true};
+  };
+  if (outputs * weights < 4096) return tiling(128, 2, 3);
+  return strips <= 128 ? tiling(64, 4, 2) : tiling(128, 8, 1);
 }
 
 bool takes_strips(const ir::Node& node, const ir::Graph& graph) {

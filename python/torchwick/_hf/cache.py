@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 _SMALLEST_CAPACITY = 512
+# Bounds the slots that are reserved and unused, of which each takes 144 KiB in an 8B model.
+_LARGEST_STEP = 1024
 
 
 def round_up_coarsely(count: int, smallest: int) -> int:
-    """To one of at most two sizes between powers of two, since each size needs a plan of its own."""
-    step = max(smallest, 1 << max((count - 1).bit_length() - 2, 0))
+    """To two sizes between powers of two, or more where those are far apart. Each size needs a plan of its own."""
+    step = max(smallest, min(1 << max((count - 1).bit_length() - 2, 0), _LARGEST_STEP))
     return -(-count // step) * step
 
 
