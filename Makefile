@@ -9,7 +9,7 @@ KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions ind
 # Packages are installed without bytecode, which is then written only for the modules in use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup driver demo test lint format
+.PHONY: setup setup-vllm driver demo test lint format
 
 setup: driver build/installed
 
@@ -27,13 +27,20 @@ build/installed: .venv/ready $(BUILD_INPUTS)
 	  -Cbuild-dir=build -Ccmake.define.TORCHWICK_TESTS=ON
 	touch $@
 
+setup-vllm: setup .venv/has-vllm
+
+.venv/has-vllm: .venv/ready
+	$(BIN)/pip install -q --no-compile vllm==0.34.0
+	touch $@
+
 demo: setup
 	@scripts/demo.sh
 
-test: setup
+test: setup-vllm
 	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi
 	$(PYTEST)
 	TORCHWICK_LIMITS=core $(PYTEST) $(KERNEL_TESTS) tests/test_generate.py::test_greedy_tokens_equal_the_cpus
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/serving
 
 lint: setup
 	$(BIN)/ruff check

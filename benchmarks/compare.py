@@ -31,7 +31,7 @@ def in_own_process(work: Callable[..., Any], setup: Setup, *arguments: Any) -> A
 def peer_figures(work: str, cuda: Setup) -> Figures:
     if work == "fast_generate":
         return llama_bench.measure(cuda.gguf)
-    return {} if work == "decode_plan" else in_own_process(WORKS[work], cuda)
+    return {} if work in ("decode_plan", "paged_decode") else in_own_process(WORKS[work], cuda)
 
 
 def main() -> None:

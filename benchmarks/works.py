@@ -7,6 +7,7 @@ import torch
 import transformers
 from fast_path import fast_generate
 from models import random_tokens
+from paged import paged_decode
 from setups import NEW_TOKENS, PROMPT, Figures, Setup
 
 
@@ -92,5 +93,13 @@ def compiled_growing_loop(setup: Setup) -> Figures:
 
 WORKS = {
     work.__name__: work
-    for work in (fast_generate, decode_plan, compiled_generate, eager_generate, growing_loop, compiled_growing_loop)
+    for work in (
+        fast_generate,
+        paged_decode,
+        decode_plan,
+        compiled_generate,
+        eager_generate,
+        growing_loop,
+        compiled_growing_loop,
+    )
 }

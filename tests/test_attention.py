@@ -1,7 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, FLOATS, check, sample
+from helpers import DEVICE, FLOATS, assert_same, check, moved, sample
+from torchwick._extension import native
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -63,3 +64,30 @@ def test_dropout_drops_weights():
     kept = attend(query, key, torch.ones_like(value), dropout_p=0.5)
     assert kept.std() > 0.1
     assert abs(kept.mean() - 1) < 0.1
+
+
+@pytest.mark.parametrize(("batch", "queries", "pages"), [(3, 1, 4), (2, 1, 50), (1, 21, 5), (1, 9, 50)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_paged_keys_with_an_append(kernels, batch, queries, pages, dtype):
+    heads, length, depth = 2, 12, 16
+    table = torch.randperm(batch * heads * pages + 3)[3:].view(batch, heads, pages)
+    caches = [sample(table.numel() + 3, length, depth, dtype=dtype) for _ in range(2)]
+    query, new = sample(batch, 3 * heads, queries, depth, dtype=dtype), sample(2, batch * heads * queries, depth)
+    slots = torch.randint(5, pages * length - queries, (batch, 1, 1)) + torch.arange(queries)
+    rows = table.gather(2, slots.expand(-1, heads, -1) // length) * length + slots % length
+
+    def append(keys, values, rows, new):
+        for cache, part in zip((keys, values), new, strict=True):
+            cache.view(-1, depth).index_copy_(0, rows.flatten(), part.to(dtype))
+
+    def step(output, keys, values, rows, new, query, table, slots):
+        append(keys, values, rows, new)
+        output.copy_(native.attend_paged(query, keys, values, table, torch.full_like(slots, 3), slots + 1, 0.25))
+
+    tensors = moved([torch.empty_like(query), *caches, rows, new, query, table.int(), slots], DEVICE)
+    native.Recording(lambda: step(*tensors), tensors, False).run(tensors)
+    append(*caches, rows, new)
+    visible = (torch.arange(pages * length) >= 3) & (torch.arange(pages * length) <= slots[..., None])
+    keys, values = (cache[table].flatten(2, 3).float() for cache in caches)
+    expected = torch.nn.functional.scaled_dot_product_attention(query.float(), keys, values, visible, enable_gqa=True)
+    assert_same(tensors[:3], [expected.to(dtype), *caches])

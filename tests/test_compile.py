@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_same, check, moved, sample, stat
+from torchwick._extension import native
 
 pytestmark = pytest.mark.usefixtures("gpu_kernels")
 
@@ -173,3 +174,30 @@ def test_random_graphs_with_mutation_match_the_cpu(seed):
     actual = torch.compile(run, backend="webgpu", fullgraph=True)(*moved(inputs, DEVICE))
     assert_same(actual, run(*inputs), 1e-4)
     assert stat("dispatches") > 0
+
+
+@pytest.mark.parametrize(("cut", "dispatches"), [(24, 1), (20, 2)])
+def test_halves_of_one_product_fuse_and_other_parts_do_not(kernels, cut, dispatches):
+    def gated(x, weight, bias):
+        both = torch.nn.functional.linear(x, weight, bias)
+        return torch.nn.functional.silu(both[:, :24]) * both[:, cut : cut + 24]
+
+    assert check(gated, sample(3, 32), sample(48, 32) / 6, sample(48), compiled=True) == dispatches
+
+
+def test_a_recording_pauses_for_the_host_in_every_run():
+    def on_host(tensor):
+        return native.call_on_host(lambda given, wanted: wanted.copy_(given.cpu().repeat(2, 1)), tensor, [6, 3])
+
+    def function(x, out, call):
+        kept = x.exp()
+        out.copy_(call(call(kept.T + 1)[1:4] * x)[3:] - kept)
+
+    tensors = moved([sample(3, 3), sample(3, 3)], DEVICE)
+    recording = native.Recording(lambda: function(*tensors, on_host), tensors, False)
+    assert stat("readbacks") == 0
+    for _ in range(2):
+        expected = [sample(3, 3), sample(3, 3)]
+        recording.run(tensors := moved(expected, DEVICE))
+        function(*expected, lambda tensor: tensor.repeat(2, 1))
+        assert_same(tensors, expected)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from helpers import DEVICE, FLOATS, INTEGERS, assert_same, check, sample, stat
+from helpers import DEVICE, FLOATS, INTEGERS, assert_same, check, run_python, sample, stat
 
 ALL_DTYPES = [*FLOATS, *INTEGERS, torch.bool, torch.float64, torch.complex64]
 
@@ -140,3 +140,15 @@ def test_threads_share_the_device():
     for thread in threads:
         thread.join()
     assert totals == {step: 50 * step for step in range(4)}
+
+
+def test_no_accelerator_function_ends_the_process():
+    code = """
+        import contextlib, inspect, torch, torchwick
+        x = torch.ones(2, device="webgpu")
+        for name, function in inspect.getmembers(torch.accelerator, inspect.isfunction):
+            with contextlib.suppress(TypeError, RuntimeError):
+                function()
+        print(x.sum().item())
+    """
+    assert run_python(code).stdout == "2.0\n"

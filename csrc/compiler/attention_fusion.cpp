@@ -34,7 +34,7 @@ Expr before_copy(const Dataflow& flow, const Expr& operand, size_t reader) {
 std::optional<size_t> find_append(const Dataflow& flow, size_t reader, Input input) {
   const Node& attention = flow.node(reader);
   const Expr& cache = attention.inputs[input];
-  if (!cache->is_direct_load()) return std::nullopt;
+  if (!cache->is_load()) return std::nullopt;
   const std::vector<size_t>& writers = flow.writers(cache->buffer);
   const auto after = std::ranges::lower_bound(writers, reader);
   if (after == writers.begin()) return std::nullopt;
@@ -47,9 +47,11 @@ std::optional<size_t> find_append(const Dataflow& flow, size_t reader, Input inp
   const int64_t depth = depth_of(attention, input);
   if (place.args.empty() || place.dtype != cache->dtype || place.count() != heads * depth || keys < 2)
     return std::nullopt;
-  const bool same_rows = place.index == reindex(cache, {ir::narrowing(heads, keys, depth, 0, 1)})->index &&
-                         place.step == position_of(depth, cache->index) - position_of(0, cache->index) &&
-                         place.reach == place.step * (keys - 1) && cache->index.size() == 1;
+  const int64_t step = position_of(depth, cache->index) - position_of(0, cache->index);
+  const bool steps_by_keys =
+      is_paged(cache) ? place.step == depth : place.step == step && place.reach == step * (keys - 1);
+  const bool same_rows = steps_by_keys && cache->index.size() == 1 &&
+                         place.index == reindex(cache, {ir::narrowing(heads, keys, depth, 0, 1)})->index;
   const Expr& guard = flow.node(writer).stores[0].guard;
   const bool whole_rows =
       constant_along(place.args[0], heads, depth, 1) && (!guard || constant_along(guard, heads, depth, 1));
@@ -89,7 +91,7 @@ void add_bounds(Node& attention, ir::Graph& graph, std::vector<Node>& nodes) {
 
 void group_repeated_heads(Dataflow& flow) {
   for (size_t number = 0; number < flow.size(); ++number) {
-    if (!is_attention(flow.node(number))) continue;
+    if (!is_attention(flow.node(number)) || is_paged(flow.node(number).inputs[kKey])) continue;
     Node node = flow.node(number);
     for (const Input cache : {kKey, kValue}) node.inputs[cache] = before_copy(flow, node.inputs[cache], number);
 

@@ -22,6 +22,9 @@ void group_repeated_heads(Dataflow& flow);
 // A static cache is mostly hidden by its mask. Finding the visible range makes the cost follow the tokens present.
 void bound_attention_keys(ir::Graph& graph, const Target& target);
 
+// Gate and up weights may share one matrix. As two products, they can be fused with what joins their results.
+void unpack_paired_products(ir::Graph& graph);
+
 // Copies what a node would read while other threads overwrite it.
 void separate_aliases(ir::Graph& graph, const Target& target);
 

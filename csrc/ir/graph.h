@@ -70,6 +70,8 @@ enum Input : uint8_t {
 enum Output : uint8_t { kOutput, kLogSumExp, kKeyAppend, kValueAppend, kOutputCount };
 // Both depths are multiples of 4, and at most this.
 constexpr int64_t kMaxDepth = 512;
+// Such keys and values lie in pages, which both find by the same offsets. A page is one `step` long.
+inline bool is_paged(const Expr& cache) { return cache->is_load() && !cache->args.empty(); }
 }  // namespace attention
 
 // One kernel's work. A store without a place is absent, and a node with no other is dead.

@@ -53,7 +53,7 @@ void lower_attention(const ir::Node& node, Lowering& lowering) {
   const int64_t unroll = capabilities.software ? 1 : 4;
 
   const AttentionSplits splits(node, node.dims[kBatch] * node.dims[kHeads] * blocks, lowering);
-  Hooks hooks(lowering.graph, lowering.target, {"attention", "attention_store"}, tiling.threads);
+  Hooks hooks(lowering.graph, lowering.target, {"attention", "attention_keys", "attention_store"}, tiling.threads);
   hooks.define("ROWS", tiling.rows);
   hooks.define("SLICES", tiling.slices);
   hooks.define("FOLDED", tiling.folded);
@@ -65,8 +65,7 @@ void lower_attention(const ir::Node& node, Lowering& lowering) {
   splits.add_stores(hooks);
   hooks.write_stores();
   hooks.add_value("query", node.inputs[kQuery]);
-  hooks.add_packet("key", node.inputs[kKey], key_packet);
-  hooks.add_packet("value", node.inputs[kValue], 4);
+  splits.add_keys(hooks, key_packet, 4);
   hooks.add_parameter("queries", node.dims[kQueries]);
   hooks.add_parameter("blocks", blocks);
   splits.finish(hooks, fmt::format("attention_rows{}", tiling.rows));

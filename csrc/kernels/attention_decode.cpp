@@ -71,7 +71,7 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   const bool append = static_cast<bool>(node.inputs[kNewKey]);
 
   const AttentionSplits splits(node, node.dims[kBatch] * node.dims[kHeads] * blocks, lowering);
-  Hooks hooks(lowering.graph, lowering.target, {"attention_decode", "attention_store"}, threads);
+  Hooks hooks(lowering.graph, lowering.target, {"attention_decode", "attention_keys", "attention_store"}, threads);
   hooks.define("ROWS", rows);
   hooks.define("LANES", lanes);
   hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(lanes)));
@@ -87,8 +87,7 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   }
   hooks.write_stores();
   hooks.add_value("query", node.inputs[kQuery], {ir::result(0, DType::F32)});
-  hooks.add_packet("key", node.inputs[kKey], packet);
-  hooks.add_packet("value", node.inputs[kValue], packet);
+  splits.add_keys(hooks, packet, packet);
   add_head_sums(hooks, node);
   if (append) add_appends(hooks, node);
   splits.finish(hooks, fmt::format("attention_decode_rows{}{}", rows, append ? "_append" : ""));

@@ -58,6 +58,23 @@ void AttentionSplits::add_stores(Hooks& hooks) const {
   hooks.add_store("store_partial", {partial_, ir::result(0, DType::F32)}, {ir::result(0, DType::F32)});
 }
 
+void AttentionSplits::add_keys(Hooks& hooks, int key_packet, int value_packet) const {
+  const ir::Expr& keys = node_.inputs[kKey];
+  const int64_t page = is_paged(keys) ? keys->step / node_.dims[kDepth] : 0;
+  hooks.define("PAGE", page);
+  if (page > 0) {
+    hooks.add_value("page_start", reindex(keys->args[0], {ir::Layout({{keys->count() / keys->step, keys->step}})}));
+    hooks.add_parameter("pages", node_.dims[kKeys] / page);
+  }
+  const auto table = [](const ir::Expr& cache) {
+    if (!is_paged(cache)) return cache;
+    return ir::load(cache->buffer, cache->dtype,
+                    ir::Layout::contiguous(cache->reach + cache->step, cache->first_element()));
+  };
+  hooks.add_packet("key", table(keys), key_packet);
+  hooks.add_packet("value", table(node_.inputs[kValue]), value_packet);
+}
+
 void AttentionSplits::finish(Hooks& hooks, std::string name) const {
   const auto input_or = [&](Input input, const ir::Expr& absent) {
     return node_.inputs[input] ? node_.inputs[input] : absent;

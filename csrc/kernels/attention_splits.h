@@ -15,6 +15,8 @@ class AttentionSplits {
 
   // For attention_store.wgsl.
   void add_stores(Hooks& hooks) const;
+  // For attention_keys.wgsl.
+  void add_keys(Hooks& hooks, int key_packet, int value_packet) const;
   // Adds the mask, the bounds and the parameters, and then the dispatches.
   void finish(Hooks& hooks, std::string name) const;
 

@@ -177,6 +177,8 @@ void bind_decoding(py::module_& module) {
       .def("run", &Recording::run, py::call_guard<py::gil_scoped_release>())
       .def("repeat", &repeat);
   module.def("attend_between", &attend_between);
+  module.def("attend_paged", &attend_paged);
+  module.def("call_on_host", &call_on_host);
   module.def("perturb", &perturb);
 }
 

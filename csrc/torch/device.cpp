@@ -1,5 +1,6 @@
 #include "torch/device.h"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -21,6 +22,17 @@ bool is_idle(c10::DeviceIndex index) {
   runtime::Runtime* runtime = runtime::device_if_open(index);
   return runtime == nullptr || runtime->is_idle();
 }
+
+// torch calls an accelerator's host allocator without checking that there is one.
+struct PlainHostAllocator final : at::HostAllocator {
+  c10::DataPtr allocate(size_t bytes) override { return c10::GetCPUAllocator()->allocate(bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override { return false; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+};
 
 // A device has one stream, so an event is over when the device is idle. A timed one waits, and reads the host's clock.
 struct Event {
@@ -109,6 +121,7 @@ void synchronize(c10::DeviceIndex index) {
 void register_device() {
   c10::SetAllocator(kWebGpu, device_allocator());
   c10::impl::DeviceGuardImplRegistrar(kWebGpu, new Guard);
+  at::setHostAllocator(kWebGpu, new PlainHostAllocator);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   register_cpu_fallback();
 

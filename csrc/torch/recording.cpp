@@ -1,14 +1,25 @@
 #include "torch/recording.h"
 
+#include <c10/util/strides.h>
+
+#include <map>
+#include <set>
+#include <span>
+
 #include "engine/engine.h"
 #include "torch/errors.h"
-#include "torch/trace.h"
 
 namespace torchwick::backend {
+namespace {
 
-Recording::Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary) {
-  engine::Engine& engine = engine::Engine::of_device(arguments.at(0).device().index());
-  runtime_ = &engine.runtime();
+at::Tensor tensor_of(const HostCall::Operand& operand, const std::vector<c10::Storage>& storages) {
+  return tensor_over(storages[operand.buffer], operand.dtype, operand.sizes, c10::contiguous_strides(operand.sizes), 0);
+}
+
+}  // namespace
+
+Recording::Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary)
+    : device_(arguments.at(0).device()) {
   ir::Graph graph;
   {
     Trace trace(Trace::Unknown::Capture);
@@ -16,39 +27,115 @@ Recording::Recording(const std::function<void()>& function, const std::vector<at
     TORCH_CHECK(trace.inputs().size() == arguments.size(), "a recording's arguments may not share memory");
     function();
     for (const c10::Storage& storage : trace.inputs()) {
-      if (sizes_.size() >= arguments.size()) captured_.push_back(storage.getWeakStorageImpl());
-      sizes_.push_back(storage.nbytes());
+      if (inputs_.size() >= arguments.size()) captured_.push_back(storage.getWeakStorageImpl());
+      inputs_.emplace_back(trace.buffer_of(storage), storage.nbytes());
     }
     graph = std::move(trace.graph());
+    calls_ = std::move(trace.host_calls());
   }
-  if (sizes_vary) engine.prepare_other_sizes(graph);
-  executable_ = with_torch_errors([&] { return engine.build(std::move(graph)); });
+  buffer_count_ = graph.buffers.size();
+  add_stages(graph, sizes_vary);
 }
 
-Recording::Bound Recording::bind(const std::vector<at::Tensor>& arguments) const {
-  TORCH_CHECK(arguments.size() + captured_.size() == sizes_.size(), "a recording got another number of arguments");
-  Bound bound;
-  for (const at::Tensor& argument : arguments) bound.storages.push_back(argument.storage());
-  for (const auto& storage : captured_) bound.storages.emplace_back(storage.lock());
-  for (const c10::Storage& storage : bound.storages) {
-    TORCH_CHECK(storage && storage.nbytes() == sizes_[bound.memory.size()],
-                "a tensor that the recorded function used has been freed or resized");
-    bound.memory.push_back(allocation_of(storage)->block.get());
+void Recording::add_stages(const ir::Graph& graph, bool sizes_vary) {
+  const auto nodes_of = [&](size_t stage) {
+    const size_t first = stage > 0 ? calls_[stage - 1].nodes_before : 0;
+    const size_t end = stage < calls_.size() ? calls_[stage].nodes_before : graph.nodes.size();
+    return std::span(graph.nodes).subspan(first, end - first);
+  };
+  stages_.resize(calls_.size() + 1);
+  std::map<ir::BufferId, std::set<size_t>> users;
+  for (size_t stage = 0; stage < stages_.size(); ++stage) {
+    for (const ir::Node& node : nodes_of(stage)) {
+      for (const ir::BufferId buffer : node.reads()) users[buffer].insert(stage);
+      for (const ir::BufferId buffer : node.writes()) users[buffer].insert(stage);
+    }
+    if (stage == calls_.size()) continue;
+    for (const auto* operand : {&calls_[stage].input, &calls_[stage].output}) {
+      users[operand->buffer].insert({stage, stage + 1});
+    }
   }
-  return bound;
+  // The decode loop finds its own buffers by their places among the arguments.
+  for (const auto& [buffer, bytes] : inputs_) users[buffer].insert(0);
+
+  for (const auto& [buffer, stages] : users) {
+    const bool external = graph.buffers[buffer].external;
+    if (!external && stages.size() == 1) continue;
+    for (const size_t stage : stages) stages_[stage].arguments.push_back(buffer);
+    if (external) continue;
+    stages_[*stages.begin()].made.emplace_back(buffer, graph.buffers[buffer].bytes);
+    stages_[*stages.rbegin()].dropped.push_back(buffer);
+  }
+
+  engine::Engine& engine = engine::Engine::of_device(device_.index());
+  for (size_t stage = 0; stage < stages_.size(); ++stage) {
+    const std::span<const ir::Node> nodes = nodes_of(stage);
+    ir::Graph part{graph.buffers, {nodes.begin(), nodes.end()}};
+    for (ir::Buffer& buffer : part.buffers) buffer.external = false;
+    for (const ir::BufferId buffer : stages_[stage].arguments) part.buffers[buffer].external = true;
+    if (sizes_vary) engine.prepare_other_sizes(part);
+    stages_[stage].executable = with_torch_errors([&] { return engine.build(std::move(part)); });
+  }
+}
+
+std::vector<c10::Storage> Recording::bind(const std::vector<at::Tensor>& arguments) const {
+  TORCH_CHECK(arguments.size() + captured_.size() == inputs_.size(), "a recording got another number of arguments");
+  std::vector<c10::Storage> storages(buffer_count_);
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    c10::Storage& storage = storages[inputs_[i].first];
+    storage = i < arguments.size() ? arguments[i].storage() : c10::Storage(captured_[i - arguments.size()].lock());
+    TORCH_CHECK(storage && storage.nbytes() == inputs_[i].second,
+                "a tensor that the recorded function used has been freed or resized");
+  }
+  return storages;
+}
+
+std::vector<runtime::Memory*> Recording::memory_for(const Stage& stage, const std::vector<c10::Storage>& storages) {
+  std::vector<runtime::Memory*> memory;
+  memory.reserve(stage.arguments.size());
+  for (const ir::BufferId buffer : stage.arguments) memory.push_back(allocation_of(storages[buffer])->block.get());
+  return memory;
 }
 
 void Recording::run(const std::vector<at::Tensor>& arguments) const {
-  const Bound bound = bind(arguments);
-  with_torch_errors([&] { runtime_->run(*executable_, bound.memory); });
+  runtime::Runtime& runtime = engine::Engine::of_device(device_.index()).runtime();
+  std::vector<c10::Storage> storages = bind(arguments);
+  for (size_t number = 0; number < stages_.size(); ++number) {
+    const Stage& stage = stages_[number];
+    for (const auto& [buffer, bytes] : stage.made) storages[buffer] = new_storage(bytes, device_);
+    with_torch_errors([&] { runtime.run(*stage.executable, memory_for(stage, storages)); });
+    for (const ir::BufferId buffer : stage.dropped) storages[buffer] = {};
+    if (number == calls_.size()) return;
+    const HostCall& call = calls_[number];
+    call.function(tensor_of(call.input, storages), tensor_of(call.output, storages));
+  }
 }
 
 void Recording::repeat(const std::vector<at::Tensor>& arguments, engine::DecodeLoop& loop, int64_t steps,
                        const engine::DecodeLoop::Observer& observer) const {
-  const Bound bound = bind(arguments);
+  TORCH_CHECK(calls_.empty(), "a decode loop's step cannot call the host");
+  runtime::Runtime& runtime = engine::Engine::of_device(device_.index()).runtime();
+  const std::vector<c10::Storage> storages = bind(arguments);
+  const std::vector<runtime::Memory*> memory = memory_for(stages_[0], storages);
   with_torch_errors([&] {
-    loop.run({*runtime_, *executable_, bound.memory, *bound.memory.at(0), *bound.memory.at(1)}, steps, observer);
+    loop.run({runtime, *stages_[0].executable, memory, *memory.at(0), *memory.at(1)}, steps, observer);
   });
+}
+
+at::Tensor call_on_host(HostCall::Function function, const at::Tensor& input, at::IntArrayRef sizes) {
+  at::Tensor output = new_tensor(sizes, {}, input.scalar_type(), input.device());
+  Trace* trace = Trace::active();
+  if (trace == nullptr) {
+    function(input, output);
+    return output;
+  }
+  TORCH_CHECK(input.numel() > 0 && output.numel() > 0, "a recorded host call cannot take empty tensors");
+  const auto operand = [&](const at::Tensor& tensor) {
+    return HostCall::Operand{trace->buffer_of(tensor.storage()), tensor.scalar_type(), tensor.sizes().vec()};
+  };
+  const at::Tensor whole = input.clone(at::MemoryFormat::Contiguous);
+  trace->host_calls().push_back({std::move(function), operand(whole), operand(output), trace->graph().nodes.size()});
+  return output;
 }
 
 }  // namespace torchwick::backend

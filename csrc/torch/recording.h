@@ -7,12 +7,13 @@
 #include <vector>
 
 #include "engine/decode_loop.h"
+#include "torch/trace.h"
 
 namespace torchwick::backend {
 
-// The ops that a function ran, as one plan. Its results are whatever it wrote to tensors that already existed.
-// A run may swap the `arguments` for others of the same layout. Other tensors that it used, such as weights, stay
-// bound, but are not kept alive.
+// The ops that a function ran, as one plan, or one more for each host call. Its results are whatever it wrote to
+// tensors that already existed. A run may swap the `arguments` for others of the same layout. Other tensors that it
+// used, such as weights, stay bound, but are not kept alive.
 class Recording {
  public:
   Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary);
@@ -23,17 +24,30 @@ class Recording {
               const engine::DecodeLoop::Observer& observer) const;
 
  private:
-  struct Bound {
-    std::vector<c10::Storage> storages;
-    std::vector<runtime::Memory*> memory;
+  struct Stage {
+    std::shared_ptr<const runtime::Executable> executable;
+    std::vector<ir::BufferId> arguments;
+    // Temporaries that outlast a stage are storages: made before the first that uses them, and dropped after the last.
+    std::vector<std::pair<ir::BufferId, int64_t>> made;
+    std::vector<ir::BufferId> dropped;
   };
-  Bound bind(const std::vector<at::Tensor>& arguments) const;
 
-  runtime::Runtime* runtime_;
-  std::shared_ptr<const runtime::Executable> executable_;
+  void add_stages(const ir::Graph& graph, bool sizes_vary);
+  // By buffer.
+  std::vector<c10::Storage> bind(const std::vector<at::Tensor>& arguments) const;
+  static std::vector<runtime::Memory*> memory_for(const Stage& stage, const std::vector<c10::Storage>& storages);
+
+  c10::Device device_;
+  size_t buffer_count_ = 0;
+  std::vector<Stage> stages_;
+  // One follows each stage but the last.
+  std::vector<HostCall> calls_;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> captured_;
-  // Of the arguments, and then of the captured storages.
-  std::vector<size_t> sizes_;
+  // The buffer and the size of each argument, and then of each captured storage.
+  std::vector<std::pair<ir::BufferId, size_t>> inputs_;
 };
+
+// Has `function` fill a tensor of `sizes` from `input`. Under a trace, that happens in each run of the recording.
+at::Tensor call_on_host(HostCall::Function function, const at::Tensor& input, at::IntArrayRef sizes);
 
 }  // namespace torchwick::backend

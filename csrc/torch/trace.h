@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -8,6 +9,21 @@
 #include "torch/storage.h"
 
 namespace torchwick::backend {
+
+// Work that the host does between two nodes of a trace, such as an exchange with other processes.
+struct HostCall {
+  using Function = std::function<void(const at::Tensor& input, const at::Tensor& output)>;
+  struct Operand {
+    ir::BufferId buffer;
+    at::ScalarType dtype;
+    std::vector<int64_t> sizes;
+  };
+
+  Function function;
+  Operand input;
+  Operand output;
+  size_t nodes_before;
+};
 
 // While one lives, this thread's ops add their nodes to its graph and do not run, and new tensors get no memory.
 class Trace {
@@ -23,6 +39,7 @@ class Trace {
   static Trace* active();
 
   ir::Graph& graph() { return graph_; }
+  std::vector<HostCall>& host_calls() { return host_calls_; }
   std::optional<c10::Device> device() const { return device_; }
   // In the order of their buffers.
   const std::vector<c10::Storage>& inputs() const { return inputs_; }
@@ -37,6 +54,7 @@ class Trace {
 
   Unknown unknown_;
   ir::Graph graph_;
+  std::vector<HostCall> host_calls_;
   std::optional<c10::Device> device_;
   std::vector<c10::Storage> inputs_;
   // By address, which is never used twice.

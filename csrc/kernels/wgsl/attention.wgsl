@@ -63,9 +63,10 @@ fn run(group: u32, thread: u32) {
       let bias_$r = mask(row_number(head, block, ${r}u) * params.keys + key_number);
       var product_$r = vec4f();
 #end
+      let place = place_of(head, key_number, DEPTH);
       for (var d = 0u; d < DEPTH; d += KEY_UNROLL * KEY_PACKET) {
 #for u in KEY_UNROLL
-        let key_$u = key((head * params.keys + key_number) * DEPTH + d + ${u}u * KEY_PACKET);
+        let key_$u = key(place + d + ${u}u * KEY_PACKET);
 #end
 #for u in KEY_UNROLL
 #for q in KEY_QUADS
@@ -114,7 +115,7 @@ fn run(group: u32, thread: u32) {
     // Keys past the end have no weight, so they may read the last value again.
     for (var at = select(count, slice, slice < SLICES); at < count; at += VALUE_UNROLL * SLICES) {
 #for u in VALUE_UNROLL
-      let value_$u = value((head * params.keys + tile + min(at + ${u}u * SLICES, count - 1u)) * VALUE_DEPTH + column)[0];
+      let value_$u = value(place_of(head, tile + min(at + ${u}u * SLICES, count - 1u), VALUE_DEPTH) + column)[0];
 #end
 #for u in VALUE_UNROLL
 #for r in ROWS

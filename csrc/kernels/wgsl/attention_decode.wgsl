@@ -130,9 +130,10 @@ fn run(group: u32, thread: u32) {
 #for u in UNROLL
     let wanted_$u = tile + ${u}u * TEAMS + team;
     let number_$u = min(wanted_$u, end - 1u);
+    let place_$u = place_of(head, number_$u, DEPTH);
 #for p in PIECES
-    var key_${u}_$p = key((head * params.keys + number_$u) * DEPTH + ${p}u * LANES * PACKET + column);
-    var value_${u}_$p = value((head * params.keys + number_$u) * DEPTH + ${p}u * LANES * PACKET + column);
+    var key_${u}_$p = key(place_$u + ${p}u * LANES * PACKET + column);
+    var value_${u}_$p = value(place_$u + ${p}u * LANES * PACKET + column);
 #end
 #for r in ROWS
     let bias_${u}_$r = mask(row_$r * params.keys + number_$u);
@@ -140,11 +141,16 @@ fn run(group: u32, thread: u32) {
 #end
 #if APPEND
 #for u in UNROLL
+#if PAGE
+    let offsets_$u = vec2u(place_$u);
+#else
+    let offsets_$u = number_$u * vec2u(params.key_step, params.value_step);
+#end
 #for p in PIECES
-    if number_$u * params.key_step == new_key_at {
+    if offsets_$u.x == new_key_at {
       key_${u}_$p = staged_packet(KEY_ROW * DEPTH + ${p}u * LANES * PACKET + column);
     }
-    if number_$u * params.value_step == new_value_at {
+    if offsets_$u.y == new_value_at {
       value_${u}_$p = staged_packet(VALUE_ROW * DEPTH + ${p}u * LANES * PACKET + column);
     }
 #end

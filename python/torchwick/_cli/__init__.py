@@ -46,6 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     chat = commands.add_parser("chat", help="talk to a model")
     generate = commands.add_parser("generate", help="write one reply to stdout")
     bench = commands.add_parser("bench", help="measure a model's speed")
+    serve = commands.add_parser("serve", help="serve a model with vLLM, behind OpenAI's API")
+    serve.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    serve.add_argument("flags", metavar="...", nargs=argparse.REMAINDER, help="any flags of `vllm serve`")
 
     source = "a hub name, a folder, a GGUF file, or REPOSITORY:QUANTISATION for one on the hub"
     chat.add_argument(
@@ -83,6 +86,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except ModuleNotFoundError as error:
-        sys.exit(f"torchwick: {error}; this command needs: pip install transformers accelerate gguf")
+        packages = "vllm==0.34.0" if options.command == "serve" else "transformers accelerate gguf"
+        sys.exit(f"torchwick: {error}; this command needs: pip install {packages}")
     except (OSError, ValueError, IndexError, RuntimeError) as error:
         sys.exit(f"torchwick: {error}")

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import accelerate
 import torch
 import transformers
 
@@ -70,9 +69,12 @@ def _bandwidth() -> float:
 def _random_model(source: str, dtype: torch.dtype | None, quantize: str | None) -> Any:
     """Filled a tensor at a time, so that a quantised model never needs the room of the plain one."""
     config = transformers.AutoConfig.from_pretrained(source)
-    with accelerate.init_empty_weights(include_buffers=False):
+    with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype)
-    model.tie_weights()
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        model._init_weights(module)
     types = quantizing.block_types(model, quantize.upper()) if quantize else {}
     for name, parameter in list(model.named_parameters()):
         values = torch.empty_like(parameter, device="webgpu").normal_(float("norm" in name), 0.02)

@@ -19,6 +19,14 @@ class Settings:
     min_p: float = 0.0
 
 
+def top_p_floor(scores: torch.Tensor, top: torch.Tensor, floor: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+    """The lowest score that top-p keeps of those from `floor` up. `top` has all of those, in order."""
+    best = top[:, :1]
+    total = (scores - best).exp().masked_fill(scores < floor, 0).sum(-1, keepdim=True)
+    weights = (top - best).exp()
+    return torch.where(weights.cumsum(-1) - weights < top_p * total, top, best).amin(-1, keepdim=True)
+
+
 class Sampler:
     """`structure` is all that shapes a plan. The rest is in `tensors`, so that other values reuse that plan."""
 
@@ -82,9 +90,7 @@ class Sampler:
         top = scores.topk(self._top_k or scores.shape[1]).values
         best, floor = top[:, :1], top[:, -1:]
         if has_top_p:
-            total = (scores - best).exp().masked_fill(scores < floor, 0).sum(-1, keepdim=True)
-            weights = (top - best).exp()
-            floor = torch.where(weights.cumsum(-1) - weights < top_p * total, top, best).amin(-1, keepdim=True)
+            floor = top_p_floor(scores, top, floor, top_p)
         if has_min_p:
             floor = floor.maximum(best + log_min_p)
         return scores.masked_fill(scores < floor, -math.inf)

@@ -1,0 +1,61 @@
+"""vLLM's attention layers, on the device's attention kernels."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
+
+from torchwick._vllm.paging import Layout
+
+
+class Attention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None,
+        attn_type: str,
+        kv_sharing_target_layer_name: str | None,
+        **others: Any,
+    ) -> None:
+        others.update(alibi_slopes=alibi_slopes, logits_soft_cap=logits_soft_cap or None)
+        others.update(kv_sharing=kv_sharing_target_layer_name, encoders=attn_type != AttentionType.DECODER or None)
+        if given := [name for name, value in others.items() if value is not None]:
+            raise ValueError(f"attention with {given[0]} is not supported on WebGPU")
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.kv_cache_dtype, self._window = scale, kv_cache_dtype, sliding_window
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: list[Tensor],
+        attn_metadata: Layout,
+        output: Tensor,
+        **_: Any,
+    ) -> Tensor:
+        return output.copy_(attn_metadata.attend(query, key, value, kv_cache, self.scale, self._window))
+
+
+class Backend(AttentionBackend):
+    supported_dtypes: ClassVar = [torch.float32, torch.float16, torch.bfloat16]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[Attention]:
+        return Attention
+
+    @staticmethod
+    def get_builder_cls() -> type[Layout]:
+        return Layout

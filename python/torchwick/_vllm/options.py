@@ -1,0 +1,72 @@
+"""Refuses, by name, the options that vLLM accepts and our runner would otherwise ignore."""
+
+import operator
+from typing import Any
+
+# For each flag, where the config keeps it and the values that work. A missing part of the config counts as None.
+_SUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "--runner": ("model_config.runner_type", (None, "generate")),
+    "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", (None, False)),
+    "--logits-processors": ("model_config.logits_processors", (None, [])),
+    "--logprobs-mode": ("model_config.logprobs_mode", (None, "raw_logprobs")),
+    "--return-sampling-mask": ("model_config.return_sampling_mask", (None, False)),
+    "a multimodal model": ("model_config.is_multimodal_model", (None, False)),
+    "an encoder-decoder model": ("model_config.is_encoder_decoder", (None, False)),
+    "a model with recurrent state": ("model_config.has_inner_state", (None, False)),
+    "--gpu-memory-utilization": ("cache_config.gpu_memory_utilization", (None,)),
+    "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
+    "--kv-offloading-size": ("cache_config.kv_offloading_size", (None,)),
+    "--prefix-match-unit": ("cache_config.prefix_match_unit", (None,)),
+    "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", (0,)),
+    "--offload-group-size": ("offload_config.prefetch.offload_group_size", (0,)),
+    "--attention-backend": ("attention_config.backend", (None,)),
+    "--moe-backend": ("kernel_config.moe_backend", ("auto",)),
+    "--linear-backend": ("kernel_config.linear_backend", ("auto",)),
+    "--compilation-config's mode": ("compilation_config.mode", (None, 0)),
+    "--enable-lora": ("lora_config", (None,)),
+    "--kv-transfer-config": ("kv_transfer_config", (None,)),
+    "--ec-transfer-config": ("ec_transfer_config", (None,)),
+    "--weight-transfer-config": ("weight_transfer_config", (None,)),
+    "--watermark-config": ("watermark_config", (None,)),
+    "--profiler-config": ("profiler_config.profiler", (None,)),
+    "--enable-return-routed-experts": ("aux_output_config.enable_return_routed_experts", (False,)),
+    "--decode-context-parallel-size": ("parallel_config.decode_context_parallel_size", (1,)),
+    "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
+    "--enable-dbo": ("parallel_config.enable_dbo", (False,)),
+    "--enable-elastic-ep": ("parallel_config.enable_elastic_ep", (False,)),
+    "--expert-placement-strategy": ("parallel_config.expert_placement_strategy", ("linear",)),
+    "--all2all-backend": ("parallel_config.all2all_backend", ("allgather_reducescatter",)),
+    "--distributed-executor-backend": ("parallel_config.distributed_executor_backend", (None, "uni", "mp")),
+    "--speculative-config's method": ("speculative_config.method", (None, "eagle3")),
+    "--speculative-config's parallel_drafting": ("speculative_config.parallel_drafting", (None, False)),
+    "--speculative-config's rejection_sample_method": (
+        "speculative_config.rejection_sample_method",
+        (None, "standard"),
+    ),
+    "--speculative-config's draft_sample_method": ("speculative_config.draft_sample_method", (None, "greedy")),
+}
+_ADVICE = {"--gpu-memory-utilization": ", which does not tell how much memory a GPU has; use --kv-cache-memory-bytes"}
+_UNSUPPORTED_IN_REQUESTS = (
+    "logprob_token_ids",
+    "prompt_logprob_token_ids",
+    "thinking_token_budget",
+    "trace_decode_token_ids",
+)
+
+
+def check_config(config: Any) -> None:
+    for flag, (path, supported) in _SUPPORTED.items():
+        value = getattr(config, path.partition(".")[0]) and operator.attrgetter(path)(config)
+        if value not in supported:
+            shown = f" ({value})" if isinstance(value, (str, float)) or type(value) is int else ""
+            raise ValueError(f"{flag}{shown} is not supported on WebGPU{_ADVICE.get(flag, '')}")
+    if config.speculative_config and config.parallel_config.pipeline_parallel_size > 1:
+        raise ValueError("--speculative-config with --pipeline-parallel-size is not supported on WebGPU")
+
+
+def check_request(params: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+
+    for name in _UNSUPPORTED_IN_REQUESTS:
+        if getattr(params, name, None) is not None:
+            raise VLLMValidationError(f"{name} is not supported on WebGPU", parameter=name)

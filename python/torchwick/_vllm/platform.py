@@ -1,0 +1,85 @@
+"""Describes the device to vLLM. This also runs in processes that fork the workers, so it opens no adapter."""
+
+import os
+from typing import Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from torchwick import _device
+from torchwick._vllm import options
+
+
+class WebGpuPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "webgpu"
+    dispatch_key = "PrivateUse1"
+    simple_compile_backend = "webgpu"
+    dist_backend = "gloo"
+    supported_quantization = ["q8_0", "q4_0"]  # noqa: RUF012 - vLLM appends to it.
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's compiled kernels are for other devices."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "WebGPU"
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def inference_mode(cls) -> Any:
+        return torch.no_grad()
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        _device.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        _device.manual_seed_all(seed)
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        """Every adapter has all of vLLM's."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
+        if attn_selector_config.use_mla:
+            raise ValueError("latent attention (MLA) is not supported on WebGPU")
+        return "torchwick._vllm.attention.Backend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "torchwick._vllm.communicator.GlooCommunicator"
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+        from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+        # vLLM asks only the executors, and then turns it off by default and refuses it by name.
+        for executor in (UniProcExecutor, MultiprocExecutor):
+            executor.supports_async_scheduling = classmethod(lambda _: False)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config.compilation import CompilationMode
+
+        options.check_config(vllm_config)
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.cache_config.enable_extensible_kv_cache = False
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "torchwick._vllm.worker.Worker"
+        if _device.is_initialized():
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        options.check_request(params)

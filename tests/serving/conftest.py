@@ -1,0 +1,40 @@
+"""These run apart from the other tests, since importing vLLM changes torch's settings."""
+
+import contextlib
+import gc
+import os
+
+import pytest
+
+# Without the first three, vLLM probes a public address, listens on every interface and reports usage.
+os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
+os.environ.update(TORCHWICK_VLLM="1", TORCHWICK_STRICT="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    def save(model):
+        model.save_pretrained(folder := tmp_path_factory.mktemp("model"))
+        return str(folder)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def engine(saved):
+    """Starts vLLM in this process, with limits small enough that prompts are cut into chunks."""
+    import vllm
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    @contextlib.contextmanager
+    def start(model, **options):
+        limits = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 16, "block_size": 16}
+        llm = vllm.LLM(saved(model), **{"skip_tokenizer_init": True, "dtype": model.dtype, **limits, **options})
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+            cleanup_dist_env_and_memory()
+            gc.collect()
+
+    return start

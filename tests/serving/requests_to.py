@@ -1,0 +1,104 @@
+"""Prompts, and ways to put them to transformers, an engine and a server."""
+
+import contextlib
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import requests
+import torch
+import vllm
+
+
+def prompts(*lengths):
+    return [random.Random(length).choices(range(1, 211), k=length) for length in lengths]
+
+
+PROMPTS = prompts(1, 7, 17, 50)
+
+
+def greedy(model, given, count=10, **options):
+    return [
+        model.generate(torch.tensor([prompt]), max_new_tokens=count, **options)[0, len(prompt) :].tolist()
+        for prompt in given
+    ]
+
+
+def ask(llm, given, **options):
+    params = vllm.SamplingParams(**{"temperature": 0, "max_tokens": 10, **options})
+    return llm.generate([{"prompt_token_ids": prompt} for prompt in given], params, use_tqdm=False)
+
+
+def answers(llm, given, **options):
+    return [list(choice.token_ids) for result in ask(llm, given, **options) for choice in result.outputs]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process, self.log = process, log
+        self._address = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self._address}/v1", api_key="none", max_retries=0, timeout=300)
+
+    def wait(self):
+        for _ in range(1200):
+            assert self.process.poll() is None, self.log.read_text()[-6000:]
+            with contextlib.suppress(openai.APIConnectionError):
+                self.model = self.client.models.list().data[0].id
+                return self
+            time.sleep(0.5)
+        raise TimeoutError(self.log.read_text()[-6000:])
+
+    def complete(self, prompt, count=10, **options):
+        options = {"temperature": 0, "extra_body": {"return_token_ids": True}, **options}
+        return self.client.completions.create(model=self.model, prompt=prompt, max_tokens=count, **options)
+
+    def answers(self, given, count=10):
+        with ThreadPoolExecutor(len(given)) as clients:
+            return list(clients.map(lambda prompt: self.complete(prompt, count).choices[0].token_ids, given))
+
+    def ranks(self):
+        """What probe.py reports of each."""
+        return requests.post(f"{self._address}/collective_rpc", json={"method": "probe"}, timeout=300).json()["results"]
+
+    def metric(self, name):
+        lines = requests.get(f"{self._address}/metrics", timeout=300).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
+
+@contextlib.contextmanager
+def serve(model, *flags):
+    port = free_port()
+    command = [sys.executable, "-c", "from torchwick._cli import main; main()", "serve", model, *map(str, flags)]
+    if "--headless" not in flags:
+        command += ["--port", str(port)]
+    command += ["--worker-extension-cls", "probe.Probe"]
+    paths = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    settings = {"PYTHONPATH": paths, "VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with tempfile.NamedTemporaryFile("w") as log:
+        process = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log, start_new_session=True)
+        try:
+            yield Server(process, port, Path(log.name))
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+TINY = ["--skip-tokenizer-init", "--dtype", "float32", "--max-model-len", 128, "--max-num-batched-tokens", 16]
+TINY += ["--block-size", 16]

@@ -1,0 +1,109 @@
+"""`vllm.LLM` on one rank, against transformers on the CPU."""
+
+import copy
+
+import pytest
+import torch
+import torchwick
+import vllm
+from helpers import DEVICE, stat, tiny_model
+from requests_to import PROMPTS, answers, ask, greedy, prompts
+from test_experts import mixture
+from torchwick._extension import native
+
+MODELS = {
+    "qwen2": lambda: tiny_model("Qwen2", tie_word_embeddings=True),
+    "qwen3": lambda: tiny_model("Qwen3"),
+    "llama": lambda: tiny_model("Llama"),
+    "sliding-window": lambda: tiny_model("Mistral", sliding_window=12),
+    "qwen2-moe": lambda: mixture("qwen2-sparse-step"),
+    "qwen3-moe": lambda: mixture("qwen3-dense-layer"),
+}
+
+
+def prompt_logprobs(llm, prompt):
+    (result,) = ask(llm, [prompt], prompt_logprobs=0, max_tokens=1)
+    pairs = zip(result.prompt_logprobs[1:], prompt[1:], strict=True)
+    return torch.tensor([each[token].logprob for each, token in pairs])
+
+
+def expected_logprobs(model, prompt):
+    logprobs = model(torch.tensor([prompt])).logits[0, :-1].detach().float().log_softmax(-1)
+    return logprobs[range(len(prompt) - 1), prompt[1:]]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_models_match_and_compile_nothing_after_warm_up(engine, name):
+    model = MODELS[name]()
+    with engine(model) as llm:
+        torch.webgpu.reset_stats()
+        assert answers(llm, PROMPTS) == greedy(model, PROMPTS)
+        torch.testing.assert_close(
+            prompt_logprobs(llm, PROMPTS[3]), expected_logprobs(model, PROMPTS[3]), atol=1e-4, rtol=0
+        )
+        ask(llm, prompts(*range(2, 13)), temperature=1, top_k=5, repetition_penalty=1.2, logprobs=3)
+        assert stat("dispatches") > 0
+        assert stat("shaders_compiled") == stat("plans_compiled") == stat("cpu_fallbacks") == 0
+
+
+def test_long_contexts_in_the_gpus_kernels(engine, gpu_kernels):
+    model, given = tiny_model("Qwen3"), prompts(3, 508, 700)
+    with engine(model, max_model_len=1024, max_num_batched_tokens=600, max_num_seqs=2) as llm:
+        assert answers(llm, given) == greedy(model, given)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_a_step_is_one_readback_and_about_the_fast_paths_dispatches(engine, gpu_kernels, name):
+    def a_step(generate):
+        counts = []
+        for count in (2, 3):
+            torch.webgpu.reset_stats()
+            generate(count)
+            counts.append(torch.webgpu.stats())
+        return {key: counts[1][key] - counts[0][key] for key in counts[0]}
+
+    model = tiny_model(name.capitalize(), torch.bfloat16, num_hidden_layers=12)
+    with engine(model, max_num_seqs=1, max_num_batched_tokens=8) as llm:
+        served = a_step(lambda count: ask(llm, PROMPTS[1:2], max_tokens=count))
+    fast = torchwick.optimize(copy.deepcopy(model))
+    own = a_step(lambda count: fast.generate(torch.tensor(PROMPTS[1:2], device=DEVICE), max_new_tokens=count))
+    assert served["readbacks"] == 1
+    assert 0 < served["dispatches"] <= 1.15 * own["dispatches"]
+
+
+@pytest.mark.parametrize(("name", "quantization"), [("qwen2", "q8_0"), ("qwen3-moe", "q4_0")])
+def test_quantization_rounds_as_load_does(engine, name, quantization):
+    model = MODELS[name]()
+    with engine(model, quantization=quantization) as llm:
+        (formats,) = llm.apply_model(lambda served: {*map(native.block_format, served.parameters())})
+        rounded = torchwick.optimize(model, quantize=quantization).to("cpu")
+        assert formats == {None, "Q8_0", quantization.upper()}
+        torch.testing.assert_close(
+            prompt_logprobs(llm, PROMPTS[3]), expected_logprobs(rounded, PROMPTS[3]), atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"gpu_memory_utilization": 0.5}, "--gpu-memory-utilization.*--kv-cache-memory-bytes"),
+        ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"async_scheduling": True}, "async scheduling"),
+        ({"quantization": "fp8"}, "fp8 quantization"),
+        ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, r"method \(ngram\)"),
+    ],
+)
+def test_unsupported_options_are_refused_by_name(saved, options, name):
+    with pytest.raises(ValueError, match=name):
+        vllm.EngineArgs(saved(MODELS["llama"]()), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+def test_a_cache_past_the_adapters_limit_is_refused(engine):
+    with (
+        pytest.raises(ValueError, match="lower --kv-cache-memory-bytes"),
+        engine(MODELS["llama"](), kv_cache_memory_bytes=2**36),
+    ):
+        pass

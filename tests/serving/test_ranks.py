@@ -1,0 +1,57 @@
+"""Real processes on loopback, against transformers on the CPU."""
+
+import os
+import signal
+
+import openai
+import pytest
+from requests_to import PROMPTS, TINY, free_port, greedy, prompts, serve
+from test_experts import mixture
+
+FEW = [*TINY, "--max-num-seqs", 8]
+
+
+def check(server, model, ranks):
+    before = server.wait().ranks()
+    for given in (PROMPTS, prompts(3)):
+        assert server.answers(given) == greedy(model, given)
+    after = server.ranks()
+    assert len({rank["pid"] for rank in after}) == ranks
+    for was, now in zip(before, after, strict=True):
+        assert now["dispatches"] > was["dispatches"]
+        assert (now["shaders_compiled"], now["plans_compiled"]) == (was["shaders_compiled"], was["plans_compiled"])
+        assert now["weights"] < 0.85 * model.num_parameters()
+    return after
+
+
+def test_tensor_parallel_adds_a_shared_expert_once_and_ends_when_a_rank_dies(saved):
+    model = mixture("qwen2-sparse-step")
+    with serve(saved(model), *FEW, "--tensor-parallel-size", 2) as server:
+        ranks = check(server, model, 2)
+        os.kill(ranks[1]["pid"], signal.SIGKILL)
+        with pytest.raises((openai.InternalServerError, openai.APIConnectionError)) as caught:
+            server.complete(PROMPTS[1])
+        assert not isinstance(caught.value, openai.APITimeoutError)
+        server.process.wait(120)
+        assert "died unexpectedly" in server.log.read_text()
+
+
+def test_pipeline_parallel_over_two_nodes(saved):
+    model = mixture("qwen3", num_hidden_layers=4)
+    shared = [saved(model), *FEW, "--pipeline-parallel-size", 2, "--nnodes", 2]
+    shared += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    with serve(*shared, "--node-rank", 1, "--headless"), serve(*shared, "--node-rank", 0) as server:
+        check(server, model, 2)
+
+
+def test_expert_parallel_with_an_odd_number_of_experts(saved):
+    model = mixture("qwen3", num_experts=7)
+    with serve(saved(model), *FEW, "--tensor-parallel-size", 2, "--enable-expert-parallel") as server:
+        check(server, model, 2)
+
+
+def test_four_ranks_turn_sequence_parallel_on(saved):
+    model = mixture("qwen3")
+    layout = ["--tensor-parallel-size", 2, "--data-parallel-size", 2, "--enable-expert-parallel"]
+    with serve(saved(model), *FEW, *layout, "--api-server-count", 1, "--data-parallel-rpc-port", free_port()) as server:
+        assert all(rank["sequence_parallel"] for rank in check(server, model, 2))
