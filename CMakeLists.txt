@@ -38,7 +38,7 @@ target_link_libraries(core PRIVATE ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
-target_include_directories(_C SYSTEM PRIVATE "${TORCH_FOLDER}/include")
+target_include_directories(_C SYSTEM PRIVATE "${TORCH_FOLDER}/include" "${TORCH_FOLDER}/include/kineto")
 # Instantiating torch's templates costs far more than our own code does, so files share that work.
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 target_link_libraries(_C PRIVATE core ${TORCH_LIBRARIES})

@@ -4,12 +4,12 @@ BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
-KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions indexing matmul attention compile models experts quantized))
+KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions indexing matmul attention layers compile random_graphs models experts quantized))
 
 # Packages are installed without bytecode, which is then written only for the modules in use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-vllm driver demo test lint format
+.PHONY: setup setup-vllm driver demo test conformance sanitize lint format
 
 setup: driver build/installed
 
@@ -36,11 +36,26 @@ setup-vllm: setup .venv/has-vllm
 demo: setup
 	@scripts/demo.sh
 
-test: setup-vllm
+.venv/has-test-tools: .venv/ready
+	$(BIN)/pip install -q --no-compile --group test
+	touch $@
+
+test: setup-vllm .venv/has-test-tools
 	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi
 	$(PYTEST)
 	TORCHWICK_LIMITS=core $(PYTEST) $(KERNEL_TESTS) tests/test_generate.py::test_greedy_tokens_equal_the_cpus
+	$(PYTEST) tests/conformance
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/serving
+
+conformance: setup .venv/has-test-tools
+	$(PYTEST) tests/conformance --every-op --op-table docs/ops.md
+	$(PYTEST) tests/checkpoints
+
+sanitize: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja -DTORCHWICK_TESTS=ON \
+	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
+	cmake --build build/sanitized --target core_tests
+	build/sanitized/core_tests --gtest_brief=1
 
 lint: setup
 	$(BIN)/ruff check

@@ -8,4 +8,5 @@ python_headers=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
   ls build/CMakeFiles/_C.dir/Unity/*.cxx
   find csrc tests/cpp -name '*.cpp' -not -path 'csrc/torch/*'
 } | xargs -P "$(getconf _NPROCESSORS_ONLN)" -I FILE clang-tidy --quiet FILE -- -std=c++20 -Icsrc -DFMT_HEADER_ONLY \
-  -isystem "$packages/torch/include" -isystem "$packages/wgpu/resources" -isystem "$python_headers"
+  -isystem "$packages/torch/include" -isystem "$packages/torch/include/kineto" \
+  -isystem "$packages/wgpu/resources" -isystem "$python_headers"

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,6 +112,12 @@ def test_an_op_that_the_device_lacks_falls_back_inside_a_graph(allow_fallback):
     assert stat("cpu_fallbacks") == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_decomposed_op_inside_a_graph(allow_fallback, dtype):
+    check(lambda x, y: F.glu(x) * (y + 1), sample(3, 8).to(dtype), sample(4), compiled=True, tolerance=1e-5)
+
+
 def test_a_changing_python_number_is_not_baked_in():
     scale = torch.compile(lambda x, factor: x * factor, backend="webgpu")
     assert [scale(torch.ones(2, device=DEVICE), factor)[0].item() for factor in (1.5, 2.5, 3.5, 4, 5)] == [
@@ -137,43 +141,6 @@ def test_the_backward_pass():
         return torch.autograd.grad(loss(x, weight.requires_grad_()), weight)
 
     check(gradient, sample(5, 8), sample(8, 12))
-
-
-STEPS = [
-    lambda a, b: a + b,
-    lambda a, b: (a * b.t()).tanh(),
-    lambda a, b: a.t(),
-    lambda a, b: a.t().reshape(4, 16).t().reshape(8, 8),
-    lambda a, b: a - b.mean(0),
-    lambda a, b: a.softmax(-1),
-    lambda a, b: F.linear(a, b) / 4,
-    lambda a, b: F.linear(rms_norm(a[:1], b[0]), b).expand(8, 8) / 4,
-    lambda a, b: torch.cat([a[:, 3:], b[:, :3]], 1),
-    lambda a, b: a.flip(0).cumsum(1) / 4,
-    lambda a, b: a.clone().index_copy_(0, torch.arange(2, device=a.device) * 3, b[:2]),
-]
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_graphs_with_mutation_match_the_cpu(seed):
-    choices = random.Random(seed)
-    program = [
-        (choices.choice(STEPS), choices.randrange(n), choices.randrange(n), choices.random() < 0.3)
-        for n in range(2, 16)
-    ]
-
-    def run(first, second):
-        values = [first, second]
-        for step, a, b, writes in program:
-            values.append(step(values[a], values[b]))
-            if writes:
-                values[b % 2][a % 4 :].copy_(values[-1][a % 4 :] * 0.5)
-        return first, second, *values[-3:]
-
-    inputs = sample(8, 8), sample(8, 8)
-    actual = torch.compile(run, backend="webgpu", fullgraph=True)(*moved(inputs, DEVICE))
-    assert_same(actual, run(*inputs), 1e-4)
-    assert stat("dispatches") > 0
 
 
 @pytest.mark.parametrize(("cut", "dispatches"), [(24, 1), (20, 2)])

@@ -46,11 +46,26 @@ def test_a_bad_index_writes_nothing():
 def test_a_missing_op_warns_once_by_name_and_runs_on_the_cpu(allow_fallback, recwarn):
     x = sample(9).abs()
     for _ in range(2):
-        assert_same(torch.digamma(x.to(DEVICE)), torch.digamma(x))
-    assert ["aten::digamma" in str(warning.message) for warning in recwarn] == [True]
+        assert_same(torch.i0(x.to(DEVICE)), torch.i0(x))
+    assert ["aten::i0" in str(warning.message) for warning in recwarn] == [True]
     assert stat("cpu_fallbacks") == 2
 
 
 def test_strict_mode_refuses_a_missing_op():
-    with pytest.raises(NotImplementedError, match=r"aten::lgamma.*TORCHWICK_STRICT"):
-        torch.lgamma(ones(3))
+    with pytest.raises(NotImplementedError, match=r"aten::i0.*TORCHWICK_STRICT"):
+        torch.i0(ones(3))
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+def test_a_fallback_sees_the_strides_that_its_backward_pass_does(allow_fallback):
+    def gradient(x):
+        return torch.autograd.grad(torch.linalg.det(x.requires_grad_()[:, ::2]), x)
+
+    x = sample(4, 8)
+    assert_same(gradient(x.to(DEVICE)), gradient(x))
+
+
+def test_lazy_conjugates_and_negations_can_be_copied():
+    x = torch.randn(5, dtype=torch.complex64)
+    there = x.to(DEVICE).conj()
+    assert_same([there, there.clone(), there.imag], [x.conj(), x.conj(), -x.imag])

@@ -41,6 +41,10 @@ def test_repeated_indices_write_one_whole_value():
     assert target.tolist() in ([1, 0], [6, 0])
 
 
+def test_one_value_from_the_cpu_is_put_at_every_index():
+    check(lambda x, index: x.index_put((index,), torch.tensor([2.0])), sample(5), torch.tensor([1, 3]))
+
+
 def test_masks():
     def masked(x):
         filled = x.clone()

@@ -7,9 +7,10 @@ NAN, INF = float("nan"), float("inf")
 EDGES = torch.tensor([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-5, -1e-5, 45.0, -90.0, 3e4, INF, -INF, NAN])
 
 UNARY = """abs neg sign floor ceil round trunc reciprocal sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan atan erf
-    tanh sigmoid relu isnan isinf isfinite logical_not""".split()  # noqa: SIM905
+    tanh sigmoid relu isnan isinf isfinite logical_not asin acos sinh cosh asinh acosh atanh exp2 erfc erfinv lgamma
+    digamma logit frac angle signbit nan_to_num""".split()  # noqa: SIM905
 BINARY = """add sub mul div floor_divide remainder fmod pow atan2 maximum minimum eq ne lt le gt ge logical_and
-    logical_or logical_xor""".split()  # noqa: SIM905
+    logical_or logical_xor copysign xlogy fmax fmin heaviside hypot logaddexp logaddexp2""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", UNARY)
@@ -26,9 +27,17 @@ def test_binary_functions_match_on_all_pairs_of_edge_values(name):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_activations(dtype):
     def activations(x):
-        return F.silu(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.softplus(x), F.leaky_relu(x), F.relu6(x)
+        rarer = [each(x) for each in (F.elu, F.selu, F.mish, F.hardswish, F.hardsigmoid, F.logsigmoid, F.softshrink)]
+        return F.silu(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.softplus(x), F.leaky_relu(x), F.relu6(x), rarer
 
     check(activations, torch.cat([EDGES[:-3], sample(99) * 4]).to(dtype))
+
+
+def test_the_tails_of_the_error_function_keep_their_digits():
+    x = torch.linspace(0, 9, 500)
+    torch.testing.assert_close(x.to(DEVICE).erfc().cpu(), x.erfc(), rtol=3e-5, atol=0)
+    near_ends = torch.cat([1 - torch.logspace(-7, 0, 300), torch.logspace(-20, -1, 50)])
+    torch.testing.assert_close(near_ends.to(DEVICE).erfinv().cpu(), near_ends.erfinv(), rtol=1e-5, atol=0)
 
 
 def test_sine_and_cosine_stay_accurate_at_long_positions():

@@ -83,8 +83,7 @@ def test_generation_with_gradients_enabled(model):
     assert stat("readbacks") == 4
 
 
-@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
-def test_gradients_match_the_cpu(model, allow_fallback):
+def test_gradients_match_the_cpu(model):
     def gradients(forward):
         return torch.autograd.grad(forward(PROMPT).logits.square().mean(), list(model.parameters()))
 

@@ -16,6 +16,8 @@ def largest_gap(samples, cdf):
         ("uniform_", (-2, 3), torch.distributions.Uniform(-2, 3)),
         ("normal_", (1, 2), torch.distributions.Normal(1, 2)),
         ("exponential_", (3,), torch.distributions.Exponential(3)),
+        ("log_normal_", (1, 0.5), torch.distributions.LogNormal(1, 0.5)),
+        ("cauchy_", (1, 2), torch.distributions.Cauchy(1, 2)),
     ],
 )
 def test_distributions(method, arguments, distribution):
@@ -54,3 +56,24 @@ def test_a_compiled_graph_draws_anew_on_each_call():
     noise = torch.compile(lambda x: x + torch.rand_like(x), backend="webgpu", fullgraph=True)
     zeros = torch.zeros(9, device=DEVICE)
     assert not noise(zeros).equal(noise(zeros))
+
+
+def test_draws_with_a_parameter_for_each_element():
+    parameters = torch.tensor([0.0, 0.3, 1.0]).expand(COUNT, 3)
+    there = parameters.to(DEVICE)
+    torch.testing.assert_close(torch.bernoulli(there).mean(0).cpu(), parameters[0], atol=0.02, rtol=0)
+    deviations, means = torch.std_mean(torch.normal(1 - there, there).cpu(), 0)
+    torch.testing.assert_close((1 - means, deviations), (parameters[0], parameters[0]), atol=0.03, rtol=0)
+    with pytest.raises(RuntimeError, match="probabilit"):
+        torch.bernoulli(there + 1).cpu()
+
+
+def test_geometric_counts_trials():
+    counts = torch.empty(COUNT, dtype=torch.int64, device=DEVICE).geometric_(0.25).cpu().bincount() / COUNT
+    torch.testing.assert_close(counts[:4], torch.tensor([0, 0.25, 0.1875, 0.1406]), atol=0.015, rtol=0)
+
+
+def test_a_permutation_has_every_number_once_in_no_order():
+    order = torch.randperm(COUNT, device=DEVICE).cpu()
+    assert order.sort().values.equal(torch.arange(COUNT))
+    assert torch.corrcoef(torch.stack([order, torch.arange(COUNT)]).float())[0, 1].abs() < 0.03

@@ -1,5 +1,6 @@
 #include "base/settings.h"
 
+#include <charconv>
 #include <cstdlib>
 #include <sstream>
 
@@ -26,6 +27,13 @@ Settings Settings::from_environment() {
   const std::string limits = environment_text("TORCHWICK_LIMITS");
   if (!limits.empty() && limits != "core") fail(R"(TORCHWICK_LIMITS is "{}"; set it to "core" or unset it)", limits);
   settings.core_limits = limits == "core";
+
+  if (const std::string budget = environment_text("TORCHWICK_MEMORY_LIMIT"); !budget.empty()) {
+    const auto [end, error] = std::from_chars(budget.data(), budget.data() + budget.size(), settings.memory_limit);
+    if (error != std::errc() || *end != '\0' || settings.memory_limit <= 0) {
+      fail("TORCHWICK_MEMORY_LIMIT is \"{}\"; set it to a number of bytes", budget);
+    }
+  }
 
   std::istringstream topics(environment_text("TORCHWICK_DEBUG"));
   for (std::string topic; std::getline(topics, topic, ',');) {

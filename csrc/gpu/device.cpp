@@ -47,9 +47,9 @@ Device::Device(const Adapter& adapter, const Settings& settings)
       shader_checks_(settings.shader_checks) {
   std::vector<WGPUFeatureName> features;
   if (capabilities_.min_subgroup_size > 1) features.push_back(kSubgroups.id);
-  if (settings.show_times && wgpu().AdapterHasFeature(adapter.handle, kTimestamps.id) != 0) {
-    features.push_back(kTimestamps.id);
-  }
+  // A profiler may start at any time.
+  const bool may_time = settings.show_times || !settings.core_limits;
+  if (may_time && wgpu().AdapterHasFeature(adapter.handle, kTimestamps.id) != 0) features.push_back(kTimestamps.id);
   const WGPULimits limits = limits_for(adapter, capabilities_, settings.core_limits);
 
   WGPUDeviceDescriptor descriptor{};
@@ -82,10 +82,14 @@ Device::Device(const Adapter& adapter, const Settings& settings)
 
 // Runs under a lock of wgpu's, so it may only take note.
 void Device::record_error(std::string message, bool lost) {
+  // The callback for a loss waits for a poll, and until then the loss looks like any other error.
+  lost = lost || message.find("device is lost") != std::string::npos;
   const std::lock_guard lock(error_mutex_);
   if (error_.empty() || (lost && !lost_)) error_ = std::move(message);
   lost_ = lost_ || lost;
 }
+
+void Device::lose() { wgpu().DeviceDestroy(handle()); }
 
 void Device::raise_errors(std::string_view doing) {
   const std::lock_guard lock(error_mutex_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <span>
@@ -58,6 +59,12 @@ class Device {
 
   // Throws what WebGPU reported since the last call; once the device is lost, always.
   void raise_errors(std::string_view doing);
+  // Any thread may call this one.
+  void raise_if_lost() {
+    if (lost_) raise_errors("");
+  }
+  // As a driver reset would.
+  void lose();
 
  private:
   void record_error(std::string message, bool lost);
@@ -69,7 +76,7 @@ class Device {
   uint64_t next_id_ = 1;
   std::mutex error_mutex_;
   std::string error_;
-  bool lost_ = false;
+  std::atomic<bool> lost_ = false;
   Handle<WGPUDeviceImpl> handle_;
 };
 

@@ -13,6 +13,7 @@ namespace torchwick::gpu {
   X(GetVersion) X(CreateInstance) X(InstanceEnumerateAdapters) \
   X(AdapterGetInfo) X(AdapterInfoFreeMembers) X(AdapterGetLimits) X(AdapterHasFeature) X(AdapterRequestDevice) \
   X(DeviceGetQueue) X(DeviceHasFeature) X(DevicePoll) X(DevicePushErrorScope) X(DevicePopErrorScope) X(DeviceRelease) \
+  X(DeviceDestroy) \
   X(DeviceCreateBuffer) X(BufferDestroy) X(BufferRelease) X(BufferMapAsync) X(BufferGetConstMappedRange) X(BufferUnmap) \
   X(DeviceCreateShaderModule) X(DeviceCreateShaderModuleTrusted) X(ShaderModuleRelease) \
   X(DeviceCreateBindGroupLayout) X(BindGroupLayoutRelease) X(DeviceCreatePipelineLayout) X(PipelineLayoutRelease) \

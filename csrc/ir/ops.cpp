@@ -27,6 +27,7 @@ constexpr OpInfo kOps[] = {
      "add64(x, neg64(mul64(y, trunc_div64(x, y))))"},
     {Op::Pow, "pow", Same, kCostly, "power(x, y)", "i32(power64(widen(x), widen(y)).x)", "power64(x, y)"},
     {Op::Atan2, "atan2", Same, kCostly, "angle(x, y)"},
+    {Op::CopySign, "copy_sign", Same, kCheap, "with_sign_of(x, y)"},
     {Op::Maximum, "maximum", Same, kCheap, "select(select(max(x, y), y, is_nan(y)), x, is_nan(x))", "max(x, y)",
      "select(x, y, less64(x, y))", "x || y"},
     {Op::Minimum, "minimum", Same, kCheap, "select(select(min(x, y), y, is_nan(y)), x, is_nan(x))", "min(x, y)",
@@ -66,6 +67,10 @@ constexpr OpInfo kOps[] = {
     {Op::Cos, "cos", Same, kCostly, "cosine(x)"},
     {Op::Tanh, "tanh", Same, kCostly, "hyperbolic_tangent(x)"},
     {Op::Erf, "erf", Same, kCostly, "error_function(x)"},
+    {Op::Erfc, "erfc", Same, kCostly, "complementary_error(x)"},
+    {Op::ErfInv, "erfinv", Same, kCostly, "inverse_error(x)"},
+    {Op::LogGamma, "lgamma", Same, kCostly, "log_gamma(x)"},
+    {Op::Digamma, "digamma", Same, kCostly, "log_gamma_slope(x)"},
     {Op::Sigmoid, "sigmoid", Same, kCostly, "1.0 / (1.0 + exponential(-x))"},
     {Op::Silu, "silu", Same, kCostly, "x / (1.0 + exponential(-x))"},
 

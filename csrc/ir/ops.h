@@ -10,11 +10,11 @@ namespace torchwick::ir {
 // clang-format off
 enum class Op : uint8_t {
   Cast, Where,
-  Add, Sub, Mul, Div, TruncDiv, FloorDiv, Remainder, Fmod, Pow, Atan2, Maximum, Minimum,
+  Add, Sub, Mul, Div, TruncDiv, FloorDiv, Remainder, Fmod, Pow, Atan2, CopySign, Maximum, Minimum,
   Equal, Less, LessEqual, IsNan,
   And, Or, Xor, Not, ShiftLeft, ShiftRight,
   Neg, Abs, Sign, Floor, Ceil, Round, Trunc,
-  Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Tanh, Erf, Sigmoid, Silu,
+  Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Tanh, Erf, Erfc, ErfInv, LogGamma, Digamma, Sigmoid, Silu,
   OrderKey, Random, InRange, CheckIndex, Require,
 };
 // clang-format on

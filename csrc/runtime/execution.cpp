@@ -1,9 +1,12 @@
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstdio>
+#include <numeric>
 
 #include "runtime/runtime.h"
 #include "runtime/session.h"
+#include "runtime/timeline.h"
 
 namespace torchwick::runtime {
 namespace {
@@ -62,7 +65,7 @@ void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> ar
   for (const int64_t bytes : executable.plan.scratch_bytes)
     buffers.push_back(scratch.emplace_back(allocate(bytes)).get());
 
-  if (settings_.show_times) {
+  if (settings_.show_times || timeline().records()) {
     run_timed(executable, buffers);
   } else {
     for (size_t step = 0; step < executable.steps.size(); ++step) {
@@ -100,7 +103,7 @@ void Runtime::encode(const Executable& executable, size_t step, std::span<gpu::B
 }
 
 void Runtime::run_timed(const Executable& executable, std::span<gpu::Buffer* const> buffers) {
-  if (!device_.has_timestamps()) fail("TORCHWICK_DEBUG=time needs timestamps, which \"{}\" lacks", device_.name());
+  if (!device_.has_timestamps()) fail("timing kernels needs timestamps, which \"{}\" lacks", device_.name());
   double total = 0;
   for (size_t first = 0; first < executable.steps.size(); first += kMostTimed) {
     const size_t count = std::min(executable.steps.size() - first, kMostTimed);
@@ -109,13 +112,20 @@ void Runtime::run_timed(const Executable& executable, std::span<gpu::Buffer* con
       encode(executable, step, buffers);
       if (queue_.unsubmitted_dispatches() >= kMostDispatchesASubmission) queue_.submit();
     }
-    size_t step = first;
-    for (const double time : queue_.finish_timing()) {
-      fmt::print(stderr, "{:10.1f} us  {}\n", time, describe(executable.plan.dispatches[step++]));
-      total += time;
+    const std::vector<double> times = queue_.finish_timing();
+    const double microseconds = std::accumulate(times.begin(), times.end(), 0.0);
+    total += microseconds;
+    // The GPU's clock is not the host's, so the kernels are placed end to end before the wait's return.
+    const auto now = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch());
+    int64_t start = now.count() - static_cast<int64_t>(1000 * microseconds);
+    for (size_t i = 0; i < count; ++i) {
+      const plan::Dispatch& dispatch = executable.plan.dispatches[first + i];
+      if (settings_.show_times) fmt::print(stderr, "{:10.1f} us  {}\n", times[i], describe(dispatch));
+      const int64_t end = start + static_cast<int64_t>(1000 * times[i]);
+      timeline().add(dispatch.shader->name, std::exchange(start, end), end);
     }
   }
-  if (executable.steps.size() > 1)
+  if (settings_.show_times && executable.steps.size() > 1)
     fmt::print(stderr, "{:10.1f} us  in {} dispatches\n", total, executable.steps.size());
 }
 

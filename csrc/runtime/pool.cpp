@@ -43,7 +43,11 @@ std::unique_ptr<gpu::Buffer> Pool::take(int64_t bytes) {
 }
 
 std::unique_ptr<gpu::Buffer> Pool::create(int64_t bytes) {
-  const int64_t bound = std::max(high_water_, use_.allocated + bytes) + kSlack;
+  if (use_.allocated + bytes > budget_) {
+    fail<OutOfMemory>("out of memory: {} more, with {} in use, would pass the {} of TORCHWICK_MEMORY_LIMIT",
+                      format_bytes(bytes), format_bytes(use_.allocated), format_bytes(budget_));
+  }
+  const int64_t bound = std::min(std::max(high_water_, use_.allocated + bytes) + kSlack, budget_);
   // Each shrinking may force a submission, so it makes room for more than this one buffer.
   if (use_.reserved + bytes > bound) shrink_to(bound - bytes - kSlack / 2);
 

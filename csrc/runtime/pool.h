@@ -19,7 +19,8 @@ struct MemoryUse {
 // buffer may be handed out again while earlier uses are still queued.
 class Pool {
  public:
-  Pool(gpu::Device& device, gpu::Queue& queue, gpu::Usage usage) : device_(device), queue_(queue), usage_(usage) {}
+  Pool(gpu::Device& device, gpu::Queue& queue, gpu::Usage usage, int64_t budget = INT64_MAX)
+      : device_(device), queue_(queue), usage_(usage), budget_(budget) {}
 
   std::unique_ptr<gpu::Buffer> take(int64_t bytes);
   void give_back(std::unique_ptr<gpu::Buffer> buffer);
@@ -40,6 +41,7 @@ class Pool {
   gpu::Device& device_;
   gpu::Queue& queue_;
   gpu::Usage usage_;
+  int64_t budget_;
   std::map<int64_t, std::vector<Idle>> idle_;
   uint64_t clock_ = 0;
   int64_t high_water_ = 0;

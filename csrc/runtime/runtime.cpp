@@ -26,7 +26,7 @@ Runtime::Runtime(const gpu::Adapter& adapter, const Settings& settings)
     : settings_(settings),
       device_(adapter, settings),
       queue_(device_),
-      tensors_(device_, queue_, gpu::Usage::Storage),
+      tensors_(device_, queue_, gpu::Usage::Storage, settings.memory_limit),
       uniforms_(device_, queue_, gpu::Usage::Uniform),
       readbacks_(device_, queue_, gpu::Usage::Readback),
       faults_(device_.create_buffer(kBindingAlignment, gpu::Usage::Storage)) {}
@@ -60,6 +60,11 @@ MemoryUse Runtime::memory_use() {
 void Runtime::reset_memory_peaks() {
   const Session session(*this);
   tensors_.reset_peaks();
+}
+
+void Runtime::lose_device() {
+  const Session session(*this);
+  device_.lose();
 }
 
 void Runtime::release_idle_memory() {

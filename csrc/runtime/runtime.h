@@ -86,6 +86,9 @@ class Runtime {
   void reset_memory_peaks();
   void release_idle_memory();
 
+  // For tests of what follows a driver reset.
+  void lose_device();
+
   // A forked child shares the driver's state but not its threads; any use would hang.
   static void note_fork();
   static bool is_forked();

@@ -17,6 +17,7 @@ class Runtime::Session {
           "the webgpu device cannot be used in a forked child of a process that opened it; "
           "use the \"spawn\" start method");
     }
+    runtime_.device_.raise_if_lost();
     runtime_.mutex_.lock();
   }
 

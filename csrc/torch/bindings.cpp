@@ -135,6 +135,7 @@ void bind_devices(py::module_& module) {
   module.def("seed_default_generators", &seed_default_generators);
   module.def("tune_for_software",
              [](bool software) { engine::Engine::of_device(current_device()).tune_for_software(software); });
+  module.def("lose_device", [] { runtime::open_device(current_device()).lose_device(); });
   module.def("stats", [] {
     py::dict stats;
     for (const auto& [name, counter] : runtime::counters().by_name()) stats[py::cast(name)] = counter->load();

@@ -16,7 +16,7 @@ const at::Tensor& Call::set_output(size_t index, at::IntArrayRef sizes, at::IntA
                                    at::TensorOptions options) {
   at::Tensor& output = outputs_[index];
   const at::ScalarType dtype = options.dtype().toScalarType();
-  if (form_ == Form::Functional) {
+  if (makes_outputs()) {
     const c10::Device device = options.device().type() == kWebGpu ? options.device() : c10::Device(kWebGpu);
     return output = new_tensor(sizes, strides, dtype, device);
   }
@@ -31,6 +31,21 @@ const at::Tensor& Call::set_output(size_t index, at::IntArrayRef sizes, at::IntA
   }
   at::assert_no_internal_overlap(output);
   return output;
+}
+
+const at::Tensor& Call::set_output_like(const at::Tensor& like, at::IntArrayRef sizes) {
+  if (like.suggest_memory_format() == at::MemoryFormat::Contiguous) return set_output(sizes, like.options());
+  return set_output(
+      0, sizes, sizes.size() == 4 ? c10::get_channels_last_strides_2d(sizes) : c10::get_channels_last_strides_3d(sizes),
+      like.options());
+}
+
+void Call::deliver(const at::Tensor& result, size_t index) {
+  if (makes_outputs()) {
+    outputs_[index] = result;
+  } else {
+    write(set_output(index, result.sizes(), {}, result.options()), read(result));
+  }
 }
 
 }  // namespace torchwick::backend

@@ -11,7 +11,8 @@
 
 namespace torchwick::backend {
 
-enum class Form : uint8_t { Functional, InPlace, Out };
+// A mutating op writes to arguments that it does not return.
+enum class Form : uint8_t { Functional, InPlace, Out, Mutating };
 
 // One call of an op, in any of its forms: the arguments, the outputs that it makes or was given, and its nodes.
 class Call : public Recorder {
@@ -20,6 +21,7 @@ class Call : public Recorder {
   Call(std::span<const c10::IValue> arguments, Form form, size_t output_count);
 
   const c10::IValue& argument(size_t index) const { return arguments_[index]; }
+  std::span<const c10::IValue> arguments() const { return arguments_; }
   Form form() const { return form_; }
 
   // Makes, resizes or checks the output. No strides means contiguous.
@@ -27,10 +29,16 @@ class Call : public Recorder {
   const at::Tensor& set_output(at::IntArrayRef sizes, at::TensorOptions options) {
     return set_output(0, sizes, {}, options);
   }
+  // In the dtype and memory format of `like`.
+  const at::Tensor& set_output_like(const at::Tensor& like, at::IntArrayRef sizes);
+  // Makes a new tensor, which other ops computed, the output.
+  void deliver(const at::Tensor& result, size_t index = 0);
   // Undefined for a functional op until it is set.
   const at::Tensor& output(size_t index = 0) const { return outputs_[index]; }
 
  private:
+  bool makes_outputs() const { return form_ == Form::Functional || form_ == Form::Mutating; }
+
   std::span<const c10::IValue> arguments_;
   Form form_ = Form::Functional;
   std::array<at::Tensor, 3> outputs_;
@@ -67,6 +75,13 @@ class Checked<Meta,
  private:
   Call& call_;
 };
+
+inline bool is_given(const std::optional<at::Tensor>& tensor) { return tensor && tensor->defined(); }
+
+// For ops that PyTorch defines for floats alone. Those that the device cannot compute with go to the CPU.
+inline void require_float(const at::Tensor& tensor, std::string_view op) {
+  TORCH_CHECK_NOT_IMPLEMENTED(is_float(dtype_of(tensor)), op, " is not implemented for ", tensor.scalar_type());
+}
 
 // Checks the arguments and sets the outputs as the CPU would.
 template <class Meta, class... Arguments>

@@ -13,7 +13,10 @@ struct Unsupported : Error {
 
 // The op needs real data, so it cannot be part of a compiled plan.
 struct NotRecordable : Error {
-  NotRecordable() : Error("an op needs the contents of a tensor, or draws random numbers") {}
+  NotRecordable() : Error("an op needs the contents of a tensor, or draws random numbers") { ++made; }
+
+  // One that passes through a kernel written in Python loses its type.
+  static inline thread_local uint64_t made = 0;
 };
 
 // Gives the core's errors the types that Python sees as torch.OutOfMemoryError and IndexError.

@@ -69,13 +69,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack, std::st
 }
 
 void register_cpu_fallback() {
-  const auto kernel = [] { return torch::CppFunction::makeFromBoxedFunction<&fall_back>(); };
   auto* any = new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
-  any->fallback(kernel());
-
-  // These have default kernels that only raise, which would win over the fallback.
-  auto* aten = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
-  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) aten->impl(name, kernel());
+  any->fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>());
 }
 
 }  // namespace torchwick::backend

@@ -23,6 +23,7 @@ c10::IValue resolve(const Operand& operand, const Values& values) {
 c10::IValue convert(const Operand& operand, const c10::Type& type, const Values& values) {
   const auto* items = std::get_if<std::vector<Operand>>(&operand.content);
   c10::IValue value = items == nullptr ? resolve(operand, values) : c10::IValue();
+  if (items == nullptr && value.isNone() && type.kind() == c10::TypeKind::TensorType) return at::Tensor();
   if (items == nullptr && (value.isNone() || value.isList())) return value;
 
   switch (type.kind()) {
@@ -68,9 +69,11 @@ Values interpret(const std::vector<Instruction>& instructions, Values inputs, co
   Values values = std::move(inputs);
   values.reserve(values.size() + instructions.size());
   for (size_t i = 0; i < instructions.size(); ++i) {
+    const uint64_t refusals = NotRecordable::made;
     try {
       values.push_back(execute(instructions[i], values));
-    } catch (const NotRecordable&) {
+    } catch (const std::exception&) {
+      if (NotRecordable::made == refusals) throw;
       throw UncompiledInstruction(i);
     }
   }

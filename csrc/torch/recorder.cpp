@@ -106,6 +106,12 @@ void Recorder::store(const ir::Expr& place, const ir::Expr& value, const ir::Exp
   add(ir::map({place, cast(value, place->dtype), guard}));
 }
 
+ir::Expr Recorder::stored(const ir::Expr& value, int64_t count) {
+  ir::Expr place = temporary(value->dtype, count);
+  store(place, value);
+  return place;
+}
+
 ir::Expr Recorder::reduce(ir::Op combine, const ir::Expr& value, int64_t rows, int64_t length) {
   const DType dtype = compute_type(value->dtype);
   ir::Expr total = temporary(dtype, rows);

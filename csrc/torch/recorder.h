@@ -16,6 +16,7 @@ ir::DType dtype_of(at::ScalarType type);
 inline ir::DType dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
 // The value, converted to `dtype` as PyTorch converts scalar operands.
 ir::Expr scalar(const at::Scalar& value, ir::DType dtype);
+inline ir::Expr real(double value) { return ir::constant(static_cast<float>(value)); }
 // The i32 coordinate along `dim` of each element of `shape`.
 ir::Expr coordinate(at::IntArrayRef shape, int64_t dim);
 
@@ -33,6 +34,8 @@ class Recorder {
   void add(ir::Node node);
   void store(const ir::Expr& place, const ir::Expr& value, const ir::Expr& guard = {});
   void write(const at::Tensor& tensor, const ir::Expr& value) { store(read(tensor), value); }
+  // A temporary that holds `value`, which can then be read at computed places.
+  ir::Expr stored(const ir::Expr& value, int64_t count);
   // Folds `rows` rows of `length` elements into a temporary.
   ir::Expr reduce(ir::Op combine, const ir::Expr& value, int64_t rows, int64_t length);
 

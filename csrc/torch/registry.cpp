@@ -10,7 +10,8 @@ namespace {
 
 Form form_of(const c10::FunctionSchema& schema) {
   if (schema.arguments().back().is_out()) return Form::Out;
-  return schema.is_mutable() ? Form::InPlace : Form::Functional;
+  if (!schema.is_mutable()) return Form::Functional;
+  return !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr ? Form::InPlace : Form::Mutating;
 }
 
 std::vector<std::string> input_types(const c10::FunctionSchema& schema) {
@@ -75,7 +76,7 @@ void Registry::define_boxed(const std::string& name, const Body& body) {
     // A kernel for a composite op would hide it from autograd.
     if (op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) continue;
     const bool sibling = form_of(named) == Form::Functional && input_types(op->schema()) == input_types(named) &&
-                         form_of(op->schema()) != Form::Functional;
+                         (form_of(op->schema()) == Form::InPlace || form_of(op->schema()) == Form::Out);
     if (&op->schema() != &named && !sibling) continue;
     library_.impl(toString(entry->second).c_str(),
                   torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(body, op->schema())));

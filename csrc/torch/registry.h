@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/IListRef.h>
+#include <fmt/format.h>
 #include <torch/library.h>
 
 #include <functional>
@@ -14,6 +15,7 @@
 namespace torchwick::backend {
 
 using Dims = std::vector<int64_t>;
+using OptionalTensor = std::optional<at::Tensor>;
 
 // Holds a boxed argument as the type that a parameter wants.
 template <class T>
@@ -24,6 +26,8 @@ auto unbox(const c10::IValue& value) {
       operator T() const { return scalar ? T(*scalar) : T(); }
     };
     return Holder{value.toOptional<at::Scalar>()};
+  } else if constexpr (std::is_same_v<T, c10::IValue>) {
+    return value;
   } else if constexpr (std::is_same_v<T, at::OptionalTensorRef>) {
     return value.isNone() ? T() : T(value.toTensor());
   } else if constexpr (std::is_same_v<T, std::optional<std::string_view>>) {
@@ -84,5 +88,17 @@ void define_matmul_ops(Registry& ops);
 void define_attention_ops(Registry& ops);
 void define_expert_ops(Registry& ops);
 void define_random_ops(Registry& ops);
+void define_function_ops(Registry& ops);
+void define_loss_ops(Registry& ops);
+void define_softmax_ops(Registry& ops);
+void define_scan_ops(Registry& ops);
+void define_selection_ops(Registry& ops);
+void define_scatter_ops(Registry& ops);
+void define_padding_ops(Registry& ops);
+void define_pooling_ops(Registry& ops);
+void define_interpolation_ops(Registry& ops);
+void define_convolution_ops(Registry& ops);
+void define_optimizer_ops(Registry& ops);
+void define_recurrent_ops(Registry& ops);
 
 }  // namespace torchwick::backend

@@ -44,6 +44,7 @@ bool takes_direct_write(const at::Tensor& tensor) {
 }  // namespace
 
 void upload(const at::Tensor& to, const at::Tensor& from) {
+  if (to.numel() == 0) return;
   if (!takes_direct_write(to)) {
     const at::Tensor dense = dense_twin(to);
     upload(dense, from);

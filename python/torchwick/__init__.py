@@ -10,7 +10,7 @@ from torchwick import _registration
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-__all__ = ["load", "load_tokenizer", "optimize"]
+__all__ = ["enable_trainer", "load", "load_tokenizer", "optimize"]
 
 _Model = TypeVar("_Model", bound="PreTrainedModel")
 
@@ -43,3 +43,10 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Any:
     from torchwick._hf import loading
 
     return loading.Checkpoint(source).tokenizer()
+
+
+def enable_trainer() -> None:
+    """Makes transformers' `Trainer` use the device, unless it is given `use_cpu`. Call it first."""
+    from torchwick._hf import training
+
+    training.enable_trainer()

@@ -59,6 +59,23 @@ def _format_on_the_cpu() -> None:
     torch._tensor_str._tensor_str = format_copy
 
 
+def _invert_scale_on_the_cpu() -> None:
+    """GradScaler inverts its scale in float64, on the scale's own device."""
+    unscale = torch.amp.GradScaler.unscale_
+
+    @functools.wraps(unscale)
+    def unscale_by_copy(self: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
+        scale = self._scale
+        if scale is not None and scale.device.type == "webgpu":
+            self._scale = scale.cpu()
+        try:
+            unscale(self, optimizer)
+        finally:
+            self._scale = scale
+
+    torch.amp.GradScaler.unscale_ = unscale_by_copy  # type: ignore[method-assign]
+
+
 def _skip_allocator_warmup(modeling_utils: Any) -> None:
     """from_pretrained allocates one tensor as large as the model, which no WebGPU buffer need hold."""
     warm_up = getattr(modeling_utils, "caching_allocator_warmup", None)
@@ -75,5 +92,6 @@ def _skip_allocator_warmup(modeling_utils: Any) -> None:
 
 def install() -> None:
     _format_on_the_cpu()
+    _invert_scale_on_the_cpu()
     _after_import("transformers.modeling_utils", _skip_allocator_warmup)
     _after_import("transformers.integrations.moe", _experts.take_over_experts)

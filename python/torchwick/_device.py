@@ -90,8 +90,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    """None, so `torch.autocast` warns and leaves dtypes as they are."""
-    return []
+    return [torch.float16, torch.bfloat16]
 
 
 def device_count() -> int:

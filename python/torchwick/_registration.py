@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torchwick import _compatibility, _device, _experts
+from torchwick import _compatibility, _decompositions, _device, _experts
 from torchwick._extension import native
 
 _LIBRARY_NAMES = {"win32": "wgpu_native-release.dll", "darwin": "libwgpu_native-release.dylib"}
@@ -41,6 +41,7 @@ def register() -> None:
     backend_registration.rename_privateuse1_backend("webgpu")
     torch._register_device_module("webgpu", _device)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
+    _decompositions.register()
     _experts.register()
     _compatibility.install()
 

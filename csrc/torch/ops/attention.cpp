@@ -16,9 +16,6 @@ namespace {
 
 using namespace ir::attention;
 using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
-
-bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
 
 double scale_or_default(std::optional<double> scale, const Tensor& query) {
   return scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1))));
@@ -65,10 +62,11 @@ ir::Node attention_node(Recorder& recorder, const Tensor& query, const Tensor& k
   return node;
 }
 
-// The unfused form, in f32, for the backward pass and for head sizes that the kernel does not take.
+// The unfused form, in f32, for the backward pass and for head sizes that the kernel does not take. `first` is the
+// position of the first query.
 struct Unfused {
   Unfused(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask, bool causal,
-          std::optional<double> chosen)
+          std::optional<double> chosen, int64_t first = 0)
       : scale(scale_or_default(chosen, q)),
         query(q.to(at::kFloat)),
         key(for_each_query_head(k)),
@@ -76,7 +74,7 @@ struct Unfused {
     scores = query.matmul(key.mT()) * scale;
     if (is_given(mask)) scores = scores + mask.value();
     if (causal) {
-      const Tensor future = q.new_ones({q.size(2), k.size(2)}, at::kBool).triu(1);
+      const Tensor future = q.new_ones({q.size(2), k.size(2)}, at::kBool).triu(first + 1);
       scores = scores.masked_fill(future, -std::numeric_limits<float>::infinity());
     }
     weights = at::_safe_softmax(scores, -1);
@@ -119,17 +117,37 @@ std::tuple<Tensor, Tensor, Tensor> attend_backward(const Tensor& gradient, const
                                                    const Tensor& value, const Tensor& /*out*/,
                                                    const Tensor& /*log_sum_exp*/, double /*dropout*/, bool causal,
                                                    const OptionalTensor& mask, std::optional<double> scale) {
-  const Unfused forward(query, key, value, mask, causal, scale);
-  const Tensor to_output = gradient.to(at::kFloat);
-  const Tensor to_weights = to_output.matmul(forward.value.mT());
-  const Tensor to_scores =
-      forward.weights * (to_weights - (to_weights * forward.weights).sum(-1, true)) * forward.scale;
-  const auto like = [](const Tensor& input, const Tensor& for_each_query_head) {
-    return input.new_empty_strided(input.sizes(), at::infer_dense_strides(input.sizes(), input.strides()))
-        .copy_(for_each_query_head.unflatten(1, {input.size(1), -1}).sum(2));
+  const auto zeros_like = [](const Tensor& input) {
+    return input.new_empty_strided(input.sizes(), at::infer_dense_strides(input.sizes(), input.strides()), at::kFloat)
+        .zero_();
   };
-  return {like(query, to_scores.matmul(forward.key)), like(key, to_scores.mT().matmul(forward.query)),
-          like(value, forward.weights.mT().matmul(to_output))};
+  const auto summed_over_groups = [&](const Tensor& by_query_head) {
+    return by_query_head.unflatten(1, {key.size(1), -1}).sum(2);
+  };
+  const Tensor to_query = zeros_like(query);
+  const Tensor to_key = zeros_like(key);
+  const Tensor to_value = zeros_like(value);
+
+  // Some queries at a time, so that memory is linear in the length.
+  constexpr int64_t kStep = 256;
+  const int64_t queries = query.size(2);
+  for (int64_t first = 0; first < queries; first += kStep) {
+    const auto asking = [&](const Tensor& tensor) { return tensor.slice(2, first, first + kStep); };
+    const auto seen = [&](const Tensor& tensor, int64_t dim = 2) {
+      return causal ? tensor.slice(dim, 0, first + kStep) : tensor;
+    };
+    const Tensor part_of_mask =
+        is_given(mask) ? seen(asking(mask->expand({query.size(0), query.size(1), queries, key.size(2)})), 3) : Tensor();
+    const Unfused forward(asking(query), seen(key), seen(value), part_of_mask, causal, scale, first);
+    const Tensor to_output = asking(gradient).to(at::kFloat);
+    const Tensor to_weights = to_output.matmul(forward.value.mT());
+    const Tensor to_scores =
+        forward.weights * (to_weights - (to_weights * forward.weights).sum(-1, true)) * forward.scale;
+    asking(to_query).copy_(to_scores.matmul(forward.key));
+    seen(to_key).add_(summed_over_groups(to_scores.mT().matmul(forward.query)));
+    seen(to_value).add_(summed_over_groups(forward.weights.mT().matmul(to_output)));
+  }
+  return {to_query.to(query.dtype()), to_key.to(key.dtype()), to_value.to(value.dtype())};
 }
 
 auto overrideable(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,

@@ -1,3 +1,4 @@
+#include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -36,7 +37,10 @@ Tensor real_parts(const Tensor& complex) {
 }
 
 void copy_on_device(Call& call, const Tensor& self, const Tensor& source) {
-  if (self.is_conj() != source.is_conj() || self.is_neg() != source.is_neg()) return upload(self, source.cpu());
+  if (self.is_conj() != source.is_conj() || self.is_neg() != source.is_neg()) {
+    // cpu() would first resolve the flags on the device, which leads back here.
+    return upload(self, Tensor(at::detail::empty_cpu(source.sizes(), source.scalar_type())).copy_(source));
+  }
   at::assert_no_partial_overlap(self, source);
   if (self.scalar_type() != source.scalar_type()) {
     // Conversions of storage-only dtypes are rare enough to be part of a transfer.
@@ -83,6 +87,24 @@ at::Scalar item(const Tensor& self) {
   return self.as_strided({}, {}).cpu().item();
 }
 
+// For CPU fallbacks. Some ops take another path by their input's strides, and their backward pass expects the same.
+std::vector<Tensor> with_same_strides_on_cpu(at::TensorList tensors) {
+  std::vector<Tensor> copies;
+  for (const Tensor& tensor : tensors) {
+    if (!on_webgpu(tensor) || tensor.numel() == 0 || tensor.is_non_overlapping_and_dense()) {
+      copies.push_back(tensor.cpu());
+      continue;
+    }
+    Tensor distinct = tensor;
+    for (int64_t d = 0; d < tensor.dim(); ++d) {
+      if (tensor.stride(d) == 0) distinct = distinct.narrow(d, 0, 1);
+    }
+    copies.push_back(
+        distinct.new_empty_strided(distinct.sizes(), distinct.strides(), at::kCPU).copy_(distinct).expand_as(tensor));
+  }
+  return copies;
+}
+
 }  // namespace
 
 void define_copy_ops(Registry& ops) {
@@ -100,6 +122,7 @@ void define_copy_ops(Registry& ops) {
                [](const Tensor& from, const Tensor& to, bool /*non_blocking*/) { return to.copy_(from); });
   library.impl("_copy_from_and_resize",
                [](const Tensor& from, const Tensor& to) { return to.resize_(from.sizes()).copy_(from); });
+  library.impl("_to_cpu", &with_same_strides_on_cpu);
   library.impl("_local_scalar_dense", &item);
   library.impl("_assert_async", [](const Tensor& self) {
     TORCH_CHECK(self.is_nonzero(), "Expected Tensor with single nonzero value, but got zero");

@@ -35,15 +35,14 @@ void arange(Call& call, const Scalar& start, const Scalar& end, const Scalar& st
 }
 
 // From both ends, so that both are exact.
-void linspace(Call& call, const Scalar& start, const Scalar& end, int64_t steps) {
+ir::Expr evenly_spaced(Call& call, const Scalar& start, const Scalar& end, int64_t steps) {
   TORCH_CHECK(steps >= 0, "number of steps must be non-negative");
   if (!is_float(dtype_of(call.output()))) fail<Unsupported>("for integer tensors");
-  const Tensor& out = call.set_output({steps}, call.output().options());
-  const ir::Expr step =
-      scalar(steps > 1 ? (end.toDouble() - start.toDouble()) / static_cast<double>(steps - 1) : 0, DType::F32);
+  call.set_output({steps}, call.output().options());
+  const ir::Expr step = real(steps > 1 ? (end.toDouble() - start.toDouble()) / static_cast<double>(steps - 1) : 0);
   const ir::Expr at = coordinate({steps}, 0);
-  call.write(out, where(less(at, ir::int32((steps + 1) / 2)), scalar(start, DType::F32) + cast(at, DType::F32) * step,
-                        scalar(end, DType::F32) - cast(ir::int32(steps - 1) - at, DType::F32) * step));
+  return where(less(at, ir::int32((steps + 1) / 2)), scalar(start, DType::F32) + cast(at, DType::F32) * step,
+               scalar(end, DType::F32) - cast(ir::int32(steps - 1) - at, DType::F32) * step);
 }
 
 void eye(Call& call, int64_t rows, int64_t columns) {
@@ -56,7 +55,12 @@ void eye(Call& call, int64_t rows, int64_t columns) {
 
 void define_factory_ops(Registry& ops) {
   ops.define("arange.start_out", &arange);
-  ops.define("linspace.out", &linspace);
+  ops.define("linspace.out", [](Call& call, const Scalar& start, const Scalar& end, int64_t steps) {
+    call.write(call.output(), evenly_spaced(call, start, end, steps));
+  });
+  ops.define("logspace.out", [](Call& call, const Scalar& start, const Scalar& end, int64_t steps, double base) {
+    call.write(call.output(), ir::apply(ir::Op::Pow, {real(base), evenly_spaced(call, start, end, steps)}));
+  });
   ops.define("eye.m_out", &eye);
   ops.define("eye.out", [](Call& call, int64_t size) { eye(call, size, size); });
 }

@@ -1,9 +1,10 @@
+#include "torch/ops/matmul.h"
+
 #include <ATen/ops/addmm_meta.h>
 #include <ATen/ops/addmv_meta.h>
 #include <ATen/ops/bmm_meta.h>
 #include <ATen/ops/mm_meta.h>
 
-#include "torch/errors.h"
 #include "torch/ops/pointwise.h"
 
 namespace torchwick::backend {
@@ -39,7 +40,7 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
               left.scalar_type(), " and ", right.scalar_type());
   const Expr a = operand(call, left, -1);
   const Expr b = operand(call, right, -2);
-  if (!is_float(a->dtype)) fail<Unsupported>("for integer tensors");
+  TORCH_CHECK_NOT_IMPLEMENTED(a->dtype != DType::Bool, "matrix products are not implemented for Bool");
   if (out.numel() == 0) return;
 
   const int64_t batch = left.dim() == 3 ? left.size(0) : 1;
@@ -47,18 +48,15 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
   const int64_t columns = out.numel() / (batch * rows);
   const int64_t depth = left.size(-1);
 
-  Expr value = ir::result(ir::matmul::kRight, DType::F32);
-  if (depth == 0) value = ir::constant(0.0F);
-  if (depth == 1) {
-    value = widened(reindex(a, {ir::repeating(batch * rows, columns, 1)})) *
-            widened(reindex(b, {ir::repeating(batch, rows, columns)}));
-  }
-  if (addend && !addend->alpha.equal(1)) value = value * scalar(addend->alpha, DType::F32);
+  const bool plain = depth <= 1 || !is_float(a->dtype);
+  Expr value =
+      plain ? sum_products(call, a, b, {batch, rows, columns, depth}) : ir::result(ir::matmul::kRight, DType::F32);
+  if (addend && !addend->alpha.equal(1)) value = value * scalar(addend->alpha, value->dtype);
   if (addend && !addend->beta.equal(0)) {
     const Expr term = widened(call.read(addend->tensor, out.sizes()));
-    value = value + (addend->beta.equal(1) ? term : term * scalar(addend->beta, DType::F32));
+    value = value + (addend->beta.equal(1) ? term : term * scalar(addend->beta, value->dtype));
   }
-  if (depth <= 1) return call.write(out, value);
+  if (plain) return call.write(out, value);
   // One column lies in memory as one row does, and the kernels expect the large operand on the right.
   const bool swapped = columns == 1;
   call.add({.family = ir::Family::Matmul,
@@ -100,6 +98,14 @@ void dot(Call& call, const Tensor& self, const Tensor& other) {
 
 }  // namespace
 
+Expr sum_products(Recorder& recorder, const Expr& left, const Expr& right, const ProductShape& shape) {
+  const auto [batch, rows, columns, depth] = shape;
+  if (depth == 0) return ir::constant(0, compute_type(left->dtype));
+  const Expr terms = widened(reindex(left, {ir::repeating(batch * rows, columns, depth)})) *
+                     widened(reindex(right, {ir::repeating(batch, rows, columns * depth)}));
+  return depth == 1 ? terms : recorder.reduce(ir::Op::Add, terms, batch * rows * columns, depth);
+}
+
 void define_matmul_ops(Registry& ops) {
   ops.define("mm", &product<structured_mm>);
   ops.define("bmm", &product<structured_bmm>);
@@ -107,6 +113,13 @@ void define_matmul_ops(Registry& ops) {
   ops.define("addmv", &product_plus<structured_addmv>);
   ops.define("baddbmm", &product_plus<BatchedPlusMeta>);
   ops.define("dot", &dot);
+  ops.define("vdot", &dot);
+  ops.define("addbmm", [](Call& call, const Tensor& self, const Tensor& left, const Tensor& right, const Scalar& beta,
+                          const Scalar& alpha) {
+    TORCH_CHECK(left.dim() == 3 && right.dim() == 3 && left.size(0) == right.size(0) && left.size(2) == right.size(1),
+                "addbmm cannot multiply batches of shapes ", left.sizes(), " and ", right.sizes());
+    product_plus<structured_addmm>(call, self, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta, alpha);
+  });
 }
 
 }  // namespace torchwick::backend

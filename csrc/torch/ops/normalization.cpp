@@ -1,7 +1,4 @@
-#include <ATen/ops/_log_softmax_backward_data_meta.h>
-#include <ATen/ops/_log_softmax_meta.h>
-#include <ATen/ops/_softmax_backward_data_meta.h>
-#include <ATen/ops/_softmax_meta.h>
+#include <numeric>
 
 #include "torch/ops/pointwise.h"
 #include "torch/ops/rows.h"
@@ -9,35 +6,11 @@
 namespace torchwick::backend {
 namespace {
 
-using namespace at::meta;
 using at::Tensor;
 using ir::DType;
 using ir::Expr;
 using ir::Op;
-
-template <class Meta, bool kLog>
-void softmax(Call& call, const Tensor& self, int64_t dim, bool half_to_float) {
-  check<Meta>(call, self, dim, half_to_float);
-  TORCH_CHECK_NOT_IMPLEMENTED(self.is_floating_point(), "softmax is not implemented for ", self.scalar_type());
-  const Rows rows(call, self.sizes(), dim);
-  const Expr value = widened(rows.read(self));
-  const Expr shifted = value - rows.spread(rows.reduce(Op::Maximum, value));
-  const Expr total = rows.spread(rows.reduce(Op::Add, unary(Op::Exp, shifted)));
-  call.store(rows.read(call.output()), kLog ? shifted - unary(Op::Log, total) : unary(Op::Exp, shifted) / total);
-}
-
-template <class Meta, bool kLog>
-void softmax_backward(Call& call, const Tensor& gradient, const Tensor& output, int64_t dim,
-                      at::ScalarType input_dtype) {
-  TORCH_CHECK(gradient.sizes() == output.sizes(), "softmax's gradient has shape ", gradient.sizes(), ", not ",
-              output.sizes());
-  check<Meta>(call, gradient, output, dim, input_dtype);
-  const Rows rows(call, output.sizes(), dim);
-  const Expr g = widened(rows.read(gradient));
-  const Expr y = widened(rows.read(output));
-  const Expr total = rows.spread(rows.reduce(Op::Add, kLog ? g : g * y));
-  call.store(rows.read(call.output()), kLog ? g - unary(Op::Exp, y) * total : y * (g - total));
-}
+using Wanted = std::array<bool, 3>;
 
 void layer_norm(Call& call, const Tensor& self, const Dims& shape, const std::optional<Tensor>& weight,
                 const std::optional<Tensor>& bias, double epsilon) {
@@ -67,14 +40,153 @@ void layer_norm(Call& call, const Tensor& self, const Dims& shape, const std::op
   call.write(call.set_output(2, rows.reduced_shape(true), {}, self.options().dtype(at::kFloat)), scale);
 }
 
+// Every norm sees its input as (items, groups, channels, places), with a parameter for each channel of each group.
+class Grouped {
+ public:
+  Grouped(Call& call, const std::array<int64_t, 4>& shape, bool across_items)
+      : call_(call),
+        shape_(shape),
+        statistics_shape_{across_items ? 1 : shape[0], shape[1], 1, 1},
+        rows_(call, shape, across_items ? Dims{0, 2, 3} : Dims{2, 3}) {}
+
+  Tensor whole(const Tensor& tensor) const { return tensor.reshape(shape_); }
+  Tensor statistic(const Tensor& tensor) const { return tensor.reshape(statistics_shape_).expand(shape_); }
+  Tensor parameter(const Tensor& tensor) const { return tensor.reshape({1, shape_[1], shape_[2], 1}).expand(shape_); }
+
+  void forward(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias, double epsilon) const {
+    const Expr value = widened(rows_.read(whole(input)));
+    const Expr mean = rows_.mean(value);
+    const Expr centred = value - rows_.spread(mean);
+    const Expr scale = unary(Op::Rsqrt, rows_.mean(centred * centred) + real(epsilon));
+    Expr normed = centred * rows_.spread(scale);
+    if (is_given(weight)) normed = normed * cast(rows_.read(parameter(weight.value())), DType::F32);
+    if (is_given(bias)) normed = normed + cast(rows_.read(parameter(bias.value())), DType::F32);
+    call_.write(call_.set_output(input.sizes(), input.options()), normed);
+    call_.write(call_.set_output(1, {shape_[0], shape_[1]}, {}, input.options().dtype(at::kFloat)), mean);
+    call_.write(call_.set_output(2, {shape_[0], shape_[1]}, {}, input.options().dtype(at::kFloat)), scale);
+  }
+
+  // `fixed` statistics do not depend on the input.
+  void backward(const Tensor& gradient, const Tensor& input, const Tensor& mean, const Tensor& scale,
+                const OptionalTensor& weight, at::IntArrayRef parameter_shape, Wanted wanted,
+                bool fixed = false) const {
+    require_float(input, "a norm's backward pass");
+    const std::array tensors = {whole(gradient), whole(input), statistic(mean), statistic(scale)};
+    const auto read = [&](const Rows& rows, size_t which) { return cast(rows.read(tensors[which]), DType::F32); };
+    const auto normed = [&](const Rows& rows) { return (read(rows, 1) - read(rows, 2)) * read(rows, 3); };
+
+    if (wanted[0]) {
+      Expr g = read(rows_, 0);
+      if (is_given(weight)) g = g * widened(rows_.read(parameter(weight.value())));
+      if (!fixed) g = g - rows_.spread(rows_.mean(g)) - normed(rows_) * rows_.spread(rows_.mean(g * normed(rows_)));
+      call_.store(rows_.read(whole(call_.set_output(input.sizes(), input.options()))), g * read(rows_, 3));
+    }
+    const Rows channels(call_, shape_, Dims{0, 3});
+    for (size_t output = 1; output < 3; ++output) {
+      if (!wanted[output]) continue;
+      const Expr terms = output == 1 ? read(channels, 0) * normed(channels) : read(channels, 0);
+      call_.write(call_.set_output(output, parameter_shape, {}, (is_given(weight) ? weight.value() : input).options()),
+                  channels.reduce(Op::Add, terms));
+    }
+  }
+
+ private:
+  Call& call_;
+  std::array<int64_t, 4> shape_;
+  std::array<int64_t, 4> statistics_shape_;
+  Rows rows_;
+};
+
+void layer_norm_backward(Call& call, const Tensor& gradient, const Tensor& input, const Dims& shape, const Tensor& mean,
+                         const Tensor& scale, const OptionalTensor& weight, const OptionalTensor& /*bias*/,
+                         Wanted wanted) {
+  Grouped(call, {mean.numel(), 1, c10::multiply_integers(shape), 1}, false)
+      .backward(gradient, input, mean, scale, weight, shape, wanted);
+}
+
+void group_norm(Call& call, const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
+                int64_t items, int64_t channels, int64_t places, int64_t groups, double epsilon) {
+  require_float(input, "group_norm");
+  TORCH_CHECK(groups > 0 && channels % groups == 0, "group_norm cannot divide ", channels, " channels into ", groups,
+              " groups");
+  Grouped(call, {items, groups, channels / groups, places}, false).forward(input, weight, bias, epsilon);
+}
+
+void group_norm_backward(Call& call, const Tensor& gradient, const Tensor& input, const Tensor& mean,
+                         const Tensor& scale, const OptionalTensor& weight, int64_t items, int64_t channels,
+                         int64_t places, int64_t groups, Wanted wanted) {
+  TORCH_CHECK(groups > 0, "group_norm needs at least one group");
+  Grouped(call, {items, groups, channels / groups, places}, false)
+      .backward(gradient, input, mean, scale, weight, {channels}, wanted);
+}
+
+void batch_norm(Call& call, const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
+                const OptionalTensor& running_mean, const OptionalTensor& running_variance, bool training,
+                double momentum, double epsilon) {
+  require_float(input, "batch_norm");
+  TORCH_CHECK(input.dim() >= 2, "batch_norm expects at least 2 dimensions, but got shape ", input.sizes());
+  TORCH_CHECK(is_given(running_mean) == is_given(running_variance) && (training || is_given(running_mean)),
+              "batch_norm needs both running_mean and running_var, or neither in training");
+  Dims others(input.dim() - 1);
+  std::iota(others.begin() + 1, others.end(), 2);
+  const Rows rows(call, input.sizes(), others);
+  const auto per_channel = [&](const OptionalTensor& tensor) {
+    TORCH_CHECK(tensor.value().numel() == rows.count(), "batch_norm's parameters should contain ", rows.count(),
+                " elements, not ", tensor.value().numel());
+    return cast(call.read(tensor.value()), DType::F32);
+  };
+  TORCH_CHECK(!training || input.numel() > 0, "input tensor must have at least one element, but got shape ",
+              input.sizes());
+
+  const Expr value = widened(rows.read(input));
+  const Expr mean = training ? rows.mean(value) : per_channel(running_mean);
+  const Expr centred = value - rows.spread(mean);
+  const Expr variance = training ? rows.mean(centred * centred) : per_channel(running_variance);
+  const Expr scale = unary(Op::Rsqrt, variance + real(epsilon));
+  const Expr normed = centred * rows.spread(is_given(weight) ? scale * per_channel(weight) : scale);
+  call.store(rows.read(call.set_output_like(input, input.sizes())),
+             is_given(bias) ? normed + rows.spread(per_channel(bias)) : normed);
+
+  const int64_t saved = training ? rows.count() : 0;
+  call.write(call.set_output(1, {saved}, {}, input.options().dtype(at::kFloat)), mean);
+  call.write(call.set_output(2, {saved}, {}, input.options().dtype(at::kFloat)), scale);
+  if (!training || !is_given(running_mean)) return;
+  const auto update = [&](const OptionalTensor& running, const Expr& seen) {
+    call.write(running.value(), real(momentum) * seen + real(1 - momentum) * per_channel(running));
+  };
+  update(running_mean, mean);
+  update(running_variance,
+         variance * real(static_cast<double>(rows.length())) / real(static_cast<double>(rows.length() - 1)));
+}
+
+void batch_norm_backward(Call& call, const Tensor& gradient, const Tensor& input, const OptionalTensor& weight,
+                         const OptionalTensor& running_mean, const OptionalTensor& running_variance,
+                         const OptionalTensor& mean, const OptionalTensor& scale, bool training, double epsilon,
+                         Wanted wanted) {
+  require_float(input, "batch_norm");
+  TORCH_CHECK(training ? is_given(mean) && is_given(scale) : is_given(running_mean) && is_given(running_variance),
+              "batch_norm's backward pass lacks its statistics");
+  const int64_t channels = input.size(1);
+  Grouped(call, {input.size(0), channels, 1, c10::multiply_integers(input.sizes().slice(2))}, true)
+      .backward(gradient, input, (training ? mean : running_mean).value(),
+                training ? scale.value() : running_variance.value().to(at::kFloat).add(epsilon).rsqrt(), weight,
+                {channels}, wanted, !training);
+}
+
 }  // namespace
 
 void define_normalization_ops(Registry& ops) {
-  ops.define("_softmax", &softmax<structured__softmax, false>);
-  ops.define("_log_softmax", &softmax<structured__log_softmax, true>);
-  ops.define("_softmax_backward_data", &softmax_backward<structured__softmax_backward_data, false>);
-  ops.define("_log_softmax_backward_data", &softmax_backward<structured__log_softmax_backward_data, true>);
   ops.define("native_layer_norm", &layer_norm);
+  ops.define("native_layer_norm_backward", &layer_norm_backward);
+  ops.define("native_group_norm", &group_norm);
+  ops.define("native_group_norm_backward", &group_norm_backward);
+  ops.define("native_batch_norm", &batch_norm);
+  ops.define("_native_batch_norm_legit", &batch_norm);
+  ops.define("_native_batch_norm_legit.no_stats",
+             [](Call& call, const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
+                bool training, double momentum,
+                double epsilon) { batch_norm(call, input, weight, bias, {}, {}, training, momentum, epsilon); });
+  ops.define("native_batch_norm_backward", &batch_norm_backward);
 }
 
 }  // namespace torchwick::backend

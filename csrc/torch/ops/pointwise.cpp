@@ -150,6 +150,11 @@ void define_arithmetic(Registry& ops) {
   define_pointwise<structured_div_Tensor_mode>(ops, "div.Tensor_mode", divide);
   define_pointwise<BinaryMeta>(ops, "floor_divide", of_two(Op::FloorDiv));
   define_pointwise<structured_remainder_Tensor>(ops, "remainder.Tensor", of_two(Op::Remainder));
+  ops.define("remainder.Scalar_Tensor", [](Call& call, const at::Scalar& self, const Tensor& other) {
+    call.set_output(other.sizes(), other.options().dtype(at::result_type(self, other)));
+    const Operands x(call, call.output().scalar_type());
+    x.write(ir::apply(Op::Remainder, {x.rounded(0), x[1]}));
+  });
   define_pointwise<structured_fmod_Tensor>(ops, "fmod.Tensor", of_two(Op::Fmod));
   define_pointwise<structured_pow_Tensor_Tensor>(ops, "pow.Tensor_Tensor", of_two(Op::Pow));
   define_pointwise<structured_pow_Tensor_Scalar>(ops, "pow.Tensor_Scalar", power_by_scalar);
@@ -226,6 +231,15 @@ void define_logic(Registry& ops) {
   define_pointwise<BinaryMeta>(ops, "bitwise_xor.Tensor", of_two(Op::Xor));
   define_pointwise<BinaryMeta>(ops, "bitwise_left_shift.Tensor", of_two(Op::ShiftLeft));
   define_pointwise<BinaryMeta>(ops, "bitwise_right_shift.Tensor", of_two(Op::ShiftRight));
+  for (const auto& [name, op] : {std::pair("lshift", Op::ShiftLeft), std::pair("rshift", Op::ShiftRight)}) {
+    for (const char* in_place : {"", "i"}) {
+      define_pointwise<BinaryMeta>(ops, fmt::format("__{}{}__.Tensor", in_place, name), of_two(op));
+      define_pointwise<UnaryMeta>(ops, fmt::format("__{}{}__.Scalar", in_place, name), of_two(op));
+    }
+  }
+  define_pointwise<UnaryTestMeta>(ops, "signbit", [](In x) {
+    return less(x.is_float() ? ir::apply(Op::CopySign, {real(1), x[0]}) : x[0], x.number(0));
+  });
 
   ops.define("where.self", &select_where);
   ops.define("masked_fill.Scalar", &masked_fill);
@@ -240,12 +254,10 @@ Expr Operands::get(size_t index, ir::DType scalar_type) const {
   if (on_host)
     return widened(
         scalar(value.isTensor() ? value.toTensor().item() : value.toScalar(), is_float() ? scalar_type : common_));
-  return widened(cast(call_.read(value.toTensor(), call_.output().sizes()), common_));
+  return widened(cast(call_.read(value.toTensor(), shape()), common_));
 }
 
-Expr Operands::truth(size_t index) const {
-  return cast(call_.read(raw(index).toTensor(), call_.output().sizes()), ir::DType::Bool);
-}
+Expr Operands::truth(size_t index) const { return cast(call_.read(raw(index).toTensor(), shape()), ir::DType::Bool); }
 
 void Operands::write(const Expr& value) const {
   call_.write(call_.output(), value->dtype == ir::DType::Bool ? value : cast(value, common_));

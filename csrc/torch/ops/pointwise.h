@@ -11,6 +11,8 @@ namespace torchwick::backend {
 class Operands {
  public:
   Operands(Call& call, at::ScalarType common) : call_(call), common_(dtype_of(common)) {}
+  // For an op that folds its result, whose output has another shape.
+  Operands(Call& call, at::ScalarType common, at::IntArrayRef shape) : Operands(call, common) { shape_ = shape; }
 
   ir::Expr operator[](size_t index) const { return get(index, compute_type(common_)); }
   // Comparisons see scalars as the tensor's dtype would hold them; arithmetic keeps their precision.
@@ -24,9 +26,11 @@ class Operands {
 
  private:
   ir::Expr get(size_t index, ir::DType scalar_type) const;
+  at::IntArrayRef shape() const { return shape_ ? *shape_ : call_.output().sizes(); }
 
   Call& call_;
   ir::DType common_;
+  std::optional<at::IntArrayRef> shape_;
 };
 
 using Formula = std::function<ir::Expr(const Operands&)>;
@@ -56,6 +60,29 @@ struct BinaryMeta : at::TensorIteratorBase {
     build_borrowing_binary_op(maybe_get_output(), self, other);
   }
 };
+
+// These two compute integers as floats.
+struct UnaryFloatMeta : at::TensorIteratorBase {
+  void meta(const at::Tensor& self) { build_borrowing_unary_float_op(maybe_get_output(), self); }
+};
+
+struct BinaryFloatMeta : at::TensorIteratorBase {
+  void meta(const at::Tensor& self, const at::Tensor& other) {
+    build_borrowing_binary_float_op(maybe_get_output(), self, other);
+  }
+};
+
+// For an op that refuses integers.
+template <class Meta>
+void define_for_floats(Registry& ops, const std::string& name, const Formula& formula) {
+  define_pointwise<Meta>(ops, name, [name, formula](const Operands& x) {
+    TORCH_CHECK_NOT_IMPLEMENTED(x.is_float(), name, " is only implemented for floating-point tensors");
+    return formula(x);
+  });
+}
+
+// log(exp(x) + exp(y))
+ir::Expr log_add_exp(const ir::Expr& x, const ir::Expr& y);
 
 inline ir::Expr unary(ir::Op op, ir::Expr x) { return ir::apply(op, {std::move(x)}); }
 inline ir::Expr maximum(ir::Expr x, ir::Expr y) { return ir::apply(ir::Op::Maximum, {std::move(x), std::move(y)}); }

@@ -1,6 +1,9 @@
+#include <ATen/ExpandUtils.h>
+
 #include <limits>
 #include <numbers>
 
+#include "torch/errors.h"
 #include "torch/generator.h"
 #include "torch/ops/decoding.h"
 #include "torch/ops/pointwise.h"
@@ -15,8 +18,6 @@ using ir::Expr;
 using ir::Op;
 using OptionalGenerator = std::optional<at::Generator>;
 
-Expr number(double value) { return scalar(value, DType::F32); }
-
 Expr long_number(uint64_t value) { return ir::constant(static_cast<int64_t>(value), DType::I64); }
 
 // 64 bits for each element of `like`.
@@ -28,32 +29,11 @@ Expr random_bits(const Tensor& like, const OptionalGenerator& generator) {
 
 // In [0, 1), from the low `digits` bits.
 Expr unit(const Expr& bits, int digits = 24) {
-  return cast(cast(bits, DType::I32) & ir::int32((1 << digits) - 1), DType::F32) * number(std::ldexp(1.0, -digits));
+  return cast(cast(bits, DType::I32) & ir::int32((1 << digits) - 1), DType::F32) * real(std::ldexp(1.0, -digits));
 }
 
 // Never zero, since samplers divide by it.
-Expr exponential(const Expr& bits) { return -unary(Op::Log, unit(bits, 23) + number(0x1p-24)); }
-
-void check_float(const Tensor& self, const char* op) {
-  TORCH_CHECK_NOT_IMPLEMENTED(is_float(dtype_of(self)), op, " is not implemented for ", self.scalar_type());
-}
-
-void uniform(Call& call, const Tensor& self, double from, double to, const OptionalGenerator& generator) {
-  check_float(self, "uniform_");
-  TORCH_CHECK(from <= to, "uniform_ expects to return a [from, to) range, but found from=", from, " > to=", to);
-  // Rounding must not reach the upper bound.
-  const Expr value = cast(number(from) + unit(random_bits(self, generator)) * number(to - from), dtype_of(self));
-  call.write(self, where(equal(value, scalar(to, value->dtype)), scalar(from, value->dtype), value));
-}
-
-void normal(Call& call, const Tensor& self, double mean, double deviation, const OptionalGenerator& generator) {
-  check_float(self, "normal_");
-  TORCH_CHECK(deviation >= 0, "normal expects std >= 0.0, but found std ", deviation);
-  const Expr bits = random_bits(self, generator);
-  const Expr turn = unit(ir::apply(Op::ShiftRight, {bits, long_number(32)})) * number(2 * std::numbers::pi);
-  call.write(self,
-             number(mean) + number(deviation) * unary(Op::Sqrt, number(2) * exponential(bits)) * unary(Op::Cos, turn));
-}
+Expr exponential(const Expr& bits) { return -unary(Op::Log, unit(bits, 23) + real(0x1p-24)); }
 
 // The largest integer below which `self` holds them all.
 int64_t largest_exact(const Tensor& self) {
@@ -65,6 +45,83 @@ int64_t largest_exact(const Tensor& self) {
     case DType::U8: return 255;
     default: return static_cast<int64_t>((uint64_t{1} << (8 * self.itemsize() - 1)) - 1);
   }
+}
+
+void uniform(Call& call, const Tensor& self, double from, double to, const OptionalGenerator& generator) {
+  require_float(self, "uniform_");
+  TORCH_CHECK(from <= to, "uniform_ expects to return a [from, to) range, but found from=", from, " > to=", to);
+  // Rounding must not reach the upper bound.
+  const Expr value = cast(real(from) + unit(random_bits(self, generator)) * real(to - from), dtype_of(self));
+  call.write(self, where(equal(value, scalar(to, value->dtype)), scalar(from, value->dtype), value));
+}
+
+Expr gaussian(const Tensor& like, double mean, double deviation, const OptionalGenerator& generator) {
+  const Expr bits = random_bits(like, generator);
+  const Expr turn = unit(ir::apply(Op::ShiftRight, {bits, long_number(32)})) * real(2 * std::numbers::pi);
+  return real(mean) + real(deviation) * unary(Op::Sqrt, real(2) * exponential(bits)) * unary(Op::Cos, turn);
+}
+
+void normal(Call& call, const Tensor& self, double mean, double deviation, const OptionalGenerator& generator) {
+  require_float(self, "normal_");
+  TORCH_CHECK(deviation >= 0, "normal expects std >= 0.0, but found std ", deviation);
+  call.write(self, gaussian(self, mean, deviation, generator));
+}
+
+// The mean, the deviation or both are tensors.
+void normal_around(Call& call) {
+  const c10::IValue& mean = call.argument(0);
+  const c10::IValue& deviation = call.argument(1);
+  const Tensor& first = (mean.isTensor() ? mean : deviation).toTensor();
+  const Tensor& last = (deviation.isTensor() ? deviation : mean).toTensor();
+  require_float(first, "normal");
+  TORCH_CHECK(deviation.isTensor() ? last.ge(0).all().is_nonzero() : deviation.toDouble() >= 0,
+              "normal expects all elements of std >= 0.0");
+  const Tensor& out = call.set_output(at::infer_size_dimvector(first.sizes(), last.sizes()), first.options());
+  const Operands x(call, out.scalar_type());
+  x.write(x[0] + x[1] * gaussian(out, 0, 1, call.argument(2).toOptional<at::Generator>()));
+}
+
+void bernoulli_each(Call& call, const Tensor& self, const Tensor& p, const OptionalGenerator& generator) {
+  const Expr place = call.read(self);
+  const Expr chance = cast(call.read(p, self.sizes()), DType::F32);
+  const Expr sound = ir::apply(Op::Require, {less_equal(real(0), chance) & less_equal(chance, real(1)),
+                                             ir::int32(static_cast<int>(ir::Fault::BadProbabilities))});
+  call.store(place, sound & less(unit(random_bits(self, generator)), chance));
+}
+
+// 64-bit keys all but never tie, so every order is as likely.
+void permutation(Call& call, int64_t count, const OptionalGenerator& generator) {
+  TORCH_CHECK(count >= 0, "n must be non-negative, got ", count);
+  TORCH_CHECK(count - 1 <= largest_exact(call.output()), "n is too large for ", call.output().scalar_type());
+  const Tensor& out = call.set_output({count}, call.output().options());
+  if (count == 0) return;
+  call.write(out, sorted_columns(call, Rows(call, {count}, 0), call.stored(random_bits(out, generator), count), false));
+}
+
+void define_distributions(Registry& ops) {
+  for (const char* name : {"normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor"}) {
+    ops.define_boxed(name, &normal_around);
+  }
+  ops.define("log_normal_",
+             [](Call& call, const Tensor& self, double mean, double deviation, const OptionalGenerator& generator) {
+               require_float(self, "log_normal_");
+               TORCH_CHECK(deviation > 0, "log_normal_ expects std > 0.0, but found std=", deviation);
+               call.write(self, unary(Op::Exp, gaussian(self, mean, deviation, generator)));
+             });
+  ops.define(
+      "cauchy_", [](Call& call, const Tensor& self, double median, double width, const OptionalGenerator& generator) {
+        require_float(self, "cauchy_");
+        TORCH_CHECK(width > 0, "cauchy_ expects sigma > 0.0, but found sigma=", width);
+        const Expr angle = (unit(random_bits(self, generator), 23) - real(0.5 - 0x1p-24)) * real(std::numbers::pi);
+        call.write(self, real(median) + real(width) * unary(Op::Sin, angle) / unary(Op::Cos, angle));
+      });
+  ops.define("geometric_", [](Call& call, const Tensor& self, double p, const OptionalGenerator& generator) {
+    TORCH_CHECK(p > 0 && p < 1, "geometric_ expects p to be in (0, 1), but got p=", p);
+    const Expr place = call.read(self);
+    call.store(place, unary(Op::Ceil, exponential(random_bits(self, generator)) / real(-std::log1p(-p))));
+  });
+  ops.define("bernoulli_.Tensor", &bernoulli_each);
+  ops.define("randperm.generator_out", &permutation);
 }
 
 void integers(Call& call, const Tensor& self, int64_t from, std::optional<int64_t> to,
@@ -103,19 +160,19 @@ void multinomial(Call& call, const Tensor& self, int64_t samples, bool replaceme
   const Tensor weights = self.unsqueeze(-2).expand(draws);
   const Rows rows(call, draws, -1);
   const Expr weight = widened(rows.read(weights));
-  const Expr sound = less_equal(number(0), weight) & less(weight, number(std::numeric_limits<double>::infinity()));
+  const Expr sound = less_equal(real(0), weight) & less(weight, real(std::numeric_limits<double>::infinity()));
   const Expr fault = ir::int32(static_cast<int>(ir::Fault::BadProbabilities));
   const Expr score =
-      where(ir::apply(Op::Require, {sound, fault}), weight, number(0)) / exponential(random_bits(weights, generator));
+      where(ir::apply(Op::Require, {sound, fault}), weight, real(0)) / exponential(random_bits(weights, generator));
 
   const Tensor scores = new_tensor(draws, {}, at::kFloat, self.device());
   call.write(scores, score);
   const Expr best = rows.reduce(Op::Maximum, call.read(scores));
-  const Expr any_weight = ir::apply(Op::Require, {less(number(0), best), fault});
+  const Expr any_weight = ir::apply(Op::Require, {less(real(0), best), fault});
   if (replacement || samples == 1) {
     return call.write(out, where(any_weight, find_column(rows, call.read(scores), best), ir::int32(0)));
   }
-  call.write(scores, where(rows.spread(any_weight), call.read(scores), number(0)));
+  call.write(scores, where(rows.spread(any_weight), call.read(scores), real(0)));
   call.run();
   out.copy_(std::get<1>(scores.squeeze(-2).topk(samples)));
 }
@@ -129,34 +186,41 @@ Tensor perturb(const Tensor& scores, const Tensor& stream, const Tensor& step) {
                        cast(coordinate({scores.numel()}, 0), DType::I64);
   const Expr bits = ir::apply(Op::Random, {recorder.read(stream[0], scores.sizes()), counter});
   const Expr score = widened(recorder.read(scores));
-  const Expr sound = ir::apply(Op::Require, {less(score, number(std::numeric_limits<double>::infinity())),
+  const Expr sound = ir::apply(Op::Require, {less(score, real(std::numeric_limits<double>::infinity())),
                                              ir::int32(static_cast<int>(ir::Fault::BadProbabilities))});
   Tensor out = new_tensor(scores.sizes(), {}, at::kFloat, scores.device());
-  recorder.write(out, where(sound, score - unary(Op::Log, exponential(bits)), number(0)));
+  recorder.write(out, where(sound, score - unary(Op::Log, exponential(bits)), real(0)));
   recorder.run();
   return out;
 }
 
 void define_random_ops(Registry& ops) {
+  define_distributions(ops);
   ops.define("uniform_", &uniform);
   ops.define("normal_", &normal);
   ops.define("exponential_", [](Call& call, const Tensor& self, double rate, const OptionalGenerator& generator) {
-    check_float(self, "exponential_");
+    require_float(self, "exponential_");
     TORCH_CHECK(rate > 0, "exponential_ expects lambda > 0.0, but found lambda=", rate);
-    call.write(self, exponential(random_bits(self, generator)) / number(rate));
+    call.write(self, exponential(random_bits(self, generator)) / real(rate));
   });
   ops.define("bernoulli_.float", [](Call& call, const Tensor& self, double p, const OptionalGenerator& generator) {
     TORCH_CHECK(p >= 0 && p <= 1, "bernoulli_ expects p to be in [0, 1], but got p=", p);
     const Expr place = call.read(self);
-    call.store(place, less(unit(random_bits(self, generator)), number(p)));
+    call.store(place, less(unit(random_bits(self, generator)), real(p)));
   });
   ops.define("native_dropout", [](Call& call, const Tensor& self, double p, std::optional<bool> training) {
-    check_float(self, "dropout");
+    require_float(self, "dropout");
     const double chance = training.value_or(true) ? p : 0;
     const Tensor& mask = call.set_output(1, self.sizes(), {}, self.options().dtype(at::kBool));
-    call.write(mask, less_equal(number(chance), unit(random_bits(self, std::nullopt))));
-    const Expr scale = cast(call.read(mask), DType::F32) * number(chance < 1 ? 1 / (1 - chance) : 0);
+    call.write(mask, less_equal(real(chance), unit(random_bits(self, std::nullopt))));
+    const Expr scale = cast(call.read(mask), DType::F32) * real(chance < 1 ? 1 / (1 - chance) : 0);
     call.write(call.set_output(self.sizes(), self.options()), widened(call.read(self)) * scale);
+  });
+  ops.define("native_dropout_backward", [](Call& call, const Tensor& gradient, const Tensor& mask, double scale) {
+    if (!gradient.is_floating_point()) fail<Unsupported>("for integer tensors");
+    const Expr kept = cast(call.read(mask, gradient.sizes()), DType::F32);
+    call.write(call.set_output(gradient.sizes(), gradient.options()),
+               cast(call.read(gradient), DType::F32) * kept * real(scale));
   });
   ops.define("random_.from", &integers);
   ops.define("random_.to", [](Call& call, const Tensor& self, int64_t to, const OptionalGenerator& generator) {

@@ -1,11 +1,11 @@
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/all_meta.h>
 #include <ATen/ops/amax_meta.h>
 #include <ATen/ops/amin_meta.h>
+#include <ATen/ops/aminmax_meta.h>
 #include <ATen/ops/any_meta.h>
 #include <ATen/ops/argmax_meta.h>
 #include <ATen/ops/argmin_meta.h>
-#include <ATen/ops/cumprod_meta.h>
-#include <ATen/ops/cumsum_meta.h>
 #include <ATen/ops/isin_meta.h>
 #include <ATen/ops/linalg_vector_norm_meta.h>
 #include <ATen/ops/max_meta.h>
@@ -46,6 +46,14 @@ void fold_truth(Call& call, Op combine, const Tensor& self, at::OptionalIntArray
   call.write(call.output(), rows.reduce(combine, cast(rows.read(self), DType::Bool)));
 }
 
+void sum_without_nan(Call& call, const Tensor& self, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
+  const Expr zero = ir::constant(0, dtype_of(self));
+  check<structured_sum_dim_IntList>(call, self, view_of(dims), keep_dims, dtype);
+  const Rows rows(call, self.sizes(), view_of(dims));
+  const Expr value = where(unary(Op::IsNan, rows.read(self)), zero, rows.read(self));
+  call.write(call.output(), rows.reduce(Op::Add, cast(value, dtype_of(call.output()))));
+}
+
 void mean(Call& call, const Tensor& self, const OptionalDims& dims, bool keep_dims, OptionalType dtype) {
   check<structured_mean_dim>(call, self, view_of(dims), keep_dims, dtype);
   const Rows rows(call, self.sizes(), view_of(dims));
@@ -54,36 +62,48 @@ void mean(Call& call, const Tensor& self, const OptionalDims& dims, bool keep_di
 
 // Two passes: the mean of squares less the squared mean loses its digits when the mean is large.
 void deviation(Call& call, const Tensor& self, const OptionalDims& dims, const std::optional<at::Scalar>& correction,
-               bool keep_dims, bool root) {
+               bool keep_dims, bool root, bool with_mean) {
   TORCH_CHECK(self.is_floating_point() || self.is_complex(),
               "std and var only support floating point and complex dtypes");
   const Rows rows(call, self.sizes(), view_of(dims));
   const Expr value = widened(rows.read(self));
-  const Expr centred = value - rows.spread(rows.mean(value));
+  const Expr average = rows.mean(value);
+  const Expr centred = value - rows.spread(average);
   const double freedom = std::max(static_cast<double>(rows.length()) - correction.value_or(1).toDouble(), 0.0);
   const Expr variance = rows.reduce(Op::Add, centred * centred) / scalar(freedom, DType::F32);
   call.write(call.set_output(rows.reduced_shape(keep_dims), self.options()),
              root ? unary(Op::Sqrt, variance) : variance);
+  if (with_mean) call.write(call.set_output(1, call.output().sizes(), {}, self.options()), average);
+}
+
+Expr norm_of(const Rows& rows, const Expr& value, double p) {
+  const Expr size = unary(Op::Abs, cast(value, DType::F32));
+  if (rows.length() == 0 && p > 0) return real(0);
+  if (std::isinf(p)) return rows.reduce(p > 0 ? Op::Maximum : Op::Minimum, size);
+  if (p == 0 || p == 1) return rows.reduce(Op::Add, p == 1 ? size : cast(cast(size, DType::Bool), DType::F32));
+  if (p == 2) return unary(Op::Sqrt, rows.reduce(Op::Add, size * size));
+  return ir::apply(Op::Pow, {rows.reduce(Op::Add, ir::apply(Op::Pow, {size, real(p)})), real(1 / p)});
 }
 
 void vector_norm(Call& call, const Tensor& self, const at::Scalar& order, const OptionalDims& dims, bool keep_dims,
                  OptionalType dtype) {
   check<structured_linalg_vector_norm>(call, self, order, view_of(dims), keep_dims, dtype);
   const Rows rows(call, self.sizes(), view_of(dims));
-  const Expr size = unary(Op::Abs, widened(rows.read(self)));
-  const double p = order.toDouble();
-  Expr norm;
-  if (std::isinf(p)) {
-    norm = rows.reduce(p > 0 ? Op::Maximum : Op::Minimum, size);
-  } else if (p == 0 || p == 1) {
-    norm = rows.reduce(Op::Add, p == 1 ? size : cast(cast(size, DType::Bool), DType::F32));
-  } else if (p == 2) {
-    norm = unary(Op::Sqrt, rows.reduce(Op::Add, size * size));
-  } else {
-    norm = ir::apply(
-        Op::Pow, {rows.reduce(Op::Add, ir::apply(Op::Pow, {size, scalar(p, DType::F32)})), scalar(1 / p, DType::F32)});
-  }
-  call.write(call.output(), norm);
+  call.write(call.output(), norm_of(rows, rows.read(self), order.toDouble()));
+}
+
+void distances(Call& call, const Tensor& first, const Tensor& second, double p) {
+  require_float(first, "cdist");
+  TORCH_CHECK(p >= 0 && first.dim() >= 2 && second.dim() >= 2 && first.size(-1) == second.size(-1) &&
+                  first.dtype() == second.dtype(),
+              "cdist takes p >= 0, and matrices of one dtype with as many columns, but got shapes ", first.sizes(),
+              " and ", second.sizes());
+  const Tensor from = first.unsqueeze(-2);
+  const Tensor to = second.unsqueeze(-3);
+  const at::DimVector shape = at::infer_size_dimvector(from.sizes(), to.sizes());
+  const Rows rows(call, shape, -1);
+  const Expr norm = norm_of(rows, widened(call.read(from, shape)) - widened(call.read(to, shape)), p);
+  call.write(call.set_output(rows.reduced_shape(false), first.options()), norm);
 }
 
 template <class Bound, class WithIndex, class Index>
@@ -132,20 +152,6 @@ void define_truth_fold(Registry& ops, const std::string& name, Op combine) {
   });
 }
 
-template <class Meta>
-void define_scan(Registry& ops, const std::string& name, Op combine) {
-  ops.define(name, [combine](Call& call, const Tensor& self, int64_t dim, OptionalType dtype) {
-    check<Meta>(call, self, dim, dtype);
-    const Rows rows(call, self.sizes(), dim);
-    const DType type = dtype_of(call.output());
-    call.add({.family = ir::Family::Scan,
-              .dims = {rows.count(), rows.length()},
-              .inputs = {cast(rows.read(self), type)},
-              .stores = {{rows.read(call.output()), cast(ir::result(0, compute_type(type)), type)}},
-              .combine = combine});
-  });
-}
-
 void is_in(Call& call, const Tensor& elements, const Tensor& candidates, bool unique, bool invert) {
   constexpr int64_t kMostComparisons = int64_t{1} << 34;
   check<structured_isin_Tensor_Tensor>(call, elements, candidates, unique, invert);
@@ -175,19 +181,33 @@ void define_reduction_ops(Registry& ops) {
     fold(call, Op::Mul, self, std::nullopt);
   });
   ops.define("mean.dim", &mean);
-  for (const bool root : {false, true}) {
-    ops.define(
-        root ? "std.correction" : "var.correction",
-        [root](Call& call, const Tensor& self, const OptionalDims& dims, const std::optional<at::Scalar>& correction,
-               bool keep_dims) { deviation(call, self, dims, correction, keep_dims, root); });
+  for (const std::string name : {"var", "std", "var_mean", "std_mean"}) {
+    ops.define(name + ".correction", [name](Call& call, const Tensor& self, const OptionalDims& dims,
+                                            const std::optional<at::Scalar>& correction, bool keep_dims) {
+      deviation(call, self, dims, correction, keep_dims, name.starts_with("std"), name.ends_with("mean"));
+    });
   }
+  ops.define("nansum", &sum_without_nan);
+  ops.define("count_nonzero.dim_IntList", [](Call& call, const Tensor& self, const Dims& dims) {
+    const Rows rows(call, self.sizes(), dims);
+    const Expr count = rows.reduce(Op::Add, cast(cast(rows.read(self), DType::Bool), DType::I32));
+    call.write(call.set_output(rows.reduced_shape(false), self.options().dtype(at::kLong)), count);
+  });
+  ops.define("aminmax", [](Call& call, const Tensor& self, std::optional<int64_t> dim, bool keep_dims) {
+    check<structured_aminmax>(call, self, dim, keep_dims);
+    const Rows rows(call, self.sizes(), dim ? Dims{*dim} : Dims());
+    call.write(call.output(0), rows.reduce(Op::Minimum, rows.read(self)));
+    call.write(call.output(1), rows.reduce(Op::Maximum, rows.read(self)));
+  });
   ops.define("linalg_vector_norm", &vector_norm);
+  ops.define("norm.ScalarOpt_dim",
+             [](Call& call, const Tensor& self, const std::optional<at::Scalar>& order, const Dims& dims,
+                bool keep_dims) { vector_norm(call, self, order.value_or(2), dims, keep_dims, std::nullopt); });
+  ops.define("_cdist_forward", &distances);
   define_extremes<structured_amax, structured_max_dim, structured_argmax>(ops, "max", Op::Maximum);
   define_extremes<structured_amin, structured_min_dim, structured_argmin>(ops, "min", Op::Minimum);
   define_truth_fold<structured_any, structured_any_dim, structured_any_dims>(ops, "any", Op::Maximum);
   define_truth_fold<structured_all, structured_all_dim, structured_all_dims>(ops, "all", Op::Minimum);
-  define_scan<structured_cumsum>(ops, "cumsum", Op::Add);
-  define_scan<structured_cumprod>(ops, "cumprod", Op::Mul);
   ops.define("isin.Tensor_Tensor", &is_in);
   ops.library().impl("equal", [](const Tensor& self, const Tensor& other) {
     return self.sizes() == other.sizes() && self.eq(other).all().is_nonzero();

@@ -45,6 +45,16 @@ class Rows {
   ir::Expr mean(const ir::Expr& value) const {
     return reduce(ir::Op::Add, value) / ir::constant(static_cast<float>(length_));
   }
+  // The running values of `reduce`.
+  ir::Expr scan(ir::Op combine, const ir::Expr& value) const {
+    ir::Expr running = call_.temporary(compute_type(value->dtype), count_ * length_);
+    call_.add({.family = ir::Family::Scan,
+               .dims = {count_, length_},
+               .inputs = {value},
+               .stores = {{running, ir::result(0, running->dtype)}},
+               .combine = combine});
+    return running;
+  }
   // One value a row, seen at each of the row's elements.
   ir::Expr spread(const ir::Expr& per_row) const {
     return is_empty() ? per_row : reindex(per_row, {ir::repeating(count_, length_, 1)});
@@ -64,6 +74,15 @@ class Rows {
   int64_t count_ = 1;
   int64_t length_ = 1;
 };
+
+// In each row of the temporary `table`, the elements at `places`, which has `count` for each row.
+inline ir::Expr at_places(const ir::Expr& table, int64_t rows, const ir::Expr& places, int64_t count) {
+  const int64_t length = table->count() / rows;
+  return offset_by(reindex(table, {ir::Layout({{rows, length}, {count, 0}})}), places, 1, length - 1);
+}
+
+// For each place in the stably sorted rows, the column that it came from.
+ir::Expr sorted_columns(Call& call, const Rows& rows, const ir::Expr& value, bool descending);
 
 // An i64 that orders as the values do, with NaN largest and earlier columns ahead of later. The values are not i64.
 inline ir::Expr ranking_key(const Rows& rows, const ir::Expr& value, bool largest_first) {

@@ -12,28 +12,6 @@ using at::Tensor;
 using ir::DType;
 using ir::Expr;
 
-// For each place in the sorted rows, the column that it came from.
-Expr sorted_columns(Call& call, const Rows& rows, const Expr& value, bool descending) {
-  Expr keys = value->dtype == DType::I64 ? value : unary(ir::Op::OrderKey, value);
-  if (descending) keys = ~keys;
-  Expr columns = rows.column();
-  const int64_t count = rows.count() * rows.length();
-  const ir::Layout row_starts({{rows.count(), rows.length()}, {rows.length(), 0}});
-
-  for (int64_t run = 1; run < rows.length(); run *= 2) {
-    ir::Node pass{
-        .family = ir::Family::Merge, .dims = {rows.count(), rows.length()}, .inputs = {keys}, .run_length = run};
-    for (Expr* moved : {&keys, &columns}) {
-      const Expr merged = call.temporary((*moved)->dtype, count);
-      const Expr place = ir::load(merged->buffer, merged->dtype, row_starts);
-      pass.stores.push_back(
-          {offset_by(place, ir::result(0, DType::I32), 1, rows.length() - 1), std::exchange(*moved, merged)});
-    }
-    call.add(std::move(pass));
-  }
-  return columns;
-}
-
 // Selection compares all pairs of this many keys. That suits a few long rows, as in sampling, and short ones, as in
 // routing.
 constexpr int64_t kMostRanked = 1024;
@@ -41,12 +19,6 @@ constexpr int64_t kMostSelected = kMostRanked / 4;
 constexpr int64_t kMostLongRows = 64;
 constexpr int64_t kShortRow = 256;
 constexpr int64_t kMostShortRows = 16384;
-
-// In each row of the temporary `table`, the elements at `places`, which has `count` for each row.
-Expr at_places(const Expr& table, int64_t rows, const Expr& places, int64_t count) {
-  const int64_t length = table->count() / rows;
-  return offset_by(reindex(table, {ir::Layout({{rows, length}, {count, 0}})}), places, 1, length - 1);
-}
 
 // The places of each row's `kept` largest keys, in order.
 Expr places_by_rank(Call& call, const Expr& keys, int64_t rows, int64_t kept) {
@@ -103,6 +75,27 @@ void write_sorted(Call& call, const Tensor& self, int64_t dim, bool descending) 
 }
 
 }  // namespace
+
+Expr sorted_columns(Call& call, const Rows& rows, const Expr& value, bool descending) {
+  Expr keys = value->dtype == DType::I64 ? value : unary(ir::Op::OrderKey, value);
+  if (descending) keys = ~keys;
+  Expr columns = rows.column();
+  const int64_t count = rows.count() * rows.length();
+  const ir::Layout row_starts({{rows.count(), rows.length()}, {rows.length(), 0}});
+
+  for (int64_t run = 1; run < rows.length(); run *= 2) {
+    ir::Node pass{
+        .family = ir::Family::Merge, .dims = {rows.count(), rows.length()}, .inputs = {keys}, .run_length = run};
+    for (Expr* moved : {&keys, &columns}) {
+      const Expr merged = call.temporary((*moved)->dtype, count);
+      const Expr place = ir::load(merged->buffer, merged->dtype, row_starts);
+      pass.stores.push_back(
+          {offset_by(place, ir::result(0, DType::I32), 1, rows.length() - 1), std::exchange(*moved, merged)});
+    }
+    call.add(std::move(pass));
+  }
+  return columns;
+}
 
 void define_sorting_ops(Registry& ops) {
   ops.define("sort.stable",

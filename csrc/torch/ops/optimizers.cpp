@@ -1,0 +1,105 @@
+#include "torch/ops/pointwise.h"
+
+// Fused optimizer steps, and the ops of GradScaler.
+namespace torchwick::backend {
+namespace {
+
+using at::Tensor;
+using ir::DType;
+using ir::Expr;
+using ir::Op;
+using Tensors = std::vector<Tensor>;
+
+// One parameter's step. Nothing is written if the scaler found a gradient that is not finite.
+class Update {
+ public:
+  Update(Call& call, const Tensor& parameter, const OptionalTensor& overflowed)
+      : call_(call), shape_(parameter.sizes()) {
+    require_float(parameter, "a fused optimizer");
+    if (is_given(overflowed)) proceeds_ = equal((*this)[overflowed.value()], real(0));
+  }
+
+  Expr operator[](const Tensor& tensor) const {
+    return cast(call_.read(tensor.numel() == 1 ? tensor.squeeze() : tensor, shape_), DType::F32);
+  }
+  Expr number(const c10::IValue& value) const {
+    return value.isTensor() ? (*this)[value.toTensor()] : real(value.toDouble());
+  }
+  void set(const Tensor& tensor, const Expr& value) const {
+    TORCH_CHECK(tensor.sizes() == shape_, "an optimizer's state has shape ", tensor.sizes(), ", not ", shape_);
+    call_.store(call_.read(tensor), value, proceeds_);
+  }
+
+  Expr gradient(const Tensor& tensor, const OptionalTensor& scale, bool maximize) const {
+    if (is_given(scale)) set(tensor, (*this)[tensor] / (*this)[scale.value()]);
+    return maximize ? -(*this)[tensor] : (*this)[tensor];
+  }
+
+ private:
+  Call& call_;
+  at::IntArrayRef shape_;
+  Expr proceeds_;
+};
+
+template <bool kDecoupled>
+void adam(Call& call, const Tensors& parameters, const Tensors& gradients, const Tensors& means, const Tensors& squares,
+          const Tensors& peaks, const Tensors& steps, const c10::IValue& rate, double beta1, double beta2, double decay,
+          double epsilon, bool keeps_peaks, bool maximize, const OptionalTensor& scale,
+          const OptionalTensor& overflowed) {
+  // Each is a plan of its own, so the dtypes must be settled first.
+  for (const Tensor& parameter : parameters) require_float(parameter, "a fused optimizer");
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const Update x(call, parameters[i], overflowed);
+    const auto unbiased = [&](double beta) {
+      return beta > 0 ? -unary(Op::Expm1, x[steps.at(i)] * real(std::log(beta))) : real(1);
+    };
+    Expr gradient = x.gradient(gradients.at(i), scale, maximize);
+    Expr value = x[parameters[i]];
+    if (kDecoupled) value = value - value * x.number(rate) * real(decay);
+    if (!kDecoupled && decay != 0) gradient = gradient + value * real(decay);
+    x.set(means.at(i), x[means.at(i)] + (gradient - x[means.at(i)]) * real(1 - beta1));
+    x.set(squares.at(i), x[squares.at(i)] * real(beta2) + gradient * gradient * real(1 - beta2));
+    if (keeps_peaks) x.set(peaks.at(i), maximum(x[peaks.at(i)], x[squares[i]]));
+    const Expr spread = unary(Op::Sqrt, x[(keeps_peaks ? peaks : squares)[i]] / unbiased(beta2)) + real(epsilon);
+    x.set(parameters[i], value - x.number(rate) / unbiased(beta1) * x[means[i]] / spread);
+    call.run();
+  }
+}
+
+void unscale(Call& call, const Tensors& gradients, const Tensor& overflowed, const Tensor& inverse_scale) {
+  TORCH_CHECK(overflowed.numel() == 1 && inverse_scale.numel() == 1, "found_inf and inv_scale must have one element");
+  for (const Tensor& gradient : gradients) require_float(gradient, "unscaling");
+  for (const Tensor& gradient : gradients) {
+    const Update x(call, gradient, std::nullopt);
+    const Expr finite = less(unary(Op::Abs, x[gradient]), real(INFINITY));
+    call.store(call.read(overflowed), real(1), ~call.reduce(Op::Minimum, finite, 1, gradient.numel()));
+    x.set(gradient, x[gradient] * x[inverse_scale]);
+    call.run();
+  }
+}
+
+void update_scale(Call& call, const Tensor& scale, const Tensor& streak, const Tensor& overflowed, double growth,
+                  double backoff, int64_t interval) {
+  TORCH_CHECK(scale.numel() == 1 && streak.numel() == 1 && overflowed.numel() == 1 && streak.scalar_type() == at::kInt,
+              "the scale, the int32 growth tracker and found_inf must each have one element");
+  const Expr failed = cast(call.read(overflowed), DType::Bool);
+  const Expr longer = call.read(streak) + ir::int32(1);
+  const Expr due = equal(longer, ir::int32(interval));
+  const Expr old = cast(call.read(scale), DType::F32);
+  const Expr grown = old * real(growth);
+  call.write(scale, where(failed, old * real(backoff), where(due & less(grown, real(INFINITY)), grown, old)));
+  call.write(streak, where(failed | due, ir::int32(0), longer));
+}
+
+}  // namespace
+
+void define_optimizer_ops(Registry& ops) {
+  for (const std::string overload : {"", ".tensor_lr"}) {
+    ops.define("_fused_adam_" + overload, &adam<false>);
+    ops.define("_fused_adamw_" + overload, &adam<true>);
+  }
+  ops.define("_amp_foreach_non_finite_check_and_unscale_", &unscale);
+  ops.define("_amp_update_scale_", &update_scale);
+}
+
+}  // namespace torchwick::backend
