@@ -46,8 +46,8 @@ def test_a_bad_index_writes_nothing():
 def test_a_missing_op_warns_once_by_name_and_runs_on_the_cpu(allow_fallback, recwarn):
     x = sample(9).abs()
     for _ in range(2):
-        assert_same(torch.i0(x.to(DEVICE)), torch.i0(x))
-    assert ["aten::i0" in str(warning.message) for warning in recwarn] == [True]
+        assert_same(torch.special.i1(x.to(DEVICE)), torch.special.i1(x))
+    assert ["aten::special_i1" in str(warning.message) for warning in recwarn] == [True]
     assert stat("cpu_fallbacks") == 2
 
 
