@@ -43,6 +43,11 @@ def check(function, *inputs, tolerance=None, compiled=False):
     return dispatches
 
 
+def fuses_whole_layers():
+    """Attention with its norms, rotation and cache write binds more buffers than the specification's 8."""
+    return torch.webgpu.get_device_properties().max_storage_buffers > 8
+
+
 def stat(name):
     return torch.webgpu.stats()[name]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_same, check, moved, sample, stat
+from helpers import DEVICE, assert_same, check, fuses_whole_layers, moved, sample, stat
 from torchwick._extension import native
 
 pytestmark = pytest.mark.usefixtures("gpu_kernels")
@@ -70,7 +70,7 @@ def decode(keys, values, query, key, value, cos, sin, position, repeat=lambda x:
 
 
 def test_head_norms_rotation_and_the_cache_write_join_attention():
-    assert check(decode, *decode_inputs(), compiled=True, tolerance=1e-4) <= 2
+    assert check(decode, *decode_inputs(), compiled=True, tolerance=1e-4) <= (2 if fuses_whole_layers() else 4)
 
 
 def test_heads_repeated_in_another_order_stay_right():

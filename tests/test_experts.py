@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torchwick
-from helpers import DEVICE, FLOATS, assert_same, moved, stat, tiny_model
+from helpers import DEVICE, FLOATS, assert_same, fuses_whole_layers, moved, stat, tiny_model
 from torch.nn.functional import linear, silu
 
 pytestmark = pytest.mark.filterwarnings("error:.*slower loop")
@@ -191,6 +191,9 @@ def test_tied_scores_choose_the_first_experts(kernels, tokens):
     ("name", "quantize"), [("qwen3", None), ("qwen3", "q4_0"), ("mixtral", None), ("granite", None)]
 )
 def test_a_sparse_layer_decodes_in_at_most_eight_dispatches(gpu_kernels, name, quantize):
+    if not fuses_whole_layers():
+        pytest.skip("needs more than 8 bindings")
+
     def dispatches(layers, count):
         model = torchwick.optimize(mixture(name, torch.bfloat16, num_hidden_layers=layers), quantize=quantize)
         torch.webgpu.reset_stats()

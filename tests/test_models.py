@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 import transformers
-from helpers import DEVICE, FAMILIES, assert_same, stat, tiny_model
+from helpers import DEVICE, FAMILIES, assert_same, fuses_whole_layers, stat, tiny_model
 
 PROMPTS = torch.tensor([[0, 0, 5, 17, 101, 42, 9], [8, 3, 77, 21, 200, 6, 54]])
 
@@ -75,6 +75,8 @@ def decode_step_dispatches(family, layers, dtype, capacity):
     ("family", "dtype", "capacity"), [("Qwen2", torch.float32, 32), ("Qwen3", torch.bfloat16, 1024)]
 )
 def test_a_compiled_decode_step_takes_at_most_seven_dispatches_a_layer(family, dtype, capacity):
+    if not fuses_whole_layers():
+        pytest.skip("needs more than 8 bindings")
     one, three = (decode_step_dispatches(family, layers, dtype, capacity) for layers in (1, 3))
     assert 0 < three - one <= 2 * 7
 
