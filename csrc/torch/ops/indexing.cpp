@@ -35,8 +35,7 @@ void index_select(Call& call, const Tensor& self, int64_t dim, const Tensor& ind
 
 void index_copy(Call& call, const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source) {
   dim = check<structured_index_copy>(call, self, dim, index, source).dim;
-  const at::DimVector shape =
-      self.dim() > 0 ? with_size(self.sizes(), dim, index.numel()) : at::DimVector{index.numel()};
+  const at::DimVector shape = written_shape(self, dim, index);
   copy_to_output(call, self);
   pick(call, call.output(), dim, shape, index_vector(call, index, dim, shape)).assign(call, call.read(source, shape));
 }
@@ -46,8 +45,7 @@ void index_fill(Call& call, const Tensor& self, int64_t dim, const Tensor& index
   TORCH_CHECK(!value.isTensor() || value.toTensor().dim() == 0,
               "index_fill_ only supports a 0-dimensional value tensor");
   dim = at::maybe_wrap_dim(dim, self.dim());
-  const at::DimVector shape =
-      self.dim() > 0 ? with_size(self.sizes(), dim, index.numel()) : at::DimVector{index.numel()};
+  const at::DimVector shape = written_shape(self, dim, index);
   pick(call, self, dim, shape, index_vector(call, index, dim, shape), true)
       .assign(call, value.isTensor() ? call.read(value.toTensor(), shape) : scalar(value.toScalar(), dtype_of(self)));
 }

@@ -12,6 +12,20 @@ using ir::Expr;
 using ir::Op;
 using Wanted = std::array<bool, 3>;
 
+struct Standardized {
+  Expr mean;
+  Expr scale;
+  Expr normed;
+};
+
+Standardized standardize(const Rows& rows, const Tensor& input, double epsilon) {
+  const Expr value = widened(rows.read(input));
+  const Expr mean = rows.mean(value);
+  const Expr centred = value - rows.spread(mean);
+  const Expr scale = unary(Op::Rsqrt, rows.mean(centred * centred) + real(epsilon));
+  return {mean, scale, centred * rows.spread(scale)};
+}
+
 void layer_norm(Call& call, const Tensor& self, const Dims& shape, const std::optional<Tensor>& weight,
                 const std::optional<Tensor>& bias, double epsilon) {
   const int64_t first = self.dim() - std::ssize(shape);
@@ -23,11 +37,7 @@ void layer_norm(Call& call, const Tensor& self, const Dims& shape, const std::op
   std::iota(dims.begin(), dims.end(), first);
   const Rows rows(call, self.sizes(), dims);
 
-  const Expr value = widened(rows.read(self));
-  const Expr mean = rows.mean(value);
-  const Expr centred = value - rows.spread(mean);
-  const Expr scale = unary(Op::Rsqrt, rows.mean(centred * centred) + scalar(epsilon, DType::F32));
-  Expr normed = centred * rows.spread(scale);
+  auto [mean, scale, normed] = standardize(rows, self, epsilon);
   for (const auto& [parameter, op] : {std::pair(&weight, Op::Mul), std::pair(&bias, Op::Add)}) {
     if (!parameter->has_value() || !parameter->value().defined()) continue;
     const Tensor& tensor = parameter->value();
@@ -54,11 +64,7 @@ class Grouped {
   Tensor parameter(const Tensor& tensor) const { return tensor.reshape({1, shape_[1], shape_[2], 1}).expand(shape_); }
 
   void forward(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias, double epsilon) const {
-    const Expr value = widened(rows_.read(whole(input)));
-    const Expr mean = rows_.mean(value);
-    const Expr centred = value - rows_.spread(mean);
-    const Expr scale = unary(Op::Rsqrt, rows_.mean(centred * centred) + real(epsilon));
-    Expr normed = centred * rows_.spread(scale);
+    auto [mean, scale, normed] = standardize(rows_, whole(input), epsilon);
     if (is_given(weight)) normed = normed * cast(rows_.read(parameter(weight.value())), DType::F32);
     if (is_given(bias)) normed = normed + cast(rows_.read(parameter(bias.value())), DType::F32);
     call_.write(call_.set_output(input.sizes(), input.options()), normed);

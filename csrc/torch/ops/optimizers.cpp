@@ -15,7 +15,6 @@ class Update {
  public:
   Update(Call& call, const Tensor& parameter, const OptionalTensor& overflowed)
       : call_(call), shape_(parameter.sizes()) {
-    require_float(parameter, "a fused optimizer");
     if (is_given(overflowed)) proceeds_ = equal((*this)[overflowed.value()], real(0));
   }
 

@@ -43,6 +43,11 @@ ir::Expr index_vector(Call& call, const at::Tensor& index, int64_t dim, at::IntA
 
 at::DimVector with_size(at::IntArrayRef sizes, int64_t dim, int64_t size);
 
+// The domain of a write to `self` at a vector of indices. A scalar may be written many times.
+inline at::DimVector written_shape(const at::Tensor& self, int64_t dim, const at::Tensor& index) {
+  return self.dim() > 0 ? with_size(self.sizes(), dim, index.numel()) : at::DimVector{index.numel()};
+}
+
 inline void copy_to_output(Call& call, const at::Tensor& self) {
   if (call.form() != Form::InPlace) call.write(call.output(), call.read(self));
 }

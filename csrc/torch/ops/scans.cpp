@@ -9,7 +9,6 @@ namespace {
 
 using namespace at::meta;
 using at::Tensor;
-using ir::DType;
 using ir::Expr;
 using ir::Op;
 
@@ -18,12 +17,7 @@ void define_scan(Registry& ops, const std::string& name, Op combine) {
   ops.define(name, [combine](Call& call, const Tensor& self, int64_t dim, std::optional<at::ScalarType> dtype) {
     check<Meta>(call, self, dim, dtype);
     const Rows rows(call, self.sizes(), dim);
-    const DType type = dtype_of(call.output());
-    call.add({.family = ir::Family::Scan,
-              .dims = {rows.count(), rows.length()},
-              .inputs = {cast(rows.read(self), type)},
-              .stores = {{rows.read(call.output()), cast(ir::result(0, compute_type(type)), type)}},
-              .combine = combine});
+    call.store(rows.read(call.output()), rows.scan(combine, cast(rows.read(self), dtype_of(call.output()))));
   });
 }
 

@@ -81,8 +81,7 @@ void scatter_with_reduce(Call& call, const Tensor& self, int64_t dim, const Tens
 void index_folding(Call& call, const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source,
                    const at::Scalar& alpha, std::string_view name, bool include_self) {
   copy_to_output(call, self);
-  const at::DimVector shape =
-      self.dim() > 0 ? with_size(self.sizes(), dim, index.numel()) : at::DimVector{index.numel()};
+  const at::DimVector shape = written_shape(self, dim, index);
   const Picker picks_of = [&](const Tensor& target) {
     return pick(call, target, dim, shape, index_vector(call, index, dim, shape));
   };

@@ -33,8 +33,7 @@ Expr places_by_rank(Call& call, const Expr& keys, int64_t rows, int64_t kept) {
 
 // The largest keys lie in the groups with the largest maxima, so each round drops all other groups.
 Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t length, int64_t kept) {
-  const Expr keys = call.temporary(DType::I64, rows * length);
-  call.store(keys, candidates);
+  const Expr keys = call.stored(candidates, rows * length);
   if (length <= kMostRanked) return at_places(keys, rows, places_by_rank(call, keys, rows, kept), kept);
 
   const int64_t size = ceil_div(length, kMostRanked);
