@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <utility>
 
 #include "base/error.h"
-#include "gpu/features.h"
 #include "gpu/library.h"
 
 namespace torchwick::gpu {
@@ -49,8 +49,10 @@ Adapter describe(WGPUAdapter handle) {
   adapter.driver = text_of(info.description);
   adapter.backend = backend_of(info.backendType);
   adapter.kind = kind_of(info.adapterType);
-  for (const Feature& feature : kFeatures) {
-    if (wgpu().AdapterHasFeature(handle, feature.id) != 0) adapter.features.emplace_back(feature.name);
+  for (const auto& [feature, name] : {std::pair(wgpu().subgroups(), "subgroups"),
+                                      {WGPUFeatureName_TimestampQuery, "timestamp-query"},
+                                      {WGPUFeatureName_ShaderF16, "shader-f16"}}) {
+    if (wgpu().AdapterHasFeature(handle, feature) != 0) adapter.features.emplace_back(name);
   }
 
   Capabilities& capabilities = adapter.capabilities;
@@ -61,27 +63,19 @@ Adapter describe(WGPUAdapter handle) {
   capabilities.max_storage_buffers = static_cast<int>(std::min(limits.maxStorageBuffersPerShaderStage, 28U));
   capabilities.max_workgroup_bytes = limits.maxComputeWorkgroupStorageSize;
   capabilities.software = info.adapterType == WGPUAdapterType_CPU;
-  if (wgpu().AdapterHasFeature(handle, kSubgroups.id) != 0) {
+  if (wgpu().AdapterHasFeature(handle, wgpu().subgroups()) != 0) {
     capabilities.min_subgroup_size = narrowest_subgroup(info);
+    if (std::cmp_equal(capabilities.min_subgroup_size, info.subgroupMaxSize))
+      capabilities.matrix_size = wgpu().matrix_size(handle);
   }
+  if (capabilities.matrix_size > 0) adapter.features.emplace_back("subgroup-matrices");
   wgpu().AdapterInfoFreeMembers(info);
   return adapter;
 }
 
 std::vector<Adapter> enumerate() {
-  WGPUInstanceExtras extras{};
-  extras.chain.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras);
-  extras.backends = WGPUInstanceBackend_Vulkan | WGPUInstanceBackend_Metal | WGPUInstanceBackend_DX12;
-  extras.flags = WGPUInstanceFlag_DiscardHalLabels;
-  WGPUInstanceDescriptor descriptor{};
-  descriptor.nextInChain = &extras.chain;
-  WGPUInstance instance = wgpu().CreateInstance(&descriptor);
-  if (instance == nullptr) return {};
-
-  std::vector<WGPUAdapter> handles(wgpu().InstanceEnumerateAdapters(instance, nullptr, nullptr));
-  if (!handles.empty()) wgpu().InstanceEnumerateAdapters(instance, nullptr, handles.data());
   std::vector<Adapter> adapters;
-  std::ranges::transform(handles, std::back_inserter(adapters), describe);
+  std::ranges::transform(wgpu().adapters(), std::back_inserter(adapters), describe);
   std::ranges::stable_sort(adapters, {}, [](const Adapter& adapter) {
     return std::pair(std::ranges::find(kKinds, adapter.kind), adapter.backend != "Vulkan");
   });

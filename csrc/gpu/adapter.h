@@ -10,8 +10,8 @@ struct WGPUAdapterImpl;
 
 namespace torchwick::gpu {
 
-// Must come before anything else here.
-void set_library_path(std::filesystem::path path);
+// `name` is "wgpu" or "dawn". Must come before anything else here.
+void set_library(std::string name, std::filesystem::path path);
 
 struct Adapter {
   WGPUAdapterImpl* handle;

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "gpu/features.h"
 #include "gpu/library.h"
 
 namespace torchwick::gpu {
@@ -46,10 +45,11 @@ Device::Device(const Adapter& adapter, const Settings& settings)
       capabilities_(usable_capabilities(adapter, settings)),
       shader_checks_(settings.shader_checks) {
   std::vector<WGPUFeatureName> features;
-  if (capabilities_.min_subgroup_size > 1) features.push_back(kSubgroups.id);
+  if (capabilities_.min_subgroup_size > 1) features.push_back(wgpu().subgroups());
   // A profiler may start at any time.
   const bool may_time = settings.show_times || !settings.core_limits;
-  if (may_time && wgpu().AdapterHasFeature(adapter.handle, kTimestamps.id) != 0) features.push_back(kTimestamps.id);
+  if (may_time && wgpu().AdapterHasFeature(adapter.handle, WGPUFeatureName_TimestampQuery) != 0)
+    features.push_back(WGPUFeatureName_TimestampQuery);
   const WGPULimits limits = limits_for(adapter, capabilities_, settings.core_limits);
 
   WGPUDeviceDescriptor descriptor{};
@@ -65,7 +65,6 @@ Device::Device(const Adapter& adapter, const Settings& settings)
     static_cast<Device*>(self)->record_error(text_of(message), true);
   };
 
-  // wgpu-native answers before it returns.
   WGPURequestDeviceCallbackInfo request{};
   request.mode = WGPUCallbackMode_AllowSpontaneous;
   request.userdata1 = this;
@@ -73,11 +72,11 @@ Device::Device(const Adapter& adapter, const Settings& settings)
     static_cast<Device*>(self)->handle_.reset(device);
     if (device == nullptr) static_cast<Device*>(self)->record_error(text_of(message), false);
   };
-  wgpu().AdapterRequestDevice(adapter.handle, &descriptor, request);
+  wgpu().request_device(adapter.handle, descriptor, capabilities_, shader_checks_, request);
   if (!handle_) fail("the adapter \"{}\" cannot be opened: {}", name_, error_);
 
-  if (wgpu().DeviceHasFeature(handle(), kSubgroups.id) == 0) capabilities_.min_subgroup_size = 1;
-  timestamps_ = wgpu().DeviceHasFeature(handle(), kTimestamps.id) != 0;
+  if (wgpu().DeviceHasFeature(handle(), wgpu().subgroups()) == 0) capabilities_.min_subgroup_size = 1;
+  timestamps_ = wgpu().DeviceHasFeature(handle(), WGPUFeatureName_TimestampQuery) != 0;
 }
 
 // Runs under a lock of wgpu's, so it may only take note.
@@ -112,7 +111,7 @@ Buffer Device::try_create_buffer(int64_t bytes, Usage usage) {
   };
   wgpu().DevicePushErrorScope(handle(), WGPUErrorFilter_OutOfMemory);
   Buffer buffer{Handle<WGPUBufferImpl>(wgpu().DeviceCreateBuffer(handle(), &descriptor)), bytes, next_id_++};
-  wgpu().DevicePopErrorScope(handle(), scope);
+  wgpu().settle(wgpu().DevicePopErrorScope(handle(), scope));
   raise_errors("create a buffer");
   return out_of_memory ? Buffer{} : std::move(buffer);
 }
@@ -126,14 +125,8 @@ Buffer Device::create_buffer(int64_t bytes, Usage usage) {
 
 Pipeline Device::create_pipeline(const std::string& name, const std::string& source,
                                  const std::vector<bool>& writable) {
-  WGPUShaderSourceWGSL wgsl{};
-  wgsl.chain.sType = WGPUSType_ShaderSourceWGSL;
-  wgsl.code = view_of(source);
-  const WGPUShaderModuleDescriptor shader{&wgsl.chain, view_of(name)};
   // Kernels check every index that comes from data themselves, and bounded loops keep drivers from unrolling.
-  const Handle<WGPUShaderModuleImpl> module(
-      shader_checks_ ? wgpu().DeviceCreateShaderModule(handle(), &shader)
-                     : wgpu().DeviceCreateShaderModuleTrusted(handle(), &shader, WGPUShaderRuntimeChecks_None));
+  const Handle<WGPUShaderModuleImpl> module(wgpu().compile(handle(), name, source, capabilities_, shader_checks_));
   raise_errors(fmt::format("compile {}", name));
 
   std::vector<WGPUBindGroupLayoutEntry> entries(writable.size() + 1);

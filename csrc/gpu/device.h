@@ -53,7 +53,7 @@ class Device {
   // The handle is null if there is no memory for it.
   Buffer try_create_buffer(int64_t bytes, Usage usage);
   Buffer create_buffer(int64_t bytes, Usage usage);
-  // Binding 0 is uniform; the rest are storage.
+  // Binding 0 is uniform; the rest are storage. Several threads may call this one at once.
   Pipeline create_pipeline(const std::string& name, const std::string& source, const std::vector<bool>& writable);
   BindGroup create_bind_group(const Pipeline& pipeline, std::span<const BufferRange> ranges);
 
@@ -73,7 +73,7 @@ class Device {
   Capabilities capabilities_;
   bool shader_checks_;
   bool timestamps_ = false;
-  uint64_t next_id_ = 1;
+  std::atomic<uint64_t> next_id_ = 1;
   std::mutex error_mutex_;
   std::string error_;
   std::atomic<bool> lost_ = false;

@@ -12,12 +12,14 @@
 namespace torchwick::gpu {
 namespace {
 
-// Enum values move between patch releases, so only the version whose headers we were built with will do.
-constexpr uint32_t kVersion = 0x1d000101;
+struct Choice {
+  std::string name;
+  std::filesystem::path path;
+};
 
-std::filesystem::path& library_path() {
-  static std::filesystem::path path;
-  return path;
+Choice& choice() {
+  static Choice chosen;
+  return chosen;
 }
 
 #ifdef _WIN32
@@ -28,32 +30,24 @@ void* open_library(const std::filesystem::path& path) { return dlopen(path.c_str
 void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
 #endif
 
-[[noreturn]] void refuse(std::string_view reason) {
-  fail("the WebGPU library \"{}\" {}; run: pip install wgpu==0.32.0", library_path().string(), reason);
-}
-
-Library load() {
-  void* handle = library_path().empty() ? nullptr : open_library(library_path());
-  if (handle == nullptr) refuse("cannot be loaded");
-  Library library{};
-  const auto resolve = [&]<class Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(find_symbol(handle, name));
-    if (function == nullptr) refuse(fmt::format("lacks {}", name));
-  };
-#define TORCHWICK_RESOLVE(name) resolve(library.name, "wgpu" #name);
-  TORCHWICK_WEBGPU_FUNCTIONS(TORCHWICK_RESOLVE)
-#undef TORCHWICK_RESOLVE
-  if (library.GetVersion() != kVersion) refuse("is not wgpu-native 29.0.1.1");
-  return library;
-}
-
 }  // namespace
 
-void set_library_path(std::filesystem::path path) { library_path() = std::move(path); }
+void set_library(std::string name, std::filesystem::path path) { choice() = {std::move(name), std::move(path)}; }
 
+void* find_function(const char* name) {
+  static void* const library = choice().path.empty() ? nullptr : open_library(choice().path);
+  if (library == nullptr)
+    fail("the WebGPU library \"{}\" cannot be loaded; reinstall its package", choice().path.string());
+  void* function = find_symbol(library, name);
+  if (function == nullptr)
+    fail("the WebGPU library \"{}\" lacks {}; reinstall its package", choice().path.string(), name);
+  return function;
+}
+
+// Never destroyed: handles are released until the process ends.
 const Library& wgpu() {
-  static const Library library = load();
-  return library;
+  static const Library* const library = (choice().name == "dawn" ? open_dawn() : open_wgpu_native()).release();
+  return *library;
 }
 
 }  // namespace torchwick::gpu

@@ -77,7 +77,7 @@ void Queue::read(Buffer& buffer, uint64_t submission, const std::function<void(c
   request.callback = [](WGPUMapAsyncStatus status, auto, void* flag, void*) {
     *static_cast<bool*>(flag) = status == WGPUMapAsyncStatus_Success;
   };
-  wgpu().BufferMapAsync(buffer.handle.get(), WGPUMapMode_Read, 0, buffer.bytes, request);
+  wgpu().settle(wgpu().BufferMapAsync(buffer.handle.get(), WGPUMapMode_Read, 0, buffer.bytes, request));
   wait_for(submission);
   if (!mapped) fail("WebGPU failed to read results back from \"{}\"", device_.name());
   consume(static_cast<const std::byte*>(wgpu().BufferGetConstMappedRange(buffer.handle.get(), 0, buffer.bytes)));
@@ -93,8 +93,7 @@ uint64_t Queue::submit() {
   // wgpu-native aborts on submitting commands that are invalid.
   device_.raise_errors("encode commands");
 
-  WGPUCommandBuffer raw = commands.get();
-  latest_ = in_flight_.emplace_back(wgpu().QueueSubmitForIndex(handle_.get(), 1, &raw));
+  latest_ = in_flight_.emplace_back(wgpu().submit(handle_.get(), commands.get()));
   has_writes_ = false;
   ++next_submission_;
   if (in_flight_.size() > kMostSubmissionsInFlight) wait_for(in_flight_[kMostSubmissionsInFlight / 2]);
@@ -102,7 +101,7 @@ uint64_t Queue::submit() {
 }
 
 void Queue::wait_for(uint64_t submission) {
-  wgpu().DevicePoll(device_.handle(), 1, submission == latest_ ? nullptr : &submission);
+  wgpu().wait(device_.handle(), submission, submission == latest_);
   in_flight_.erase(in_flight_.begin(), std::ranges::upper_bound(in_flight_, submission));
   if (in_flight_.empty() && !has_writes_) staged_bytes_ = 0;
   device_.raise_errors("run commands");
@@ -116,7 +115,7 @@ void Queue::wait() {
 bool Queue::is_idle() {
   submit();
   device_.raise_errors("run commands");
-  return wgpu().DevicePoll(device_.handle(), 0, nullptr) != 0;
+  return wgpu().is_idle(device_.handle(), latest_);
 }
 
 void Queue::submit_uses_of(const Buffer& buffer) {
@@ -141,7 +140,7 @@ std::vector<double> Queue::finish_timing() {
   copy({&resolved, 0, bytes}, readback, 0);
   read(readback, submit(), [&](const std::byte* data) { std::memcpy(ticks.data(), data, bytes); });
 
-  const double microseconds_a_tick = wgpu().QueueGetTimestampPeriod(handle_.get()) / 1000.0;
+  const double microseconds_a_tick = wgpu().nanoseconds_a_tick(handle_.get()) / 1000.0;
   std::vector<double> times;
   for (size_t i = 0; i < ticks.size(); i += 2) {
     times.push_back(static_cast<double>(ticks[i + 1] - ticks[i]) * microseconds_a_tick);

@@ -9,7 +9,7 @@ namespace torchwick::runtime {
 
 using gpu::Adapter;
 using gpu::all_adapters;
-using gpu::set_library_path;
+using gpu::set_library;
 
 // The adapter behind each device index, with the capabilities that the settings leave it. Throws if there is none.
 const std::vector<Adapter>& device_adapters();

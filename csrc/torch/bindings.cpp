@@ -116,7 +116,7 @@ py::list describe(const std::vector<runtime::Adapter>& adapters) {
 }
 
 void bind_devices(py::module_& module) {
-  module.def("set_library_path", &runtime::set_library_path);
+  module.def("set_library", &runtime::set_library);
   module.def("register_device", &register_device);
   module.def("all_adapters", [] { return describe(runtime::all_adapters()); });
   module.def("device_adapters", [] { return describe(runtime::device_adapters()); });

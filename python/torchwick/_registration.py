@@ -2,26 +2,15 @@
 
 import atexit
 import contextlib
-import importlib.util
 import os
 import sys
-from pathlib import Path
 
 import torch
 from torch.utils import backend_registration
 
 from torchwick import _compatibility, _decompositions, _device, _experts
 from torchwick._extension import native
-
-_LIBRARY_NAMES = {"win32": "wgpu_native-release.dll", "darwin": "libwgpu_native-release.dylib"}
-
-
-def _library_path() -> Path:
-    # Importing wgpu would take longer than all of this package.
-    package = importlib.util.find_spec("wgpu")
-    if package is None or package.origin is None:
-        raise ImportError("torchwick needs the WebGPU library; run: pip install wgpu==0.32.0")
-    return Path(package.origin).parent / "resources" / _LIBRARY_NAMES.get(sys.platform, "libwgpu_native-release.so")
+from torchwick._library import find_library
 
 
 def _finish_work() -> None:
@@ -36,7 +25,7 @@ def register() -> None:
     if taken != "privateuseone":
         raise ImportError(f"torch has room for one plug-in device, and '{taken}' has taken it")
 
-    native.set_library_path(_library_path())
+    native.set_library(*find_library())
     native.register_device()
     backend_registration.rename_privateuse1_backend("webgpu")
     torch._register_device_module("webgpu", _device)

@@ -86,7 +86,7 @@ fn error_function(x: f32) -> f32 {
 }
 
 fn power(x: f32, y: f32) -> f32 {
-  if !is_nan(y) && y == 0.0 || !is_nan(x) && x == 1.0 {
+  if (!is_nan(y) && y == 0.0) || (!is_nan(x) && x == 1.0) {
     return 1.0;
   }
   let whole = floor(y) == y;
