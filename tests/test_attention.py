@@ -28,7 +28,7 @@ def test_head_sizes_and_group_sizes(depth, query_heads):
     check(lambda *qkv: attend(*qkv, scale=0.1), *heads(1, 150, depth, query_heads=query_heads))
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(5, 40), (1, 600), (20, 300)])
+@pytest.mark.parametrize(("queries", "keys"), [(5, 40), (1, 600), (20, 300), (45, 1100)])
 def test_masks_with_gaps_padding_and_empty_rows(queries, keys):
     mask = sample(2, 1, queries, keys, dtype=torch.bool)
     mask[0, :, :, : keys // 2] = False
@@ -36,6 +36,12 @@ def test_masks_with_gaps_padding_and_empty_rows(queries, keys):
     mask[1, :, 0] = False
     check(attend, *heads(queries, keys), mask)
     check(attend, *heads(queries, keys), sample(6, queries, keys).masked_fill(~mask[0], float("-inf")))
+
+
+@pytest.mark.parametrize(("depth", "value_depth"), [(128, 128), (80, 80), (32, 256)])
+def test_head_sizes_with_many_queries(depth, value_depth):
+    query, key, _ = heads(70, 70, depth, query_heads=2, key_heads=1)
+    check(lambda *qkv: attend(*qkv, is_causal=True), query, key, sample(2, 1, 70, value_depth))
 
 
 def test_a_row_of_lowest_floats_attends_evenly():
@@ -66,7 +72,7 @@ def test_dropout_drops_weights():
     assert abs(kept.mean() - 1) < 0.1
 
 
-@pytest.mark.parametrize(("batch", "queries", "pages"), [(3, 1, 4), (2, 1, 50), (1, 21, 5), (1, 9, 50)])
+@pytest.mark.parametrize(("batch", "queries", "pages"), [(3, 1, 4), (2, 1, 50), (1, 21, 5), (1, 9, 50), (1, 40, 9)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_paged_keys_with_an_append(kernels, batch, queries, pages, dtype):
     heads, length, depth = 2, 12, 16

@@ -42,7 +42,8 @@ def test_every_type_in_every_kernel(gpu_kernels, block_type):
         x = torch.randn(rows, depth)
         torch.webgpu.reset_stats()
         assert_same(linear(x.to(DEVICE), weight), linear(x, expected))
-        assert stat("dispatches") == 1
+        # A few tiles split their depth, and a second dispatch adds the splits up.
+        assert stat("dispatches") == (2 if rows > 32 and depth > 256 else 1)
 
 
 @pytest.mark.parametrize("block_type", BLOCK_TYPES)

@@ -14,10 +14,12 @@ using ir::Term;
 // What a place in a kernel can afford to compute, given how often it is evaluated for one element.
 enum class Budget : uint8_t { View, Cheap, Any };
 
-Budget budget_of_input(const ir::Node& node, size_t input) {
+Budget budget_of_input(const ir::Node& node, size_t input, const Target& target) {
   using namespace ir::attention;
+  if (node.family == Family::Matmul && input == ir::matmul::kRowIsUsed) return Budget::Cheap;
   if (node.family == Family::Matmul || node.family == Family::Merge) return Budget::View;
-  if (node.family != Family::Attention || input == kQuery) return Budget::Any;
+  if (node.family != Family::Attention) return Budget::Any;
+  if (input == kQuery) return kernels::runs_as_tiles(node, target) ? Budget::View : Budget::Any;
   return input == kKey || input == kValue ? Budget::View : Budget::Cheap;
 }
 
@@ -55,7 +57,7 @@ class Inliner {
     node.for_each_expr([&](Expr& expr) {
       const auto input = std::ranges::find_if(node.inputs, [&](const Expr& other) { return &other == &expr; });
       const Budget budget =
-          input == node.inputs.end() ? Budget::Any : budget_of_input(node, input - node.inputs.begin());
+          input == node.inputs.end() ? Budget::Any : budget_of_input(node, input - node.inputs.begin(), target_);
       expr = rewrite(expr, [&](const Expr& term) {
         if (!term->is_load() || term->buffer != buffer) return term;
         const Expr value = inlined(*term, budget, cheap);
@@ -77,6 +79,9 @@ class Inliner {
     const ir::Store& store = flow_.store(*definition);
     // A broadcast would compute each element many times.
     if (!cheap && (budget != Budget::Any || load.count() > store.place->count())) return {};
+    // Comparing all pairs of keys reads each of them once for every other.
+    const bool all_pairs = flow_.node(reader_).family == Family::Reduce && load.count() >= 16 * store.place->count();
+    if (all_pairs && tree_size(store.value) > 4) return {};
     Expr value = reindex(store.value, definition->order);
     return budget != Budget::View || is_view(value) ? value : Expr();
   }

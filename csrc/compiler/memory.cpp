@@ -5,6 +5,34 @@
 #include "compiler/passes.h"
 
 namespace torchwick::compiler {
+namespace {
+
+bool is_tiled_product(const ir::Node& node, const Target& target) {
+  return node.family == ir::Family::Matmul && !kernels::runs_as_matvec(node, target);
+}
+
+// A tiled product reads its operands many times, so they stay narrow if they can be written in whole words.
+std::vector<bool> find_narrow_operands(const ir::Graph& graph, const Target& target) {
+  std::vector<bool> narrow(graph.buffers.size());
+  for (const ir::Node& node : graph.nodes) {
+    if (!is_tiled_product(node, target)) continue;
+    for (const ir::Expr& input : node.inputs) {
+      visit(input, [&](const ir::Term& term) {
+        if (term.is_load()) narrow[term.buffer] = true;
+      });
+    }
+  }
+  for (const ir::Node& node : graph.nodes) {
+    const auto is_wanted = [&](ir::BufferId buffer) -> bool { return narrow[buffer]; };
+    if (std::ranges::none_of(node.writes(), is_wanted)) continue;
+    const bool whole_words =
+        node.family == ir::Family::Map || (is_tiled_product(node, target) && kernels::stores_quads(node));
+    for (const ir::BufferId buffer : node.writes()) narrow[buffer] = narrow[buffer] && whole_words;
+  }
+  return narrow;
+}
+
+}  // namespace
 
 void widen_temporaries(ir::Graph& graph, const Target& target) {
   std::vector<std::optional<ir::DType>> types(graph.buffers.size());
@@ -21,12 +49,13 @@ void widen_temporaries(ir::Graph& graph, const Target& target) {
     }
   }
 
+  const std::vector<bool> narrow = find_narrow_operands(graph, target);
   // Past this size, the extra memory and traffic cost more than the atomics.
   const int64_t largest = std::min(target.capabilities.max_binding_bytes, 64 * kMiB);
   for (size_t id = 0; id < graph.buffers.size(); ++id) {
     ir::Buffer& buffer = graph.buffers[id];
     const int64_t growth = 4 / size_of(types[id].value_or(ir::DType::F32));
-    if (buffer.external || mixed[id] || growth < 2 || buffer.bytes * growth > largest) continue;
+    if (buffer.external || mixed[id] || narrow[id] || growth < 2 || buffer.bytes * growth > largest) continue;
     buffer.wide = true;
     buffer.bytes *= growth;
   }

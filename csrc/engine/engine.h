@@ -1,19 +1,23 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <mutex>
 #include <span>
 
 #include "ir/graph.h"
 #include "kernels/target.h"
-#include "runtime/runtime.h"
+#include "runtime/devices.h"
 
 namespace torchwick::engine {
+
+// Where each device's choice of tiles is kept. Must come before any device is used.
+void set_cache_folder(std::filesystem::path folder);
 
 // Compiles graphs for one device and runs them.
 class Engine {
  public:
-  explicit Engine(runtime::Runtime& runtime) : runtime_(runtime), target_{runtime.capabilities()} {}
+  Engine(runtime::Runtime& runtime, const runtime::Adapter& adapter);
 
   static Engine& of_device(int index);
 
@@ -27,9 +31,12 @@ class Engine {
 
   // Lets tests run the kernels meant for GPUs on a software adapter.
   void tune_for_software(bool software);
+  // Lets tests run one tile of the matmul kernel, or with none, time them even on a software adapter.
+  void use_tile(std::optional<size_t> tile);
 
  private:
   runtime::Runtime& runtime_;
+  kernels::TileChooser by_timing_;
   kernels::Target target_;
   std::mutex mutex_;
   LruCache<std::shared_ptr<const runtime::Executable>> plans_{2048};

@@ -57,6 +57,7 @@ std::span<const uint8_t> Node::input_dims(size_t input) const {
   using namespace matmul;
   if (family == Family::Attention) return attention_input_dims(input);
   if (family != Family::Matmul) return dims_of<rowwise::kRows, rowwise::kLength>();
+  if (input == kRowIsUsed) return dims_of<kBatch, kRows>();
   return input < kRight ? dims_of<kBatch, kRows, kDepth>() : dims_of<kBatch, kColumns, kDepth>();
 }
 
@@ -131,8 +132,8 @@ Expr Graph::add_temporary(DType dtype, int64_t count) {
 }
 
 void add_to_key(const Node& node, Key& key) {
-  key.add(node.family, node.combine, node.run_length, std::bit_cast<uint32_t>(node.scale), node.inputs.size(),
-          node.stores.size());
+  key.add(node.family, node.combine, node.run_length, std::bit_cast<uint32_t>(node.scale), node.may_round,
+          node.inputs.size(), node.stores.size());
   for (const int64_t size : node.dims) key.add(size);
   for (const Expr& input : node.inputs) add_to_key(input, key);
   for (const Store& store : node.stores) {

@@ -41,9 +41,10 @@ enum Dim : uint8_t { kRows, kLength };
 
 // Result k is the product of the left operand with input k, for any k from kRight on. Result kRowSum is the sum of that
 // input, if present, along each row. Each store takes right operands with as many columns as it has itself.
+// kRowIsUsed, if present, holds for some first rows of each batch. A kernel may yield zeros for the others.
 namespace matmul {
 enum Dim : uint8_t { kBatch, kRows, kColumns, kDepth };
-enum Input : uint8_t { kLeft, kRowSum, kRight };
+enum Input : uint8_t { kLeft, kRowSum, kRowIsUsed, kRight };
 // Such a right operand picks its matrix by an offset, and is zero where that is negative. The offset is the same for
 // all columns, and with several rows, for all of the depth too.
 inline bool is_indexed(const Expr& right) { return right->is_load() && !right->args.empty(); }
@@ -83,6 +84,8 @@ struct Node {
   Op combine = Op::Add;
   int64_t run_length = 0;
   float scale = 1;
+  // Whether products may round f32 operands to the 11 significant bits of f16.
+  bool may_round = false;
 
   bool dead() const;
   std::span<const uint8_t> input_dims(size_t input) const;

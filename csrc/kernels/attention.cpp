@@ -48,12 +48,12 @@ bool benefits_from_key_bounds(const ir::Node& attention, const Target& target) {
 void lower_attention(const ir::Node& node, Lowering& lowering) {
   const Capabilities& capabilities = lowering.target.capabilities;
   const Tiling tiling = choose_tiling(node, capabilities);
-  const int64_t blocks = ceil_div(node.dims[kGroup] * node.dims[kQueries], tiling.rows);
   const int key_packet = packet_length(node.inputs[kKey], node.dims[kDepth], lowering.graph);
   const int64_t unroll = capabilities.software ? 1 : 4;
 
-  const AttentionSplits splits(node, node.dims[kBatch] * node.dims[kHeads] * blocks, lowering);
-  Hooks hooks(lowering.graph, lowering.target, {"attention", "attention_keys", "attention_store"}, tiling.threads);
+  const AttentionSplits splits(node, row_block_count(node, tiling.rows), AttentionSplits::kShortestSpan, lowering);
+  Hooks hooks(lowering.graph, lowering.target, {"attention", "attention_rows", "attention_keys", "attention_store"},
+              tiling.threads);
   hooks.define("ROWS", tiling.rows);
   hooks.define("SLICES", tiling.slices);
   hooks.define("FOLDED", tiling.folded);
@@ -66,9 +66,9 @@ void lower_attention(const ir::Node& node, Lowering& lowering) {
   hooks.write_stores();
   hooks.add_value("query", node.inputs[kQuery]);
   splits.add_keys(hooks, key_packet, 4);
-  hooks.add_parameter("queries", node.dims[kQueries]);
-  hooks.add_parameter("blocks", blocks);
-  splits.finish(hooks, fmt::format("attention_rows{}", tiling.rows));
+  add_row_blocks(hooks, node, tiling.rows);
+  splits.add_dispatch(hooks, fmt::format("attention_rows{}", tiling.rows));
+  splits.add_merge();
 }
 
 }  // namespace torchwick::kernels

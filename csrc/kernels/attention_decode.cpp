@@ -70,7 +70,8 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   while (4 * (threads * (share + 2) + (rows + 2) * depth) > capabilities.max_workgroup_bytes) threads /= 2;
   const bool append = static_cast<bool>(node.inputs[kNewKey]);
 
-  const AttentionSplits splits(node, node.dims[kBatch] * node.dims[kHeads] * blocks, lowering);
+  const AttentionSplits splits(node, node.dims[kBatch] * node.dims[kHeads] * blocks, AttentionSplits::kShortestSpan,
+                               lowering);
   Hooks hooks(lowering.graph, lowering.target, {"attention_decode", "attention_keys", "attention_store"}, threads);
   hooks.define("ROWS", rows);
   hooks.define("LANES", lanes);
@@ -78,8 +79,11 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   hooks.define("PACKET", packet);
   hooks.define("QUADS", packet / 4);
   hooks.define("PIECES", share / packet);
-  hooks.define("UNROLL", capabilities.software ? 1 : std::min<int64_t>(kLargestShare / share, rows > 1 ? 2 : 4));
+  hooks.define("UNROLL", capabilities.software ? 1 : std::min<int64_t>(kLargestShare / share, 2));
+  hooks.define("FENCE", !capabilities.software);
   hooks.define("APPEND", append);
+  // Only the keys and the batch vary, and the hooks up to the keys' own divide by neither.
+  hooks.fix_divisors(true);
   splits.add_stores(hooks);
   if (append) {
     hooks.add_packet_store("append_key", node.stores[kKeyAppend], packet);
@@ -87,10 +91,15 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   }
   hooks.write_stores();
   hooks.add_value("query", node.inputs[kQuery], {ir::result(0, DType::F32)});
-  splits.add_keys(hooks, packet, packet);
   add_head_sums(hooks, node);
   if (append) add_appends(hooks, node);
-  splits.finish(hooks, fmt::format("attention_decode_rows{}{}", rows, append ? "_append" : ""));
+  hooks.fix_divisors(false);
+  splits.add_keys(hooks, packet, packet);
+  // As constants, these would let the driver unroll the loops into code that takes longer to fetch than to run.
+  hooks.add_parameter("depth", depth);
+  hooks.add_parameter("teams", threads / lanes);
+  splits.add_dispatch(hooks, fmt::format("attention_decode_rows{}{}", rows, append ? "_append" : ""));
+  splits.add_merge();
 }
 
 }  // namespace torchwick::kernels

@@ -11,15 +11,14 @@ using ir::DType;
 
 // Up to here, one pass over all the keys is quicker than a second dispatch.
 constexpr int64_t kFewKeys = 512;
-constexpr int64_t kShortestSpan = 64;
 // Keeps a thread under lavapipe's limit on loop iterations.
 constexpr int64_t kLongestSpan = 16384;
 constexpr int64_t kEnoughWorkgroups = 256;
 
-int64_t choose_splits(int64_t workgroups, int64_t keys, const Target& target) {
+int64_t choose_splits(int64_t workgroups, int64_t keys, int64_t shortest_span, const Target& target) {
   const int64_t fewest = ceil_div(keys, kLongestSpan);
   if (target.capabilities.software) return fewest;
-  const int64_t wanted = std::min(kEnoughWorkgroups / workgroups, ceil_div(keys, kShortestSpan));
+  const int64_t wanted = std::min(kEnoughWorkgroups / workgroups, ceil_div(keys, shortest_span));
   if (!target.variants.split_keys.value_or(keys > kFewKeys && wanted > 1)) return fewest;
   return std::max({fewest, wanted, int64_t{2}});
 }
@@ -30,11 +29,23 @@ bool has_many_keys(const ir::Node& attention, const Target& target) {
   return target.variants.many_keys.value_or(attention.dims[kKeys] > kFewKeys);
 }
 
-AttentionSplits::AttentionSplits(const ir::Node& node, int64_t workgroups, Lowering& lowering)
+int64_t row_block_count(const ir::Node& attention, int64_t rows) {
+  const auto& dims = attention.dims;
+  return dims[kBatch] * dims[kHeads] * ceil_div(dims[kGroup] * dims[kQueries], rows);
+}
+
+void add_row_blocks(Hooks& hooks, const ir::Node& attention, int64_t rows) {
+  const int64_t heads = attention.dims[kBatch] * attention.dims[kHeads];
+  hooks.add_parameter("heads", heads);
+  hooks.add_parameter("queries", attention.dims[kQueries]);
+  hooks.add_parameter("blocks", row_block_count(attention, rows) / heads);
+}
+
+AttentionSplits::AttentionSplits(const ir::Node& node, int64_t workgroups, int64_t shortest_span, Lowering& lowering)
     : node_(node),
       lowering_(lowering),
       workgroups_(workgroups),
-      splits_(choose_splits(workgroups, node.dims[kKeys], lowering.target)) {
+      splits_(choose_splits(workgroups, node.dims[kKeys], shortest_span, lowering.target)) {
   if (splits_ > 1) partial_ = lowering.graph.add_temporary(DType::F32, rows() * splits_ * (node.dims[kValueDepth] + 2));
 }
 
@@ -71,11 +82,11 @@ void AttentionSplits::add_keys(Hooks& hooks, int key_packet, int value_packet) c
     return ir::load(cache->buffer, cache->dtype,
                     ir::Layout::contiguous(cache->reach + cache->step, cache->first_element()));
   };
-  hooks.add_packet("key", table(keys), key_packet);
-  hooks.add_packet("value", table(node_.inputs[kValue]), value_packet);
+  hooks.add_raw_packet("_key", table(keys), key_packet);
+  hooks.add_raw_packet("_value", table(node_.inputs[kValue]), value_packet);
 }
 
-void AttentionSplits::finish(Hooks& hooks, std::string name) const {
+void AttentionSplits::add_dispatch(Hooks& hooks, std::string name) const {
   const auto input_or = [&](Input input, const ir::Expr& absent) {
     return node_.inputs[input] ? node_.inputs[input] : absent;
   };
@@ -88,18 +99,22 @@ void AttentionSplits::finish(Hooks& hooks, std::string name) const {
   hooks.add_parameter("keys", node_.dims[kKeys]);
   hooks.add_parameter("splits", splits_);
   hooks.add_parameter("scale", std::bit_cast<uint32_t>(node_.scale));
-  lowering_.dispatches.push_back(hooks.finish(std::move(name), workgroups_ * splits_));
-  if (!partial_) return;
+  lowering_.dispatches.push_back(hooks.finish(std::move(name), workgroups()));
+}
 
-  constexpr int64_t kColumns = 16;
-  Hooks merge(lowering_.graph, lowering_.target, {"attention_merge", "attention_store"}, 256);
-  merge.define("COLUMNS", kColumns);
+void AttentionSplits::add_merge() const {
+  if (!partial_) return;
+  // Many queries fill the device by themselves, and have few splits to share.
+  const int64_t columns = node_.dims[kQueries] == 1 ? 16 : 64;
+  Hooks merge(lowering_.graph, lowering_.target, {"attention_merge", "attention_store"},
+              node_.dims[kQueries] == 1 ? 256 : 64);
+  merge.define("COLUMNS", columns);
   merge.define("VALUE_DEPTH", node_.dims[kValueDepth]);
   add_final_stores(merge);
   merge.write_stores();
   merge.add_value("partial", partial_);
   merge.add_parameter("splits", splits_);
-  lowering_.dispatches.push_back(merge.finish("attention_merge", rows() * ceil_div(node_.dims[kValueDepth], kColumns)));
+  lowering_.dispatches.push_back(merge.finish("attention_merge", rows() * ceil_div(node_.dims[kValueDepth], columns)));
 }
 
 }  // namespace torchwick::kernels

@@ -7,18 +7,28 @@ namespace torchwick::kernels {
 
 bool has_many_keys(const ir::Node& attention, const Target& target);
 
-// What both attention kernels share: the keys may be split over workgroups, whose results a second dispatch joins.
+// For attention_rows.wgsl, whose workgroups take `rows` rows.
+int64_t row_block_count(const ir::Node& attention, int64_t rows);
+void add_row_blocks(Hooks& hooks, const ir::Node& attention, int64_t rows);
+
+// What the attention kernels share: the keys may be split over workgroups, whose results a second dispatch joins.
 class AttentionSplits {
  public:
+  static constexpr int64_t kShortestSpan = 64;
+
   // `workgroups` is the number without splitting.
-  AttentionSplits(const ir::Node& node, int64_t workgroups, Lowering& lowering);
+  AttentionSplits(const ir::Node& node, int64_t workgroups, int64_t shortest_span, Lowering& lowering);
+
+  int64_t workgroups() const { return workgroups_ * splits_; }
 
   // For attention_store.wgsl.
   void add_stores(Hooks& hooks) const;
   // For attention_keys.wgsl.
   void add_keys(Hooks& hooks, int key_packet, int value_packet) const;
-  // Adds the mask, the bounds and the parameters, and then the dispatches.
-  void finish(Hooks& hooks, std::string name) const;
+  // Adds the mask, the bounds and the parameters, and then the dispatch.
+  void add_dispatch(Hooks& hooks, std::string name) const;
+  // Comes last.
+  void add_merge() const;
 
  private:
   void add_final_stores(Hooks& hooks) const;

@@ -27,7 +27,11 @@ void add_reduction(Hooks& hooks, const ir::Node& node, size_t stage) {
   hooks.define(fmt::format("LENGTH_{}", stage), length);
   // One thread adds up the lanes' totals, so about the square root of the length is the fastest.
   const int64_t balanced = int64_t{1} << (std::bit_width(static_cast<uint64_t>(length)) / 2);
-  hooks.define(fmt::format("LANES_{}", stage), std::min(balanced, kThreads / rows));
+  const int64_t lanes = std::min(balanced, kThreads / rows);
+  hooks.define(fmt::format("LANES_{}", stage), lanes);
+  // As constants, these would let the driver unroll the loops into code that takes longer to fetch than to run.
+  hooks.add_parameter(fmt::format("length_{}", stage), length);
+  hooks.add_parameter(fmt::format("lanes_{}", stage), lanes);
 }
 
 }  // namespace
@@ -48,13 +52,17 @@ void lower_chain(const Chain& chain, Lowering& lowering) {
   hooks.fix_sizes();
   hooks.keep_in_workgroup(chain.locals);
   hooks.define("STAGES", std::ssize(chain.nodes));
-  const auto in_storage = [&](ir::BufferId buffer) { return std::ranges::count(chain.locals, buffer) == 0; };
+  const auto changes_in_storage = [&](ir::BufferId buffer) {
+    const auto writes = [&](const ir::Node& node) { return std::ranges::count(node.writes(), buffer) > 0; };
+    return std::ranges::count(chain.locals, buffer) == 0 && std::ranges::any_of(chain.nodes, writes);
+  };
 
   for (size_t n = 0; n < chain.nodes.size(); ++n) {
     const ir::Node& node = chain.nodes[n];
     hooks.define(fmt::format("FOLDS_{}", n), node.family == ir::Family::Reduce);
     hooks.define(fmt::format("STORES_{}", n), std::ssize(node.stores));
-    const bool shared = std::ranges::any_of(node.writes(), in_storage) || std::ranges::any_of(node.reads(), in_storage);
+    const bool shared =
+        std::ranges::any_of(node.writes(), changes_in_storage) || std::ranges::any_of(node.reads(), changes_in_storage);
     hooks.define(fmt::format("USES_STORAGE_{}", n), shared && n + 1 < chain.nodes.size());
     for (size_t s = 0; s < node.stores.size(); ++s) {
       hooks.add_store(fmt::format("store_{}_{}", n, s), node.stores[s], results_of(node));

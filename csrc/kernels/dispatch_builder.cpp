@@ -63,6 +63,10 @@ std::string DispatchBuilder::add_size(int64_t value) {
   return sizes_fixed_ ? fmt::format("{}u", value) : add_parameter(value);
 }
 
+std::string DispatchBuilder::add_divisor(int64_t value) {
+  return divisors_fixed_ ? fmt::format("{}u", value) : add_size(value);
+}
+
 void DispatchBuilder::keep_in_workgroup(std::span<const ir::BufferId> buffers) {
   for (const ir::BufferId buffer : buffers) locals_.push_back({buffer, false});
 }
@@ -111,8 +115,8 @@ BoundBuffer DispatchBuilder::bind_for_reading(const ir::Term& load, int words) {
   const plan::Binding range = window(load);
   const auto serves = [&](const Entry& entry) {
     if (entry.range.buffer != range.buffer) return false;
-    return entry.writable ||
-           (entry.words == words && entry.range.offset == range.offset && entry.range.bytes == range.bytes);
+    return entry.writable || ((entry.words == words || share_bindings_) && entry.range.offset == range.offset &&
+                              entry.range.bytes == range.bytes);
   };
   const auto entry = static_cast<size_t>(std::ranges::find_if(entries_, serves) - entries_.begin());
   if (entry == entries_.size()) entries_.push_back({range, words, false, false});
@@ -124,7 +128,7 @@ BoundBuffer DispatchBuilder::bind_blocks(const ir::Term& load) {
   const size_t known = entries_.size();
   BoundBuffer buffer = bind_for_reading(load, 4);
   if (entries_.size() > known) add_code(block_decoder(format, known));
-  buffer.name.replace(0, 1, "strip_");
+  buffer.name.erase(0, 1);
   buffer.base = window(load).offset / format.group_bytes() * format.group_elements();
   return buffer;
 }

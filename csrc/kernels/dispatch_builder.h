@@ -28,6 +28,7 @@ class DispatchBuilder {
   DispatchBuilder(const ir::Graph& graph, const Target& target, std::vector<std::string_view> skeletons, int threads);
 
   void define(std::string name, int64_t value) { defines_[std::move(name)] = value; }
+  int64_t defined(const std::string& name) const { return defines_.at(name); }
   void add_code(std::string_view code) { code_ += code; }
   void add_parameter(std::string_view name, int64_t value);
   // Returns the WGSL that reads the value.
@@ -36,15 +37,22 @@ class DispatchBuilder {
   // For a shader whose sizes never vary: they become constants, and dividing by them is then cheap.
   void fix_sizes() { sizes_fixed_ = true; }
   std::string add_size(int64_t value);
+  // The same for the inner dimensions of the hooks that follow. A short kernel spends its time on fetching its code,
+  // and a division by a parameter is twenty instructions.
+  void fix_divisors(bool fixed) { divisors_fixed_ = fixed; }
+  std::string add_divisor(int64_t value);
   // For a dispatch of one workgroup: these temporaries get no binding.
   void keep_in_workgroup(std::span<const ir::BufferId> buffers);
+
+  // While this is on, a read takes its buffer's binding of any width: slower, but it never needs one more.
+  void share_bindings(bool share) { share_bindings_ = share; }
 
   const ir::BlockFormat* format_of(const ir::Term& load) const { return graph_.buffers[load.buffer].format; }
   ir::DType stored_type(const ir::Term& access) const;
   // WebGPU lets a written buffer be bound only once, so this must come before any read of it, which then shares it.
   BoundBuffer bind_for_writing(const ir::Term& place, int words, bool atomic);
   BoundBuffer bind_for_reading(const ir::Term& load, int words);
-  // The name is that of a function from an element's number to its Strip.
+  // The name is the suffix of the functions of blocks.wgsl.
   BoundBuffer bind_blocks(const ir::Term& load);
 
   plan::Dispatch finish(std::string name, int64_t workgroups);
@@ -78,6 +86,8 @@ class DispatchBuilder {
   std::vector<Entry> entries_;
   std::vector<Local> locals_;
   bool sizes_fixed_ = false;
+  bool divisors_fixed_ = false;
+  bool share_bindings_ = false;
 };
 
 // The bytes that a binding needs to hold `access`, wherever it starts.

@@ -32,8 +32,10 @@ bool keeps_packets(const ir::Layout& layout, int64_t length) {
          std::all_of(axes.begin(), axes.end() - 1, [&](const ir::Axis& axis) { return axis.stride % length == 0; });
 }
 
-// Whether every term's innermost axis is a broadcast that holds whole packets.
+}  // namespace
+
 bool is_uniform(const Expr& expr, int64_t length) {
+  if (expr->kind == Kind::Result) return false;
   if (!expr->index.empty()) {
     const auto& axes = expr->index.front().axes();
     if (axes.empty() || axes.back().stride != 0 || axes.back().size % length != 0) return false;
@@ -41,8 +43,6 @@ bool is_uniform(const Expr& expr, int64_t length) {
   return expr->kind == Kind::Concat ||
          std::ranges::all_of(expr->args, [&](const Expr& arg) { return is_uniform(arg, length); });
 }
-
-}  // namespace
 
 bool is_packed(const Term& access, int64_t length) {
   if (!access.args.empty() && (access.step % length != 0 || !is_uniform(access.args[0], length))) return false;
@@ -95,7 +95,8 @@ std::string ExprWriter::evaluate(const Expr& expr, const Element& element) {
     case Kind::Constant: return constant(expr);
     case Kind::Position: return let(fmt::format("i32({})", position(expr, 0, element)));
     case Kind::Load: return load(expr, element);
-    case Kind::Result: return fmt::format("r{}", expr->slot);
+    case Kind::Result:
+      return element.packet > 1 ? fmt::format("r{}[{}]", expr->slot, element.lane) : fmt::format("r{}", expr->slot);
     case Kind::Apply: return apply(*expr, element);
     default: return concat(expr, element);
   }
@@ -139,18 +140,35 @@ std::string ExprWriter::apply(const Term& term, const Element& element) {
 
 // Every part is evaluated, at the nearest place inside it. Branches would make their loads wait for one another.
 std::string ExprWriter::concat(const Expr& expr, const Element& element) {
-  const std::string at = let(position(expr, 0, element));
-  const std::string width =
-      builder_.add_parameter(std::accumulate(expr->extents.begin(), expr->extents.end(), int64_t{0}));
-  const std::string row = let(fmt::format("{} / {}", at, width));
-  std::string column = let(fmt::format("i32({} % {})", at, width));
+  const auto holds_packets = [&](int64_t extent) { return extent % element.packet == 0; };
+  const bool whole =
+      std::ranges::all_of(expr->extents, holds_packets) &&
+      std::ranges::all_of(expr->index, [&](auto& layout) { return keeps_packets(layout, element.packet); });
+  // Where a packet stays inside one part, its lanes share all but the values.
+  const Element first = whole ? Element{element.start, 0, element.packet} : Element{number(element)};
+  const auto once = [&](std::string_view what, size_t part, auto&& make) {
+    return remembered(expr.get(), fmt::format("{} {} {} {}", what, part, first.start, first.packet), make);
+  };
+  const auto extent = [&](size_t part) {
+    return once("extent", part, [&] { return builder_.add_parameter(expr->extents[part]); });
+  };
+  const std::string at = once("at", 0, [&] { return let(position(expr, 0, first)); });
+  const std::string width = once("width", 0, [&] {
+    return builder_.add_divisor(std::accumulate(expr->extents.begin(), expr->extents.end(), int64_t{0}));
+  });
+  const std::string row = once("row", 0, [&] { return let(fmt::format("{} / {}", at, width)); });
+  std::string column;
   std::string chosen;
   for (size_t part = 0; part < expr->args.size(); ++part) {
-    const std::string extent = builder_.add_parameter(expr->extents[part]);
-    const std::string inside = let(fmt::format("{0} * {1} + min(u32(max({2}, 0)), {1} - 1u)", row, extent, column));
-    const std::string candidate = value(expr->args[part], {inside});
+    column = once("column", part, [&] {
+      return let(part == 0 ? fmt::format("i32({} % {})", at, width)
+                           : fmt::format("{} - i32({})", column, extent(part - 1)));
+    });
+    const std::string inside = once("inside", part, [&] {
+      return let(fmt::format("{0} * {1} + min(u32(max({2}, 0)), {1} - {3}u)", row, extent(part), column, first.packet));
+    });
+    const std::string candidate = value(expr->args[part], {inside, whole ? element.lane : 0, first.packet});
     chosen = part == 0 ? candidate : let(fmt::format("select({}, {}, {} >= 0)", chosen, candidate, column));
-    if (part + 1 < expr->args.size()) column = let(fmt::format("{} - i32({})", column, extent));
   }
   return chosen;
 }
@@ -160,7 +178,7 @@ std::string ExprWriter::layout_formula(const ir::Layout& layout, int64_t base) {
   std::string rest = "at";
   const auto& axes = layout.axes();
   for (size_t a = axes.size(); a-- > 0;) {
-    const std::string size = a > 0 ? builder_.add_size(axes[a].size) : "";
+    const std::string size = a > 0 ? builder_.add_divisor(axes[a].size) : "";
     if (axes[a].stride != 0) formula += a > 0 ? fmt::format(" + {} % {}", rest, size) : fmt::format(" + {}", rest);
     if (axes[a].stride > 1) formula += fmt::format(" * {}", builder_.add_size(axes[a].stride));
     rest += fmt::format(" / {}", size);
@@ -190,9 +208,27 @@ std::string ExprWriter::address(const Expr& access, const BoundBuffer& buffer, c
   return let(access->args.empty() ? direct : fmt::format("{} + u32({})", direct, value(access->args[0], element)));
 }
 
-std::string ExprWriter::strip(const Expr& expr, const Element& element) {
+std::string ExprWriter::strips(const Expr& expr, const Element& element, int count) {
+  constexpr int kStrip = ir::BlockFormat::kStrip;
   const BoundBuffer buffer = builder_.bind_blocks(*expr);
-  return let(fmt::format("{}({})", buffer.name, address(expr, buffer, element)));
+  // The mask changes nothing, but shows the driver what the strips share.
+  const std::string at = let(fmt::format("{} & ~{}u", address(expr, buffer, element), count * kStrip - 1));
+  std::vector<std::string> each;
+  each.reserve(count);
+  for (int strip = 0; strip < count; ++strip)
+    each.push_back(fmt::format("packed_{}({} | {}u)", buffer.name, at, strip * kStrip));
+  return fmt::format("array({})", fmt::join(each, ", "));
+}
+
+std::string ExprWriter::words(const Expr& expr, const Element& element) {
+  const int count = element.packet / 2;
+  const BoundBuffer buffer = builder_.bind_for_reading(*expr, count);
+  const std::string at = address(expr, buffer, element);
+  if (buffer.words == count) return fmt::format("{}[{} / {}u]", buffer.name, at, element.packet);
+  std::vector<std::string> words;
+  words.reserve(count);
+  for (int word = 0; word < count; ++word) words.push_back(word_at(buffer, fmt::format("{} / 2u + {}u", at, word)));
+  return fmt::format("vec{}u({})", count, fmt::join(words, ", "));
 }
 
 // Packets feed sums, which are better off without the rounding to the tensor's dtype.
@@ -200,14 +236,16 @@ std::string ExprWriter::load_quantized(const Expr& expr, const Element& element)
   const BoundBuffer buffer = builder_.bind_blocks(*expr);
   if (element.packet == 1 || !is_packed(*expr, element.packet)) {
     const std::string at = address(expr, buffer, element);
-    const std::string quad = let(fmt::format("strip_quad({0}({1}), {1} / 4u % 4u)", buffer.name, at));
+    const std::string quad =
+        let(fmt::format("strip_quad(unpacked_{0}(packed_{0}({1})), {1} / 4u % 4u)", buffer.name, at));
     return let(convert(DType::F32, expr->dtype, fmt::format("{}[{} % 4u]", quad, at)));
   }
   const auto once = [&](std::string_view what, auto&& make) {
     return remembered(expr.get(), fmt::format("{} {}", what, element.start), make);
   };
   const std::string at = once("address", [&] { return address(expr, buffer, {element.start, 0, element.packet}); });
-  const std::string whole = once("strip", [&] { return let(fmt::format("{}({})", buffer.name, at)); });
+  const std::string whole =
+      once("strip", [&] { return let(fmt::format("unpacked_{0}(packed_{0}({1}))", buffer.name, at)); });
   const std::string quad = once(fmt::format("quad {}", element.lane / 4), [&] {
     return let(fmt::format("strip_quad({}, {} / 4u % 4u + {}u)", whole, at, element.lane / 4));
   });

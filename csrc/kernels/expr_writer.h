@@ -10,6 +10,9 @@ namespace torchwick::kernels {
 // Whether each `length` elements from a multiple of `length` lie side by side, at a position that is such a multiple.
 bool is_packed(const ir::Term& access, int64_t length);
 
+// Whether every term's innermost axis is a broadcast that holds whole packets of `length`.
+bool is_uniform(const ir::Expr& expr, int64_t length);
+
 // Turns expressions into the statements of WGSL functions, for one shader.
 class ExprWriter {
  public:
@@ -26,8 +29,10 @@ class ExprWriter {
   // These add statements to the current function, and return WGSL for the value.
   std::string value(const ir::Expr& expr, const Element& element);
   std::string address(const ir::Expr& access, const BoundBuffer& buffer, const Element& element);
-  // The Strip that holds an element of a quantised load.
-  std::string strip(const ir::Expr& expr, const Element& element);
+  // An array of the PackedStrips of a quantised load, from an element that starts so many.
+  std::string strips(const ir::Expr& expr, const Element& element, int count);
+  // The words of a packet of 16-bit floats.
+  std::string words(const ir::Expr& expr, const Element& element);
   std::string let(const std::string& value);
 
   void statement(std::string_view text);

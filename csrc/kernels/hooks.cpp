@@ -7,10 +7,18 @@
 namespace torchwick::kernels {
 namespace {
 
-std::string signature(std::string_view name, const Results& results) {
+std::string signature(std::string_view name, const Results& results, bool quads = false) {
   std::string text = fmt::format("{}(i: u32", name);
-  for (const ir::Expr& result : results) text += fmt::format(", r{}: {}", result->slot, wgsl_type(result->dtype));
+  for (const ir::Expr& result : results) {
+    text += fmt::format(", r{}: {}", result->slot, quads ? "vec4f" : wgsl_type(result->dtype));
+  }
   return text += ')';
+}
+
+std::string decoder(std::string_view suffix, std::string_view raw, std::string_view item,
+                    const std::vector<std::string>& items) {
+  return fmt::format("alias Raw{0} = {1};\nfn decoded{0}(raw: Raw{0}) -> array<{2}, {3}> {{ return array({4}); }}\n\n",
+                     suffix, raw, item, items.size(), fmt::join(items, ", "));
 }
 
 std::string element_mask(int64_t size) { return size == 1 ? "0xffu" : "0xffffu"; }
@@ -48,16 +56,25 @@ void Hooks::add_packet_store(std::string_view name, const ir::Store& store, int 
                       store, bind_for_writing(*store.place, words, false), length});
 }
 
+void Hooks::add_quad_store(std::string_view name, const ir::Store& store, const Results& results) {
+  const auto words = static_cast<int>(size_of(stored_type(*store.place)));
+  share_bindings(true);
+  pending_.push_back(
+      {Pending::Form::Quad, signature(name, results, true), store, bind_for_writing(*store.place, words, false), 4});
+}
+
 void Hooks::write_stores() {
   for (const Pending& pending : pending_) {
     switch (pending.form) {
       case Pending::Form::Element: write_element_store(pending); break;
       case Pending::Form::Word: write_word_store(pending); break;
-      case Pending::Form::Packet: write_packet_store(pending); break;
+      case Pending::Form::Packet:
+      case Pending::Form::Quad: write_packet_store(pending); break;
     }
     writer_.finish_function(pending.signature);
   }
   pending_.clear();
+  share_bindings(false);
 }
 
 void Hooks::write_element_store(const Pending& pending) {
@@ -118,8 +135,10 @@ void Hooks::write_packet_store(const Pending& pending) {
   const auto& [form, name, store, buffer, length] = pending;
   const std::string at = writer_.address(store.place, buffer, {"i"});
   if (store.guard) writer_.statement(fmt::format("if !{} {{ return; }}", writer_.value(store.guard, {"i"})));
+  const ir::Expr value = form == Pending::Form::Quad ? value_to_encode(store, buffer.stored) : ir::Expr();
   const auto lane_bits = [&](int lane) {
-    return encode(pending.buffer.stored, fmt::format("values[{}][{}]", lane / 4, lane % 4));
+    return encode(pending.buffer.stored,
+                  value ? writer_.value(value, {"i", lane, 4}) : fmt::format("values[{}][{}]", lane / 4, lane % 4));
   };
   std::vector<std::string> words;
   words.reserve(buffer.words);
@@ -150,9 +169,49 @@ void Hooks::add_packet(std::string_view name, const ir::Expr& expr, int length) 
   writer_.finish_function(fmt::format("{}(i: u32) -> array<vec4f, {}>", name, quads.size()));
 }
 
-void Hooks::add_strip(std::string_view name, const ir::Expr& load) {
-  writer_.statement(fmt::format("return {};", writer_.strip(load, {"i"})));
-  writer_.finish_function(fmt::format("{}(i: u32) -> Strip", name));
+ir::DType Hooks::add_raw_packet(std::string_view suffix, const ir::Expr& expr, int length) {
+  const std::string name = fmt::format("raw{}", suffix);
+  const int64_t count = ceil_div(length, 4);
+  const bool whole = expr->is_load() && length > 1 && is_packed(*expr, length);
+  ir::DType dtype = ir::DType::F32;
+  std::string type = fmt::format("array<vec4f, {}>", count);
+  std::vector<std::string> quads;
+  if (whole && format_of(*expr) != nullptr && length == ir::BlockFormat::kStrip) {
+    type = add_packed_strips(suffix, expr, 1);
+    const std::string strip = fmt::format("unpacked_{}(raw[0])", bind_blocks(*expr).name);
+    for (int64_t q = 0; q < count; ++q) quads.push_back(fmt::format("strip_quad({}, {}u)", strip, q));
+  } else if (whole && format_of(*expr) == nullptr && size_of(stored_type(*expr)) == 2) {
+    dtype = expr->dtype;
+    type = fmt::format("vec{}u", length / 2);
+    writer_.statement(fmt::format("return {};", writer_.words(expr, {"i", 0, length})));
+    writer_.finish_function(fmt::format("{}(i: u32) -> {}", name, type));
+    for (int64_t q = 0; q < count; ++q) {
+      const auto lane = [&](int64_t j) {
+        return decode(dtype, fmt::format("raw[{}]", 2 * q + j / 2), j % 2 == 0 ? "0u" : "16u");
+      };
+      quads.push_back(fmt::format("vec4f({}, {}, {}, {})", lane(0), lane(1), lane(2), lane(3)));
+    }
+  } else {
+    add_packet(name, expr, length);
+    for (int64_t q = 0; q < count; ++q) quads.push_back(fmt::format("raw[{}]", q));
+  }
+  add_code(decoder(suffix, type, "vec4f", quads));
+  return dtype;
+}
+
+std::string Hooks::add_packed_strips(std::string_view suffix, const ir::Expr& load, int count) {
+  std::string type = fmt::format("array<PackedStrip, {}>", count);
+  writer_.statement(fmt::format("return {};", writer_.strips(load, {"i"}, count)));
+  writer_.finish_function(fmt::format("raw{}(i: u32) -> {}", suffix, type));
+  return type;
+}
+
+void Hooks::add_raw_strips(std::string_view suffix, const ir::Expr& load, int count) {
+  std::vector<std::string> strips;
+  strips.reserve(count);
+  for (int strip = 0; strip < count; ++strip)
+    strips.push_back(fmt::format("unpacked_{}(raw[{}])", bind_blocks(*load).name, strip));
+  add_code(decoder(suffix, add_packed_strips(suffix, load, count), "Strip", strips));
 }
 
 void Hooks::add_fold(std::string_view suffix, const ir::Node& node) {

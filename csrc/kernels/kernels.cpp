@@ -1,5 +1,7 @@
 #include "kernels/kernels.h"
 
+#include "kernels/expr_writer.h"
+
 namespace torchwick::kernels {
 namespace {
 
@@ -17,16 +19,34 @@ const ir::Term* main_load(const ir::Expr& expr) {
 
 void lower(const ir::Node& node, Lowering& lowering) {
   switch (node.family) {
-    case ir::Family::Map: return lower_map(node, lowering);
+    case ir::Family::Map: return lower_map(node, lowering, is_large_map(node, lowering.target));
     case ir::Family::Reduce: return lower_reduce(node, lowering);
     case ir::Family::Scan: return lower_scan(node, lowering);
     case ir::Family::Merge: return lower_merge(node, lowering);
     case ir::Family::Attention:
-      return runs_as_decode(node, lowering.target) ? lower_attention_decode(node, lowering)
-                                                   : lower_attention(node, lowering);
+      if (runs_as_decode(node, lowering.target)) return lower_attention_decode(node, lowering);
+      return runs_as_tiles(node, lowering.target) ? lower_attention_tiled(node, lowering)
+                                                  : lower_attention(node, lowering);
     case ir::Family::Matmul:
       return runs_as_matvec(node, lowering.target) ? lower_matvec(node, lowering) : lower_matmul(node, lowering);
   }
+}
+
+bool holds_quads(const ir::Store& store) {
+  return is_float(store.place->dtype) && is_packed(*store.place, 4) && (!store.guard || is_uniform(store.guard, 4));
+}
+
+bool stores_quads(const ir::Node& product) {
+  return product.dims[ir::matmul::kColumns] % 4 == 0 && holds_quads(product.stores[0]);
+}
+
+bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Capabilities& capabilities) {
+  return capabilities.matrix_size > 0 && !capabilities.software && (node.may_round || size_of(operand->dtype) == 2);
+}
+
+// Quantised weights are not rounded to their dtype on their way into a product.
+bool fits_f16(const ir::Expr& operand, const ir::Graph& graph) {
+  return operand->dtype == ir::DType::F16 && (!operand->is_load() || graph.buffers[operand->buffer].format == nullptr);
 }
 
 bool runs_along_inner(const ir::Expr& expr, int64_t inner) {

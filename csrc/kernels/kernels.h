@@ -25,13 +25,16 @@ struct Chain {
 void lower(const ir::Node& node, Lowering& lowering);
 void lower_chain(const Chain& chain, Lowering& lowering);
 
-void lower_map(const ir::Node& node, Lowering& lowering);
+// With `in_quads`, a thread takes four elements where it can.
+void lower_map(const ir::Node& node, Lowering& lowering, bool in_quads);
+bool is_large_map(const ir::Node& node, const Target& target);
 void lower_reduce(const ir::Node& node, Lowering& lowering);
 void lower_scan(const ir::Node& node, Lowering& lowering);
 void lower_merge(const ir::Node& node, Lowering& lowering);
 void lower_matvec(const ir::Node& node, Lowering& lowering);
 void lower_matmul(const ir::Node& node, Lowering& lowering);
 void lower_attention(const ir::Node& node, Lowering& lowering);
+void lower_attention_tiled(const ir::Node& node, Lowering& lowering);
 void lower_attention_decode(const ir::Node& node, Lowering& lowering);
 
 // What the compiler must know of those choices, since it may only fuse what the chosen kernel can run.
@@ -51,8 +54,17 @@ int64_t chain_workgroup_bytes(const ir::Node& node);
 
 // Only the decode kernel takes head sums or appends.
 bool runs_as_decode(const ir::Node& attention, const Target& target);
+bool runs_as_tiles(const ir::Node& attention, const Target& target);
 bool can_append(const ir::Node& attention, const Target& target);
 bool benefits_from_key_bounds(const ir::Node& attention, const Target& target);
+
+// Whether the store can take four elements at once.
+bool holds_quads(const ir::Store& store);
+bool stores_quads(const ir::Node& product);
+
+// Subgroup matrices round their operands to f16, which a product allows if `operand` is as narrow.
+bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Capabilities& capabilities);
+bool fits_f16(const ir::Expr& operand, const ir::Graph& graph);
 
 // Whether, in a domain seen as (..., outer, inner), memory is closer along `inner` than along `outer`.
 bool runs_along_inner(const ir::Expr& expr, int64_t inner);

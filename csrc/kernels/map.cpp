@@ -9,6 +9,10 @@ namespace torchwick::kernels {
 namespace {
 
 constexpr int kThreads = 256;
+// From here on a map fills a GPU, and is bound by its index arithmetic.
+constexpr int64_t kLargeMap = 256 * kKiB;
+
+bool reads_quads(const ir::Term& term) { return term.is_load() && is_float(term.dtype) && is_packed(term, 4); }
 
 // Neighbouring threads should write neighbouring elements, whatever the order of the output's dimensions.
 ir::Store in_memory_order(const ir::Store& store) {
@@ -20,12 +24,23 @@ ir::Store in_memory_order(const ir::Store& store) {
 
 }  // namespace
 
-void lower_map(const ir::Node& node, Lowering& lowering) {
+bool is_large_map(const ir::Node& node, const Target& target) {
+  const auto is_large = [](const ir::Store& store) { return store.place->count() >= kLargeMap; };
+  return !target.capabilities.software &&
+         target.variants.large_maps.value_or(std::ranges::any_of(node.stores, is_large));
+}
+
+void lower_map(const ir::Node& node, Lowering& lowering, bool in_quads) {
   Hooks hooks(lowering.graph, lowering.target, {"map"}, kThreads);
   hooks.define("STORES", std::ssize(node.stores));
   int64_t most_units = 0;
   for (size_t s = 0; s < node.stores.size(); ++s) {
-    const int64_t units = hooks.add_unit_store(fmt::format("store_{}", s), in_memory_order(node.stores[s]));
+    const std::string name = fmt::format("store_{}", s);
+    const ir::Store store = in_memory_order(node.stores[s]);
+    const bool quads = in_quads && holds_quads(store) && contains(store.value, reads_quads);
+    if (quads) hooks.add_quad_store(name, store);
+    const int64_t units = quads ? store.place->count() / 4 : hooks.add_unit_store(name, store);
+    hooks.define(fmt::format("STRIDE_{}", s), quads ? 4 : 1);
     hooks.add_parameter(fmt::format("units_{}", s), units);
     most_units = std::max(most_units, units);
   }

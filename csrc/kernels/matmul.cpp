@@ -1,59 +1,75 @@
-#include <fmt/format.h>
+#include <algorithm>
 
-#include "kernels/hooks.h"
-#include "kernels/indexed.h"
-#include "kernels/kernels.h"
+#include "kernels/tiled_product.h"
 
 namespace torchwick::kernels {
 namespace {
 
 using namespace ir::matmul;
 
-// These follow from the skeleton's 16 x 16 threads, of which each loads and computes 4 x 4 elements.
-constexpr int64_t kTile = 64;
-constexpr int64_t kStep = 32;
+// About what a large GPU needs to be busy.
+constexpr int64_t kEnoughOutputs = 2 * kMiB;
+constexpr int64_t kShortestSplit = 128;
+constexpr int64_t kMostSplits = 16;
+// The number of experts' tiles varies with the tokens, and is always plenty.
+constexpr int64_t kIndexedBatch = 256;
 
-void add_operand(Hooks& hooks, int side, ir::Expr operand, int64_t batch, int64_t lines, int64_t depth) {
-  const bool indexed = side == 1 && is_indexed(operand);
-  const bool along_depth = indexed || runs_along_inner(operand, depth);
-  if (!along_depth) operand = reindex(operand, {ir::Layout({{batch, lines * depth}, {depth, 1}, {lines, depth}})});
-  const bool aligned = (along_depth ? depth : lines) % 4 == 0 && (!indexed || is_packed(*operand, 4));
-  if (indexed) {
-    const IndexedOperand parts(operand, batch, depth);
-    hooks.add_value("place", parts.place);
-    hooks.add_parameter("stride", parts.column_stride);
-    operand = parts.table;
+// From sizes alone, never from timing: splitting changes the order of a sum.
+int64_t choose_splits(int64_t outputs, int64_t depth, const Capabilities& capabilities) {
+  if (capabilities.software) return 1;
+  const int64_t wanted =
+      std::clamp<int64_t>(std::min(kEnoughOutputs / outputs, depth / kShortestSplit), 1, kMostSplits);
+  return ceil_div(depth, round_up(ceil_div(depth, wanted), 64));
+}
+
+// Converting operands takes many threads; without that, fewer subgroups with more matrices each are faster.
+Tile matrix_tile(int64_t rows, bool converts, const Capabilities& capabilities) {
+  if (rows == kRowClasses.back() && !converts) return {128, 128, 32, 4, 4};
+  Tile tile = rows <= 32 ? Tile{32, 128, 64, 2, 1} : Tile{std::min<int64_t>(rows, 128), 128, 64, 2, 2};
+  if (matrix_workgroup_bytes(tile, capabilities.matrix_size) > capabilities.max_workgroup_bytes)
+    tile = {64, 128, 32, 2, 2};
+  return tile;
+}
+
+void add_products(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering) {
+  const Target& target = lowering.target;
+  TiledProduct product(node, splits, lowering);
+  if (may_use_matrices(node, node.inputs[kRight], target.capabilities) && product.suits_matrices()) {
+    return product.add_matrices(matrix_tile(rows, product.converts(), target.capabilities));
   }
-  hooks.define(fmt::format("INDEXED_{}", side), indexed);
-  hooks.define(fmt::format("ALONG_DEPTH_{}", side), along_depth);
-  hooks.define(fmt::format("ALIGNED_{}", side), aligned);
-  hooks.add_packet(fmt::format("operand_{}", side), operand, aligned ? 4 : 1);
+  const std::vector<Tile> tiles = tiles_for(target.capabilities);
+  product.add_plain(tiles.at(target.choose_tile ? target.choose_tile(batch * splits, rows, node.dims[kColumns]) : 0));
 }
 
 }  // namespace
 
 void lower_matmul(const ir::Node& node, Lowering& lowering) {
-  const int64_t batch = node.dims[kBatch];
-  const int64_t rows = node.dims[kRows];
-  const int64_t columns = node.dims[kColumns];
-  const int64_t depth = node.dims[kDepth];
-  Hooks hooks(lowering.graph, lowering.target, {"matmul"}, 256);
-  hooks.define("SIDES", 2);
-  hooks.define("TILE", kTile);
-  hooks.define("STEP", kStep);
-  hooks.define("UNROLL", lowering.target.capabilities.software ? 1 : 4);
-  hooks.add_store("store", node.stores[0], {ir::result(kRight, ir::DType::F32)});
-  hooks.write_stores();
-  add_operand(hooks, 0, node.inputs[kLeft], batch, rows, depth);
-  add_operand(hooks, 1, node.inputs[kRight], batch, columns, depth);
+  const bool indexed = is_indexed(node.inputs[kRight]);
+  const int64_t batch = indexed ? kIndexedBatch : next_power_of_two(node.dims[kBatch]);
+  int64_t rows = std::max(row_class(node.dims[kRows], lowering.target), kRowClasses[1]);
+  if (indexed) rows = std::min(rows, kRowClasses[3]);
+  const int64_t outputs = node.stores[0].place->count();
+  const int64_t splits =
+      indexed ? 1 : choose_splits(batch * rows * node.dims[kColumns], node.dims[kDepth], lowering.target.capabilities);
+  // Past the last class, there may be too many rows for the splits' sums to fit a binding.
+  if (splits == 1 || 4 * splits * outputs > std::min(lowering.target.capabilities.max_binding_bytes, 64 * kMiB)) {
+    return add_products(node, batch, rows, 1, lowering);
+  }
 
-  hooks.add_parameter("rows", rows);
-  hooks.add_parameter("columns", columns);
-  hooks.add_parameter("depth", depth);
-  hooks.add_parameter("row_tiles", ceil_div(rows, kTile));
-  hooks.add_parameter("column_tiles", ceil_div(columns, kTile));
-  lowering.dispatches.push_back(
-      hooks.finish(fmt::format("matmul_{}", kTile), batch * ceil_div(rows, kTile) * ceil_div(columns, kTile)));
+  const ir::Expr partial = lowering.graph.add_temporary(ir::DType::F32, splits * outputs);
+  ir::Node first = node;
+  first.stores[0] = {partial, ir::result(kRight, ir::DType::F32)};
+  add_products(first, batch, rows, splits, lowering);
+
+  ir::Expr total;
+  for (int64_t split = 0; split < splits; ++split) {
+    const ir::Expr part = reindex(partial, {ir::Layout::contiguous(outputs, split * outputs)});
+    total = total ? total + part : part;
+  }
+  ir::Store store = node.stores[0];
+  store.value =
+      rewrite(store.value, [&](const ir::Expr& term) { return term->kind == ir::Term::Kind::Result ? total : term; });
+  lower_map(ir::map(std::move(store)), lowering, node.dims[kColumns] % 4 == 0);
 }
 
 }  // namespace torchwick::kernels

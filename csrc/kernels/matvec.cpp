@@ -6,15 +6,19 @@
 #include "kernels/hooks.h"
 #include "kernels/indexed.h"
 #include "kernels/kernels.h"
+#include "kernels/tiles.h"
 
 namespace torchwick::kernels {
 namespace {
 
 using namespace ir::matmul;
 
-// Past this many rows, sharing operands through workgroup memory pays for the tiled kernel's idle threads.
-constexpr int64_t kMostRows = 32;
+// With so many weights, the tiled kernel pays for its extra dispatches from the second class of rows on.
+constexpr int64_t kManyWeights = 8 * kMiB;
 constexpr int kLoadsInFlight = 10;
+constexpr int kStrip = ir::BlockFormat::kStrip;
+// Four teams take a row this long in one step, so they gain from sharing it.
+constexpr int64_t kLongestStaged = 2048;
 
 struct Tiling {
   int threads;
@@ -24,6 +28,8 @@ struct Tiling {
   int unroll;
   // Whether a barrier keeps all of a step's loads ahead of its arithmetic.
   bool fenced = unroll > 1;
+  // Whether the one row passes through workgroup memory. It needs the fence.
+  bool staged = false;
 };
 
 Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights, const Capabilities& capabilities) {
@@ -41,23 +47,27 @@ Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights
   return {std::max(lanes, 128), lanes, 1, columns_at_once / weights, unroll};
 }
 
-// Decoding makes these bound by arithmetic as much as by memory, so long columns share each load of the left operand
-// widely. Few or short ones are bound by latency, and need more teams.
-Tiling choose_strip_tiling(int64_t outputs, int64_t strips, int weights) {
-  const auto tiling = [&](int most_lanes, int columns, int most_unrolled) {
-    const auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(strips), 8, most_lanes));
-    const auto unroll = static_cast<int>(std::min<int64_t>(ceil_div(strips, lanes), most_unrolled));
-    return Tiling{128, lanes, 1, columns / weights, unroll, true};
-  };
-  if (outputs * weights < 4096) return tiling(128, 2, 3);
-  return strips <= 128 ? tiling(64, 4, 2) : tiling(128, 8, 1);
+// Decoding makes these bound by arithmetic as much as by memory, and by the time to fetch their own code. So a thread
+// takes few columns unless there are very many.
+Tiling choose_strip_tiling(int64_t outputs, int64_t packets, int strips, int weights) {
+  const auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, 128));
+  const int64_t products = outputs * weights;
+  if (strips == 2) return {256, lanes, 1, (products < 8192 ? 2 : 4) / weights, 1, true, true};
+  return {128, lanes, 1, (products < 4096 ? 2 : products < 16384 ? 4 : 8) / weights, 1, true};
 }
 
-bool takes_strips(const ir::Node& node, const ir::Graph& graph) {
-  return node.dims[kDepth] % ir::BlockFormat::kStrip == 0 &&
-         std::all_of(node.inputs.begin() + kRight, node.inputs.end(), [&](const ir::Expr& right) {
-           return right->is_load() && graph.buffers[right->buffer].format && is_packed(*right, ir::BlockFormat::kStrip);
-         });
+// How many strips a thread takes at once; none unless every right operand is quantised. Two come with a staged row.
+int strips_at_once(const ir::Node& node, const Lowering& lowering) {
+  const auto packed_in = [&](int64_t length) {
+    return node.dims[kDepth] % length == 0 &&
+           std::all_of(node.inputs.begin() + kRight, node.inputs.end(), [&](const ir::Expr& right) {
+             return right->is_load() && lowering.graph.buffers[right->buffer].format && is_packed(*right, length);
+           });
+  };
+  const bool staged =
+      node.dims[kRows] == 1 && node.dims[kDepth] <= kLongestStaged && !lowering.target.capabilities.software;
+  if (staged && packed_in(int64_t{2} * kStrip)) return 2;
+  return packed_in(kStrip) ? 1 : 0;
 }
 
 int choose_packet(const ir::Node& node, const ir::Graph& graph) {
@@ -76,8 +86,8 @@ void add_right(Hooks& hooks, const std::string& suffix, ir::Expr right, const ir
     hooks.add_parameter("stride" + suffix, indexed.column_stride);
     right = indexed.table;
   }
-  if (packet == ir::BlockFormat::kStrip) return hooks.add_strip("right" + suffix, right);
-  hooks.add_packet("right" + suffix, right, packet);
+  if (packet >= kStrip) return hooks.add_raw_strips(suffix, right, packet / kStrip);
+  hooks.add_raw_packet(suffix, right, packet);
 }
 
 }  // namespace
@@ -90,7 +100,9 @@ bool runs_as_matvec(const ir::Node& matmul, const Target& target) {
   const ir::Expr& right = matmul.inputs[kRight];
   if (!is_indexed(right) && !runs_along_inner(right, matmul.dims[kDepth])) return false;
   if (matmul.dims[kRows] == 1 || target.capabilities.software) return true;
-  return !target.variants.tiled_matmul.value_or(matmul.dims[kRows] > kMostRows);
+  const int64_t rows = row_class(matmul.dims[kRows], target);
+  const bool tiles_early = is_indexed(right) || matmul.dims[kColumns] * matmul.dims[kDepth] >= kManyWeights;
+  return rows <= kRowClasses[tiles_early ? 0 : 1];
 }
 
 std::vector<int> weights_of(const ir::Store& store) {
@@ -110,17 +122,19 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   const ir::Expr& row_sum = node.inputs[kRowSum];
   const auto weights = static_cast<int>(weights_of(node.stores[0]).size());
   const bool indexed = is_indexed(node.inputs[kRight]);
-  const bool strips = takes_strips(node, lowering.graph);
-  const int packet = strips ? ir::BlockFormat::kStrip : choose_packet(node, lowering.graph);
+  const int strips = strips_at_once(node, lowering);
+  const int packet = strips > 0 ? strips * kStrip : choose_packet(node, lowering.graph);
   // The batch may vary without a new shader, except where it is one row's choice of experts.
   const bool one_row = indexed && constant_along(node.inputs[kLeft], 1, batch, rows * depth);
   const int64_t outputs = node.dims[kColumns] * (one_row ? batch : 1);
-  const Tiling tiling = strips && rows == 1 && !capabilities.software
-                            ? choose_strip_tiling(outputs, depth / packet, weights)
+  const Tiling tiling = strips > 0 && rows == 1 && !capabilities.software
+                            ? choose_strip_tiling(outputs, depth / packet, strips, weights)
                             : choose_tiling(rows, outputs, depth / packet, weights, capabilities);
   const int shuffled = std::min(tiling.lanes, capabilities.min_subgroup_size);
 
   Hooks hooks(lowering.graph, lowering.target, {"matvec"}, tiling.threads);
+  // The inner dimensions of experts are those of their weights.
+  hooks.fix_divisors(indexed && rows == 1);
   hooks.define("LANES", tiling.lanes);
   hooks.define("TEAMWORK", tiling.lanes > 1);
   hooks.define("SHUFFLED", shuffled);
@@ -130,6 +144,7 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   for (int step = 0; step < shuffles; ++step) hooks.define(fmt::format("HALF_{}", step), products >> (step + 1));
   hooks.define("KEPT", std::max(products >> shuffles, 1));
   hooks.define("FENCE", tiling.fenced);
+  hooks.define("STAGED", tiling.staged ? ceil_div(tiling.lanes * packet / 4, tiling.threads) : 0);
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
   hooks.define("UNROLL", tiling.unroll);
@@ -146,6 +161,7 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   const int64_t row_blocks = ceil_div(rows, tiling.rows);
   hooks.add_parameter("rows", rows);
   hooks.add_parameter("row_blocks", row_blocks);
+  hooks.define("ONE_ROW_BLOCK", rows == 1);
   hooks.add_parameter("depth", depth);
 
   int64_t workgroups = 0;
@@ -164,8 +180,8 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   }
   hooks.write_stores();
 
-  hooks.add_packet("left", node.inputs[kLeft], packet);
-  if (row_sum) hooks.add_packet("row_sum_term", row_sum, packet);
+  hooks.add_packet("left", node.inputs[kLeft], tiling.staged ? 4 : packet);
+  if (row_sum) hooks.add_packet("row_sum_term", row_sum, tiling.staged ? 4 : packet);
   for (size_t s = 0; s < node.stores.size(); ++s) {
     int w = 0;
     for (const int slot : weights_of(node.stores[s])) {
@@ -174,7 +190,7 @@ void lower_matvec(const ir::Node& node, Lowering& lowering) {
   }
   const std::string name =
       fmt::format("matvec_{}x{}_lanes{}{}{}{}", tiling.rows, tiling.columns * weights, tiling.lanes,
-                  strips ? "_blocks" : "", indexed ? "_indexed" : "", row_sum ? "_norm" : "");
+                  strips > 0 ? "_blocks" : "", indexed ? "_indexed" : "", row_sum ? "_norm" : "");
   lowering.dispatches.push_back(hooks.finish(name, workgroups));
 }
 

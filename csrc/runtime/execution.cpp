@@ -20,23 +20,11 @@ constexpr size_t kMostTimed = 2048;
 
 }  // namespace
 
-std::shared_ptr<gpu::Pipeline> Runtime::pipeline_for(const plan::Shader& shader) {
-  return pipelines_.find_or_make(shader.source, [&] {
-    if (settings_.show_wgsl) fmt::print(stderr, "// {}\n{}\n", shader.name, shader.source);
-    ++counters().shaders_compiled;
-    return std::make_shared<gpu::Pipeline>(device_.create_pipeline(shader.name, shader.source, shader.writable));
-  });
-}
-
-void Runtime::build_pipelines(const plan::Plan& plan) {
-  const Session session(*this);
-  for (const plan::Dispatch& dispatch : plan.dispatches) pipeline_for(*dispatch.shader);
-}
-
 std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
   const Session session(*this);
   if (settings_.show_plans) fmt::print(stderr, "{}", describe(plan));
   ++counters().plans_compiled;
+  build_pipelines({&plan, 1});
 
   auto executable = std::make_shared<Executable>();
   std::vector<uint32_t> words;
@@ -76,6 +64,17 @@ void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> ar
   counters().dispatches += std::ssize(executable.steps);
   // In reverse, so that the next run takes the same buffers and finds its bind groups.
   while (!scratch.empty()) scratch.pop_back();
+}
+
+double Runtime::seconds_for(const Executable& executable, std::span<gpu::Buffer* const> arguments, int runs) {
+  const Session session(*this);
+  queue_.wait();
+  for (int run = 0; run < runs; ++run) {
+    for (size_t step = 0; step < executable.steps.size(); ++step) encode(executable, step, arguments);
+  }
+  const auto start = std::chrono::steady_clock::now();
+  queue_.wait();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 void Runtime::encode(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers) {

@@ -11,6 +11,7 @@
 #include "engine/engine.h"
 #include "runtime/counters.h"
 #include "runtime/devices.h"
+#include "torch/description.h"
 #include "torch/device.h"
 #include "torch/generator.h"
 #include "torch/ops/decoding.h"
@@ -117,6 +118,7 @@ py::list describe(const std::vector<runtime::Adapter>& adapters) {
 
 void bind_devices(py::module_& module) {
   module.def("set_library", &runtime::set_library);
+  module.def("set_cache_folder", &engine::set_cache_folder);
   module.def("register_device", &register_device);
   module.def("all_adapters", [] { return describe(runtime::all_adapters()); });
   module.def("device_adapters", [] { return describe(runtime::device_adapters()); });
@@ -135,6 +137,8 @@ void bind_devices(py::module_& module) {
   module.def("seed_default_generators", &seed_default_generators);
   module.def("tune_for_software",
              [](bool software) { engine::Engine::of_device(current_device()).tune_for_software(software); });
+  module.def("use_tile",
+             [](std::optional<size_t> tile) { engine::Engine::of_device(current_device()).use_tile(tile); });
   module.def("lose_device", [] { runtime::open_device(current_device()).lose_device(); });
   module.def("stats", [] {
     py::dict stats;
@@ -169,6 +173,7 @@ void repeat(const Recording& step, const std::vector<at::Tensor>& arguments, eng
 }
 
 void bind_decoding(py::module_& module) {
+  module.def("describe_attributes", &describe_attributes);
   py::class_<engine::DecodeLoop>(module, "DecodeLoop", py::module_local())
       .def(py::init<size_t, std::vector<int64_t>, std::optional<int64_t>>())
       .def("has_ended", &engine::DecodeLoop::has_ended)

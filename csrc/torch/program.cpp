@@ -10,6 +10,7 @@
 #include "engine/engine.h"
 #include "torch/errors.h"
 #include "torch/quantized.h"
+#include "torch/recorder.h"
 #include "torch/trace.h"
 
 namespace torchwick::backend {
@@ -29,6 +30,7 @@ void add_number(const at::Scalar& number, Key& key) {
 // All that a trace can learn from the inputs.
 Key key_of(const std::vector<c10::IValue>& inputs) {
   Key key;
+  key.add(may_round_products());
   ska::flat_hash_map<const c10::StorageImpl*, size_t> first_user(2 * inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].isTensor()) {

@@ -1,5 +1,6 @@
 #include "torch/recorder.h"
 
+#include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 
 #include "engine/engine.h"
@@ -99,6 +100,7 @@ void Recorder::add(ir::Node node) {
   for (const ir::Store& store : node.stores) {
     TORCH_CHECK(!store.place || graph().buffers[store.place->buffer].format == nullptr, kReadOnly);
   }
+  node.may_round = (node.family == ir::Family::Matmul || node.family == ir::Family::Attention) && may_round_products();
   if (node.stores[0].place->count() > 0) graph().nodes.push_back(std::move(node));
 }
 
@@ -125,6 +127,12 @@ ir::Expr Recorder::reduce(ir::Op combine, const ir::Expr& value, int64_t rows, i
          .combine = combine});
   }
   return total;
+}
+
+bool may_round_products() {
+  // torch keeps the setting under CUDA's name, whatever the device.
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
 }
 
 void Recorder::run() {

@@ -52,4 +52,7 @@ class Recorder {
   std::vector<std::pair<c10::Storage, ir::BufferId>> storages_;
 };
 
+// Whether `torch.set_float32_matmul_precision` allows less than f32.
+bool may_round_products();
+
 }  // namespace torchwick::backend

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+from pathlib import Path
 
 import torch
 from torch.utils import backend_registration
@@ -26,6 +27,7 @@ def register() -> None:
         raise ImportError(f"torch has room for one plug-in device, and '{taken}' has taken it")
 
     native.set_library(*find_library())
+    native.set_cache_folder(Path(torch.hub.get_dir()).parent / "torchwick")
     native.register_device()
     backend_registration.rename_privateuse1_backend("webgpu")
     torch._register_device_module("webgpu", _device)

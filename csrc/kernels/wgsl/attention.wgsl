@@ -1,74 +1,51 @@
-// Attention with a running softmax. A workgroup takes ROWS queries that share a head of keys, and one split of the keys
-// that they see, THREADS keys at a time. To score, a thread takes a key; to weigh the values, it takes four of their
-// columns for one slice of the keys.
+// Attention with a running softmax, for a few queries or a small device. It takes THREADS keys at a time. To score, a
+// thread takes a key; to weigh the values, it takes four of their columns for one slice of the keys.
 
-const LOWEST = -0x1.fffffep127f;
 const VALUE_QUADS = VALUE_DEPTH / 4u;
-const SHORTEST_SPAN = 64u;
 const MAXIMA = 8u;
 
 var<workgroup> staged: array<f32, ROWS * DEPTH>;
-var<workgroup> bounds: array<vec2u, ROWS>;
 // In turn: a tile's scores, its weights, and the slices' outputs.
 var<workgroup> shared_values: array<f32, SHARED_VALUES>;
 var<workgroup> maxima: array<f32, ROWS * MAXIMA>;
 var<workgroup> totals: array<f32, ROWS * (SLICES + 1u)>;
-
-// Rows go through the group before the queries, so that those of a workgroup see nearly the same keys.
-fn row_number(head: u32, block: u32, r: u32) -> u32 {
-  let flat = min(block * ROWS + r, GROUP * params.queries - 1u);
-  return (head * GROUP + flat % GROUP) * params.queries + flat / GROUP;
-}
 
 fn staged_quad(at: u32) -> vec4f {
   return vec4f(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]);
 }
 
 fn run(group: u32, thread: u32) {
-  let split = group % params.splits;
-  // Later queries see more keys; starting them first evens out the end of the dispatch.
-  let block = params.blocks - 1u - group / params.splits % params.blocks;
-  let head = group / params.splits / params.blocks;
-
-  if thread < ROWS {
-    let row = row_number(head, block, thread);
-    bounds[thread] = min(vec2u(max(vec2i(first_key(row), end_key(row)), vec2i())), vec2u(params.keys));
-  }
+  let work = find_work(group, thread);
   for (var slot = thread; slot < ROWS * DEPTH; slot += THREADS) {
-    staged[slot] = query(row_number(head, block, slot / DEPTH) * DEPTH + slot % DEPTH);
+    staged[slot] = query(row_number(work, slot / DEPTH) * DEPTH + slot % DEPTH);
   }
   workgroupBarrier();
 
-  var seen = bounds[0];
 #for r in ROWS
-  seen = vec2u(min(seen.x, bounds[$r].x), max(seen.y, bounds[$r].y));
   var largest_$r = LOWEST;
   var total_$r = 0.0;
   var output_$r = vec4f();
 #end
-  let span = max((max(seen.y, seen.x) - seen.x + params.splits - 1u) / params.splits, SHORTEST_SPAN);
-  let begin = seen.x + split * span;
-  let end = min(begin + span, seen.y);
 
   let slice = thread / VALUE_QUADS;
   let column = thread % VALUE_QUADS * 4u;
-  for (var tile = begin; tile < end; tile += THREADS) {
-    let count = min(end - tile, THREADS);
+  for (var tile = work.begin; tile < work.end; tile += THREADS) {
+    let count = min(work.end - tile, THREADS);
     let key_number = tile + thread;
 #for r in ROWS
     var score_$r = -infinity();
 #end
     if thread < count {
 #for r in ROWS
-      let bias_$r = mask(row_number(head, block, ${r}u) * params.keys + key_number);
       var product_$r = vec4f();
 #end
-      let place = place_of(head, key_number, DEPTH);
+      let place = place_of(work.head, key_number, DEPTH);
       for (var d = 0u; d < DEPTH; d += KEY_UNROLL * KEY_PACKET) {
 #for u in KEY_UNROLL
-        let key_$u = key(place + d + ${u}u * KEY_PACKET);
+        let raw_key_$u = raw_key(place + d + ${u}u * KEY_PACKET);
 #end
 #for u in KEY_UNROLL
+        let key_$u = decoded_key(raw_key_$u);
 #for q in KEY_QUADS
 #for r in ROWS
         product_$r = fma(staged_quad(${r}u * DEPTH + d + ${u}u * KEY_PACKET + 4u * ${q}u), key_$u[$q], product_$r);
@@ -77,9 +54,7 @@ fn run(group: u32, thread: u32) {
 #end
       }
 #for r in ROWS
-      if key_number >= bounds[$r].x && key_number < bounds[$r].y && !is_minus_infinity(bias_$r) {
-        score_$r = fma(dot(product_$r, vec4f(1.0)), bitcast<f32>(params.scale), bias_$r);
-      }
+      score_$r = score_of(work, ${r}u, key_number, dot(product_$r, vec4f(1.0)));
 #end
     }
 #for r in ROWS
@@ -112,12 +87,12 @@ fn run(group: u32, thread: u32) {
 #end
     workgroupBarrier();
 
-    // Keys past the end have no weight, so they may read the last value again.
     for (var at = select(count, slice, slice < SLICES); at < count; at += VALUE_UNROLL * SLICES) {
 #for u in VALUE_UNROLL
-      let value_$u = value(place_of(head, tile + min(at + ${u}u * SLICES, count - 1u), VALUE_DEPTH) + column)[0];
+      let raw_value_$u = raw_value(clamped_place(work, tile + at + ${u}u * SLICES, VALUE_DEPTH) + column);
 #end
 #for u in VALUE_UNROLL
+      let value_$u = decoded_value(raw_value_$u)[0];
 #for r in ROWS
       let weight_${u}_$r = shared_values[${r}u * THREADS + at + ${u}u * SLICES];
       total_$r += weight_${u}_$r;
@@ -144,17 +119,17 @@ fn run(group: u32, thread: u32) {
   }
   if ${r}u % FOLDED == FOLDED - 1u || ${r}u == ROWS - 1u {
     workgroupBarrier();
-    finish_rows(head, block, split, thread, ${r}u / FOLDED * FOLDED, ${r}u % FOLDED + 1u);
+    finish_rows(work, thread, ${r}u / FOLDED * FOLDED, ${r}u % FOLDED + 1u);
     workgroupBarrier();
   }
 #end
 }
 
-fn finish_rows(head: u32, block: u32, split: u32, thread: u32, first: u32, count: u32) {
+fn finish_rows(work: Work, thread: u32, first: u32, count: u32) {
   for (var slot = thread; slot < count * VALUE_DEPTH; slot += THREADS) {
     let r = first + slot / VALUE_DEPTH;
     let d = slot % VALUE_DEPTH;
-    if block * ROWS + r >= GROUP * params.queries {
+    if !has_row(work, r) {
       return;
     }
     var output = 0.0;
@@ -163,6 +138,6 @@ fn finish_rows(head: u32, block: u32, split: u32, thread: u32, first: u32, count
       output += shared_values[((r - first) * SLICES + slice) * VALUE_DEPTH + d];
       total += totals[r * (SLICES + 1u) + slice];
     }
-    store_split(row_number(head, block, r), split, d, output, total, totals[r * (SLICES + 1u) + SLICES]);
+    store_split(row_number(work, r), work.split, d, output, total, totals[r * (SLICES + 1u) + SLICES]);
   }
 }

@@ -1,4 +1,4 @@
-// Attention for one query a head, which is bound by latency: short code, and no barrier between keys. A workgroup takes
+// Attention for one query a head, which is bound by latency: short code, and no sharing between keys. A workgroup takes
 // ROWS queries that share a head of keys, and one split of the keys. A team of LANES threads shares the depth of a key,
 // and keeps a running softmax of its own; the teams are joined at the end.
 
@@ -25,7 +25,8 @@ fn row_number(head: u32, block: u32, r: u32) -> u32 {
 fn staged_packet(at: u32) -> Packet {
   return Packet(
 #for q in QUADS
-    vec4f(staged[at + 4u * ${q}u], staged[at + 4u * ${q}u + 1u], staged[at + 4u * ${q}u + 2u], staged[at + 4u * ${q}u + 3u]),
+    vec4f(staged[at + 4u * ${q}u], staged[at + 4u * ${q}u + 1u],
+          staged[at + 4u * ${q}u + 2u], staged[at + 4u * ${q}u + 3u]),
 #end
   );
 }
@@ -51,7 +52,7 @@ fn stage(head: u32, block: u32, thread: u32) {
     let d = slot % DEPTH;
     var sums = vec4f();
 #if HEAD_SUMS
-    for (var at = r * DEPTH; at < (r + 1u) * DEPTH && r != VALUE_ROW; at += 4u) {
+    for (var at = r * DEPTH; at < (r + 1u) * params.depth && r != VALUE_ROW; at += 4u) {
       sums += vec4f(pooled[at], pooled[at + 1u], pooled[at + 2u], pooled[at + 3u]);
     }
 #end
@@ -132,11 +133,21 @@ fn run(group: u32, thread: u32) {
     let number_$u = min(wanted_$u, end - 1u);
     let place_$u = place_of(head, number_$u, DEPTH);
 #for p in PIECES
-    var key_${u}_$p = key(place_$u + ${p}u * LANES * PACKET + column);
-    var value_${u}_$p = value(place_$u + ${p}u * LANES * PACKET + column);
+    let raw_key_${u}_$p = raw_key(place_$u + ${p}u * LANES * PACKET + column);
+    let raw_value_${u}_$p = raw_value(place_$u + ${p}u * LANES * PACKET + column);
 #end
 #for r in ROWS
     let bias_${u}_$r = mask(row_$r * params.keys + number_$u);
+#end
+#end
+#if FENCE
+    // Keeps the driver from waiting for each load in turn.
+    workgroupBarrier();
+#end
+#for u in UNROLL
+#for p in PIECES
+    var key_${u}_$p = decoded_key(raw_key_${u}_$p);
+    var value_${u}_$p = decoded_value(raw_value_${u}_$p);
 #end
 #end
 #if APPEND
@@ -166,7 +177,8 @@ fn run(group: u32, thread: u32) {
       product_$u = fma(query_${r}_$p[$q], key_${u}_$p[$q], product_$u);
 #end
 #end
-      let visible_$u = wanted_$u >= bounds_$r.x && wanted_$u < min(bounds_$r.y, end) && !is_minus_infinity(bias_${u}_$r);
+      let visible_$u = wanted_$u >= bounds_$r.x && wanted_$u < min(bounds_$r.y, end) &&
+                       !is_minus_infinity(bias_${u}_$r);
       let score_$u = fma(team_sum(dot(product_$u, vec4f(1.0))), bitcast<f32>(params.scale), bias_${u}_$r);
       largest = select(largest, max(largest, score_$u), visible_$u);
 #end
@@ -217,7 +229,7 @@ fn largest_of_teams(thread: u32, own: f32) -> f32 {
   }
   workgroupBarrier();
   var largest = LOWEST;
-  for (var team = 0u; team < TEAMS; team++) {
+  for (var team = 0u; team < params.teams; team++) {
     largest = max(largest, maxima[team]);
   }
   return largest;
@@ -227,7 +239,7 @@ fn join_teams(thread: u32, row: u32, split: u32, largest: f32) {
   for (var d = thread; d < DEPTH; d += THREADS) {
     var output = 0.0;
     var total = 0.0;
-    for (var team = 0u; team < TEAMS; team++) {
+    for (var team = 0u; team < params.teams; team++) {
       output += pooled[team * DEPTH + d];
       total += totals[team];
     }

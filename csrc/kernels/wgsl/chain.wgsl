@@ -14,14 +14,14 @@ fn run(group: u32, thread: u32) {
     let lane = thread / ROWS_$n;
     var total = identity_$n(0u);
     if lane < LANES_$n {
-      for (var k = lane; k < LENGTH_$n; k += LANES_$n) {
+      for (var k = lane; k < params.length_$n; k += LANES_$n) {
         total = combine_$n(0u, total, element_$n(row * LENGTH_$n + k));
       }
       partial_$n[thread] = Shared_$n(total);
     }
     workgroupBarrier();
     if lane == 0u {
-      for (var other = 1u; other < LANES_$n; other++) {
+      for (var other = 1u; other < params.lanes_$n; other++) {
         total = combine_$n(0u, total, Value_$n(partial_$n[other * ROWS_$n + row]));
       }
       store_${n}_0(row, total);

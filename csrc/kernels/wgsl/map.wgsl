@@ -1,10 +1,11 @@
-// Pointwise work, gathers and scatters. A thread does one unit of each store: an element, or a word of narrow ones.
+// Pointwise work, gathers and scatters. A thread does one unit of each store: an element, a word of narrow ones,
+// or a quad.
 
 fn run(group: u32, thread: u32) {
   let unit = group * THREADS + thread;
 #for s in STORES
   if unit < params.units_$s {
-    store_$s(unit);
+    store_$s(STRIDE_$s * unit);
   }
 #end
 }

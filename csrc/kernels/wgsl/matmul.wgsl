@@ -1,123 +1,121 @@
-// A workgroup of 16 x 16 threads computes a square tile of outputs, 4 x 4 to a thread.
-// Side 0 is the left operand and side 1 the right; a "line" is a row of the one or a column of the other.
+// A workgroup computes a tile of outputs in f32. A thread takes ROWS_EACH x COLUMNS_EACH blocks of 4 x 4, spread evenly
+// over the tile. Each sum runs through the depth in order, whatever the tile.
 
-const QUADS = TILE / 4u;
+const DOWN = LINES_0 / (4u * ROWS_EACH);
+const ACROSS = LINES_1 / (4u * COLUMNS_EACH);
+// Padding after every fourth depth spreads the writes over the banks.
+const PADDING = 32u / STEP;
+const SIZE_0 = STEP * LINES_0 / 4u + 8u;
+const SIZE = SIZE_0 + STEP * LINES_1 / 4u + 8u;
 
-// Each side's tile, depth-major. Quads are permuted within a step of depth, so that writes miss each other's banks.
-var<workgroup> tiles: array<vec4f, 2u * STEP * QUADS>;
-
-fn tile_slot(side: u32, k: u32, quad: u32) -> u32 {
-  return (side * STEP + k) * QUADS + (quad ^ (k / 4u));
-}
+// Each side's step, as a row of quads of lines for each depth.
+var<workgroup> staged: array<vec4f, SIZE>;
 
 #for side in SIDES
-// Four elements that are neighbours in memory, from a matrix of `outers` x `inners`; zeros outside it.
-// An indexed operand is given its matrix's place as the batch.
-fn fetch_quad_$side(batch: u32, outer: u32, outers: u32, inner: u32, inners: u32) -> vec4f {
-#if INDEXED_$side
-  let start = batch + min(outer, outers - 1u) * params.stride;
-#else
-  let start = (batch * outers + min(outer, outers - 1u)) * inners;
-#end
-#if ALIGNED_$side
-  return select(vec4f(), operand_$side(start + min(inner, inners - 4u))[0], outer < outers && inner < inners);
-#else
-  let at = inner + vec4u(0u, 1u, 2u, 3u);
-  let safe = start + min(at, vec4u(inners - 1u));
-  let quad = vec4f(operand_$side(safe.x)[0].x, operand_$side(safe.y)[0].x, operand_$side(safe.z)[0].x,
-                   operand_$side(safe.w)[0].x);
-  return select(vec4f(), quad, (at < vec4u(inners)) & vec4(outer < outers));
-#end
+fn slot_$side(k: u32, line: u32) -> u32 {
+  return ${side}u * SIZE_0 + k * (LINES_$side / 4u) + k / 4u * PADDING + line / 4u;
 }
+#end
 
-// Where in the tile a loading thread's 4 x 4 block lies: (depth, quad of lines).
-fn block_of_$side(loader: u32) -> vec2u {
+fn stage(k: u32, thread: u32) {
+#for side in SIDES
+#for l in LOADS_$side
+  if has_unit_$side(thread, ${l}u) {
+    let at = unit_$side(thread, ${l}u);
+#for h in HEIGHT_$side
+    let quads_$h = decoded_$side(fetched_${side}_${l}_$h);
+#end
+#for q in QUADS_$side
+    let inside_$q = is_inside_$side(k, at + vec2u(0u, 4u * ${q}u));
 #if ALONG_DEPTH_$side
-  return vec2u(loader % (STEP / 4u) * 4u, loader / (STEP / 4u));
-#else
-  return vec2u(loader / QUADS * 4u, loader % QUADS);
-#end
-}
-
-// Column j of the result holds four lines at depth k + j.
-fn fetch_block_$side(batch: u32, line: u32, lines: u32, k: u32) -> mat4x4f {
-#if ALONG_DEPTH_$side
-  return transpose(mat4x4f(
+    let block_$q = transpose(mat4x4f(quads_0[$q], quads_1[$q], quads_2[$q], quads_3[$q]));
 #for j in FOUR
-    fetch_quad_$side(batch, line + ${j}u, lines, k, params.depth),
+    staged[slot_$side(at.y + 4u * ${q}u, at.x) + ${j}u * LINES_$side / 4u] =
+        select(vec4f(), block_$q[$j], inside_$q[$j]);
 #end
-  ));
 #else
-  return mat4x4f(
-#for j in FOUR
-    fetch_quad_$side(batch, k + ${j}u, params.depth, line, lines),
+    staged[slot_$side(at.x, at.y + 4u * ${q}u)] = select(vec4f(), quads_0[$q], inside_$q);
 #end
-  );
 #end
-}
-#end
-
-fn fetch_block(side: u32, batch: u32, line: u32, k: u32) -> mat4x4f {
-  if side == 0u {
-    return fetch_block_0(batch, line, params.rows, k);
   }
-  return fetch_block_1(batch, line, params.columns, k);
-}
-
-fn store_quad(batch: u32, row: u32, column: u32, sums: vec4f) {
-  for (var j = 0u; j < 4u; j++) {
-    if row < params.rows && column + j < params.columns {
-      store((batch * params.rows + row) * params.columns + column + j, sums[j]);
-    }
-  }
+#end
+#end
 }
 
 fn run(group: u32, thread: u32) {
-  let first_row = group % params.row_tiles * TILE;
-  let first_column = group / params.row_tiles % params.column_tiles * TILE;
-  let batch = group / params.row_tiles / params.column_tiles;
-
-  // Half of the threads load each side, a step ahead of the arithmetic.
-  let side = thread / 128u;
-  let block = select(block_of_0(thread), block_of_1(thread % 128u), side == 1u);
-  let line = select(first_row, first_column, side == 1u) + block.y * 4u;
-#if INDEXED_1
-  let found = place(batch * params.depth);
-  let matrix = select(batch, u32(max(found, 0)), side == 1u);
-  let depth = select(0u, params.depth, found >= 0);
+  let tile = tile_of(group);
+#if ONLY_SKIPPED
+  let lines = vec2u(SKIPPED_ROWS, SKIPPED_COLUMNS);
+  let tiles = (vec2u(params.lines_0, params.lines_1) + lines - 1u) / lines;
+  if skipped((tile.layer * tiles.y + tile.first.y / lines.y) * tiles.x + tile.first.x / lines.x) == 0 {
+    return;
+  }
+#end
+#if HAS_IDLE_ROWS
+  // An expert's last tile often ends in its first half.
+  let middle = min(tile.first.x + LINES_0 / 2u, params.lines_0 - 1u);
+  let is_half_used = !row_is_used(tile.batch.x * params.lines_0 + middle);
 #else
-  let matrix = batch;
-  let depth = params.depth;
+  let is_half_used = false;
 #end
-  var fetched = fetch_block(side, matrix, line, block.x);
+  fetch_step(tile, tile.begin, thread);
 
-  let row_quad = thread / 16u;
-  let column_quad = thread % 16u;
-#for j in FOUR
-  var sum_$j = vec4f();
+  // Each 2 x 2 neighbours share their rows and columns in pairs, which halves the cost of a read.
+  let row = 4u * (thread / (2u * ACROSS) * 2u + thread % 2u);
+  let column = 4u * (thread / 2u % ACROSS);
+#for r in ROWS_EACH
+#for i in FOUR
+#for c in COLUMNS_EACH
+  var sum_${r}_${i}_$c = vec4f();
+#end
+#end
 #end
 
-  for (var start = 0u; start < depth; start += STEP) {
-#for j in FOUR
-    tiles[tile_slot(side, block.x + ${j}u, block.y)] = fetched[$j];
-#end
+  for (var k = tile.begin; k < tile.end; k += STEP) {
+    stage(k, thread);
+#if EARLY
+    // The barrier keeps the driver from putting these loads off. With subgroup matrices on, it would wait for them.
+    fetch_step(tile, k + STEP, thread);
     workgroupBarrier();
-    if start + STEP < depth {
-      fetched = fetch_block(side, matrix, line, start + STEP + block.x);
+#else
+    workgroupBarrier();
+    if k + STEP < tile.end {
+      fetch_step(tile, k + STEP, thread);
     }
-    for (var k = 0u; k < STEP; k += UNROLL) {
+#end
+#for halved in EXTENTS
+    for (var quad = 0u; quad < STEP / 4u && is_half_used == ($halved == 1); quad += UNROLL) {
 #for u in UNROLL
-      let left_$u = tiles[tile_slot(0u, k + ${u}u, row_quad)];
-      let right_$u = tiles[tile_slot(1u, k + ${u}u, column_quad)];
 #for j in FOUR
-      sum_$j = fma(vec4f(left_$u[$j]), right_$u, sum_$j);
+      {
+        let lefts = slot_0(4u * (quad + ${u}u), row) + ${j}u * LINES_0 / 4u;
+        let rights = slot_1(4u * (quad + ${u}u), column) + ${j}u * LINES_1 / 4u;
+#for c in COLUMNS_EACH
+        let right_$c = staged[rights + ${c}u * ACROSS];
+#end
+#for r in ROWS_EACH
+        if $halved == 0 || 2u * ${r}u < ROWS_EACH {
+          let left = staged[lefts + ${r}u * DOWN];
+#for i in FOUR
+#for c in COLUMNS_EACH
+          sum_${r}_${i}_$c = fma(vec4f(left[$i]), right_$c, sum_${r}_${i}_$c);
+#end
+#end
+        }
+#end
+      }
 #end
 #end
     }
+#end
     workgroupBarrier();
   }
 
-#for j in FOUR
-  store_quad(batch, first_row + row_quad * 4u + ${j}u, first_column + column_quad * 4u, sum_$j);
+#for r in ROWS_EACH
+#for i in FOUR
+#for c in COLUMNS_EACH
+  store_quad(tile, vec2u(row + 4u * ${r}u * DOWN + ${i}u, column + 4u * ${c}u * ACROSS), sum_${r}_${i}_$c);
+#end
+#end
 #end
 }

@@ -10,20 +10,19 @@ const SUMS = PRODUCTS + ROWS * ROW_SUM;
 
 alias Packet = array<vec4f, QUADS>;
 #if STRIPS
-alias Right = Strip;
+alias Right = array<Strip, STRIPS>;
 #else
 alias Right = Packet;
 #end
 
+fn add_dot(sum: f32, x: vec4f, y: vec4f) -> f32 {
+  return fma(x.w, y.w, fma(x.z, y.z, fma(x.y, y.y, fma(x.x, y.x, sum))));
+}
+
 fn packet_dot(x: Packet, y: Packet) -> f32 {
-  var sum = x[0].x * y[0].x;
+  var sum = 0.0;
 #for q in QUADS
-#if q
-  sum = fma(x[$q].x, y[$q].x, sum);
-#end
-  sum = fma(x[$q].y, y[$q].y, sum);
-  sum = fma(x[$q].z, y[$q].z, sum);
-  sum = fma(x[$q].w, y[$q].w, sum);
+  sum = add_dot(sum, x[$q], y[$q]);
 #end
   return sum;
 }
@@ -38,16 +37,52 @@ fn packet_sum(x: Packet) -> f32 {
 
 fn product(x: Packet, y: Right) -> f32 {
 #if STRIPS
-  let levels = Packet(
-#for q in QUADS
-    centred_levels(y.levels[$q], y.zero),
+  var sum = 0.0;
+#for n in STRIPS
+  var levels_$n = 0.0;
+  var total_$n = vec4f();
+#for q in FOUR
+  levels_$n = add_dot(levels_$n, x[4 * $n + $q], small_levels(y[$n].levels[$q]));
+  total_$n += x[4 * $n + $q];
 #end
-  );
-  return y.scale * packet_dot(x, levels) + y.offset * packet_sum(x);
+  let left_sum_$n = (total_$n.x + total_$n.y) + (total_$n.z + total_$n.w);
+  let centred_$n = fma(levels_$n, 1.0 / LEVEL_UNIT, -y[$n].zero * left_sum_$n);
+  sum = fma(y[$n].scale, centred_$n, fma(y[$n].offset, left_sum_$n, sum));
+#end
+  return sum;
 #else
   return packet_dot(x, y);
 #end
 }
+
+#if STAGED
+// The one row, which is one step long, read once for all teams. Padding keeps the lanes on different banks.
+const STAGED_QUADS = LANES * QUADS;
+var<workgroup> staged: array<vec4f, STAGED_QUADS + LANES>;
+
+// Returns the thread's part of the row sum.
+fn stage_left(row: u32, thread: u32) -> f32 {
+  var sum = 0.0;
+#for l in STAGED
+  let quad_$l = min(thread + ${l}u * THREADS, STAGED_QUADS - 1u);
+  let at_$l = row + min(4u * quad_$l, params.depth - 4u);
+  staged[quad_$l + quad_$l / QUADS] = left(at_$l)[0];
+#if ROW_SUM
+  let counts_$l = thread + ${l}u * THREADS < STAGED_QUADS && 4u * quad_$l < params.depth;
+  sum += select(0.0, dot(row_sum_term(at_$l)[0], vec4f(1.0)), counts_$l);
+#end
+#end
+  return sum;
+}
+
+fn staged_left(packet: u32) -> Packet {
+  return Packet(
+#for q in QUADS
+    staged[packet * (QUADS + 1u) + ${q}u],
+#end
+  );
+}
+#end
 
 #if TEAMWORK
 var<workgroup> partial: array<f32, TEAMS * SUMS * PARTS>;
@@ -96,6 +131,18 @@ fn gather(team: u32, sum: u32) -> f32 {
   }
   return total;
 }
+
+fn gather_row_sum(team: u32, row: u32) -> f32 {
+#if STAGED
+  var total = 0.0;
+  for (var each = 0u; each < TEAMS; each++) {
+    total += gather(each, PRODUCTS);
+  }
+  return total;
+#else
+  return gather(team, PRODUCTS + row);
+#end
+}
 #end
 
 #for s in STORES
@@ -109,9 +156,10 @@ fn multiply_$s(group: u32, thread: u32) {
 #else
   // Workgroups that read the same weights are neighbours, so all but one find them in the cache.
   let rows = params.rows;
-  let first_row = group % params.row_blocks * ROWS;
-  let block = group / params.row_blocks % params.blocks_$s;
-  let batch = group / params.row_blocks / params.blocks_$s;
+  let row_blocks = select(params.row_blocks, 1u, ONE_ROW_BLOCK == 1u);
+  let first_row = group % row_blocks * ROWS;
+  let block = group / row_blocks % params.blocks_$s;
+  let batch = group / row_blocks / params.blocks_$s;
 #end
   let first_column = (block * TEAMS + thread / LANES) * COLUMNS;
 
@@ -132,7 +180,7 @@ fn multiply_$s(group: u32, thread: u32) {
 #end
 #end
 
-  for (var step = 0u; step < params.depth; step += UNROLL * LANES * PACKET) {
+  for (var step = 0u; step < select(params.depth, 1u, STAGED > 0u); step += UNROLL * LANES * PACKET) {
     let start = step + thread % LANES * PACKET;
     // Steps past the end read the last packet again: a branch would keep the loads from being in flight together.
 #for u in UNROLL
@@ -146,6 +194,8 @@ fn multiply_$s(group: u32, thread: u32) {
     let counts_${u}_$w = inside_$u;
 #end
 #end
+#end
+#for u in UNROLL
 #if SKIPS
     if true
 #for w in WEIGHTS
@@ -158,12 +208,15 @@ fn multiply_$s(group: u32, thread: u32) {
 #for c in COLUMNS
 #for w in WEIGHTS
 #if INDEXED
-    let right_${u}_${c}_$w = right_${s}_$w(u32(max(origin_${u}_$w, 0)) + column_$c * params.stride_${s}_$w);
+    let raw_${u}_${c}_$w = raw_${s}_$w(u32(max(origin_${u}_$w, 0)) + column_$c * params.stride_${s}_$w);
 #else
-    let right_${u}_${c}_$w = right_${s}_$w(column_$c + k_$u);
+    let raw_${u}_${c}_$w = raw_${s}_$w(column_$c + k_$u);
 #end
 #end
 #end
+#end
+#if STAGED
+    row_sum_0 += stage_left(row_0, thread);
 #end
 #if FENCE
     // Keeps the driver from saving registers by waiting for each load in turn.
@@ -171,13 +224,17 @@ fn multiply_$s(group: u32, thread: u32) {
 #end
 #for u in UNROLL
 #for r in ROWS
+#if STAGED
+    let left_${u}_$r = staged_left(thread % LANES);
+#else
     let left_${u}_$r = left(row_$r + k_$u);
 #if ROW_SUM
     row_sum_$r += select(0.0, packet_sum(row_sum_term(row_$r + k_$u)), inside_$u);
 #end
+#end
 #for c in COLUMNS
 #for w in WEIGHTS
-    sum_${r}_${c}_$w += select(0.0, product(left_${u}_$r, right_${u}_${c}_$w), counts_${u}_$w);
+    sum_${r}_${c}_$w += select(0.0, product(left_${u}_$r, decoded_${s}_$w(raw_${u}_${c}_$w)), counts_${u}_$w);
 #end
 #end
 #end
@@ -209,7 +266,7 @@ fn multiply_$s(group: u32, thread: u32) {
       store_$s(
         (batch * rows + first_row + r) * columns + column,
 #if ROW_SUM
-        gather(team, PRODUCTS + r),
+        gather_row_sum(team, r),
 #end
 #for w in WEIGHTS
         gather(team, (r * COLUMNS + output % COLUMNS) * WEIGHTS + ${w}u),

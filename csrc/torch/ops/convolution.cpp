@@ -118,7 +118,7 @@ class Convolution {
     Expr result = call_.temporary(ir::DType::F32, shape.batch * shape.rows * shape.columns);
     call_.add({.family = ir::Family::Matmul,
                .dims = {shape.batch, shape.rows, shape.columns, shape.depth},
-               .inputs = {left, {}, right},
+               .inputs = {left, {}, {}, right},
                .stores = {{result, ir::result(ir::matmul::kRight, ir::DType::F32)}}});
     return result;
   }

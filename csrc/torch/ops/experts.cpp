@@ -16,11 +16,16 @@ using ir::repeating;
 
 // Below this many tokens, pairs rarely share an expert, so grouping them would save nothing.
 constexpr int64_t kFewestGrouped = 8;
-// The rows that the mat-vec and the tiled kernel take at once.
-constexpr int64_t kShortTile = 8;
-constexpr int64_t kLongTile = 64;
-// Bounds the temporaries.
+// These bound the temporaries, and keep the terms of the last sum within one binding.
 constexpr int64_t kMostPairs = 16384;
+constexpr int64_t kMostTerms = 32 * kMiB;
+
+// The rows of a tile: as many as the mat-vec kernel takes at once, or the tiled one. Half of each expert's last is
+// idle.
+int64_t tile_rows(int64_t pairs, int64_t experts) {
+  if (pairs <= 8 * experts) return 8;
+  return pairs <= 128 * experts ? 32 : 128;
+}
 
 // Each element of `table` at `places`, which are counted in rows of `width`.
 Expr rows_at(const Expr& table, const Expr& places, int64_t count, int64_t width) {
@@ -55,24 +60,32 @@ class Experts {
   Expr grouped(const Expr& hidden, const Expr& experts, const Expr& weights, int64_t tokens) {
     const int64_t pairs = experts->count();
     const int64_t chosen = pairs / tokens;
-    const int64_t rows = pairs > 2 * kShortTile * held_ ? kLongTile : kShortTile;
+    const int64_t rows = tile_rows(pairs, held_);
     const int64_t tiles = std::min(pairs, pairs / rows + held_);
     const auto [slots, tile_experts] = assign_slots(experts, rows, tiles);
     const auto for_each_column = [&](const Expr& per_pair) { return reindex(per_pair, {repeating(pairs, width_, 1)}); };
     const Expr is_held = for_each_column(less_equal(int32(0), experts));
 
-    const Expr gathered = recorder_.temporary(DType::F32, tiles * rows * width_);
-    recorder_.store(rows_at(gathered, slots, pairs, width_), reindex(hidden, {repeating(tokens, chosen, width_)}),
-                    is_held);
-    const Expr active = recorder_.temporary(DType::F32, tiles * rows * inner_);
-    recorder_.store(active, activate(gathered, tile_experts, rows));
-    const Expr products = project(active, down_, tile_experts, rows);
+    const Expr sources = recorder_.stored(int32(-1), tiles * rows);
+    recorder_.store(rows_at(sources, slots, pairs, 1), coordinate({tokens, chosen}, 0), less_equal(int32(0), experts));
+    const Expr used = less_equal(int32(0), sources);
+    // Idle rows repeat the first token: what was left in memory could be too large for tensor cores.
+    const Expr in_order = recorder_.stored(hidden, tokens * width_);
+    const Expr gathered =
+        recorder_.stored(rows_at(in_order, maximum(sources, int32(0)), tiles * rows, width_), tiles * rows * width_);
+    const Expr active = recorder_.temporary(hidden->dtype, tiles * rows * inner_);
+    recorder_.store(active, activate(gathered, tile_experts, rows, used));
+    const Expr products = project(active, down_, tile_experts, rows, used);
 
     const Expr terms = recorder_.temporary(DType::F32, pairs * width_);
     const Expr weighted = rows_at(products, slots, pairs, width_) * for_each_column(weights);
     recorder_.store(terms, where(is_held, weighted, ir::constant(0.0F)));
-    const Layout by_output({{tokens, chosen * width_}, {width_, 1}, {chosen, width_}});
-    return recorder_.reduce(ir::Op::Add, reindex(terms, {by_output}), tokens * width_, chosen);
+    const auto term = [&](int64_t choice) {
+      return reindex(terms, {ir::narrowing(tokens, chosen, width_, choice, 1)});
+    };
+    Expr total = term(0);
+    for (int64_t choice = 1; choice < chosen; ++choice) total = total + term(choice);
+    return total;
   }
 
  private:
@@ -110,30 +123,31 @@ class Experts {
     return sums;
   }
 
-  Expr activate(const Expr& input, const Expr& experts, int64_t rows) {
-    const Expr gate = project(input, gate_up_.narrow(1, 0, inner_), experts, rows);
-    return unary(ir::Op::Silu, gate) * project(input, gate_up_.narrow(1, inner_, inner_), experts, rows);
+  Expr activate(const Expr& input, const Expr& experts, int64_t rows, const Expr& used = {}) {
+    const Expr gate = project(input, gate_up_.narrow(1, 0, inner_), experts, rows, used);
+    return unary(ir::Op::Silu, gate) * project(input, gate_up_.narrow(1, inner_, inner_), experts, rows, used);
   }
 
   // Multiplies each `rows` rows of `input` with the matrix of their expert.
-  Expr project(const Expr& input, const Tensor& stack, const Expr& experts, int64_t rows) {
+  Expr project(const Expr& input, const Tensor& stack, const Expr& experts, int64_t rows, const Expr& used) {
     const int64_t batch = experts->count();
     const int64_t columns = stack.size(1);
     const int64_t depth = stack.size(2);
     const Expr first = recorder_.view(stack, {batch, columns, depth}, {0, stack.stride(1), 1});
     const Expr which = reindex(experts, {repeating(batch, columns * depth, 1)});
     return multiply(input, matrices(stack, first, which), {batch, rows, columns, depth},
-                    recorder_.temporary(DType::F32, batch * rows * columns));
+                    recorder_.temporary(DType::F32, batch * rows * columns), used);
   }
 
   Expr matrices(const Tensor& stack, const Expr& first, const Expr& which) const {
     return offset_by(first, which * int32(stack.stride(0)), stack.stride(0), (held_ - 1) * stack.stride(0));
   }
 
-  Expr multiply(const Expr& left, const Expr& right, std::vector<int64_t> dims, const Expr& out) {
+  Expr multiply(const Expr& left, const Expr& right, std::vector<int64_t> dims, const Expr& out,
+                const Expr& used = {}) {
     recorder_.add({.family = ir::Family::Matmul,
                    .dims = std::move(dims),
-                   .inputs = {left, {}, right},
+                   .inputs = {left, {}, used, right},
                    .stores = {{out, cast(ir::result(ir::matmul::kRight, DType::F32), out->dtype)}}});
     return out;
   }
@@ -176,7 +190,7 @@ Tensor experts(const Tensor& hidden, const Tensor& chosen, const Tensor& weights
   const int64_t width = hidden.size(-1);
   const int64_t per_token = chosen.size(-1);
   const int64_t all_tokens = hidden.numel() / width;
-  const int64_t chunk = ceil_div(kMostPairs, per_token);
+  const int64_t chunk = std::max<int64_t>(std::min(kMostPairs, kMostTerms / width) / per_token, 1);
 
   with_torch_errors([&] {
     Recorder recorder;

@@ -61,7 +61,7 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
   const bool swapped = columns == 1;
   call.add({.family = ir::Family::Matmul,
             .dims = {batch, swapped ? columns : rows, swapped ? rows : columns, depth},
-            .inputs = {swapped ? b : a, {}, swapped ? a : b},
+            .inputs = {swapped ? b : a, {}, {}, swapped ? a : b},
             .stores = {{call.read(out), cast(value, dtype_of(out))}}});
 }
 

@@ -12,7 +12,6 @@ from torchwick._extension import native
 from torchwick._hf.cache import LayerShape
 
 _MOST_RECORDINGS = 128
-_PLAIN = (bool, int, float, str, type(None))
 # Recording changes the model's config for a moment.
 _lock = threading.RLock()
 
@@ -21,24 +20,8 @@ class NotRecordableError(Exception):
     """The model cannot take the fast path, for the reason given."""
 
 
-def _summary(value: Any) -> Any:
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, torch.Tensor):
-        return value.data_ptr(), value.dtype, value.shape, value.stride()
-    if isinstance(value, dict):
-        return [*map(_summary, value.values())]
-    return [*map(_summary, value)] if isinstance(value, (list, tuple)) else id(value)
-
-
 def _describe(model: Any) -> list[Any]:
-    """What a recording could depend on, but for the contents of tensors: modules, their tensors and their settings."""
-    # Most of a module's attributes are empty tables of hooks.
-    described = [
-        [_summary(value) for value in vars(module).values() if type(value) is not OrderedDict or value]
-        for module in model.modules()
-    ]
-    return [*described, _summary(vars(model.config))]
+    return [*map(native.describe_attributes, (model, model.config)), torch.backends.cuda.matmul.fp32_precision]
 
 
 def _check_hooks(model: Any) -> None:

@@ -8,16 +8,43 @@ struct Strip {
   offset: f32,
 }
 
-// A byte set into the mantissa of a power of two is added to it, which is faster than a conversion.
-fn centred_levels(word: u32, zero: f32) -> vec4f {
-  let bytes = vec4u(word, word, word >> 16u, word >> 16u) & vec4u(0xffu, 0xff00u, 0xffu, 0xff00u);
-  let powers = vec4f(0x1p23f, 0x1p15f, 0x1p23f, 0x1p15f);
-  return bitcast<vec4f>(bytes | bitcast<vec4u>(powers)) - (powers + zero);
+// A field of up to four bytes, in the word that holds it.
+struct Field {
+  word: u32,
+  shift: u32,
 }
+
+fn bits_of(field: Field) -> u32 {
+  return field.word >> field.shift;
+}
+
+// What a strip is decoded from. Each format uses some of these.
+struct PackedStrip {
+  // Within its block.
+  number: u32,
+  // The levels' bits.
+  low: vec4u,
+  high: vec4u,
+  head: vec4u,
+  // One f16, or two.
+  factors: Field,
+  small: Field,
+  other: Field,
+}
+
+// Bytes as multiples of LEVEL_UNIT. A byte is a subnormal f16 as it stands, and those convert in pairs at little cost.
+fn small_levels(word: u32) -> vec4f {
+  let even = unpack2x16float(word & 0x00ff00ffu);
+  let odd = unpack2x16float((word >> 8u) & 0x00ff00ffu);
+  return vec4f(even.x, odd.x, even.y, odd.y);
+}
+
+const LEVEL_UNIT = 0x1p-24f;
 
 fn strip_quad(strip: Strip, quad: u32) -> vec4f {
   let pair = select(strip.levels.xy, strip.levels.zw, quad >= 2u);
-  return strip.scale * centred_levels(select(pair.x, pair.y, quad % 2u == 1u), strip.zero) + strip.offset;
+  let levels = small_levels(select(pair.x, pair.y, quad % 2u == 1u));
+  return fma(levels, vec4f(strip.scale / LEVEL_UNIT), vec4f(strip.offset - strip.scale * strip.zero));
 }
 
 // The `count` bits of each byte that start at bit `first`.

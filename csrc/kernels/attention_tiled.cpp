@@ -1,0 +1,102 @@
+#include <algorithm>
+
+#include "kernels/attention_splits.h"
+#include "kernels/tiles.h"
+
+namespace torchwick::kernels {
+namespace {
+
+using namespace ir::attention;
+
+constexpr int64_t kRows = 64;
+// The keys that the plain kernel and the matrix kernel take at once.
+constexpr int64_t kPlainKeys = 64;
+constexpr int64_t kMatrixKeys = 32;
+// What the plain kernel needs with steps of 16 and of 32. The matrix kernel needs no more than the first.
+constexpr int64_t kShortStepBytes = 32 * kKiB;
+constexpr int64_t kLongStepBytes = 40 * kKiB;
+// With fewer keys than this to a split, joining the splits costs more than it saves.
+constexpr int64_t kShortestSpan = 1024;
+
+void finish(const ir::Node& node, const AttentionSplits& splits, Hooks& hooks, int packet, std::string name) {
+  hooks.define("ROWS", kRows);
+  hooks.add_raw_packet("_query", node.inputs[kQuery], packet);
+  splits.add_keys(hooks, packet, packet);
+  add_row_blocks(hooks, node, kRows);
+  splits.add_dispatch(hooks, std::move(name));
+}
+
+void add_plain(const ir::Node& node, const AttentionSplits& splits, const ir::Expr& skipped, Lowering& lowering) {
+  const int64_t columns_each = next_power_of_two(ceil_div(node.dims[kValueDepth], 64));
+  constexpr int kThreads = 256;
+  const bool long_steps =
+      lowering.target.capabilities.max_workgroup_bytes >= kLongStepBytes && node.dims[kDepth] % 32 == 0;
+  const int64_t step = long_steps ? 32 : 16;
+  const int64_t value_keys = 2 * step / columns_each;
+
+  Hooks hooks(lowering.graph, lowering.target,
+              {"attention_tiled", "attention_rows", "attention_keys", "attention_store"}, kThreads);
+  hooks.define("STEP", step);
+  hooks.define("UNROLL", skipped ? 1 : 4);
+  hooks.define("ROWS_EACH", kRows * 16 / kThreads);
+  hooks.define("COLUMNS_EACH", columns_each);
+  hooks.define("VALUE_KEYS", value_keys);
+  hooks.define("QUERY_LOADS", kRows * step / 4 / kThreads);
+  hooks.define("KEY_LOADS", kPlainKeys * step / 4 / kThreads);
+  hooks.define("VALUE_LOADS", value_keys * columns_each * 16 / kThreads);
+  hooks.define("ONLY_SKIPPED", static_cast<bool>(skipped));
+  splits.add_stores(hooks);
+  hooks.write_stores();
+  if (skipped) hooks.add_value("skipped", skipped);
+  finish(node, splits, hooks, 4, skipped ? "attention_skipped" : "attention_tiled");
+}
+
+void add_matrices(const ir::Node& node, const AttentionSplits& splits, Lowering& lowering) {
+  const Capabilities& capabilities = lowering.target.capabilities;
+  const int64_t size = capabilities.matrix_size;
+  const auto threads = static_cast<int>(2 * kRows / size * capabilities.min_subgroup_size);
+  const auto is_half = [&](Input input) { return fits_f16(node.inputs[input], lowering.graph); };
+  const bool checked = !is_half(kQuery) || !is_half(kKey) || !is_half(kValue);
+
+  Hooks hooks(lowering.graph, lowering.target,
+              {"attention_matrices", "attention_rows", "attention_keys", "attention_store"}, threads);
+  hooks.define("SIZE", size);
+  hooks.define("SUBGROUP", capabilities.min_subgroup_size);
+  hooks.define("SWEEPS", 2);
+  hooks.define("KEY_MATRICES", kMatrixKeys / size);
+  hooks.define("OWN_KEY_MATRICES", kMatrixKeys / size / 2);
+  hooks.define("DEPTH_MATRICES", node.dims[kDepth] / size);
+  hooks.define("OWN_VALUE_MATRICES", node.dims[kValueDepth] / size / 2);
+  hooks.define("KEY_LOADS", ceil_div(kMatrixKeys * node.dims[kDepth] / 8, threads));
+  hooks.define("VALUE_LOADS", ceil_div(kMatrixKeys * node.dims[kValueDepth] / 8, threads));
+  hooks.define("CHECKED", checked);
+  splits.add_stores(hooks);
+  const ir::Expr skipped = checked ? lowering.graph.add_temporary(ir::DType::I32, splits.workgroups()) : ir::Expr();
+  if (checked)
+    hooks.add_store("store_skipped", {skipped, ir::result(0, ir::DType::I32)}, {ir::result(0, ir::DType::I32)});
+  hooks.write_stores();
+  finish(node, splits, hooks, 8, "attention_matrices");
+  if (checked) add_plain(node, splits, skipped, lowering);
+}
+
+}  // namespace
+
+bool runs_as_tiles(const ir::Node& attention, const Target& target) {
+  const Capabilities& capabilities = target.capabilities;
+  const auto& dims = attention.dims;
+  if (capabilities.software || capabilities.max_workgroup_bytes < kShortStepBytes) return false;
+  return dims[kQueries] > 1 && row_class(dims[kQueries], target) > kRowClasses[1] && dims[kDepth] % 16 == 0 &&
+         dims[kValueDepth] <= 256;
+}
+
+void lower_attention_tiled(const ir::Node& node, Lowering& lowering) {
+  const Capabilities& capabilities = lowering.target.capabilities;
+  const AttentionSplits splits(node, row_block_count(node, kRows), kShortestSpan, lowering);
+  const bool matrices = may_use_matrices(node, node.inputs[kKey], capabilities) &&
+                        node.dims[kValueDepth] % (int64_t{2} * capabilities.matrix_size) == 0 &&
+                        std::max(node.dims[kDepth], node.dims[kValueDepth]) <= 128;
+  matrices ? add_matrices(node, splits, lowering) : add_plain(node, splits, {}, lowering);
+  splits.add_merge();
+}
+
+}  // namespace torchwick::kernels

@@ -1,0 +1,80 @@
+// For kernels whose workgroup takes ROWS queries that share a head of keys, and one split of the keys that they see.
+
+const LOWEST = -0x1.fffffep127f;
+const SHORTEST_SPAN = 64u;
+
+// Each row's first key, and the one after its last.
+var<workgroup> bounds: array<vec2u, ROWS>;
+
+struct Work {
+  head: u32,
+  block: u32,
+  split: u32,
+  // The keys to read.
+  begin: u32,
+  end: u32,
+}
+
+// Rows go through the group before the queries, so that those of a workgroup see nearly the same keys.
+fn row_number(work: Work, r: u32) -> u32 {
+  let flat = min(work.block * ROWS + r, GROUP * params.queries - 1u);
+  return (work.head * GROUP + flat % GROUP) * params.queries + flat / GROUP;
+}
+
+fn has_row(work: Work, r: u32) -> bool {
+  return work.block * ROWS + r < GROUP * params.queries;
+}
+
+fn find_work(group: u32, thread: u32) -> Work {
+  // Later queries see more keys; starting them first evens out the end of the dispatch.
+  let rest = group / params.splits;
+  var work = Work(rest % params.heads, params.blocks - 1u - rest / params.heads, group % params.splits, 0u, 0u);
+  if thread < ROWS {
+    let row = row_number(work, thread);
+    bounds[thread] = min(vec2u(max(vec2i(first_key(row), end_key(row)), vec2i())), vec2u(params.keys));
+  }
+  workgroupBarrier();
+
+  var seen = bounds[0];
+  for (var r = 1u; r < ROWS; r++) {
+    seen = vec2u(min(seen.x, bounds[r].x), max(seen.y, bounds[r].y));
+  }
+  let span = max((max(seen.y, seen.x) - seen.x + params.splits - 1u) / params.splits, SHORTEST_SPAN);
+  work.begin = seen.x + work.split * span;
+  work.end = min(work.begin + span, seen.y);
+  return work;
+}
+
+fn score_of(work: Work, r: u32, key_number: u32, product: f32) -> f32 {
+  let bias = mask(row_number(work, r) * params.keys + min(key_number, work.end - 1u));
+  let visible = key_number >= bounds[r].x && key_number < min(bounds[r].y, work.end) && !is_minus_infinity(bias);
+  return select(-infinity(), fma(product, bitcast<f32>(params.scale), bias), visible);
+}
+
+// The scores of four keys in a row.
+fn scores_of(work: Work, r: u32, first: u32, products: vec4f) -> vec4f {
+  return vec4f(score_of(work, r, first, products.x), score_of(work, r, first + 1u, products.y),
+               score_of(work, r, first + 2u, products.z), score_of(work, r, first + 3u, products.w));
+}
+
+fn largest_score(scores: vec4f) -> f32 {
+  return max(max(scores.x, scores.y), max(scores.z, scores.w));
+}
+
+fn weights_of(scores: vec4f, largest: f32) -> vec4f {
+  let below = scores - largest;
+  return vec4f(exponential(below.x), exponential(below.y), exponential(below.z), exponential(below.w));
+}
+
+// Keys past the end have no weight, so they may read the last again.
+fn clamped_place(work: Work, key_number: u32, depth: u32) -> u32 {
+  return place_of(work.head, min(key_number, work.end - 1u), depth);
+}
+
+fn store_outputs(work: Work, r: u32, column: u32, outputs: vec4f, total: f32, largest: f32) {
+  if has_row(work, r) && column < VALUE_DEPTH {
+    for (var j = 0u; j < 4u; j++) {
+      store_split(row_number(work, r), work.split, column + j, outputs[j], total, largest);
+    }
+  }
+}

@@ -1,0 +1,171 @@
+// Attention with a running softmax, as two tiled products for each KEYS keys. A team of LANES threads takes ROWS_EACH
+// rows. A thread takes a quad of their scores, and then COLUMNS_EACH quads of their outputs.
+
+const LANES = 16u;
+const KEYS = 4u * LANES;
+const TEAMS = THREADS / LANES;
+const STEP_QUADS = STEP / 4u;
+const VALUE_QUADS = COLUMNS_EACH * LANES;
+const QUERIES_SIZE = STEP_QUADS * (ROWS + 1u);
+
+// In turn: a step of the depth of the queries and keys, and VALUE_KEYS values.
+var<workgroup> staged: array<vec4f, max(QUERIES_SIZE + STEP_QUADS * (KEYS + 9u), VALUE_KEYS * VALUE_QUADS)>;
+var<workgroup> weights: array<vec4f, ROWS * (LANES + 1u)>;
+// Each lane's part of a row's largest score, and in the end of its total weight.
+var<workgroup> parts: array<f32, ROWS * (LANES + 1u)>;
+// Each row's largest score so far, and the factor by which that fades the earlier weights.
+var<workgroup> running: array<vec2f, ROWS>;
+
+fn query_slot(r: u32, quad: u32) -> u32 {
+  return quad * (ROWS + 1u) + r;
+}
+
+// Every fourth key lies side by side, and the padding spreads writes over the banks.
+fn key_slot(number: u32, quad: u32) -> u32 {
+  return QUERIES_SIZE + quad * (KEYS + 9u) + number % 4u * (LANES + 2u) + number / 4u;
+}
+
+// These load before they wait for the readers of the last step, so that all their loads are in flight together.
+fn stage_queries_and_keys(work: Work, tile: u32, d: u32, thread: u32) {
+  let quad = thread % STEP_QUADS;
+  let line = thread / STEP_QUADS;
+  const APART = THREADS / STEP_QUADS;
+#for l in QUERY_LOADS
+  let query_$l = raw_query(row_number(work, line + ${l}u * APART) * DEPTH + d + 4u * quad);
+#end
+#for l in KEY_LOADS
+  let key_$l = raw_key(clamped_place(work, tile + line + ${l}u * APART, DEPTH) + d + 4u * quad);
+#end
+  workgroupBarrier();
+#for l in QUERY_LOADS
+  staged[query_slot(line + ${l}u * APART, quad)] = decoded_query(query_$l)[0];
+#end
+#for l in KEY_LOADS
+  staged[key_slot(line + ${l}u * APART, quad)] = decoded_key(key_$l)[0];
+#end
+  workgroupBarrier();
+}
+
+fn stage_values(work: Work, first: u32, thread: u32) {
+  let column = min(thread % VALUE_QUADS * 4u, VALUE_DEPTH - 4u);
+#for l in VALUE_LOADS
+  let value_$l = raw_value(clamped_place(work, first + (thread + ${l}u * THREADS) / VALUE_QUADS, VALUE_DEPTH) + column);
+#end
+  workgroupBarrier();
+#for l in VALUE_LOADS
+  staged[thread + ${l}u * THREADS] = decoded_value(value_$l)[0];
+#end
+  workgroupBarrier();
+}
+
+fn update_running(thread: u32) {
+  workgroupBarrier();
+  if thread < ROWS {
+    let before = running[thread].x;
+    var largest = before;
+    for (var lane = 0u; lane < LANES; lane++) {
+      largest = max(largest, parts[thread * (LANES + 1u) + lane]);
+    }
+    running[thread] = vec2f(largest, exp(max(before - largest, -200.0)));
+  }
+  workgroupBarrier();
+}
+
+fn total_of(r: u32) -> f32 {
+  var total = 0.0;
+  for (var lane = 0u; lane < LANES; lane++) {
+    total += parts[r * (LANES + 1u) + lane];
+  }
+  return total;
+}
+
+fn run(group: u32, thread: u32) {
+#if ONLY_SKIPPED
+  if skipped(group) == 0 {
+    return;
+  }
+#end
+  if thread < ROWS {
+    running[thread] = vec2f(LOWEST, 0.0);
+  }
+  let work = find_work(group, thread);
+  // Each 2 x 2 neighbours share their rows and keys in pairs, which halves the cost of a read.
+  let team = thread / (2u * LANES) * 2u + thread % 2u;
+  let lane = thread / 2u % LANES;
+#for r in ROWS_EACH
+  let row_$r = team + ${r}u * TEAMS;
+  var total_$r = 0.0;
+#for c in COLUMNS_EACH
+  var output_${r}_$c = vec4f();
+#end
+#end
+
+  for (var tile = work.begin; tile < work.end; tile += KEYS) {
+#for r in ROWS_EACH
+    var scores_$r = vec4f();
+#end
+    for (var d = 0u; d < DEPTH; d += STEP) {
+      stage_queries_and_keys(work, tile, d, thread);
+      for (var start = 0u; start < STEP_QUADS; start += UNROLL) {
+#for u in UNROLL
+        {
+#for j in FOUR
+          let key_$j = staged[key_slot(${j}u, start + ${u}u) + lane];
+#end
+#for r in ROWS_EACH
+          let query_$r = staged[query_slot(row_$r, start + ${u}u)];
+#for j in FOUR
+          scores_$r = fma(vec4f(query_$r[$j]), vec4f(key_0[$j], key_1[$j], key_2[$j], key_3[$j]), scores_$r);
+#end
+#end
+        }
+#end
+      }
+    }
+
+#for r in ROWS_EACH
+    scores_$r = scores_of(work, row_$r, tile + 4u * lane, scores_$r);
+    parts[row_$r * (LANES + 1u) + lane] = largest_score(scores_$r);
+#end
+    update_running(thread);
+#for r in ROWS_EACH
+    let state_$r = running[row_$r];
+    let weights_$r = weights_of(scores_$r, state_$r.x);
+    weights[row_$r * (LANES + 1u) + lane] = weights_$r;
+    total_$r = fma(total_$r, state_$r.y, dot(weights_$r, vec4f(1.0)));
+#for c in COLUMNS_EACH
+    output_${r}_$c *= state_$r.y;
+#end
+#end
+
+    for (var first = 0u; first < KEYS; first += VALUE_KEYS) {
+      stage_values(work, tile + first, thread);
+      for (var quad = 0u; quad < VALUE_KEYS / 4u; quad++) {
+#for j in FOUR
+#for c in COLUMNS_EACH
+        let value_${j}_$c = staged[(4u * quad + ${j}u) * VALUE_QUADS + ${c}u * LANES + lane];
+#end
+#end
+#for r in ROWS_EACH
+        let shares_$r = weights[row_$r * (LANES + 1u) + first / 4u + quad];
+#for j in FOUR
+#for c in COLUMNS_EACH
+        output_${r}_$c = fma(vec4f(shares_$r[$j]), value_${j}_$c, output_${r}_$c);
+#end
+#end
+#end
+      }
+    }
+  }
+
+#for r in ROWS_EACH
+  parts[row_$r * (LANES + 1u) + lane] = total_$r;
+#end
+  workgroupBarrier();
+#for r in ROWS_EACH
+  total_$r = total_of(row_$r);
+#for c in COLUMNS_EACH
+  store_outputs(work, row_$r, 4u * (${c}u * LANES + lane), output_${r}_$c, total_$r, running[row_$r].x);
+#end
+#end
+}

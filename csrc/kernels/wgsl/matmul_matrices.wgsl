@@ -1,0 +1,147 @@
+// A workgroup computes a tile of outputs on subgroup matrices, with f16 operands and f32 sums. A subgroup takes
+// ROWS_EACH x COLUMNS_EACH matrices. Where CHECKED, a tile whose operands escape f16 stores nothing, and says so.
+
+const ACROSS = LINES_1 / (SIZE * COLUMNS_EACH);
+const DOWN = LINES_0 / (SIZE * ROWS_EACH);
+
+alias Left = subgroup_matrix_left<f16, SIZE, SIZE>;
+alias Right = subgroup_matrix_right<f16, SIZE, SIZE>;
+alias Sums = subgroup_matrix_result<f32, SIZE, SIZE>;
+
+// The operands as they lie in memory, eight halves to an item, with an item of padding a row. In the end, the sums.
+var<workgroup> staged: array<vec4u, SHARED_ITEMS>;
+var<workgroup> escaped: atomic<u32>;
+
+#for side in SIDES
+const STRIDE_$side = INNER_$side / 8u + 1u;
+const SIZE_$side = LINES_$side * STEP / INNER_$side * STRIDE_$side;
+
+fn slot_$side(at: vec2u) -> u32 {
+  return ${side}u * SIZE_0 + at.x * STRIDE_$side + at.y / 8u;
+}
+
+// The largest magnitudes that the thread has staged: of one line, or of eight.
+#for l in LOADS_$side
+#if ALONG_DEPTH_$side
+var<private> largest_${side}_$l: f32;
+#else
+var<private> largest_${side}_$l: array<vec4f, 2>;
+#end
+#end
+#end
+
+fn stage(k: u32, thread: u32) {
+#for side in SIDES
+#for l in LOADS_$side
+  if has_unit_$side(thread, ${l}u) {
+    let at = unit_$side(thread, ${l}u);
+#if HALVES_$side
+    staged[slot_$side(at)] = select(vec4u(), fetched_${side}_${l}_0, is_inside_$side(k, at));
+#else
+    let quads = decoded_$side(fetched_${side}_${l}_0);
+#for i in ITEMS_$side
+    let low_$i = quads[2 * $i];
+    let high_$i = quads[2 * $i + 1];
+    staged[slot_$side(at) + ${i}u] = select(vec4u(), packed_halves(low_$i, high_$i), is_inside_$side(k, at));
+#if ALONG_DEPTH_$side
+    largest_${side}_$l = max(largest_${side}_$l, max(largest_of(low_$i), largest_of(high_$i)));
+#else
+    largest_${side}_$l = array(max(largest_${side}_$l[0], abs(low_$i)), max(largest_${side}_$l[1], abs(high_$i)));
+#end
+#end
+#end
+  }
+#end
+#end
+}
+
+#if CHECKED
+fn has_escaped(group: u32, thread: u32) -> bool {
+  var seen = false;
+#for side in SIDES
+#for l in LOADS_$side
+#if ALONG_DEPTH_$side
+  seen |= escapes_f16(vec4f(largest_${side}_$l));
+#else
+  seen |= escapes_f16(largest_${side}_$l[0]) || escapes_f16(largest_${side}_$l[1]);
+#end
+#end
+#end
+  if seen {
+    atomicStore(&escaped, 1u);
+  }
+  workgroupBarrier();
+  let any_seen = atomicLoad(&escaped);
+  if thread == 0u {
+    store_skipped(group, i32(any_seen));
+  }
+  return any_seen != 0u;
+}
+#end
+
+fn run(group: u32, thread: u32) {
+  let tile = tile_of(group);
+  fetch_step(tile, tile.begin, thread);
+  if thread == 0u {
+    atomicStore(&escaped, 0u);
+  }
+  // A subgroup's rows of matrices lie DOWN apart, so that the subgroups' r-th rows make a band of the tile.
+  let row = thread / SUBGROUP / ACROSS * SIZE;
+  let column = thread / SUBGROUP % ACROSS * COLUMNS_EACH * SIZE;
+#for r in ROWS_EACH
+#for c in COLUMNS_EACH
+  var sums_${r}_$c = Sums();
+#end
+#end
+
+  for (var k = tile.begin; k < tile.end; k += STEP) {
+    stage(k, thread);
+    workgroupBarrier();
+    // In the memory model that matrices need, a barrier waits for every load.
+    if k + STEP < tile.end {
+      fetch_step(tile, k + STEP, thread);
+    }
+#for s in MATRIX_STEPS
+    {
+#for c in COLUMNS_EACH
+      let right_at_$c = vec2u(column + ${c}u * SIZE, ${s}u * SIZE);
+#if ALONG_DEPTH_1
+      let right_$c = subgroupMatrixLoad<Right, col_major>(&staged, slot_1(right_at_$c), STRIDE_1);
+#else
+      let right_$c = subgroupMatrixLoad<Right, row_major>(&staged, slot_1(right_at_$c.yx), STRIDE_1);
+#end
+#end
+#for r in ROWS_EACH
+      let left_at_$r = vec2u(row + ${r}u * DOWN * SIZE, ${s}u * SIZE);
+#if ALONG_DEPTH_0
+      let left_$r = subgroupMatrixLoad<Left, row_major>(&staged, slot_0(left_at_$r), STRIDE_0);
+#else
+      let left_$r = subgroupMatrixLoad<Left, col_major>(&staged, slot_0(left_at_$r.yx), STRIDE_0);
+#end
+#for c in COLUMNS_EACH
+      sums_${r}_$c = subgroupMatrixMultiplyAccumulate(left_$r, right_$c, sums_${r}_$c);
+#end
+#end
+    }
+#end
+    workgroupBarrier();
+  }
+#if CHECKED
+  if has_escaped(group, thread) {
+    return;
+  }
+#end
+
+  const QUADS = LINES_1 / 4u;
+#for r in ROWS_EACH
+#for c in COLUMNS_EACH
+  subgroupMatrixStore<row_major>(&staged, row * (QUADS + 2u) + (column + ${c}u * SIZE) / 4u, sums_${r}_$c, QUADS + 2u);
+#end
+  workgroupBarrier();
+  for (var quad = thread; quad < DOWN * SIZE * QUADS; quad += THREADS) {
+    let at = vec2u(${r}u * DOWN * SIZE + quad / QUADS, quad % QUADS * 4u);
+    store_quad(tile, at, bitcast<vec4f>(staged[quad + quad / QUADS * 2u]));
+  }
+  workgroupBarrier();
+#end
+}

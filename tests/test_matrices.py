@@ -1,0 +1,80 @@
+"""The kernels on subgroup matrices, which only Dawn offers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, assert_same, check, moved, sample
+from torchwick import _quantized
+
+properties = torch.webgpu.get_device_properties()
+pytestmark = [
+    pytest.mark.usefixtures("gpu_kernels"),
+    pytest.mark.skipif("subgroup-matrices" not in properties.features, reason="no subgroup matrices"),
+    pytest.mark.skipif(properties.max_storage_buffers == 8, reason="core limits"),
+]
+
+
+def assert_rows_match(actual, expected):
+    """Each row and each column by its own size, so that small ones count."""
+    for dim in (-1, -2):
+        size = expected.abs().amax(dim, keepdim=True)
+        assert_same(actual.cpu().float() / size, expected / size, 1e-2)
+
+
+def attend(*qkv):
+    return F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+
+
+def test_f16_needs_no_second_kernel():
+    a, b = sample(136, 72, dtype=torch.float16), sample(144, 72, dtype=torch.float16) / 8
+    assert check(F.linear, a, b, b[:, 0].clone()) == 1
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("left_scale", "right_scale"), [(1, 1), (1e9, 1), (1e-9, 1), (1, 1e20), (1, 1e-20)])
+def test_bf16_past_the_range_of_f16(transposed, left_scale, right_scale):
+    a, b, total = sample(136, 72), sample(144, 72), torch.zeros(136, 144)
+    a[131] *= left_scale
+    b[2] *= right_scale
+    total[5, 7] = total[133, 140] = 9
+    a, b, total = (each.bfloat16() for each in (a, b, total))
+    left, right = moved([a.t().contiguous().t(), b.t().contiguous()] if transposed else [a, b.t()], DEVICE)
+    assert_rows_match(total.to(DEVICE).addmm_(left, right), total.float() + a.float() @ b.float().t())
+    assert torch.webgpu.stats()["dispatches"] == 2
+
+
+def test_an_outlier_leaves_its_row_exact():
+    x, identity = sample(136, 72, dtype=torch.bfloat16), torch.eye(144, 72, dtype=torch.bfloat16)
+    x[3, 5] = 1e30
+    check(lambda x, weight: torch.addmm(x.new_zeros(136, 144), x, weight.t()), x, identity, tolerance=0)
+
+
+def test_f32_is_rounded_only_when_allowed():
+    a, b = sample(136, 72), sample(144, 72) / 8
+    left, right = moved([a, b], DEVICE)
+    assert_same(left @ right.t(), a @ b.t())
+    torch.set_float32_matmul_precision("high")
+    try:
+        rounded = (left @ right.t()).cpu()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert 1e-4 < (rounded - a @ b.t()).abs().max() < 5e-3
+
+
+def test_quantised_experts():
+    hidden, weights = sample(40, 64, dtype=torch.bfloat16), torch.rand(40, 2)
+    chosen = torch.rand(40, 4).argsort()[:, :2]
+    stacks = [_quantized.quantize(sample(4, 128 // n, 64, dtype=torch.bfloat16).to(DEVICE) / 8, "Q4_0") for n in (1, 2)]
+    gate_up, down = (stack.cpu().float()[chosen] for stack in stacks)
+    gate, up = torch.einsum("tenk,tk->ten", gate_up, hidden.float()).chunk(2, -1)
+    expected = torch.einsum("tenk,tek,te->tn", down, F.silu(gate) * up, weights)
+    assert_rows_match(torch.ops.torchwick.experts(*moved([hidden, chosen, weights], DEVICE), *stacks, 0, 4), expected)
+
+
+@pytest.mark.parametrize("value_scale", [1, 1e9, 1e-9])
+def test_attention(value_scale):
+    query, key, value = (sample(1, heads, 75, 32, dtype=torch.bfloat16) for heads in (4, 2, 2))
+    value[:, 1] *= value_scale
+    expected = attend(query.float(), key.float(), value.float())
+    assert_rows_match(attend(*moved([query, key, value], DEVICE)), expected)
+    assert torch.webgpu.stats()["dispatches"] == 2
