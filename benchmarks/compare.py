@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -11,9 +12,11 @@ from typing import Any
 
 import llama_bench
 import torch
-from models import QUANTIZATIONS, SHAPES, write_gguf
+from models import QUANTIZATIONS, SHAPES, is_mixture, write_gguf
 from setups import Figures, Setup, write_references
-from works import WORKS
+from works import WORKS, eager_decode
+
+LIBRARY = os.environ.get("TORCHWICK_WEBGPU_LIBRARY") or "wgpu"
 
 
 def _run(work: Callable[..., Any], setup: Setup, *arguments: Any) -> Any:
@@ -28,10 +31,14 @@ def in_own_process(work: Callable[..., Any], setup: Setup, *arguments: Any) -> A
         return pool.submit(_run, work, setup, *arguments).result()
 
 
+def has_llama_peer(setup: Setup) -> bool:
+    return setup.quantization is not None or not is_mixture(setup.shape)
+
+
 def peer_figures(work: str, cuda: Setup) -> Figures:
     if work == "fast_generate":
-        return llama_bench.measure(cuda.gguf)
-    return {} if work in ("decode_plan", "paged_decode") else in_own_process(WORKS[work], cuda)
+        return llama_bench.measure(cuda.gguf) if has_llama_peer(cuda) else in_own_process(eager_decode, cuda)
+    return {} if work in ("decode_plan", "paged_decode", "first_token") else in_own_process(WORKS[work], cuda)
 
 
 def main() -> None:
@@ -54,7 +61,7 @@ def main() -> None:
         )
         for label, value in in_own_process(write_references, cuda).items():
             print(f"{label}: {value:.2f}")
-        if "fast_generate" in options.works and (options.quantization or not options.no_peer):
+        if "fast_generate" in options.works and has_llama_peer(ours) and (options.quantization or not options.no_peer):
             write_gguf(options.shape, dtype, options.quantization, ours.gguf)
         weights = options.quantization or options.dtype
         print(f"{f'{options.shape} {weights}':56}{'torchwick':>10}{'peer':>10}{'ratio':>8}")
@@ -64,7 +71,7 @@ def main() -> None:
             for label, value in figures.items():
                 beside = f"{peer[label]:10.5g}{value / peer[label]:8.2f}" if peer.get(label) else ""
                 print(f"{f'{work}: {label}':56}{value:10.5g}{beside}", flush=True)
-                line = {"shape": options.shape, "dtype": weights, "work": work, "figure": label}
+                line = {"shape": options.shape, "dtype": weights, "library": LIBRARY, "work": work, "figure": label}
                 if options.json:
                     print(
                         json.dumps(line | {"torchwick": value, "peer": peer.get(label)}), file=options.json, flush=True

@@ -41,6 +41,18 @@ QUANTIZATIONS = ("Q4_0", "Q4_K_M")
 # Drawing billions of numbers takes minutes, so weights are pieces of a pool, from random offsets.
 _PIECE = 2**24
 _LARGEST_BLOCK = 256
+# At full strength, random attention makes all tokens alike, so they choose the same few experts; and a choice that flips
+# by rounding changes every later one, so no logits could be checked. Weak layers and a decisive router prevent both.
+_MIXTURE_SCALES = {"input_layernorm": 1 / 256, "post_attention_layernorm": 1 / 8, "mlp.gate.weight": 32}
+
+
+def is_mixture(shape: str) -> bool:
+    return hasattr(SHAPES[shape], "num_experts")
+
+
+def _scale(shape: str, name: str) -> float:
+    scales = _MIXTURE_SCALES if is_mixture(shape) else {}
+    return next((scale for part, scale in scales.items() if part in name), 1)
 
 
 def _kind(shape: str, name: str, quantization: str | None) -> str:
@@ -79,12 +91,12 @@ def _pieces(name: str, count: int, block: int = 1) -> Iterator[slice]:
         yield slice(start // block, (start + min(_PIECE, count - done)) // block)
 
 
-def _filled(tensor: torch.Tensor, name: str, kind: str) -> torch.Tensor:
+def _filled(tensor: torch.Tensor, shape: str, name: str, kind: str) -> torch.Tensor:
     if "norm" in name:
-        return tensor.fill_(1)
+        return tensor.fill_(_scale(shape, name))
     for part, piece in zip(tensor.view(-1).split(_PIECE), _pieces(name, tensor.numel()), strict=True):
         part.copy_(_pool_values(kind, tensor.device)[piece])
-    return tensor
+    return tensor.mul_(_scale(shape, name)) if "mlp.gate.weight" in name else tensor
 
 
 def random_model(shape: str, dtype: torch.dtype, device: str) -> transformers.PreTrainedModel:
@@ -92,7 +104,7 @@ def random_model(shape: str, dtype: torch.dtype, device: str) -> transformers.Pr
         model = transformers.AutoModelForCausalLM.from_config(SHAPES[shape], dtype=dtype)
     model.tie_weights()
     for name, parameter in model.named_parameters():
-        _filled(parameter.data, name, "F32")
+        _filled(parameter.data, shape, name, "F32")
     _pool_values.cache_clear()
     model.generation_config.pad_token_id = 0
     return model.eval()
@@ -116,7 +128,7 @@ def streamed_model(shape: str, dtype: torch.dtype, device: str, quantization: st
     def fill(module: torch.nn.Module, _: object) -> None:
         for key, parameter in empty[module].items():
             name, tensor = names[parameter], torch.empty_like(parameter, device=device)
-            module._parameters[key] = _filled(tensor, name, _kind(shape, name, quantization))
+            module._parameters[key] = _filled(tensor, shape, name, _kind(shape, name, quantization))
 
     for module in empty:
         module.register_forward_pre_hook(fill)
@@ -134,9 +146,13 @@ def write_gguf(shape: str, dtype: torch.dtype, quantization: str | None, path: P
             is_half = quantization is None and dtype != torch.float32 and len(size) > 1 and ".gate." not in name
             kind = gguf.GGMLQuantizationType["F16" if is_half else _kind(shape, name, quantization)]
             pool, block = _pool(kind.name), gguf.GGML_QUANT_SIZES[kind][0]
-            values = (np.ones if "norm" in name else np.empty)((size.numel() // block, pool.shape[1]), pool.dtype)
-            if with_values and "norm" not in name:
+            values = np.empty((size.numel() // block, pool.shape[1]), pool.dtype)
+            if "norm" in name:
+                values.fill(_scale(shape, name))
+            elif with_values:
                 np.concatenate([pool[piece] for piece in _pieces(name, size.numel(), block)], out=values)
+                if "mlp.gate.weight" in name:
+                    values *= _scale(shape, name)
             for stored, part in gguf_files.stored_tensors(config, name, values.reshape(*size[:-1], -1)):
                 yield stored, part, kind
 

@@ -19,7 +19,6 @@ def _attend(module: Any, *heads: Any, layout: Any, caches: list, scaling: float,
 
 def paged_decode(setup: Setup) -> Figures:
     """A step is what the runner's is: building and uploading the inputs, the plan, and one readback."""
-    from torchwick._cli.bench import _warm_median
     from torchwick._vllm.paging import Layout
     from torchwick._vllm.passes import Passes, Span
     from torchwick._vllm.plans import Plans
@@ -61,6 +60,6 @@ def paged_decode(setup: Setup) -> Figures:
     step(prompt[:-1], 0, BATCH)
     for batch in (1, BATCH):
         figures |= setup.check(step(prompt[-1:], PROMPT - 1, batch)[-1], PROMPT)
-        seconds = _warm_median(lambda batch=batch: setup.seconds(lambda: decode(batch), 1), 5)
+        seconds = setup.warm_seconds(lambda batch=batch: decode(batch))
         figures[f"batch {batch}, tok/s"] = batch * NEW_TOKENS / seconds
     return figures

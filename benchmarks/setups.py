@@ -35,6 +35,8 @@ class Setup:
         exact, rounded = references["float32", length], references["bfloat16", length]
         error = (logits.cpu().float().flatten() - exact).abs()
         allowed = 1e-4 if self.dtype == torch.float32 else 2 * (rounded - exact).abs().mean()
+        if allowed > exact.abs().mean() / 2:
+            raise ValueError(f"the reference's own bf16 error allows {allowed:.3g}, which would pass wrong logits")
         if not (error.mean() <= allowed and (self.dtype != torch.float32 or error.max() < 1e-3)):
             raise ValueError(
                 f"logits differ from the reference's by {error.max():.3g} at most, and by {error.mean():.3g} on average"
@@ -51,6 +53,13 @@ class Setup:
             getattr(torch, self.device).synchronize()
             times.append(time.perf_counter() - start)
         return statistics.median(times)
+
+    def warm_seconds(self, work: Callable[[], Any]) -> float:
+        """A GPU that has idled runs at a fraction of its speed until it has been busy for a while."""
+        start = time.perf_counter()
+        while time.perf_counter() - start < 0.5:
+            self.seconds(work, 1)
+        return self.seconds(work)
 
 
 def write_references(setup: Setup, lengths: tuple[int, ...] = (PROMPT, PREFILL + 1, DEEP + 1)) -> Figures:

@@ -9,6 +9,9 @@ from fast_path import fast_generate
 from models import random_tokens
 from paged import paged_decode
 from setups import NEW_TOKENS, PROMPT, Figures, Setup
+from single_kernels import attention, matmul
+from start_up import first_token
+from training import lora_step
 
 
 def _generation(setup: Setup, model: Any, **options: Any) -> Figures:
@@ -27,6 +30,14 @@ def _generation(setup: Setup, model: Any, **options: Any) -> Figures:
 
 def eager_generate(setup: Setup) -> Figures:
     return _generation(setup, setup.model())
+
+
+def eager_decode(setup: Setup) -> Figures:
+    """The peer of a mixture in 16 bits, whose GGUF file would be too large to write."""
+    model, prompt = setup.model(), random_tokens(PROMPT).to(setup.device)
+    figures = setup.check(model(prompt).logits[:, -1], PROMPT)
+    short, long = (setup.seconds(lambda n=n: model.generate(prompt, max_new_tokens=n), 3) for n in (1, 17))
+    return figures | {"decode, tok/s": 16 / (long - short)}
 
 
 def compiled_generate(setup: Setup) -> Figures:
@@ -101,5 +112,9 @@ WORKS = {
         eager_generate,
         growing_loop,
         compiled_growing_loop,
+        first_token,
+        lora_step,
+        matmul,
+        attention,
     )
 }
