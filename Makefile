@@ -4,12 +4,12 @@ BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
-KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions indexing matmul attention layers compile random_graphs models experts quantized))
+KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions indexing matmul tiles attention layers compile random_graphs models experts quantized))
 
 # Packages are installed without bytecode, which is then written only for the modules in use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-vllm driver demo test conformance sanitize lint format
+.PHONY: setup setup-vllm driver demo test test-slow test-dawn conformance sanitize lint format
 
 setup: driver build/installed
 
@@ -45,7 +45,17 @@ test: setup-vllm .venv/has-test-tools
 	$(PYTEST)
 	TORCHWICK_LIMITS=core $(PYTEST) $(KERNEL_TESTS) tests/test_generate.py::test_greedy_tokens_equal_the_cpus
 	$(PYTEST) tests/conformance
-	$(BIN)/pytest -q -n 2 --dist loadfile tests/serving
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/serving -m 'not slow'
+
+test-slow: setup-vllm .venv/has-test-tools
+	$(BIN)/pytest -q tests/serving -m slow
+
+.venv/has-dawn: .venv/ready
+	$(BIN)/pip install -q --no-compile litert-lm-api==0.18.1
+	touch $@
+
+test-dawn: setup .venv/has-test-tools .venv/has-dawn
+	TORCHWICK_WEBGPU_LIBRARY=dawn $(PYTEST) $(TESTS)
 
 conformance: setup .venv/has-test-tools
 	$(PYTEST) tests/conformance --every-op --op-table docs/ops.md

@@ -41,8 +41,8 @@ QUANTIZATIONS = ("Q4_0", "Q4_K_M")
 # Drawing billions of numbers takes minutes, so weights are pieces of a pool, from random offsets.
 _PIECE = 2**24
 _LARGEST_BLOCK = 256
-# At full strength, random attention makes all tokens alike, so they choose the same few experts; and a choice that flips
-# by rounding changes every later one, so no logits could be checked. Weak layers and a decisive router prevent both.
+# At full strength, random attention makes all tokens alike, so they choose the same few experts; and a choice that
+# flips by rounding changes every later one, so no logits could be checked. Weak layers and a sharp router prevent both.
 _MIXTURE_SCALES = {"input_layernorm": 1 / 256, "post_attention_layernorm": 1 / 8, "mlp.gate.weight": 32}
 
 

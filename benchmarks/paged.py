@@ -1,5 +1,6 @@
 """The vLLM runner's paged decode step, around transformers' model so that it runs without vLLM."""
 
+import functools
 import random
 from types import SimpleNamespace
 from typing import Any
@@ -45,21 +46,24 @@ def paged_decode(setup: Setup) -> Figures:
         logits.copy_(model(tokens[None].long(), position_ids=positions[None].long(), **options).logits[0])
         best.copy_(logits.argmax(-1))
 
-    def step(tokens: list[int], start: int, batch: int) -> torch.Tensor:
+    def step(tokens: list[int], start: int, batch: int, waits: bool = True) -> torch.Tensor:
         logits, best = torch.empty(batch, config.vocab_size, device="webgpu"), torch.empty(batch, device="webgpu")
         for current in passes.plan([Span(tokens, start, blocks[row * each :][:each], 0) for row in range(batch)]):
             plans.run(forward, *passes.inputs(current), logits, best)
-        best.cpu()
+        if waits:
+            best.cpu()
         return logits
 
-    def decode(batch: int) -> None:
+    def decode(batch: int, waits: bool) -> None:
         for position in range(PROMPT, PROMPT + NEW_TOKENS):
-            step([1], position, batch)
+            step([1], position, batch, waits)
 
     (prompt,), figures = random_tokens(PROMPT).tolist(), {}
     step(prompt[:-1], 0, BATCH)
     for batch in (1, BATCH):
         figures |= setup.check(step(prompt[-1:], PROMPT - 1, batch)[-1], PROMPT)
-        seconds = setup.warm_seconds(lambda batch=batch: decode(batch))
-        figures[f"batch {batch}, tok/s"] = batch * NEW_TOKENS / seconds
+        # vLLM needs each token before it schedules the next step; `generate()` does not.
+        for waits, label in ((True, ""), (False, " without the readback")):
+            seconds = setup.warm_seconds(functools.partial(decode, batch, waits))
+            figures[f"batch {batch}{label}, tok/s"] = batch * NEW_TOKENS / seconds
     return figures

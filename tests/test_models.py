@@ -78,7 +78,8 @@ def test_a_compiled_decode_step_takes_at_most_seven_dispatches_a_layer(family, d
     if not fuses_whole_layers():
         pytest.skip("needs more than 8 bindings")
     one, three = (decode_step_dispatches(family, layers, dtype, capacity) for layers in (1, 3))
-    assert 0 < three - one <= 2 * 7
+    # Dawn binds 16 buffers, too few for per-head norms beside a mask and its bounds.
+    assert 0 < three - one <= 2 * (7 if torch.webgpu.get_device_properties().max_storage_buffers > 16 else 8)
 
 
 def test_dynamic_shapes_compile_once():

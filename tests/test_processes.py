@@ -100,3 +100,8 @@ def test_info_lists_adapters_limits_and_features():
     properties = torch.webgpu.get_device_properties()
     for expected in ("webgpu:0", properties.name, "binding", *properties.features):
         assert expected in done.stdout
+
+
+def test_an_unknown_library_is_refused_by_name():
+    result = run_python("import torchwick", TORCHWICK_WEBGPU_LIBRARY="vulkan")
+    assert 'TORCHWICK_WEBGPU_LIBRARY is "vulkan"' in result.stderr

@@ -102,9 +102,12 @@ def test_the_backward_pass_of_attention_never_holds_all_scores(causal):
         output = F.scaled_dot_product_attention(*inputs, mask, is_causal=causal, enable_gqa=True)
         return torch.autograd.grad(output.square().sum(), inputs)
 
+    inputs = sample(1, heads, length, 4), sample(1, 1, length, 4), sample(1, 1, length, 4)
+    # On a GPU, the first run also takes memory to time tiles.
+    check(gradients, *inputs, tolerance=2e-4)
     torch.webgpu.reset_peak_memory_stats()
     before = torch.webgpu.memory_allocated()
-    check(gradients, sample(1, heads, length, 4), sample(1, 1, length, 4), sample(1, 1, length, 4), tolerance=2e-4)
+    gradients(*(each.detach().to(DEVICE) for each in inputs))
     assert torch.webgpu.max_memory_allocated() - before < 4 * heads * length**2
 
 

@@ -33,9 +33,10 @@ namespace torchwick::gpu {
 // Throws if the library lacks the function.
 void* find_function(const char* name);
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is declared, not evaluated.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared, not evaluated.
 #define TORCHWICK_FUNCTION(name) \
   decltype(&wgpu##name) name = reinterpret_cast<decltype(&wgpu##name)>(find_function("wgpu" #name));
+// NOLINTEND(bugprone-macro-parentheses)
 
 // The standard's functions, and below them what each library does in its own way.
 class Library {

@@ -36,6 +36,7 @@ def test_tensor_parallel_adds_a_shared_expert_once_and_ends_when_a_rank_dies(sav
         assert "died unexpectedly" in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_pipeline_parallel_over_two_nodes(saved):
     model = mixture("qwen3", num_hidden_layers=4)
     shared = [saved(model), *FEW, "--pipeline-parallel-size", 2, "--nnodes", 2]
@@ -50,6 +51,7 @@ def test_expert_parallel_with_an_odd_number_of_experts(saved):
         check(server, model, 2)
 
 
+@pytest.mark.slow
 def test_four_ranks_turn_sequence_parallel_on(saved):
     model = mixture("qwen3")
     layout = ["--tensor-parallel-size", 2, "--data-parallel-size", 2, "--enable-expert-parallel"]
