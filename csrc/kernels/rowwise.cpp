@@ -12,8 +12,6 @@ using namespace ir::rowwise;
 constexpr int kThreads = 256;
 // Keeps sums accurate, and loops far from lavapipe's limit.
 constexpr int64_t kLongestWalk = 4096;
-// One thread folds a row this short sooner than a team passes its barriers.
-constexpr int64_t kShortRow = 8;
 // About what a large GPU needs to be busy.
 constexpr int64_t kEnoughThreads = 65536;
 
@@ -33,7 +31,7 @@ void lower_reduce(const ir::Node& node, Lowering& lowering) {
   const int64_t rows = node.dims[kRows];
   const int64_t length = node.dims[kLength];
   const bool software = lowering.target.capabilities.software;
-  const bool teams = !software && length > kShortRow && runs_along_inner(node.inputs[0], length);
+  const bool teams = !software && runs_along_inner(node.inputs[0], length);
   const int64_t lanes = teams ? lanes_for(length) : 1;
 
   const int64_t walk = ceil_div(length, lanes);
