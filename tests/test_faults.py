@@ -88,11 +88,9 @@ def test_other_threads_run_during_a_wait(wait):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_thousand_changing_shapes_leave_memory_flat():
     output = passes("""
-        import json, os, resource, torch, torchwick
-        # Dawn's bind groups are large enough to show until their cache is full.
-        warm_up = 40000 if os.environ.get("TORCHWICK_WEBGPU_LIBRARY") == "dawn" else 0
+        import json, resource, torch, torchwick
         source, figures = torch.randn(12000, 4, device="webgpu"), []
-        for step in range(-warm_up, 10000):
+        for step in range(10000):
             x = source[: 2000 + step * 7919 % 10000]
             total = (x * step).sum(0)
             if step % 50 == 0:

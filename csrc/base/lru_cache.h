@@ -52,6 +52,11 @@ class LruCache {
     return entries_.front().second;
   }
 
+  template <class Test>
+  void erase_if(Test&& test) {
+    entries_.remove_if([&](const auto& entry) { return test(entry.second) && index_.erase(entry.first) > 0; });
+  }
+
   void clear() {
     index_.clear();
     entries_.clear();

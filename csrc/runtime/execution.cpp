@@ -15,6 +15,8 @@ namespace {
 constexpr std::array kDispatchesASubmission = {12, 36, 96};
 // Metal hangs on an encoder with too many passes, and a long submission can trip a watchdog.
 constexpr int kMostDispatchesASubmission = 512;
+// A bind group takes kilobytes in some drivers, so those of plans that are gone do not wait for the cache to fill.
+constexpr uint64_t kBindGroupsASweep = 1024;
 // A query set holds 4,096 timestamps.
 constexpr size_t kMostTimed = 2048;
 
@@ -95,8 +97,13 @@ void Runtime::encode(const Executable& executable, size_t step, std::span<gpu::B
   key.add(pipeline->id);
   for (const gpu::BufferRange& range : ranges) key.add(range.buffer->id, range.offset, range.bytes);
   const gpu::Pipeline& built = *pipeline;
-  const gpu::BindGroup& group =
-      bind_groups_.find_or_make(key.bytes(), [&] { return device_.create_bind_group(built, ranges); });
+  const auto make = [&] {
+    if (++bind_groups_made_ % kBindGroupsASweep == 0) {
+      bind_groups_.erase_if([](const CachedBindGroup& cached) { return cached.user.expired(); });
+    }
+    return CachedBindGroup{device_.create_bind_group(built, ranges), executable.weak_from_this()};
+  };
+  const gpu::BindGroup& group = bind_groups_.find_or_make(key.bytes(), make).group;
   queue_.dispatch(built, group, ranges, static_cast<uint32_t>(std::min(dispatch.workgroups, plan::kGridWidth)),
                   static_cast<uint32_t>(ceil_div(dispatch.workgroups, plan::kGridWidth)));
 }

@@ -29,7 +29,7 @@ struct GiveBack {
 using Block = std::unique_ptr<gpu::Buffer, GiveBack>;
 
 // A plan with its pipelines built and its parameters uploaded.
-struct Executable {
+struct Executable : std::enable_shared_from_this<Executable> {
   struct Step {
     std::shared_ptr<gpu::Pipeline> pipeline;
     int64_t parameters_offset;
@@ -99,6 +99,11 @@ class Runtime {
   friend struct GiveBack;
   class Session;
 
+  struct CachedBindGroup {
+    gpu::BindGroup group;
+    std::weak_ptr<const Executable> user;
+  };
+
   std::shared_ptr<gpu::Pipeline> pipeline_for(const plan::Shader& shader);
   void encode(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers);
   void run_timed(const Executable& executable, std::span<gpu::Buffer* const> buffers);
@@ -117,7 +122,8 @@ class Runtime {
   bool may_have_faulted_ = false;
   uint64_t submissions_counted_ = 0;
   LruCache<std::shared_ptr<gpu::Pipeline>> pipelines_{2048};
-  LruCache<gpu::BindGroup> bind_groups_{32768};
+  LruCache<CachedBindGroup> bind_groups_{32768};
+  uint64_t bind_groups_made_ = 0;
 };
 
 }  // namespace torchwick::runtime
