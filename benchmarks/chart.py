@@ -1,42 +1,58 @@
-"""Draws decode rates from the JSON lines of `compare.py --json` or `torchwick bench --json`."""
+"""Draws decode and prefill rates from the JSON lines of `compare.py --json` or `torchwick bench --json`."""
 
 import argparse
 import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import matplotlib.pyplot as plt
 
-COLOURS = {"torchwick": "#d9590d", "llama.cpp Vulkan": "#8a94a0"}
+COLOURS = {"torchwick": "#d9590d", "torchwick on Dawn": "#f2a65a", "llama.cpp Vulkan": "#8a94a0"}
+TITLES = {"decode": "Decode, tokens a second", "prefill": "Prefill, tokens a second"}
 
 
-def bars_of(record: dict) -> tuple[str, list[float]] | None:
-    if "decode_tokens_per_second" in record:
-        return f"{record['model']} {record['dtype']}", [record["decode_tokens_per_second"]]
-    suffix = {"decode, tok/s": "", "deep decode, tok/s": "\n8,192 tokens deep"}.get(record["figure"])
-    rates = [rate for rate in (record["torchwick"], record["peer"]) if rate]
-    return None if suffix is None else (f"{record['shape']} {record['dtype']}{suffix}", rates)
+def bars_of(record: dict) -> Iterator[tuple[str, str, str, float | None]]:
+    """Each bar's panel, model, series and rate."""
+    for panel in TITLES:
+        if f"{panel}_tokens_per_second" in record:
+            yield panel, f"{record['model']} {record['dtype']}", "torchwick", record[f"{panel}_tokens_per_second"]
+        elif record.get("figure") == f"{panel}, tok/s":
+            model = f"{record['shape']} {record['dtype']}"
+            yield panel, model, "torchwick on Dawn" if record["library"] == "dawn" else "torchwick", record["torchwick"]
+            yield panel, model, "llama.cpp Vulkan", record["peer"]
+
+
+def draw(axes: Any, models: list[str], rates: dict[str, dict[str, float]]) -> None:
+    for side, (name, colour) in enumerate(COLOURS.items()):
+        if rates[name]:
+            rows = [models.index(model) + 0.28 * (side - 1) for model in rates[name]]
+            bars = axes.barh(rows, list(rates[name].values()), 0.26, color=colour, label=name)
+            axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
+    axes.set(xticks=[], xmargin=0.16)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=argparse.FileType())
     parser.add_argument("picture")
-    parser.add_argument("--title", default="Decode, tokens a second")
     options = parser.parse_args()
 
-    groups = dict(filter(None, (bars_of(json.loads(line)) for line in options.figures)))
+    bars = [bar for line in options.figures for bar in bars_of(json.loads(line)) if bar[-1]]
+    models = list(dict.fromkeys(model for _, model, _, _ in bars))
+    rates = {panel: defaultdict(dict) for panel in TITLES}
+    for panel, model, series, rate in bars:
+        rates[panel][series][model] = rate
+
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "torchwick", "font.family": "sans-serif"})
-    figure, axes = plt.subplots(figsize=(7.5, 0.9 + 0.55 * len(groups)), layout="constrained")
-    for side, (name, colour) in enumerate(COLOURS.items()):
-        bars = {row + 0.4 * side: rates[side] for row, rates in enumerate(groups.values()) if len(rates) > side}
-        if bars:
-            axes.bar_label(
-                axes.barh(list(bars), list(bars.values()), 0.38, color=colour, label=name), fmt="{:,.0f}", padding=3
-            )
-    axes.set_yticks([row + 0.2 for row in range(len(groups))], list(groups))
-    axes.set(title=options.title, xticks=[], xmargin=0.08)
-    axes.invert_yaxis()
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(9, 0.9 + 0.65 * len(models)), layout="constrained")
+    for axes, (panel, title) in zip(panels, TITLES.items(), strict=True):
+        draw(axes, models, rates[panel])
+        axes.set_title(title)
+    panels[0].set_yticks(range(len(models)), models)
+    panels[0].invert_yaxis()
+    panels[0].legend(frameon=False, loc="lower right")
     figure.savefig(options.picture, metadata={"Date": None})
 
 
