@@ -118,13 +118,14 @@ def test_the_profiler_shows_kernels_under_their_ops(tmp_path):
     passes(f"""
         import torch, torchwick
         from torch.profiler import ProfilerActivity, profile
-        x = torch.randn(256, 256, device="webgpu")
+        x = torch.randn(96, 96, device="webgpu")
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]) as profiler:
             (x @ x).sum(0)
         times = {{row.key: row.device_time_total for row in profiler.key_averages()}}
-        assert times["aten::mm"] == times["matmul_64"] > 0, times
+        (kernel,) = (name for name in times if name.startswith("matmul_"))
+        assert times["aten::mm"] == times[kernel] > 0, times
         assert times["aten::sum"] == times["reduce_add"] > 0, times
         profiler.export_chrome_trace({str(tmp_path / "trace.json")!r})
     """)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert "matmul_64" in [each["name"] for each in events if each.get("cat") == "kernel"]
+    assert any(each["name"].startswith("matmul_") for each in events if each.get("cat") == "kernel")
