@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "kernels/attention_splits.h"
-#include "kernels/tiles.h"
+#include "kernels/tiled_product.h"
 
 namespace torchwick::kernels {
 namespace {
@@ -71,9 +71,7 @@ void add_matrices(const ir::Node& node, const AttentionSplits& splits, Lowering&
   hooks.define("VALUE_LOADS", ceil_div(kMatrixKeys * node.dims[kValueDepth] / 8, threads));
   hooks.define("CHECKED", checked);
   splits.add_stores(hooks);
-  const ir::Expr skipped = checked ? lowering.graph.add_temporary(ir::DType::I32, splits.workgroups()) : ir::Expr();
-  if (checked)
-    hooks.add_store("store_skipped", {skipped, ir::result(0, ir::DType::I32)}, {ir::result(0, ir::DType::I32)});
+  const ir::Expr skipped = checked ? add_skipped_flags(hooks, lowering.graph, splits.workgroups()) : ir::Expr();
   hooks.write_stores();
   finish(node, splits, hooks, 8, "attention_matrices");
   if (checked) add_plain(node, splits, skipped, lowering);

@@ -19,7 +19,7 @@ int64_t choose_splits(int64_t outputs, int64_t depth, const Capabilities& capabi
   if (capabilities.software) return 1;
   const int64_t wanted =
       std::clamp<int64_t>(std::min(kEnoughOutputs / outputs, depth / kShortestSplit), 1, kMostSplits);
-  return ceil_div(depth, round_up(ceil_div(depth, wanted), 64));
+  return ceil_div(depth, split_span(depth, wanted));
 }
 
 // Converting operands takes many threads; without that, fewer subgroups with more matrices each are faster.

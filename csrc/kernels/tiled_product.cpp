@@ -12,10 +12,11 @@ namespace {
 using namespace ir::matmul;
 using ir::DType;
 
-// Splits start at multiples of this whatever the tile, so that every tile adds in the same order.
 constexpr int64_t kLongestStep = 64;
 
 }  // namespace
+
+int64_t split_span(int64_t depth, int64_t splits) { return round_up(ceil_div(depth, splits), kLongestStep); }
 
 int64_t plain_workgroup_bytes(const Tile& tile) { return 4 * tile.step * (tile.rows + tile.columns) + 256; }
 
@@ -24,6 +25,12 @@ int64_t matrix_workgroup_bytes(const Tile& tile, int matrix_size) {
   const int64_t staged = 2 * (halves(tile.rows) + halves(tile.columns));
   const int64_t band_rows = tile.rows / (tile.rows_each * matrix_size) * matrix_size;
   return std::max(staged, 4 * band_rows * (tile.columns + 8)) + 16;
+}
+
+ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups) {
+  ir::Expr flags = graph.add_temporary(DType::I32, workgroups);
+  hooks.add_store("store_skipped", {flags, ir::result(0, DType::I32)}, {ir::result(0, DType::I32)});
+  return flags;
 }
 
 TiledProduct::TiledProduct(const ir::Node& node, int64_t splits, Lowering& lowering)
@@ -98,7 +105,7 @@ void TiledProduct::finish(Hooks& hooks, const Tile& tile, std::string_view name)
   hooks.add_parameter("lines_0", node_.dims[kRows]);
   hooks.add_parameter("lines_1", node_.dims[kColumns]);
   hooks.add_parameter("depth", depth);
-  hooks.add_parameter("span", round_up(ceil_div(depth, splits_), kLongestStep));
+  hooks.add_parameter("span", split_span(depth, splits_));
   lowering_.dispatches.push_back(
       hooks.finish(fmt::format("{}_{}x{}", name, tile.rows, tile.columns), workgroups(tile)));
 }
@@ -158,9 +165,8 @@ void TiledProduct::add_matrices(const Tile& tile) {
   const bool checked = converts();
   add_store(hooks);
   if (checked) {
-    skipped_ = lowering_.graph.add_temporary(DType::I32, workgroups(tile));
+    skipped_ = add_skipped_flags(hooks, lowering_.graph, workgroups(tile));
     skipped_tile_ = tile;
-    hooks.add_store("store_skipped", {skipped_, ir::result(0, DType::I32)}, {ir::result(0, DType::I32)});
   }
   hooks.write_stores();
   for (const int side : {0, 1}) add_operand(hooks, side, std::max(widest_packet(operand(side)), 8), 1);

@@ -6,8 +6,12 @@
 
 namespace torchwick::kernels {
 
+// The depth that each split takes. It is the same whatever the tile, so that every tile adds in the same order.
+int64_t split_span(int64_t depth, int64_t splits);
 int64_t plain_workgroup_bytes(const Tile& tile);
 int64_t matrix_workgroup_bytes(const Tile& tile, int matrix_size);
+// A flag for each workgroup of a matrix kernel, which `store_skipped` sets if it leaves its work to a plain kernel.
+ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups);
 
 // Builds the dispatches of a product that is cut into tiles, and into `splits` of its depth. With several, the node's
 // store takes each split's sums in turn.
@@ -41,7 +45,6 @@ class TiledProduct {
   const ir::Node& node_;
   int64_t splits_;
   Lowering& lowering_;
-  // For each workgroup of the matrix kernel, whether it left its tile undone.
   ir::Expr skipped_;
   Tile skipped_tile_{};
 };

@@ -32,7 +32,7 @@ std::vector<Tile> tiles_for(const Capabilities& capabilities) {
 }
 
 std::string describe_tiles() {
-  std::string text(embedded_wgsl().at("matmul"));
+  std::string text = fmt::format("{}{}", embedded_wgsl().at("matmul"), embedded_wgsl().at("matmul_tile"));
   for (const Tile& tile : kTiles) {
     text += fmt::format(" {} {} {} {} {}", tile.rows, tile.columns, tile.step, tile.rows_each, tile.columns_each);
   }
