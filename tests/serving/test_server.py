@@ -61,6 +61,11 @@ class TestATrainedModel:
         reply = self.chat(server, max_tokens=30, response_format={"type": "json_schema", "json_schema": wanted})
         assert json.loads(reply.choices[0].message.content) in ({"city": "Rome"}, {"city": "Paris"})
 
+    def test_a_request_with_no_token_to_choose_fails_alone(self, server):
+        with pytest.raises(openai.InternalServerError, match="no token can be chosen"):
+            self.chat(server, extra_body={"structured_outputs": {"choice": ["Rome"]}, "allowed_token_ids": [5]})
+        assert "Paris" in self.chat(server).choices[0].message.content
+
     def test_bad_words_are_left_out(self, server):
         assert "Paris" not in self.chat(server, extra_body={"bad_words": ["Paris"]}).choices[0].message.content
 

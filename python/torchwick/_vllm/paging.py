@@ -1,5 +1,6 @@
 """Attention over a cache of blocks. It needs no vLLM."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,7 +30,10 @@ class Layout:
         _, count, block_size, depth = caches[0].shape
         heads = torch.arange(count, dtype=torch.int32, device=query.device)
         rows = (self.blocks[:, None] * count + heads) * block_size + (self.positions % block_size)[:, None]
-        for cache, new in zip(caches, (key, value), strict=True):
+        # Pooled queries read each other's values with a weight of 0, which a NaN would survive. Keys are masked, so a
+        # NaN there spoils only the queries that should see it.
+        finite = value.abs() < math.inf
+        for cache, new in zip(caches, (key.where(finite, math.nan), value.where(finite, 0)), strict=True):
             cache.view(-1, depth).index_copy_(0, rows.flatten().long(), new.reshape(-1, depth))
 
         batch, end = len(self.table), self.bases + self.positions + 1

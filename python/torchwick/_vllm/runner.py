@@ -9,6 +9,7 @@ from vllm import SamplingParams
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.outputs import DraftTokenIds, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
+from torchwick._vllm import failures
 from torchwick._vllm.drafter import Drafter
 from torchwick._vllm.forward import Forward
 from torchwick._vllm.passes import Span
@@ -130,10 +131,13 @@ class Runner:
             for token, draft in zip(
                 tokens[first:], [*self._drafts.get(name, ()), None] * (name in choices), strict=False
             ):
-                kept.append(first + len(accepted))
                 accepted.append(token)
-                if token != draft:
+                if token != draft or token < 0:
                     break
+            if accepted and accepted[-1] < 0:
+                accepted.clear()
+                failures.mark(output, name)
+            kept += range(first, first + len(accepted))
             first += len(choices.get(name, ()))
             self._requests[name].tokens += accepted
         if logprobs:

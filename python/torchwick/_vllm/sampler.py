@@ -105,7 +105,7 @@ class Sampler:
         return outputs
 
     def choose(self, choices: list[Choice], logprobs: int | None) -> list[Tensor]:
-        """A column of tokens. With `logprobs`, also ids, log probabilities and ranks, as vLLM lays them out."""
+        """A column of tokens or -1. With `logprobs`, also ids, log probabilities and ranks, as vLLM lays them out."""
         chunks = []
         for chunk in _padded_chunks(choices):
             logits = self._logits([choice.row for choice in chunk])
@@ -124,8 +124,9 @@ class Sampler:
         return [ids[:, : logprobs + 1], values[:, : logprobs + 1], ranks]
 
     def best(self, rows: list[int]) -> list[int]:
+        """For drafts, where any token will do if the scores are not finite."""
         chunks = [[self._best(self._logits(chunk))] for chunk in _padded_chunks(rows)]
-        return _read_back(chunks, len(rows))[0].flatten().tolist()
+        return _read_back(chunks, len(rows))[0].flatten().clamp(min=0).tolist()
 
     def warm_up(self, examples: list[Choice]) -> None:
         for size in size_classes(_MOST_ROWS):

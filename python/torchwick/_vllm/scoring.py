@@ -23,7 +23,9 @@ def edit(scores: Tensor, places: Tensor, values: Tensor) -> None:
 
 
 def take_best(scores: Tensor, tokens: Tensor) -> None:
-    tokens.copy_(scores.argmax(-1, keepdim=True))
+    """A row whose best score is not finite gets -1. NaN counts as the best."""
+    best = scores.argmax(-1, keepdim=True)
+    tokens.copy_(best.where(scores.gather(1, best).abs() < math.inf, -1))
 
 
 def draw(scores: Tensor, tokens: Tensor, reals: Tensor, integers: Tensor, ranked: int) -> None:
@@ -35,14 +37,15 @@ def draw(scores: Tensor, tokens: Tensor, reals: Tensor, integers: Tensor, ranked
         top, top_k = scaled.topk(ranked).values, integers[2]
         floor = torch.where(top_k > 0, floor.maximum(top.gather(1, (top_k - 1).clamp(min=0))), floor)
         floor = torch.where(top_p < 1, floor.maximum(top_p_floor(scaled, top, floor, top_p)), floor)
-    noisy = native.perturb(scaled.masked_fill(scaled < floor, -math.inf), integers, integers.new_zeros(1))
-    take_best(torch.where(temperature > 0, noisy, scores), tokens)
+    # Given the scores themselves, `perturb` would raise for the whole batch if one were NaN.
+    noise = native.perturb(torch.zeros_like(scaled), integers, integers.new_zeros(1))
+    take_best(torch.where(temperature > 0, scaled.masked_fill(scaled < floor, -math.inf) + noise, scores), tokens)
 
 
 def rate(logits: Tensor, tokens: Tensor, ids: Tensor, logprobs: Tensor, ranks: Tensor) -> None:
     """The given token comes first, and then the likeliest."""
     every = logits.log_softmax(-1)
-    own, top = every.gather(1, tokens), every.topk(ids.shape[1] - 1)
+    own, top = every.gather(1, tokens.clamp(min=0)), every.topk(ids.shape[1] - 1)
     ids.copy_(torch.cat([tokens, top.indices], dim=1))
     logprobs.copy_(torch.cat([own, top.values], dim=1))
     ranks.copy_((every >= own).sum(-1))

@@ -1,0 +1,41 @@
+"""A request whose numbers stop being finite, as in an overflow of f16, fails alone."""
+
+import math
+
+import pytest
+import torch
+from helpers import tiny_model
+from requests_to import answers, ask, greedy, prompts
+from torchwick._extension import native
+
+BAD_TOKEN = 0
+HEALTHY = prompts(5, 3, 20, 9)
+SPOILED = [*HEALTHY[2], BAD_TOKEN, 7]
+
+
+def spoiled_model():
+    model = tiny_model("Qwen3")
+    model.model.embed_tokens.weight.data[BAD_TOKEN] = math.nan
+    return model
+
+
+@pytest.fixture(scope="module", params=["gpu-kernels", "software-kernels"])
+def llm(engine, request):
+    native.tune_for_software(request.param == "software-kernels")
+    with engine(spoiled_model(), max_num_batched_tokens=64, num_gpu_blocks_override=10, max_model_len=64) as llm:
+        yield llm
+    native.tune_for_software(torch.webgpu.get_device_properties().kind == "software")
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 1, "logprobs": 2, "prompt_logprobs": 1}])
+def test_the_rest_of_the_batch_is_right(llm, options):
+    llm.reset_prefix_cache()
+    results = [each.outputs[0] for each in ask(llm, [HEALTHY[0], SPOILED, *HEALTHY[1:]], **options)]
+    failed = results.pop(1)
+    assert (failed.finish_reason, list(failed.token_ids)) == ("error", [])
+    assert [list(each.token_ids) for each in results] == greedy(spoiled_model(), HEALTHY)
+
+
+def test_later_requests_can_use_its_blocks(llm):
+    ask(llm, [[BAD_TOKEN] * length for length in (60, 61, 62)] + [SPOILED])
+    assert answers(llm, HEALTHY) == greedy(spoiled_model(), HEALTHY)
