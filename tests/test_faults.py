@@ -38,6 +38,24 @@ def test_a_budget_that_is_no_number_is_named():
     assert 'TORCHWICK_MEMORY_LIMIT is "8G"' in done.stderr
 
 
+def test_a_lost_device_raises_from_commands_encoded_ahead():
+    passes("""
+        import pytest, torch, torchwick
+        native = torchwick._extension.native
+        tensors = [torch.ones(1, 8, device="webgpu"), torch.eye(8, device="webgpu")]
+        def multiply():
+            for _ in range(60):
+                tensors[0].copy_(tensors[0] @ tensors[1])
+        recording = native.Recording(multiply, tensors, False)
+        for _ in range(3):
+            recording.run(tensors)
+        assert native.encoded_ahead() > 0
+        native.lose_device()
+        with pytest.raises(RuntimeError, match="was lost"):
+            recording.run(tensors)
+    """)
+
+
 @pytest.mark.parametrize("pending", ["x.sum().item()", "x.add_(1)", "x.copy_(torch.ones(9))"])
 def test_a_lost_device_raises_on_every_later_call(pending):
     passes(f"""

@@ -21,6 +21,9 @@ class Key {
     bytes_.append(reinterpret_cast<const char*>(words), sizeof words);
   }
 
+  // Keeps the room, for a key that is built on every op.
+  void clear() { bytes_.clear(); }
+
   const std::string& bytes() const { return bytes_; }
 
  private:

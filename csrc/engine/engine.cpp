@@ -49,10 +49,10 @@ Engine& Engine::of_device(int index) {
 }
 
 void Engine::run(ir::Graph graph, std::span<runtime::Memory* const> arguments) {
-  Key key;
-  add_to_key(graph, key);
   std::unique_lock lock(mutex_);
-  const auto executable = plans_.find_or_make(key.bytes(), [&] { return build(std::move(graph)); });
+  key_.clear();
+  add_to_key(graph, key_);
+  const auto executable = plans_.find_or_make(key_.bytes(), [&] { return build(std::move(graph)); });
   lock.unlock();
   runtime_.run(*executable, arguments);
 }

@@ -39,6 +39,7 @@ class Engine {
   kernels::TileChooser by_timing_;
   kernels::Target target_;
   std::mutex mutex_;
+  Key key_;
   LruCache<std::shared_ptr<const runtime::Executable>> plans_{2048};
 };
 

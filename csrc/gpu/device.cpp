@@ -88,6 +88,11 @@ void Device::record_error(std::string message, bool lost) {
   lost_ = lost_ || lost;
 }
 
+void Device::check_alive() {
+  const Handle<WGPUCommandEncoderImpl> probe(wgpu().DeviceCreateCommandEncoder(handle(), nullptr));
+  raise_errors("run commands");
+}
+
 void Device::lose() { wgpu().DeviceDestroy(handle()); }
 
 void Device::raise_errors(std::string_view doing) {

@@ -63,6 +63,8 @@ class Device {
   void raise_if_lost() {
     if (lost_) raise_errors("");
   }
+  // Asks the library, which reports a loss only to calls that use the device, and aborts if that is a submission.
+  void check_alive();
   // As a driver reset would.
   void lose();
 

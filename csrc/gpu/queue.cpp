@@ -17,46 +17,26 @@ constexpr size_t kMostSubmissionsInFlight = 64;
 
 }  // namespace
 
-Queue::Queue(Device& device) : device_(device), handle_(wgpu().DeviceGetQueue(device.handle())) {}
+Queue::Queue(Device& device) : device_(device), handle_(wgpu().DeviceGetQueue(device.handle())), encoder_(device) {}
 
-WGPUCommandEncoder Queue::encoder() {
-  if (!encoder_) encoder_.reset(wgpu().DeviceCreateCommandEncoder(device_.handle(), nullptr));
-  return encoder_.get();
-}
-
-void Queue::begin_pass() {
-  const WGPUPassTimestampWrites writes{nullptr, timestamps_.get(), timestamps_used_, timestamps_used_ + 1};
-  const WGPUComputePassDescriptor descriptor{nullptr, {}, timestamps_ ? &writes : nullptr};
-  if (timestamps_) timestamps_used_ += 2;
-  pass_.reset(wgpu().CommandEncoderBeginComputePass(encoder(), &descriptor));
-}
-
-void Queue::end_pass() {
-  if (pass_) wgpu().ComputePassEncoderEnd(pass_.get());
-  pass_.reset();
-}
-
-void Queue::dispatch(const Pipeline& pipeline, const BindGroup& group, std::span<const BufferRange> ranges,
-                     uint32_t width, uint32_t height) {
-  if (!pass_) begin_pass();
-  wgpu().ComputePassEncoderSetPipeline(pass_.get(), pipeline.handle.get());
-  wgpu().ComputePassEncoderSetBindGroup(pass_.get(), 0, group.get(), 0, nullptr);
-  wgpu().ComputePassEncoderDispatchWorkgroups(pass_.get(), width, height, 1);
-  if (timestamps_) end_pass();
-  for (const BufferRange& range : ranges) range.buffer->last_use = next_submission_;
-  ++dispatches_;
+void Queue::dispatch(const Launch& launch) {
+  if (timestamps_) {
+    encoder_.dispatch_timed(launch, timestamps_.get(), timestamps_used_);
+    timestamps_used_ += 2;
+  } else {
+    encoder_.dispatch(launch);
+  }
+  for (const BufferRange& range : launch.ranges) range.buffer->last_use = next_submission_;
 }
 
 void Queue::copy(const BufferRange& from, Buffer& to, int64_t to_offset) {
-  end_pass();
-  wgpu().CommandEncoderCopyBufferToBuffer(encoder(), from.buffer->handle.get(), from.offset, to.handle.get(), to_offset,
-                                          from.bytes);
+  encoder_.copy(from, to, to_offset);
   from.buffer->last_use = to.last_use = next_submission_;
 }
 
 void Queue::write(Buffer& buffer, int64_t offset, std::span<const std::byte> data) {
   // A write lands at the start of the next submission, ahead of what is already encoded.
-  if (encoder_) submit_uses_of(buffer);
+  if (!encoder_.is_empty()) submit_uses_of(buffer);
   for (int64_t done = 0; done < std::ssize(data); done += kLargestWrite) {
     const int64_t bytes = std::min(std::ssize(data) - done, kLargestWrite);
     if (staged_bytes_ + bytes > kMostStagedBytes) wait();
@@ -85,19 +65,21 @@ void Queue::read(Buffer& buffer, uint64_t submission, const std::function<void(c
 }
 
 uint64_t Queue::submit() {
-  if (!encoder_ && !has_writes_) return latest_;
-  end_pass();
-  const Handle<WGPUCommandBufferImpl> commands(wgpu().CommandEncoderFinish(encoder(), nullptr));
-  encoder_.reset();
-  dispatches_ = 0;
-  // wgpu-native aborts on submitting commands that are invalid.
-  device_.raise_errors("encode commands");
+  if (!encoder_.is_empty() || has_writes_) enqueue(encoder_.finish());
+  return latest_;
+}
 
+void Queue::submit(Commands commands) {
+  if (!encoder_.is_empty()) submit();
+  device_.check_alive();
+  enqueue(commands);
+}
+
+void Queue::enqueue(const Commands& commands) {
   latest_ = in_flight_.emplace_back(wgpu().submit(handle_.get(), commands.get()));
   has_writes_ = false;
   ++next_submission_;
   if (in_flight_.size() > kMostSubmissionsInFlight) wait_for(in_flight_[kMostSubmissionsInFlight / 2]);
-  return latest_;
 }
 
 void Queue::wait_for(uint64_t submission) {
@@ -123,7 +105,6 @@ void Queue::submit_uses_of(const Buffer& buffer) {
 }
 
 void Queue::start_timing(int count) {
-  end_pass();
   const WGPUQuerySetDescriptor descriptor{nullptr, {}, WGPUQueryType_Timestamp, static_cast<uint32_t>(2 * count)};
   timestamps_.reset(wgpu().DeviceCreateQuerySet(device_.handle(), &descriptor));
   timestamps_used_ = 0;
@@ -136,7 +117,7 @@ std::vector<double> Queue::finish_timing() {
   Buffer resolved = device_.create_buffer(bytes, Usage::Timestamps);
   Buffer readback = device_.create_buffer(bytes, Usage::Readback);
   wait();
-  wgpu().CommandEncoderResolveQuerySet(encoder(), queries.get(), 0, timestamps_used_, resolved.handle.get(), 0);
+  encoder_.resolve(queries.get(), timestamps_used_, resolved);
   copy({&resolved, 0, bytes}, readback, 0);
   read(readback, submit(), [&](const std::byte* data) { std::memcpy(ticks.data(), data, bytes); });
 

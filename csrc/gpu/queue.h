@@ -5,18 +5,16 @@
 #include <functional>
 #include <span>
 
-#include "gpu/device.h"
+#include "gpu/encoder.h"
 
 namespace torchwick::gpu {
 
-// Encodes work and submits it in batches. Everything takes effect in the order of the calls. It is not thread-safe.
+// Submits work in batches. Everything takes effect in the order of the calls. It is not thread-safe.
 class Queue {
  public:
   explicit Queue(Device& device);
 
-  // `ranges` are those of `group`.
-  void dispatch(const Pipeline& pipeline, const BindGroup& group, std::span<const BufferRange> ranges, uint32_t width,
-                uint32_t height);
+  void dispatch(const Launch& launch);
   // Offsets and sizes are multiples of 4.
   void copy(const BufferRange& from, Buffer& to, int64_t to_offset);
   void write(Buffer& buffer, int64_t offset, std::span<const std::byte> data);
@@ -25,12 +23,14 @@ class Queue {
 
   // Returns the library's number for the latest submission.
   uint64_t submit();
+  // After the work so far. The buffers that they use must still exist.
+  void submit(Commands commands);
   void wait();
   bool is_idle();
   // Must come before a buffer is destroyed.
   void submit_uses_of(const Buffer& buffer);
 
-  int unsubmitted_dispatches() const { return dispatches_; }
+  size_t unsubmitted_dispatches() const { return encoder_.dispatches(); }
   size_t submissions_in_flight() const { return in_flight_.size(); }
   uint64_t submissions() const { return next_submission_ - 1; }
 
@@ -40,18 +40,14 @@ class Queue {
   std::vector<double> finish_timing();
 
  private:
-  WGPUCommandEncoderImpl* encoder();
-  void begin_pass();
-  void end_pass();
+  void enqueue(const Commands& commands);
   void wait_for(uint64_t submission);
 
   Device& device_;
   Handle<WGPUQueueImpl> handle_;
-  Handle<WGPUCommandEncoderImpl> encoder_;
-  Handle<WGPUComputePassEncoderImpl> pass_;
+  Encoder encoder_;
   Handle<WGPUQuerySetImpl> timestamps_;
   uint32_t timestamps_used_ = 0;
-  int dispatches_ = 0;
   bool has_writes_ = false;
   int64_t staged_bytes_ = 0;
   uint64_t next_submission_ = 1;

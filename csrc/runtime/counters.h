@@ -20,6 +20,9 @@ struct Counters {
   Counter cpu_fallbacks;
   Counter shaders_compiled;
   Counter plans_compiled;
+  // Dispatches that were encoded before they were asked for, and bind groups made. Only tests read these two.
+  Counter encoded_ahead;
+  Counter bind_groups_made;
 
   std::vector<std::pair<std::string_view, Counter*>> by_name() {
     return {{"dispatches", &dispatches},

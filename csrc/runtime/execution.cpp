@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdio>
 #include <numeric>
@@ -11,10 +10,6 @@
 namespace torchwick::runtime {
 namespace {
 
-// By the submissions since the last wait. An idle device should start soon; after that, fewer submissions cost less.
-constexpr std::array kDispatchesASubmission = {12, 36, 96};
-// Metal hangs on an encoder with too many passes, and a long submission can trip a watchdog.
-constexpr int kMostDispatchesASubmission = 512;
 // A bind group takes kilobytes in some drivers, so those of plans that are gone do not wait for the cache to fill.
 constexpr uint64_t kBindGroupsASweep = 1024;
 // A query set holds 4,096 timestamps.
@@ -26,13 +21,15 @@ std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
   const Session session(*this);
   if (settings_.show_plans) fmt::print(stderr, "{}", describe(plan));
   ++counters().plans_compiled;
-  build_pipelines({&plan, 1});
+  const Pipelines pipelines = pipelines_for({&plan, 1});
 
   auto executable = std::make_shared<Executable>();
+  executable->id = ++plans_loaded_;
   std::vector<uint32_t> words;
   for (const plan::Dispatch& dispatch : plan.dispatches) {
-    executable->steps.push_back(
-        {pipeline_for(*dispatch.shader), 4 * std::ssize(words), round_up(4 * std::ssize(dispatch.parameters), 16)});
+    executable->steps.push_back({pipelines.at(dispatch.shader.get()), 4 * std::ssize(words),
+                                 round_up(4 * std::ssize(dispatch.parameters), 16)});
+    executable->may_fault |= std::ranges::count(dispatch.bindings, plan::kFaultBuffer, &plan::Binding::buffer) > 0;
     words.insert(words.end(), dispatch.parameters.begin(), dispatch.parameters.end());
     words.resize(round_up(std::ssize(words), kBindingAlignment / 4));
   }
@@ -46,66 +43,67 @@ std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
 
 void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> arguments, Submit submit) {
   const Session session(*this);
-  const auto batch = [&] {
-    if (submit == Submit::Later) return kMostDispatchesASubmission;
-    return kDispatchesASubmission[std::min(queue_.submissions_in_flight(), kDispatchesASubmission.size() - 1)];
-  };
-  std::vector<gpu::Buffer*> buffers(arguments.begin(), arguments.end());
+  std::vector<gpu::Buffer*> with_scratch;
   std::vector<Block> scratch;
+  if (!executable.plan.scratch_bytes.empty()) with_scratch.assign(arguments.begin(), arguments.end());
   for (const int64_t bytes : executable.plan.scratch_bytes)
-    buffers.push_back(scratch.emplace_back(allocate(bytes)).get());
+    with_scratch.push_back(scratch.emplace_back(allocate(bytes)).get());
+  const std::span<gpu::Buffer* const> buffers = scratch.empty() ? arguments : with_scratch;
+  may_have_faulted_ |= executable.may_fault;
 
   if (settings_.show_times || timeline().records()) {
     run_timed(executable, buffers);
+  } else if (submit == Submit::Early && is_long(executable)) {
+    run_in_batches(executable, buffers);
   } else {
     for (size_t step = 0; step < executable.steps.size(); ++step) {
-      encode(executable, step, buffers);
-      if (queue_.unsubmitted_dispatches() >= batch()) queue_.submit();
+      queue_.dispatch(launch_of(executable, step, buffers));
+      const size_t batch = submit == Submit::Later ? kLargestBatch : batch_size(queue_.submissions_in_flight());
+      if (queue_.unsubmitted_dispatches() >= batch) queue_.submit();
     }
   }
   counters().dispatches += std::ssize(executable.steps);
-  // In reverse, so that the next run takes the same buffers and finds its bind groups.
-  while (!scratch.empty()) scratch.pop_back();
 }
 
 double Runtime::seconds_for(const Executable& executable, std::span<gpu::Buffer* const> arguments, int runs) {
   const Session session(*this);
   queue_.wait();
   for (int run = 0; run < runs; ++run) {
-    for (size_t step = 0; step < executable.steps.size(); ++step) encode(executable, step, arguments);
+    for (size_t step = 0; step < executable.steps.size(); ++step)
+      queue_.dispatch(launch_of(executable, step, arguments));
   }
   const auto start = std::chrono::steady_clock::now();
   queue_.wait();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-void Runtime::encode(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers) {
+gpu::Launch Runtime::launch_of(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers) {
   const plan::Dispatch& dispatch = executable.plan.dispatches[step];
   const auto& [pipeline, parameters_offset, parameters_bytes] = executable.steps[step];
 
-  std::vector<gpu::BufferRange> ranges;
-  ranges.reserve(dispatch.bindings.size() + 1);
-  ranges.push_back({executable.parameters.get(), parameters_offset, parameters_bytes});
+  std::vector<gpu::BufferRange>& ranges = launch_ranges_;
+  ranges = {{executable.parameters.get(), parameters_offset, parameters_bytes}};
   for (const plan::Binding& binding : dispatch.bindings) {
-    may_have_faulted_ = may_have_faulted_ || binding.buffer == plan::kFaultBuffer;
     gpu::Buffer* buffer = binding.buffer == plan::kFaultBuffer ? &faults_ : buffers[binding.buffer];
     const int64_t whole = std::min(buffer->bytes, capabilities().max_binding_bytes);
     ranges.push_back({buffer, binding.offset, binding.bytes != 0 ? binding.bytes : whole});
   }
 
-  Key key;
+  Key& key = launch_key_;
+  key.clear();
   key.add(pipeline->id);
   for (const gpu::BufferRange& range : ranges) key.add(range.buffer->id, range.offset, range.bytes);
   const gpu::Pipeline& built = *pipeline;
   const auto make = [&] {
+    ++counters().bind_groups_made;
     if (++bind_groups_made_ % kBindGroupsASweep == 0) {
       bind_groups_.erase_if([](const CachedBindGroup& cached) { return cached.user.expired(); });
     }
     return CachedBindGroup{device_.create_bind_group(built, ranges), executable.weak_from_this()};
   };
   const gpu::BindGroup& group = bind_groups_.find_or_make(key.bytes(), make).group;
-  queue_.dispatch(built, group, ranges, static_cast<uint32_t>(std::min(dispatch.workgroups, plan::kGridWidth)),
-                  static_cast<uint32_t>(ceil_div(dispatch.workgroups, plan::kGridWidth)));
+  return {built, group, ranges, static_cast<uint32_t>(std::min(dispatch.workgroups, plan::kGridWidth)),
+          static_cast<uint32_t>(ceil_div(dispatch.workgroups, plan::kGridWidth))};
 }
 
 void Runtime::run_timed(const Executable& executable, std::span<gpu::Buffer* const> buffers) {
@@ -115,8 +113,8 @@ void Runtime::run_timed(const Executable& executable, std::span<gpu::Buffer* con
     const size_t count = std::min(executable.steps.size() - first, kMostTimed);
     queue_.start_timing(static_cast<int>(count));
     for (size_t step = first; step < first + count; ++step) {
-      encode(executable, step, buffers);
-      if (queue_.unsubmitted_dispatches() >= kMostDispatchesASubmission) queue_.submit();
+      queue_.dispatch(launch_of(executable, step, buffers));
+      if (queue_.unsubmitted_dispatches() >= kLargestBatch) queue_.submit();
     }
     const std::vector<double> times = queue_.finish_timing();
     const double microseconds = std::accumulate(times.begin(), times.end(), 0.0);

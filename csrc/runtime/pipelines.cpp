@@ -1,5 +1,5 @@
 #include <cstdio>
-#include <set>
+#include <map>
 
 #include "base/parallel.h"
 #include "runtime/runtime.h"
@@ -16,25 +16,32 @@ std::shared_ptr<gpu::Pipeline> build(const plan::Shader& shader, gpu::Device& de
 
 }  // namespace
 
-std::shared_ptr<gpu::Pipeline> Runtime::pipeline_for(const plan::Shader& shader) {
-  return pipelines_.find_or_make(shader.source, [&] { return build(shader, device_, settings_); });
+Runtime::Pipelines Runtime::pipelines_for(std::span<const plan::Plan> plans) {
+  Pipelines found;
+  // Several shaders may have one source.
+  std::map<std::string_view, std::vector<const plan::Shader*>> missing;
+  for (const plan::Plan& plan : plans) {
+    for (const plan::Dispatch& dispatch : plan.dispatches) {
+      const plan::Shader* shader = dispatch.shader.get();
+      if (found.contains(shader)) continue;
+      const std::shared_ptr<gpu::Pipeline>* cached = pipelines_.find(shader->source);
+      found[shader] = cached != nullptr ? *cached : nullptr;
+      if (cached == nullptr) missing[shader->source].push_back(shader);
+    }
+  }
+  const std::vector<decltype(missing)::value_type> jobs(missing.begin(), missing.end());
+  std::vector<std::shared_ptr<gpu::Pipeline>> built(jobs.size());
+  in_parallel(jobs.size(), [&](size_t i) { built[i] = build(*jobs[i].second[0], device_, settings_); });
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    pipelines_.find_or_make(jobs[i].first, [&] { return built[i]; });
+    for (const plan::Shader* shader : jobs[i].second) found[shader] = built[i];
+  }
+  return found;
 }
 
 void Runtime::build_pipelines(std::span<const plan::Plan> plans) {
   const Session session(*this);
-  std::set<const plan::Shader*> seen;
-  std::set<std::string_view> sources;
-  std::vector<const plan::Shader*> missing;
-  for (const plan::Plan& plan : plans) {
-    for (const plan::Dispatch& dispatch : plan.dispatches) {
-      const plan::Shader* shader = dispatch.shader.get();
-      if (!seen.insert(shader).second || pipelines_.find(shader->source) != nullptr) continue;
-      if (sources.insert(shader->source).second) missing.push_back(shader);
-    }
-  }
-  std::vector<std::shared_ptr<gpu::Pipeline>> built(missing.size());
-  in_parallel(missing.size(), [&](size_t i) { built[i] = build(*missing[i], device_, settings_); });
-  for (size_t i = 0; i < missing.size(); ++i) pipelines_.find_or_make(missing[i]->source, [&] { return built[i]; });
+  pipelines_for(plans);
 }
 
 }  // namespace torchwick::runtime

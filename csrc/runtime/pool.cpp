@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 
@@ -29,10 +30,9 @@ std::unique_ptr<gpu::Buffer> Pool::take(int64_t bytes) {
   const int64_t size = std::min(size_class(bytes), round_down(largest, kBindingAlignment));
 
   std::unique_ptr<gpu::Buffer> buffer;
-  if (const auto fit = idle_.lower_bound(size); fit != idle_.end() && fit->first <= size + size / 8) {
-    buffer = std::move(fit->second.back().buffer);
-    fit->second.pop_back();
-    if (fit->second.empty()) idle_.erase(fit);
+  if (const auto fit = idle_.lower_bound({size, 0}); fit != idle_.end() && fit->first.first <= size + size / 8) {
+    buffer = std::move(fit->second.buffer);
+    idle_.erase(fit);
   } else {
     buffer = create(size);
   }
@@ -66,20 +66,21 @@ std::unique_ptr<gpu::Buffer> Pool::create(int64_t bytes) {
 }
 
 void Pool::give_back(std::unique_ptr<gpu::Buffer> buffer) {
-  const int64_t bytes = buffer->bytes;
-  use_.allocated -= bytes;
-  idle_[bytes].push_back({std::move(buffer), clock_++});
+  const std::pair key(buffer->bytes, buffer->id);
+  use_.allocated -= buffer->bytes;
+  idle_.emplace(key, Idle{std::move(buffer), clock_++});
 }
 
 // Those idle for longest go first.
 void Pool::shrink_to(int64_t reserved) {
-  while (use_.reserved > reserved && !idle_.empty()) {
-    const auto oldest =
-        std::ranges::min_element(idle_, {}, [](const auto& entry) { return entry.second.front().since; });
-    queue_.submit_uses_of(*oldest->second.front().buffer);
-    use_.reserved -= oldest->first;
-    oldest->second.erase(oldest->second.begin());
-    if (oldest->second.empty()) idle_.erase(oldest);
+  std::vector<decltype(idle_)::iterator> entries;
+  for (auto entry = idle_.begin(); entry != idle_.end(); ++entry) entries.push_back(entry);
+  std::ranges::sort(entries, {}, [](const auto& entry) { return entry->second.since; });
+  for (const auto& entry : entries) {
+    if (use_.reserved <= reserved) return;
+    queue_.submit_uses_of(*entry->second.buffer);
+    use_.reserved -= entry->second.buffer->bytes;
+    idle_.erase(entry);
   }
 }
 

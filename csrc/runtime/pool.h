@@ -2,7 +2,7 @@
 
 #include <map>
 #include <memory>
-#include <vector>
+#include <utility>
 
 #include "gpu/queue.h"
 
@@ -42,7 +42,9 @@ class Pool {
   gpu::Queue& queue_;
   gpu::Usage usage_;
   int64_t budget_;
-  std::map<int64_t, std::vector<Idle>> idle_;
+  // By size and id. Taking the first that fits, whatever the order in which they came back, gives a repeated step the
+  // same buffers, so that it finds its bind groups and commands.
+  std::map<std::pair<int64_t, uint64_t>, Idle> idle_;
   uint64_t clock_ = 0;
   int64_t high_water_ = 0;
   MemoryUse use_;

@@ -69,6 +69,7 @@ void Runtime::lose_device() {
 
 void Runtime::release_idle_memory() {
   const Session session(*this);
+  spare_commands_.clear();
   bind_groups_.clear();
   staging_ = {};
   uniforms_.release_idle();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -36,6 +37,9 @@ struct Executable : std::enable_shared_from_this<Executable> {
     int64_t parameters_bytes;
   };
 
+  // Never reused, unlike the address.
+  uint64_t id = 0;
+  bool may_fault = false;
   plan::Plan plan;
   std::vector<Step> steps;
   Block parameters;
@@ -98,14 +102,24 @@ class Runtime {
  private:
   friend struct GiveBack;
   class Session;
+  using Pipelines = std::map<const plan::Shader*, std::shared_ptr<gpu::Pipeline>>;
 
   struct CachedBindGroup {
     gpu::BindGroup group;
     std::weak_ptr<const Executable> user;
   };
 
-  std::shared_ptr<gpu::Pipeline> pipeline_for(const plan::Shader& shader);
-  void encode(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers);
+  // Metal hangs on an encoder with too many passes, and a long submission can trip a watchdog.
+  static constexpr size_t kLargestBatch = 512;
+
+  static size_t batch_size(size_t earlier_batches);
+  static bool is_long(const Executable& executable);
+
+  // Builds those that are missing, on all cores.
+  Pipelines pipelines_for(std::span<const plan::Plan> plans);
+  // It holds until the next call.
+  gpu::Launch launch_of(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers);
+  void run_in_batches(const Executable& executable, std::span<gpu::Buffer* const> buffers);
   void run_timed(const Executable& executable, std::span<gpu::Buffer* const> buffers);
   void read_back(std::span<const Download> downloads);
   void raise_fault(std::span<const uint32_t> record);
@@ -124,6 +138,11 @@ class Runtime {
   LruCache<std::shared_ptr<gpu::Pipeline>> pipelines_{2048};
   LruCache<CachedBindGroup> bind_groups_{32768};
   uint64_t bind_groups_made_ = 0;
+  uint64_t plans_loaded_ = 0;
+  // Null for a batch that has run only once.
+  LruCache<gpu::Commands> spare_commands_{64};
+  std::vector<gpu::BufferRange> launch_ranges_;
+  Key launch_key_;
 };
 
 }  // namespace torchwick::runtime

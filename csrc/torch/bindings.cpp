@@ -145,6 +145,8 @@ void bind_devices(py::module_& module) {
     for (const auto& [name, counter] : runtime::counters().by_name()) stats[py::cast(name)] = counter->load();
     return stats;
   });
+  module.def("encoded_ahead", [] { return runtime::counters().encoded_ahead.load(); });
+  module.def("bind_groups_made", [] { return runtime::counters().bind_groups_made.load(); });
   module.def("reset_stats", [] {
     for (const auto& [name, counter] : runtime::counters().by_name()) *counter = 0;
   });
