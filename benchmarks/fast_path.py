@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -12,11 +13,8 @@ from models import random_tokens
 from setups import BATCH, DEEP, NEW_TOKENS, PREFILL, PROMPT, Figures, Setup
 
 
-def load(setup: Setup) -> tuple[Any, Figures]:
+def measured_load(source: Path, dtype: torch.dtype) -> tuple[Any, Figures]:
     import torchwick
-
-    if setup.quantization is None:
-        return torchwick.optimize(setup.model()), {}
 
     def private_bytes() -> int:
         memory = psutil.Process().memory_info()
@@ -24,11 +22,17 @@ def load(setup: Setup) -> tuple[Any, Figures]:
 
     samples, start = [private_bytes()], time.perf_counter()
     with ThreadPoolExecutor(1) as pool:
-        loading = pool.submit(torchwick.load, setup.gguf, setup.dtype)
+        loading = pool.submit(torchwick.load, source, dtype)
         while wait([loading], timeout=0.02).not_done:
             samples.append(private_bytes())
     added = (max(samples) - samples[0]) / 2**20
     return loading.result(), {"load, s": time.perf_counter() - start, "host memory added by load, MiB": added}
+
+
+def load(setup: Setup) -> tuple[Any, Figures]:
+    import torchwick
+
+    return measured_load(setup.gguf, setup.dtype) if setup.quantization else (torchwick.optimize(setup.model()), {})
 
 
 def checked_decode(setup: Setup, model: Any, length: int, batch: int = 1, count: int = 1) -> tuple[float, float]:

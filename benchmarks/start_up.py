@@ -1,4 +1,4 @@
-"""Measures the wait from the command line to the first token."""
+"""Measures the wait from the command line to the first token, and the host memory that loading takes."""
 
 import string
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import time
 
 import transformers
+from fast_path import measured_load
 from setups import Figures, Setup
 
 
@@ -23,8 +24,9 @@ def _seconds_to_first_token(folder: str) -> float:
 
 def first_token(setup: Setup) -> Figures:
     """The tokenizer has a made-up word for each token."""
-    model, folder = setup.model("cpu"), str(setup.folder / "checkpoint")
+    model, folder = setup.model("cpu"), setup.folder / "checkpoint"
     model.save_pretrained(folder)
     words = [*string.ascii_letters, *(f"t{number}" for number in range(model.config.vocab_size - 53))]
     transformers.Qwen2Tokenizer({word: number for number, word in enumerate(words)}, []).save_pretrained(folder)
-    return {f"{start} start, s": _seconds_to_first_token(folder) for start in ("first", "second")}
+    figures = {f"{start} start, s": _seconds_to_first_token(str(folder)) for start in ("first", "second")}
+    return figures | measured_load(folder, setup.dtype)[1]

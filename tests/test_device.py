@@ -152,3 +152,17 @@ def test_no_accelerator_function_ends_the_process():
         print(x.sum().item())
     """
     assert run_python(code).stdout == "2.0\n"
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "order"),
+    [
+        ((1, 1501, 1501), torch.float16, (0, 1, 2)),
+        ((3, 1501, 1501), torch.int8, (0, 1, 2)),
+        ((1500, 1, 1000), torch.float32, (2, 1, 0)),
+    ],
+)
+def test_large_uploads_are_converted_and_broadcast(shape, dtype, order):
+    target = torch.empty(shape, dtype=dtype, device=DEVICE).permute(order)
+    for source in (sample(*target.shape, dtype=torch.int16), sample(target.shape[-1], dtype=torch.int16)):
+        assert target.copy_(source).cpu().equal(source.to(dtype).expand(target.shape))

@@ -123,6 +123,20 @@ def test_ten_thousand_changing_shapes_leave_memory_flat():
     assert device - device_before < 2**20
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_converting_upload_takes_little_host_memory():
+    passes("""
+        import re, torch, torchwick
+        def peak():
+            return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+        source, target = torch.ones(2**26, dtype=torch.bfloat16), torch.zeros(2**26, device="webgpu")
+        assert target[-1].item() == 0
+        before = peak()
+        assert target.copy_(source)[-1].item() == 1
+        assert peak() - before < target.nbytes / 2
+    """)
+
+
 def test_thousands_of_ops_between_readbacks_are_submitted_in_parts():
     x = torch.zeros(2, device=DEVICE)
     for _ in range(5000):

@@ -130,6 +130,18 @@ def test_long_prompts_and_a_growing_cache_need_no_new_shader():
         assert stat("shaders_compiled") == 0
 
 
+@pytest.mark.skipif(torch.webgpu.get_device_properties().kind == "software", reason="takes a minute without a GPU")
+def test_a_prompt_of_32768_tokens_takes_linear_memory():
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    models, peaks = pair("Qwen3", max_position_embeddings=33000, **sizes), []
+    for length in (8192, 32768):
+        torch.webgpu.reset_peak_memory_stats()
+        before = torch.webgpu.memory_allocated()
+        compare(models, torch.randint(1, 211, (1, length)), max_new_tokens=4)
+        peaks.append(torch.webgpu.max_memory_allocated() - before)
+    assert peaks[1] < 4 * peaks[0]
+
+
 @pytest.mark.parametrize("family", ["Qwen2", "Gemma3Text"])
 def test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn(family):
     models = pair(family, **WINDOWED.get(family, {}))

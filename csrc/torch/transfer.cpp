@@ -2,8 +2,10 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include <algorithm>
 #include <cstring>
 #include <unordered_map>
+#include <utility>
 
 #include "runtime/devices.h"
 #include "torch/errors.h"
@@ -12,6 +14,9 @@
 
 namespace torchwick::backend {
 namespace {
+
+// transformers loads on four threads, which would each hold a whole converted tensor.
+constexpr int64_t kLargestConversion = 4 * kMiB;
 
 int64_t first_byte(const at::Tensor& tensor) { return tensor.storage_offset() * tensor.element_size(); }
 
@@ -41,6 +46,20 @@ bool takes_direct_write(const at::Tensor& tensor) {
          (tensor.nbytes() % 4 == 0 || ends_storage);
 }
 
+// Every piece goes through `room`: glibc does not reuse aligned blocks of this size well.
+void convert_in_pieces(const at::Tensor& to, const at::Tensor& from, const at::Tensor& room) {
+  if (to.numel() <= room.numel()) return upload(to, room.as_strided(to.sizes(), to.strides()).copy_(from));
+  // Halves of the dimension that is outermost in memory are dense too.
+  const auto step = [&](int64_t dim) { return to.size(dim) > 1 ? to.stride(dim) : 0; };
+  int64_t outer = 0;
+  for (int64_t dim = 1; dim < to.dim(); ++dim) outer = step(dim) > step(outer) ? dim : outer;
+  const int64_t size = to.size(outer);
+  const int64_t half = std::max<int64_t>(round_down(size / 2, 4), 1);
+  for (const auto& [start, length] : {std::pair<int64_t, int64_t>(0, half), {half, size - half}}) {
+    convert_in_pieces(to.narrow(outer, start, length), from.narrow(outer, start, length), room);
+  }
+}
+
 }  // namespace
 
 void upload(const at::Tensor& to, const at::Tensor& from) {
@@ -52,6 +71,10 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
     return;
   }
   runtime::Memory& memory = memory_of(to);
+  if (!same_representation(to, from) && std::cmp_greater(to.nbytes(), kLargestConversion)) {
+    const at::Tensor room = at::detail::empty_cpu({kLargestConversion / to.element_size()}, to.scalar_type());
+    return convert_in_pieces(to, from.expand(to.sizes()), with_flags_of(room, to));
+  }
   const at::Tensor host = same_representation(to, from) ? from : host_twin(to).copy_(from);
   runtime::open_device(to.device().index())
       .upload(memory, first_byte(to), {static_cast<const std::byte*>(host.const_data_ptr()), host.nbytes()});
