@@ -65,6 +65,13 @@ def test_a_fallback_sees_the_strides_that_its_backward_pass_does(allow_fallback)
     assert_same(gradient(x.to(DEVICE)), gradient(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+def test_a_fallback_fills_a_strided_output(allow_fallback):
+    x, output = sample(4, 5), torch.empty(2, 4, device=DEVICE).T
+    assert torch.narrow_copy(x.to(DEVICE), 1, 1, 2, out=output) is output
+    assert_same(output, x[:, 1:3])
+
+
 def test_lazy_conjugates_and_negations_can_be_copied():
     x = torch.randn(5, dtype=torch.complex64)
     there = x.to(DEVICE).conj()

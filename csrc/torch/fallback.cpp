@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/CPUFallback.h>
+#include <ATen/native/Resize.h>
 #include <torch/library.h>
 
 #include <set>
@@ -45,6 +46,25 @@ void swap_in_cpu_generator(const c10::FunctionSchema& schema, torch::jit::Stack&
   generator = at::detail::createCPUGenerator(c10::get_hash(stream.seed, stream.offset));
 }
 
+// Some of the CPU's kernels ignore the strides of an `out=` tensor, so they get a contiguous one.
+void run_with_contiguous_outputs(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const std::vector<c10::Argument>& parameters = op.schema().arguments();
+  std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    c10::IValue& value = torch::jit::peek(stack, i, parameters.size());
+    if (!parameters[i].is_out() || !value.isTensor() || value.toTensor().is_contiguous()) continue;
+    value = stand_ins.emplace_back(value.toTensor(), value.toTensor().contiguous()).second;
+  }
+  at::native::cpu_fallback(op, &stack, true);
+  for (const auto& [output, stand_in] : stand_ins) {
+    at::native::resize_output(output, stand_in.sizes());
+    output.copy_(stand_in);
+    for (c10::IValue& value : stack) {
+      if (value.isTensor() && value.toTensor().is_same(stand_in)) value = output;
+    }
+  }
+}
+
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) { run_on_cpu(op, *stack, ""); }
 
 }  // namespace
@@ -65,12 +85,15 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack, std::st
   ++runtime::counters().cpu_fallbacks;
 
   swap_in_cpu_generator(schema, stack, device);
-  at::native::cpu_fallback(op, &stack, true);
+  run_with_contiguous_outputs(op, stack);
 }
 
 void register_cpu_fallback() {
   auto* any = new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
   any->fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>());
+  // Its kernel for every device refuses all but torch's own.
+  auto* aten = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  aten->impl("mode.values", torch::CppFunction::makeFromBoxedFunction<&fall_back>());
 }
 
 }  // namespace torchwick::backend

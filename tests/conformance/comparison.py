@@ -1,5 +1,6 @@
 """Runs one of PyTorch's OpInfo samples on the CPU and on the device, and compares the two."""
 
+import leeway
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -32,6 +33,26 @@ def arguments_on(device, sample):
 
 def forward(op, sample, arguments):
     return op(*arguments[0], **arguments[1])
+
+
+def in_place(op, sample, arguments):
+    op.inplace_variant(*arguments[0], **arguments[1])
+    return arguments[0][0]
+
+
+def into_outputs(op, sample, arguments):
+    """Once into outputs that must grow, and once into every other element of larger ones."""
+    tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+    device = arguments[1].get("device") or next((each.device for each in tensors if not each.is_cpu), "cpu")
+    plain = forward(op, sample, tree_map_only(torch.Tensor, torch.clone, arguments))
+    results = tree_leaves(plain)
+    empty = [torch.empty(0, dtype=each.dtype, device=device) for each in results]
+    larger = [torch.ones(*each.shape, 2, dtype=each.dtype, device=device) for each in results]
+    for outputs in (empty, [each[..., 1] for each in larger]):
+        op(*arguments[0], **arguments[1], out=outputs[0] if isinstance(plain, torch.Tensor) else tuple(outputs))
+    if device == "cpu" and leeway.reason(leeway.PLAIN_FORM_AS_REFERENCE, op.full_name, "out"):
+        return results + [torch.stack([torch.ones_like(each), each], -1) for each in results]
+    return empty + larger
 
 
 def backward(op, sample, arguments):

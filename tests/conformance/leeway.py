@@ -34,6 +34,18 @@ AS_GIVEN = {
     "the CPU refuses a non-contiguous copy": ["view_as_complex"],
 }
 
+PLAIN_FORM_AS_REFERENCE = {
+    "the CPU's `out=` form is wrong for some strides": [
+        *(
+            "nn.functional.gelu",
+            "nn.functional.avg_pool3d",
+            "narrow_copy",
+            "native_batch_norm",
+            "_native_batch_norm_legit",
+        )
+    ],
+}
+
 LOOSER = {
     "PyTorch's generic form rounds both terms before they cancel": (5e-2, ["addr-bf16"]),
     "the CPU rounds the exponent to bf16": (5e-2, ["logspace*-bf16"]),

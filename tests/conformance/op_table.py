@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-COLUMNS = ["f32", "f16", "bf16", "i64", "i32", "u8", "bool", "backward"]
+COLUMNS = ["f32", "f16", "bf16", "i64", "i32", "u8", "bool", "backward", "inplace", "out"]
 NOT_COUNTED = {
     "FFT": ["fft.*", "stft", "istft"],
     "factorisations": [
@@ -26,7 +26,7 @@ non-contiguous copy of each, and the error inputs. This run used torch {torch} o
 
 | figure | count |
 | --- | ---: |
-| pairs of an entry and a dtype, its f32 backward pass or its error inputs | {cases:,} |
+| pairs of an entry and a dtype, its f32 backward pass, in-place or `out=` form, or its error inputs | {cases:,} |
 | with a wrong result, a missing error or a crash | {failed} |
 | skipped | {skipped} |
 | f32 entries, without {not_counted} | {counted} |
@@ -42,7 +42,7 @@ reason.
 
 ## At least partly on the CPU
 
-✓ is on the device, and CPU means that some sample falls back. A blank is a dtype that the CPU lacks too.
+✓ is on the device, and CPU means that some sample falls back. A blank is a dtype or form that the CPU lacks too.
 
 | op | {columns} |
 | --- |{rule}

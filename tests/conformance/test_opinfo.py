@@ -19,6 +19,8 @@ DTYPES = {
     "u8": torch.uint8,
     "bool": torch.bool,
 }
+# Each of these is in f32.
+RUNS = {"backward": comparison.backward, "inplace": comparison.in_place, "out": comparison.into_outputs}
 CASES_IN_SLICE, SAMPLES_IN_SLICE = 400, 6
 
 pytestmark = [pytest.mark.usefixtures("allow_fallback", "gpu_kernels"), pytest.mark.filterwarnings("ignore")]
@@ -28,6 +30,8 @@ def kinds_of(op):
     kinds = [name for name, dtype in DTYPES.items() if op.supports_dtype(dtype, "cpu")]
     if op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu"):
         kinds.append("backward")
+    if "f32" in kinds:
+        kinds += ["inplace"] * (op.inplace_variant is not None) + ["out"] * op.supports_out
     return kinds + ["errors"] * (op.error_inputs_func is not None)
 
 
@@ -38,10 +42,10 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("op", "kind"), cases)
 
 
-def raises(op, sample, device):
+def raises(op, sample, device, run=comparison.forward):
     arguments = comparison.arguments_on(device, sample)
     try:
-        comparison.forward(op, sample, arguments)
+        run(op, sample, arguments)
         torch.webgpu.synchronize()
     except (RuntimeError, IndexError, ValueError, TypeError, AttributeError, AssertionError):
         return True
@@ -53,13 +57,22 @@ def check_errors(op):
     assert [error.error_regex for error in refused if not raises(op, error.sample_input, "webgpu")] == []
 
 
+def suits(op, kind, sample):
+    """The samples are made for the plain form, and some suit no other."""
+    if kind == "inplace" and sample.broadcasts_input:
+        return False
+    return kind not in ("inplace", "out") or not raises(op, sample, "cpu", RUNS[kind])
+
+
 def check_samples(op, kind, most):
     dtype = DTYPES.get(kind, torch.float32)
-    run = comparison.backward if kind == "backward" else comparison.forward
+    run = RUNS.get(kind, comparison.forward)
     name = op.full_name
     outputs = 1 if leeway.reason(leeway.FIRST_OUTPUT_ONLY, name, kind) else None
     for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=kind == "backward"), most):
         for each in (sample,) if leeway.reason(leeway.AS_GIVEN, name, kind) else (sample, sample.noncontiguous()):
+            if not suits(op, kind, each):
+                continue
             try:
                 values = leeway.compares_values(name, kind, sample)
                 comparison.compare(run, op, each, dtype, leeway.tolerance(name, kind), values, outputs)

@@ -188,6 +188,7 @@ void define_normalization_ops(Registry& ops) {
   ops.define("native_group_norm_backward", &group_norm_backward);
   ops.define("native_batch_norm", &batch_norm);
   ops.define("_native_batch_norm_legit", &batch_norm);
+  ops.define("_native_batch_norm_legit.out", &batch_norm);
   ops.define("_native_batch_norm_legit.no_stats",
              [](Call& call, const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
                 bool training, double momentum,

@@ -113,8 +113,9 @@ void repeat_indices(Call& call, const Tensor& repeats, std::optional<int64_t> to
   search(call, ends, at::arange(count, ends.options()), repeats.scalar_type() == at::kInt, true);
 }
 
-// The outputs are the first value of each run of equal ones, the run of each element, and the runs' lengths.
-void describe_runs(Call& call, const Tensor& self, bool sorts, bool with_inverse, bool with_counts) {
+// The outputs are the first value of each run of equal ones, the run of each element, and for ops that have
+// `with_counts`, the runs' lengths.
+void describe_runs(Call& call, const Tensor& self, bool sorts, bool with_inverse, std::optional<bool> with_counts) {
   dtype_of(self);
   Tensor values = self.flatten();
   Tensor order;
@@ -128,7 +129,8 @@ void describe_runs(Call& call, const Tensor& self, bool sorts, bool with_inverse
   if (with_inverse) runs = is_first.cumsum(0).sub(1);
   if (with_inverse && sorts) runs = runs.scatter(0, order, runs);
   call.deliver(with_inverse ? runs.view(self.sizes()) : runs, 1);
-  call.deliver(with_counts ? starts.diff(1, 0, {}, starts.new_full({1}, self.numel())) : starts.new_empty({0}), 2);
+  if (!with_counts) return;
+  call.deliver(*with_counts ? starts.diff(1, 0, {}, starts.new_full({1}, self.numel())) : starts.new_empty({0}), 2);
 }
 
 }  // namespace
@@ -143,7 +145,7 @@ void define_selection_ops(Registry& ops) {
   }
   ops.define("repeat_interleave.Tensor", &repeat_indices);
   ops.define("_unique", [](Call& call, const Tensor& self, bool /*sorted*/, bool with_inverse) {
-    describe_runs(call, self, true, with_inverse, false);
+    describe_runs(call, self, true, with_inverse, std::nullopt);
   });
   ops.define("_unique2", [](Call& call, const Tensor& self, bool /*sorted*/, bool with_inverse, bool with_counts) {
     describe_runs(call, self, true, with_inverse, with_counts);
