@@ -29,12 +29,12 @@ def engine(saved):
     @contextlib.contextmanager
     def start(model, **options):
         limits = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 16, "block_size": 16}
-        llm = vllm.LLM(saved(model), **{"skip_tokenizer_init": True, "dtype": model.dtype, **limits, **options})
-        try:
+        with contextlib.ExitStack() as stack:
+            # A start that is refused leaves its process groups behind too.
+            stack.callback(gc.collect)
+            stack.callback(cleanup_dist_env_and_memory)
+            llm = vllm.LLM(saved(model), **{"skip_tokenizer_init": True, "dtype": model.dtype, **limits, **options})
+            stack.callback(llm.llm_engine.engine_core.shutdown)
             yield llm
-        finally:
-            llm.llm_engine.engine_core.shutdown()
-            cleanup_dist_env_and_memory()
-            gc.collect()
 
     return start
