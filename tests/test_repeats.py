@@ -75,6 +75,8 @@ def test_an_eager_step_gets_the_same_buffers_each_time():
             parts[number] = None
         return total
 
+    # A sweep during the first step may drop a bind group that it shared with a plan that is gone.
+    eager_step(range(12))
     first, before = eager_step(range(12)), native.bind_groups_made()
     assert {eager_step(random.Random(seed).sample(range(12), 12)) for seed in range(5)} == {first}
     assert native.bind_groups_made() == before
