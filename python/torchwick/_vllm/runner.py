@@ -126,7 +126,8 @@ class Runner:
         column, *logprobs = self._sampler.choose(every, max(asked, default=None))
         # Adapters of different makes could round a close call differently.
         tokens = get_tp_group().broadcast_object(column.flatten().tolist())
-        first, kept = 0, []
+        first = 0
+        kept: list[int] = []
         for name, accepted in zip(output.req_ids, output.sampled_token_ids, strict=True):
             for token, draft in zip(
                 tokens[first:], [*self._drafts.get(name, ()), None] * (name in choices), strict=False
