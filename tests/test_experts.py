@@ -164,6 +164,14 @@ def generate(model, prompt, count=10):
     return model.generate(prompt, attention_mask=(prompt != 0).long(), max_new_tokens=count).tolist()
 
 
+def test_experts_that_are_not_swiglu_run_through_transformers_own_code():
+    reference = tiny_model("GptOss", num_local_experts=4, num_experts_per_tok=2)
+    model = torchwick.optimize(copy.deepcopy(reference))
+    with pytest.warns(UserWarning, match="slower loop"):
+        assert generate(model, PROMPT) == generate(reference, PROMPT)
+    assert stat("dispatches") > 0
+
+
 @pytest.mark.parametrize("name", MIXTURES)
 @pytest.mark.parametrize("rows", [1, 2])
 def test_the_fast_path_gives_the_cpus_tokens(gpu_kernels, name, rows):

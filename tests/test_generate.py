@@ -245,6 +245,16 @@ def test_other_models_are_right_with_one_notice(family, overrides, reason):
     assert generate(model).tolist() == generate(reference).tolist()
 
 
+def test_a_model_that_drops_keyword_arguments_takes_the_fast_path():
+    compare(pair("StableLm"), PADDED)
+
+
+def test_a_model_without_a_context_limit_takes_any_prompt():
+    config = transformers.XLNetConfig(vocab_size=211, d_model=32, n_layer=1, n_head=2, d_inner=32)
+    reference = transformers.XLNetLMHeadModel(config).eval()
+    assert generate(torchwick.optimize(copy.deepcopy(reference))).tolist() == generate(reference).tolist()
+
+
 def test_changes_to_the_model_take_effect():
     models = pair("Qwen2")
     seen = [compare(models)]

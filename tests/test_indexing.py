@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, check, sample
+from helpers import DEVICE, assert_same, check, sample, stat
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
 
@@ -86,3 +86,11 @@ def test_a_table_larger_than_one_binding():
         return looked_up, product, table.mul_(2)[rows], table.sum(0), product @ table
 
     check(uses, table, rows, sample(1, 448), tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("bins", "low", "high"), [(8, 0, 7), (5, -13, 29), (4, 0, 0), (1, 3, 4)])
+@pytest.mark.parametrize("count", [0, 1, 300])
+def test_histograms_of_integers(bins, low, high, count):
+    values = sample(count, 2, dtype=torch.int32)[:, 1:]
+    assert_same(values.to(DEVICE).histc(bins, low, high), values.double().histc(bins, low, high).int())
+    assert stat("dispatches") > 0

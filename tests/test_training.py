@@ -24,6 +24,8 @@ def loss_of(network, ids):
     [
         functools.partial(optim.SGD, momentum=0.9, foreach=False),
         functools.partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1, foreach=True),
+        functools.partial(optim.SGD, momentum=0.9, dampening=0.2, maximize=True, fused=True),
+        functools.partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1, fused=True),
         functools.partial(optim.AdamW, foreach=False),
         functools.partial(optim.AdamW, foreach=True),
         functools.partial(optim.AdamW, fused=True),

@@ -22,7 +22,6 @@ _OPS = [
     "max_unpool2d",
     "max_unpool3d",
     "multi_margin_loss",
-    "multilabel_margin_loss_forward",
     "renorm",
     "trace",
     "tril_indices",

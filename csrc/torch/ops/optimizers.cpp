@@ -65,6 +65,24 @@ void adam(Call& call, const Tensors& parameters, const Tensors& gradients, const
   }
 }
 
+void sgd(Call& call, const Tensors& parameters, const Tensors& gradients, const Tensors& velocities, double decay,
+         double momentum, const c10::IValue& rate, double dampening, bool nesterov, bool maximize, bool is_first,
+         const OptionalTensor& scale, const OptionalTensor& overflowed) {
+  for (const Tensor& parameter : parameters) require_float(parameter, "a fused optimizer");
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const Update x(call, parameters[i], overflowed);
+    Expr step = x.gradient(gradients.at(i), scale, maximize);
+    if (decay != 0) step = step + x[parameters[i]] * real(decay);
+    if (momentum != 0) {
+      const Tensor& velocity = velocities.at(i);
+      x.set(velocity, is_first ? step : x[velocity] * real(momentum) + step * real(1 - dampening));
+      step = nesterov ? step + x[velocity] * real(momentum) : x[velocity];
+    }
+    x.set(parameters[i], x[parameters[i]] - x.number(rate) * step);
+    call.run();
+  }
+}
+
 void unscale(Call& call, const Tensors& gradients, const Tensor& overflowed, const Tensor& inverse_scale) {
   TORCH_CHECK(overflowed.numel() == 1 && inverse_scale.numel() == 1, "found_inf and inv_scale must have one element");
   for (const Tensor& gradient : gradients) require_float(gradient, "unscaling");
@@ -96,6 +114,7 @@ void define_optimizer_ops(Registry& ops) {
   for (const std::string overload : {"", ".tensor_lr"}) {
     ops.define("_fused_adam_" + overload, &adam<false>);
     ops.define("_fused_adamw_" + overload, &adam<true>);
+    ops.define("_fused_sgd_" + overload, &sgd);
   }
   ops.define("_amp_foreach_non_finite_check_and_unscale_", &unscale);
   ops.define("_amp_update_scale_", &update_scale);

@@ -126,6 +126,30 @@ void count_bins(Call& call, const Tensor& self, const OptionalTensor& weights, i
       .accumulate(call, self.sizes(), Op::Add, weighs ? call.read(weights.value()) : ir::constant(1, DType::I64));
 }
 
+// The CPU refuses integers, which transformers counts on every accelerator.
+void count_in_equal_bins(Call& call, const Tensor& self, int64_t bins, const at::Scalar& min, const at::Scalar& max) {
+  if (!at::isIntegralType(self.scalar_type(), false)) fail<Unsupported>("for floats");
+  TORCH_CHECK(bins > 0, "bins must be > 0, but got ", bins);
+  int64_t low = min.toLong();
+  int64_t high = max.toLong();
+  if (low == high && self.numel() > 0) {
+    low = self.min().item<int64_t>();
+    high = self.max().item<int64_t>();
+  }
+  TORCH_CHECK(low <= high, "max must be larger than min");
+  TORCH_CHECK(low >= INT32_MIN && high <= INT32_MAX, "histc takes a range of 32-bit integers on webgpu");
+  if (low == high) std::tie(low, high) = std::pair(low - 1, high + 1);
+
+  const auto number = [](int64_t value) { return ir::constant(value, DType::I64); };
+  const Tensor& out = call.set_output({bins}, self.options());
+  call.write(out, ir::int32(0));
+  const Expr value = cast(call.read(self), DType::I64);
+  const Expr inside = minimum(maximum(value, number(low)), number(high));
+  const Expr bin = ir::apply(Op::FloorDiv, {(inside - number(low)) * number(bins), number(high - low)});
+  pick(call, out, 0, {self.numel()}, minimum(bin, number(bins - 1)))
+      .accumulate(call, {self.numel()}, Op::Add, cast(equal(value, inside), dtype_of(out)));
+}
+
 }  // namespace
 
 void define_scatter_ops(Registry& ops) {
@@ -153,6 +177,7 @@ void define_scatter_ops(Registry& ops) {
     index_folding(call, self, dim, index, source, 1, name, include_self);
   });
   ops.define("bincount", &count_bins);
+  ops.define("histc", &count_in_equal_bins);
   ops.define("embedding_renorm_", &limit_row_norms);
   ops.define("embedding_dense_backward", &embedding_backward);
 }

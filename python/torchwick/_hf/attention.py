@@ -1,6 +1,7 @@
 """Runs a model's own `forward` with our attention and our cache in place of its own."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -55,6 +56,10 @@ class _Pass:
         return output.transpose(1, 2)
 
 
+# Some models do not hand their keyword arguments down to attention.
+_current: ContextVar[_Pass] = ContextVar("torchwick_pass")
+
+
 def _attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -62,7 +67,6 @@ def _attend(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    torchwick_pass: _Pass,
     scaling: float | None = None,
     sliding_window: int | None = None,
     dropout: float = 0.0,
@@ -75,7 +79,7 @@ def _attend(
             raise NotImplementedError(f"its attention takes `{name}`")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise NotImplementedError("its attention is not causal")
-    return torchwick_pass.attend(query, key, value, scaling, sliding_window), None
+    return _current.get().attend(query, key, value, scaling, sliding_window), None
 
 
 transformers.AttentionInterface.register(_NAME, _attend)
@@ -100,6 +104,7 @@ def forward(
         id(each.config): each.config for each in model.modules() if isinstance(each, transformers.PreTrainedModel)
     }
     usual = [(config, config._attn_implementation) for config in configs.values()]
+    entered = _current.set(current)
     try:
         model.config._attn_implementation = _NAME
         outputs = model(
@@ -108,9 +113,9 @@ def forward(
             use_cache=False,
             return_dict=True,
             logits_to_keep=1 if last is None else last,
-            torchwick_pass=current,
         )
     finally:
+        _current.reset(entered)
         for config, implementation in usual:
             config._attn_implementation = implementation
     if len(current.shapes) != len(current.windows):

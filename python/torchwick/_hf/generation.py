@@ -24,9 +24,12 @@ def context_length(model: Any) -> int | None:
     """Users who turn on RoPE scaling often leave `max_position_embeddings` as it was."""
     config = model.config.get_text_config()
     trained = getattr(config, "max_position_embeddings", None)
+    # A model without a limit gives -1.
+    if trained is None or trained <= 0:
+        return None
     rope = getattr(config, "rope_parameters", None) or {}
-    if not trained or not rope.get("factor"):
-        return trained
+    if not rope.get("factor"):
+        return int(trained)
     return int(max(trained, rope["factor"] * rope.get("original_max_position_embeddings", trained)))
 
 
