@@ -91,6 +91,9 @@ def test_quantization_rounds_as_load_does(engine, name, quantization):
         ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"async_scheduling": True}, "async scheduling"),
+        ({"attention_config": {"use_non_causal": True}}, "use_non_causal"),
+        ({"attention_config": {"backend_per_kind": {"full_attention": "TRITON_ATTN"}}}, "backend_per_kind"),
+        ({"hf_overrides": {"rswa_window": 8}}, r"rswa_window \(8\)"),
         ({"quantization": "fp8"}, "fp8 quantization"),
         ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, r"method \(ngram\)"),
@@ -99,6 +102,14 @@ def test_quantization_rounds_as_load_does(engine, name, quantization):
 def test_unsupported_options_are_refused_by_name(saved, options, name):
     with pytest.raises(ValueError, match=name):
         vllm.EngineArgs(saved(MODELS["llama"]()), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("HrmText", {}), ("Llama4Text", {"intermediate_size_mlp": 64, "num_local_experts": 2})]
+)
+def test_masks_other_than_causal_or_sliding_are_refused(engine, family, options):
+    with pytest.raises(ValueError, match="chunked, bidirectional"), engine(tiny_model(family, **options)):
+        pass
 
 
 def test_a_cache_past_the_adapters_limit_is_refused(engine):

@@ -1,6 +1,6 @@
 """vLLM's attention layers, on the device's attention kernels."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -57,5 +57,6 @@ class Backend(AttentionBackend):
         return Attention
 
     @staticmethod
-    def get_builder_cls() -> type[Layout]:
-        return Layout
+    def get_builder_cls() -> NoReturn:
+        """Only layers that change the mask ask for this, and our passes would ignore what they build."""
+        raise ValueError("attention that is chunked, bidirectional or has sinks is not supported on WebGPU")
