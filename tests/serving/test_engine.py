@@ -94,6 +94,7 @@ def test_quantization_rounds_as_load_does(engine, name, quantization):
         ({"attention_config": {"use_non_causal": True}}, "use_non_causal"),
         ({"attention_config": {"backend_per_kind": {"full_attention": "TRITON_ATTN"}}}, "backend_per_kind"),
         ({"hf_overrides": {"rswa_window": 8}}, r"rswa_window \(8\)"),
+        ({"hf_overrides": {"canvas_length": 8}}, "a diffusion model"),
         ({"quantization": "fp8"}, "fp8 quantization"),
         ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, r"method \(ngram\)"),
