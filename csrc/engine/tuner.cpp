@@ -14,11 +14,11 @@ namespace torchwick::engine {
 namespace {
 
 constexpr int64_t kDepth = 512;
-// Enough to fill a large GPU twice. Larger products are timed in part, which bounds the time and the memory.
-constexpr int64_t kMostOutputs = 4 * kMiB;
+// Larger products are timed in part, which bounds the time and the memory. They fill a large GPU so many times that a
+// tile whose last workgroups leave it half idle loses little.
+constexpr int64_t kMostOutputs = 16 * kMiB;
 constexpr int64_t kMostLines = 16384;
-constexpr int kRounds = 3;
-constexpr int kRunsARound = 4;
+constexpr int kRounds = 5;
 
 // Eight steps to each doubling keep the file short.
 int64_t coarsely(int64_t size) { return round_up(size, std::max<int64_t>(next_power_of_two(size) / 16, 1)); }
@@ -27,8 +27,9 @@ int64_t coarsely(int64_t size) { return round_up(size, std::max<int64_t>(next_po
 
 Tuner::Tuner(runtime::Runtime& runtime, const runtime::Adapter& adapter, const std::filesystem::path& folder)
     : runtime_(runtime) {
-  const std::string identity = fmt::format("{} {} {} {} {}", adapter.name, adapter.driver, adapter.backend,
-                                           adapter.capabilities.max_workgroup_bytes, kernels::describe_tiles());
+  const std::string identity =
+      fmt::format("{} {} {} {} {} {}", adapter.name, adapter.driver, adapter.backend,
+                  adapter.capabilities.max_workgroup_bytes, kMostOutputs, kernels::describe_tiles());
   file_ = folder / fmt::format("tiles-{:016x}.txt", std::hash<std::string>()(identity));
   read_file();
 }
@@ -51,7 +52,7 @@ size_t Tuner::fastest_tile(int64_t batch, int64_t rows, int64_t columns) {
 size_t Tuner::measure(const Shape& shape) {
   const auto [batch, rows, columns] = shape;
   const runtime::Block operands = runtime_.allocate(4 * batch * std::max(rows, columns) * kDepth);
-  const runtime::Block products = runtime_.allocate(4 * batch * rows * columns);
+  const runtime::Block products = runtime_.allocate(4 * columns);
   const std::array arguments = {operands.get(), products.get()};
 
   std::vector<plan::Plan> plans = kernels::tile_trials({batch, rows, columns, kDepth}, runtime_.capabilities());
@@ -60,15 +61,20 @@ size_t Tuner::measure(const Shape& shape) {
   trials.reserve(plans.size());
   for (plan::Plan& plan : plans) trials.push_back(runtime_.load(std::move(plan)));
 
-  // In turns, because a GPU that has idled speeds up as it goes.
-  std::vector<double> seconds(trials.size(), std::numeric_limits<double>::max());
+  // A GPU that has idled speeds up as it goes, so a time counts only against the others of its round.
+  std::vector<std::array<double, kRounds>> slowdowns(trials.size());
   for (int round = 0; round < kRounds; ++round) {
+    std::vector<double> seconds(trials.size(), std::numeric_limits<double>::infinity());
     for (size_t tile = 0; tile < trials.size(); ++tile) {
-      if (trials[tile]->steps.empty()) continue;
-      seconds[tile] = std::min(seconds[tile], runtime_.seconds_for(*trials[tile], arguments, kRunsARound));
+      if (!trials[tile]->steps.empty()) seconds[tile] = runtime_.seconds_for(*trials[tile], arguments);
+    }
+    const double best = std::ranges::min(seconds);
+    for (size_t tile = 0; tile < trials.size(); ++tile) {
+      slowdowns[tile][round] = seconds[tile] > best ? seconds[tile] / best : 1;
     }
   }
-  return std::ranges::min_element(seconds) - seconds.begin();
+  for (auto& rounds : slowdowns) std::ranges::sort(rounds);
+  return std::ranges::min_element(slowdowns, {}, [](auto& sorted) { return sorted[kRounds / 2]; }) - slowdowns.begin();
 }
 
 // A line for each shape: its sizes, and then the tile's number. Damage costs only the time to measure again.

@@ -23,19 +23,23 @@ int64_t choose_splits(int64_t outputs, int64_t depth, const Capabilities& capabi
 }
 
 // Converting operands takes many threads; without that, fewer subgroups with more matrices each are faster.
-Tile matrix_tile(int64_t rows, bool converts, const Capabilities& capabilities) {
-  if (rows == kRowClasses.back() && !converts) return {128, 128, 32, 4, 4};
-  Tile tile = rows <= 32 ? Tile{32, 128, 64, 2, 1} : Tile{std::min<int64_t>(rows, 128), 128, 64, 2, 2};
-  if (matrix_workgroup_bytes(tile, capabilities.matrix_size) > capabilities.max_workgroup_bytes)
-    tile = {64, 128, 32, 2, 2};
-  return tile;
+Tile matrix_tile(int64_t rows, const TiledProduct& product, const Capabilities& capabilities) {
+  const auto fits = [&](const Tile& tile) {
+    return matrix_workgroup_bytes(tile, capabilities.matrix_size) <= capabilities.max_workgroup_bytes;
+  };
+  if (rows == kRowClasses.back() && !product.converts()) {
+    const Tile deep = {128, 128, 64, 4, 4};
+    return product.both_along_depth() && fits(deep) ? deep : Tile{128, 128, 32, 4, 4};
+  }
+  const Tile tile = rows <= 32 ? Tile{32, 128, 64, 2, 1} : Tile{std::min<int64_t>(rows, 128), 128, 64, 2, 2};
+  return fits(tile) ? tile : Tile{64, 128, 32, 2, 2};
 }
 
 void add_products(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering) {
   const Target& target = lowering.target;
   TiledProduct product(node, splits, lowering);
   if (may_use_matrices(node, node.inputs[kRight], target.capabilities) && product.suits_matrices()) {
-    return product.add_matrices(matrix_tile(rows, product.converts(), target.capabilities));
+    return product.add_matrices(matrix_tile(rows, product, target.capabilities));
   }
   const std::vector<Tile> tiles = tiles_for(target.capabilities);
   product.add_plain(tiles.at(target.choose_tile ? target.choose_tile(batch * splits, rows, node.dims[kColumns]) : 0));

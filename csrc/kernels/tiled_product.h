@@ -24,6 +24,7 @@ class TiledProduct {
   bool suits_matrices() const;
   // Whether an operand is not f16 already.
   bool converts() const;
+  bool both_along_depth() const { return operand(0).along_depth && operand(1).along_depth; }
   // Where the operands may not fit f16, a plain dispatch follows that does the tiles which held such values.
   void add_matrices(const Tile& tile);
 

@@ -41,17 +41,17 @@ std::string describe_tiles() {
 
 std::vector<plan::Plan> tile_trials(std::vector<int64_t> dims, const Capabilities& capabilities) {
   ir::Graph graph;
-  const int64_t outputs = dims[kBatch] * dims[kRows] * dims[kColumns];
   const int64_t each_line = dims[kBatch] * dims[kDepth];
   const ir::BufferId operands = graph.add_buffer(4 * each_line * std::max(dims[kRows], dims[kColumns]), true);
-  const ir::BufferId products = graph.add_buffer(4 * outputs, true);
+  const ir::BufferId products = graph.add_buffer(4 * dims[kColumns], true);
+  const ir::Layout one_row({{dims[kBatch] * dims[kRows], 0}, {dims[kColumns], 1}});
   const auto all_of = [](ir::BufferId buffer, int64_t count) {
     return ir::load(buffer, ir::DType::F32, ir::Layout::contiguous(count));
   };
   ir::Node node{
       .family = ir::Family::Matmul,
       .inputs = {all_of(operands, each_line * dims[kRows]), {}, {}, all_of(operands, each_line * dims[kColumns])},
-      .stores = {{all_of(products, outputs), ir::result(kRight, ir::DType::F32)}}};
+      .stores = {{ir::load(products, ir::DType::F32, one_row), ir::result(kRight, ir::DType::F32)}}};
   node.dims = std::move(dims);
 
   const Target target{capabilities};

@@ -31,7 +31,7 @@ std::vector<Tile> tiles_for(const Capabilities& capabilities);
 // Changes whenever the tiles or their kernel do.
 std::string describe_tiles();
 // For each of `tiles_for`, a product with these dimensions, or an empty plan if the tile has more rows than that.
-// Both operands are argument 0, and the result is argument 1.
+// Both operands are argument 0, and every row of the results overwrites argument 1.
 std::vector<plan::Plan> tile_trials(std::vector<int64_t> dims, const Capabilities& capabilities);
 
 }  // namespace torchwick::kernels

@@ -65,12 +65,15 @@ void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> ar
   counters().dispatches += std::ssize(executable.steps);
 }
 
-double Runtime::seconds_for(const Executable& executable, std::span<gpu::Buffer* const> arguments, int runs) {
+double Runtime::seconds_for(const Executable& executable, std::span<gpu::Buffer* const> arguments) {
   const Session session(*this);
   queue_.wait();
-  for (int run = 0; run < runs; ++run) {
-    for (size_t step = 0; step < executable.steps.size(); ++step)
-      queue_.dispatch(launch_of(executable, step, arguments));
+  // The host's clock also counts the turns that other programs take on the GPU.
+  if (device_.has_timestamps()) queue_.start_timing(static_cast<int>(executable.steps.size()));
+  for (size_t step = 0; step < executable.steps.size(); ++step) queue_.dispatch(launch_of(executable, step, arguments));
+  if (device_.has_timestamps()) {
+    const std::vector<double> microseconds = queue_.finish_timing();
+    return std::accumulate(microseconds.begin(), microseconds.end(), 0.0) / 1e6;
   }
   const auto start = std::chrono::steady_clock::now();
   queue_.wait();

@@ -79,8 +79,8 @@ class Runtime {
 
   std::shared_ptr<const Executable> load(plan::Plan plan);
   void build_pipelines(std::span<const plan::Plan> plans);
-  // Waits for all work, and then times `runs` runs. They are not counted as the user's.
-  double seconds_for(const Executable& executable, std::span<gpu::Buffer* const> arguments, int runs);
+  // Waits for all work, and then times one run. It is not counted as the user's.
+  double seconds_for(const Executable& executable, std::span<gpu::Buffer* const> arguments);
   void run(const Executable& executable, std::span<gpu::Buffer* const> arguments, Submit submit = Submit::Early);
 
   // Starts the work so far without waiting for it.
