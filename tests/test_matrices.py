@@ -25,9 +25,11 @@ def attend(*qkv):
     return F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
 
 
-def test_f16_needs_no_second_kernel():
-    a, b = sample(136, 72, dtype=torch.float16), sample(144, 72, dtype=torch.float16) / 8
-    assert check(F.linear, a, b, b[:, 0].clone()) == 1
+@pytest.mark.parametrize("rows", [136, 520])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_f16_needs_no_second_kernel(rows, transposed):
+    a, b = sample(rows, 72, dtype=torch.float16), sample(144, 72, dtype=torch.float16) / 8
+    assert check(F.linear, a, b.t().contiguous().t() if transposed else b, b[:, 0].clone()) == 1
 
 
 @pytest.mark.parametrize("transposed", [False, True])
