@@ -1,3 +1,6 @@
+#include <optional>
+#include <vector>
+
 #include "compiler/passes.h"
 
 namespace torchwick::compiler {
@@ -24,8 +27,14 @@ bool is_used_between(const Dataflow& flow, ir::BufferId buffer, size_t one, size
   return flow.is_read_between(buffer, one, other) || flow.is_written_between(buffer, one, other);
 }
 
+bool is_first_use(const Dataflow& flow, ir::BufferId written, size_t number) {
+  const std::vector<size_t>& readers = flow.readers(written);
+  return flow.writers(written).front() == number && (readers.empty() || readers.front() > number);
+}
+
 // The node that copies `copy.to` back to where it came from, if nothing could tell that the two were one all along.
 std::optional<size_t> find_copy_back(const Dataflow& flow, const Copy& copy, size_t first) {
+  if (flow.graph().buffers[copy.to].external) return std::nullopt;
   const size_t last = flow.writers(copy.from).empty() ? 0 : flow.writers(copy.from).back();
   if (last <= first || is_used_between(flow, copy.from, first, last)) return std::nullopt;
   const std::optional<Copy> back = as_whole_copy(flow.node(last), flow.graph());
@@ -40,16 +49,17 @@ void restore_in_place_writes(Dataflow& flow) {
   const ir::Graph& graph = flow.graph();
   for (size_t number = flow.size(); number-- > 0;) {
     const std::optional<Copy> copy = as_whole_copy(flow.node(number), graph);
-    if (!copy || graph.buffers[copy->to].external) continue;
-    if (flow.writers(copy->to).size() < 2 || flow.writers(copy->to).front() != number) continue;
+    if (!copy || flow.writers(copy->to).size() < 2 || !is_first_use(flow, copy->to, number)) continue;
 
-    if (graph.buffers[copy->from].external || is_used_between(flow, copy->from, number, flow.size())) {
-      const std::optional<size_t> back = find_copy_back(flow, *copy, number);
-      if (!back) continue;
+    if (!graph.buffers[copy->from].external && !is_used_between(flow, copy->from, number, flow.size())) {
+      // The source has few users and the end of a long chain has many, so the source is the one to rename.
+      flow.remove(number);
+      flow.rename(copy->from, copy->to);
+    } else if (const std::optional<size_t> back = find_copy_back(flow, *copy, number)) {
       flow.remove(*back);
+      flow.remove(number);
+      flow.rename(copy->to, copy->from);
     }
-    flow.remove(number);
-    flow.rename(copy->to, copy->from);
   }
 }
 

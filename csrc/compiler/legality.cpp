@@ -28,8 +28,12 @@ bool reads_own_element(const Term& load, const ir::Node& node, const ir::Store& 
   const auto in_parts = [&](const Term& term) {
     return term.kind == Term::Kind::Concat && std::ranges::any_of(term.args, uses);
   };
-  return std::ranges::none_of(node.inputs, uses) && !contains(store.value, in_parts) &&
-         std::ranges::none_of(node.stores, [&](auto& other) { return &other != &store && uses(other.value); });
+  // A place holds the load of its computed offset, such as a scatter's indices.
+  const auto used_by = [&](const ir::Store& other) {
+    if (&other == &store) return contains(store.value, in_parts) || contains(store.guard, in_parts);
+    return other.place && (uses(other.value) || uses(other.guard) || std::ranges::any_of(other.place->args, uses));
+  };
+  return std::ranges::none_of(node.inputs, uses) && std::ranges::none_of(node.stores, used_by);
 }
 
 // The attention kernel orders these two itself.
