@@ -94,3 +94,7 @@ def test_histograms_of_integers(bins, low, high, count):
     values = sample(count, 2, dtype=torch.int32)[:, 1:]
     assert_same(values.to(DEVICE).histc(bins, low, high), values.double().histc(bins, low, high).int())
     assert stat("dispatches") > 0
+
+
+def test_a_mask_over_millions_of_elements():
+    check(lambda image: (image[image > 2], (image > 3).nonzero()), sample(2049, 2048))

@@ -91,3 +91,16 @@ def test_selection_equals_a_stable_sort(rows, length, kept, largest):
     x[0, -1], x[1, 3] = float("nan"), -float("inf")
     expected = [part[:, :kept] for part in x.sort(descending=largest, stable=True)]
     assert_same(x.to(DEVICE).topk(kept, largest=largest), expected, 0)
+
+
+@pytest.mark.parametrize("shape", [(2**22 + 4097,), (2, 2**20 + 4096), (2**20 + 1, 2)])
+def test_scans_of_millions(shape):
+    def scans(x):
+        dim = shape.index(max(shape))
+        return (
+            x.cumsum(dim, dtype=torch.int32),
+            x.float().cumsum(dim),
+            *(x.cumsum(dim).int().cummax(dim) if dim else ()),
+        )
+
+    check(scans, torch.randint(-1, 2, shape, dtype=torch.int8))

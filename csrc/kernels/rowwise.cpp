@@ -1,6 +1,7 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 
-#include "base/error.h"
 #include "kernels/hooks.h"
 #include "kernels/kernels.h"
 
@@ -59,12 +60,7 @@ void lower_reduce(const ir::Node& node, Lowering& lowering) {
 }
 
 void lower_scan(const ir::Node& node, Lowering& lowering) {
-  constexpr int64_t kLongestRow = int64_t{1} << 22;
   const int64_t length = node.dims[kLength];
-  if (length > kLongestRow) {
-    fail("a running sum or product over {} elements is longer than the {} that the device scans; split the dimension",
-         length, kLongestRow);
-  }
   const int64_t lanes = lanes_for(length);
   Hooks hooks(lowering.graph, lowering.target, {"scan"}, kThreads);
   add_fold(hooks, node);

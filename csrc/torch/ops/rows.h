@@ -46,15 +46,7 @@ class Rows {
     return reduce(ir::Op::Add, value) / ir::constant(static_cast<float>(length_));
   }
   // The running values of `reduce`.
-  ir::Expr scan(ir::Op combine, const ir::Expr& value) const {
-    ir::Expr running = call_.temporary(compute_type(value->dtype), count_ * length_);
-    call_.add({.family = ir::Family::Scan,
-               .dims = {count_, length_},
-               .inputs = {value},
-               .stores = {{running, ir::result(0, running->dtype)}},
-               .combine = combine});
-    return running;
-  }
+  ir::Expr scan(ir::Op combine, const ir::Expr& value) const;
   // One value a row, seen at each of the row's elements.
   ir::Expr spread(const ir::Expr& per_row) const {
     return is_empty() ? per_row : reindex(per_row, {ir::repeating(count_, length_, 1)});

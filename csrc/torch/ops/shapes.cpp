@@ -1,4 +1,5 @@
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/WrapDimUtilsMulti.h>
 #include <ATen/ops/cat_meta.h>
 #include <ATen/ops/roll_native.h>
@@ -58,7 +59,8 @@ void flip(Call& call, const Tensor& self, const Dims& dims) {
     offset = offset + (ir::int32(self.size(d) - 1) - coordinate(self.sizes(), d)) * ir::int32(strides[d]);
     reach += (self.size(d) - 1) * std::exchange(strides[d], 0);
   }
-  call.write(call.set_output(self.sizes(), self.options()),
+  // As on the CPU, the result's dimensions lie in the order of the input's.
+  call.write(call.set_output(0, self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()), self.options()),
              offset_by(call.view(self, self.sizes(), strides), offset, 1, reach));
 }
 
