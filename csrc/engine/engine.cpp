@@ -69,6 +69,12 @@ void Engine::prepare_other_sizes(const ir::Graph& graph) {
   runtime_.build_pipelines(plans);
 }
 
+void Engine::forget_shaders() {
+  const std::lock_guard lock(mutex_);
+  plans_.clear();
+  runtime_.forget_pipelines();
+}
+
 void Engine::tune_for_software(bool software) {
   const std::lock_guard lock(mutex_);
   target_.capabilities.software = software;

@@ -29,6 +29,8 @@ class Engine {
   // Builds the shaders that the graph would need at other sizes, so that a longer input never waits for one.
   void prepare_other_sizes(const ir::Graph& graph);
 
+  // Lets a test count shaders, whatever the tests before it compiled.
+  void forget_shaders();
   // Lets tests run the kernels meant for GPUs on a software adapter.
   void tune_for_software(bool software);
   // Lets tests run one tile of the matmul kernel, or with none, time them even on a software adapter.

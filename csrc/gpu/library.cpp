@@ -1,13 +1,8 @@
 #include "gpu/library.h"
 
-#ifdef _WIN32
-#include <windows.h>
-#else
-#include <dlfcn.h>
-#endif
-
 #include "base/error.h"
 #include "gpu/adapter.h"
+#include "gpu/shared_library.h"
 
 namespace torchwick::gpu {
 namespace {
@@ -22,20 +17,12 @@ Choice& choice() {
   return chosen;
 }
 
-#ifdef _WIN32
-void* open_library(const std::filesystem::path& path) { return LoadLibraryW(path.c_str()); }
-void* find_symbol(void* library, const char* name) { return GetProcAddress(static_cast<HMODULE>(library), name); }
-#else
-void* open_library(const std::filesystem::path& path) { return dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL); }
-void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
-#endif
-
 }  // namespace
 
 void set_library(std::string name, std::filesystem::path path) { choice() = {std::move(name), std::move(path)}; }
 
 void* find_function(const char* name) {
-  static void* const library = choice().path.empty() ? nullptr : open_library(choice().path);
+  static void* const library = choice().path.empty() ? nullptr : open_shared_library(choice().path);
   if (library == nullptr)
     fail("the WebGPU library \"{}\" cannot be loaded; reinstall its package", choice().path.string());
   void* function = find_symbol(library, name);

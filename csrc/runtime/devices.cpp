@@ -1,5 +1,6 @@
 #include "runtime/devices.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdio>
@@ -66,6 +67,20 @@ Runtime& open_device(int index) {
     runtimes[index] = new Runtime(adapter, settings());
   }
   return *runtimes[index];
+}
+
+gpu::MemorySize memory_size(int index) {
+  check_device_index(index);
+  const Adapter& adapter = device_adapters()[index];
+  const int64_t limit = settings().memory_limit;
+  const gpu::MemorySize driver = gpu::memory_size(adapter).value_or(gpu::MemorySize{.free = limit, .total = limit});
+  if (driver.total == INT64_MAX) {
+    fail("the driver of \"{}\" does not report its memory; set TORCHWICK_MEMORY_LIMIT to its size", adapter.name);
+  }
+  Runtime* open = device_if_open(index);
+  const int64_t reserved = open != nullptr ? open->memory_use().reserved : 0;
+  const int64_t total = std::min(driver.total, limit);
+  return {.free = std::max<int64_t>(std::min(driver.free, total - reserved), 0), .total = total};
 }
 
 void after_fork() {

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "gpu/memory_size.h"
 #include "runtime/runtime.h"
 
 // The process's devices. Nothing here touches WebGPU until it is first called.
@@ -23,6 +24,9 @@ void check_device_index(int index);
 Runtime& open_device(int index);
 Runtime* device_if_open(int index);
 std::vector<Runtime*> open_devices();
+
+// Within TORCHWICK_MEMORY_LIMIT. It does not open the device.
+gpu::MemorySize memory_size(int index);
 
 // To be called in the child after a fork.
 void after_fork();

@@ -39,6 +39,11 @@ Runtime::Pipelines Runtime::pipelines_for(std::span<const plan::Plan> plans) {
   return found;
 }
 
+void Runtime::forget_pipelines() {
+  const Session session(*this);
+  pipelines_.clear();
+}
+
 void Runtime::build_pipelines(std::span<const plan::Plan> plans) {
   const Session session(*this);
   pipelines_for(plans);

@@ -16,8 +16,8 @@ void Runtime::note_fork() { forked = true; }
 bool Runtime::is_forked() { return forked; }
 
 void GiveBack::operator()(gpu::Buffer* buffer) const {
-  // The lock may be held by a thread that the child does not have.
-  if (forked) return;
+  // In a forked child, the lock may be held by a thread that the child does not have.
+  if (pool == nullptr || forked) return;
   const std::lock_guard lock(runtime->mutex_);
   pool->give_back(std::unique_ptr<gpu::Buffer>(buffer));
 }

@@ -26,7 +26,7 @@ struct GiveBack {
   void operator()(gpu::Buffer* buffer) const;
 };
 
-// Device memory that returns to its pool.
+// Device memory that returns to its pool. Without a pool, it is borrowed.
 using Block = std::unique_ptr<gpu::Buffer, GiveBack>;
 
 // A plan with its pipelines built and its parameters uploaded.
@@ -92,6 +92,8 @@ class Runtime {
   void reset_memory_peaks();
   void release_idle_memory();
 
+  // For tests that count the shaders which are compiled.
+  void forget_pipelines();
   // For tests of what follows a driver reset.
   void lose_device();
 

@@ -123,6 +123,7 @@ void bind_devices(py::module_& module) {
   module.def("all_adapters", [] { return describe(runtime::all_adapters()); });
   module.def("device_adapters", [] { return describe(runtime::device_adapters()); });
   module.def("device_count", &runtime::device_count);
+  module.def("open_device", [](int index) { runtime::open_device(index); });
   module.def("is_initialized", [] { return !runtime::open_devices().empty(); });
   module.def("after_fork", &runtime::after_fork);
   module.def("is_forked", &runtime::Runtime::is_forked);
@@ -139,6 +140,7 @@ void bind_devices(py::module_& module) {
              [](bool software) { engine::Engine::of_device(current_device()).tune_for_software(software); });
   module.def("use_tile",
              [](std::optional<size_t> tile) { engine::Engine::of_device(current_device()).use_tile(tile); });
+  module.def("forget_shaders", [] { engine::Engine::of_device(current_device()).forget_shaders(); });
   module.def("lose_device", [] { runtime::open_device(current_device()).lose_device(); });
   module.def("stats", [] {
     py::dict stats;
@@ -162,6 +164,13 @@ void bind_programs(py::module_& module) {
   module.def("fingerprint", &fingerprint);
 }
 
+// Other threads run while shaders compile. The function takes the interpreter's lock for itself.
+std::unique_ptr<Recording> make_recording(const std::function<void()>& function,
+                                          const std::vector<at::Tensor>& arguments, bool sizes_vary) {
+  const py::gil_scoped_release released;
+  return std::make_unique<Recording>(function, arguments, sizes_vary);
+}
+
 // Taking the interpreter's lock at each step lets Ctrl-C stop the loop.
 void repeat(const Recording& step, const std::vector<at::Tensor>& arguments, engine::DecodeLoop& loop, int64_t steps,
             const py::object& observer) {
@@ -175,13 +184,21 @@ void repeat(const Recording& step, const std::vector<at::Tensor>& arguments, eng
 }
 
 void bind_decoding(py::module_& module) {
-  module.def("describe_attributes", &describe_attributes);
+  py::class_<Description>(module, "Description", py::module_local())
+      .def(py::init<const py::list&, const py::frozenset&, const py::tuple&>())
+      .def("__eq__", &Description::operator==)
+      .def_readonly("is_complete", &Description::is_complete);
+  py::class_<RandomStream>(module, "RandomStream", py::module_local())
+      .def_readonly("seed", &RandomStream::seed)
+      .def_readonly("offset", &RandomStream::offset);
+  module.def("reserve_random", [](c10::Device device, int64_t count) { return reserve_random({}, device, count); });
+  module.def("return_unused_random", &return_unused_random);
   py::class_<engine::DecodeLoop>(module, "DecodeLoop", py::module_local())
       .def(py::init<size_t, std::vector<int64_t>, std::optional<int64_t>>())
       .def("has_ended", &engine::DecodeLoop::has_ended)
       .def("tokens", &engine::DecodeLoop::tokens);
   py::class_<Recording>(module, "Recording", py::module_local())
-      .def(py::init<const std::function<void()>&, const std::vector<at::Tensor>&, bool>())
+      .def(py::init(&make_recording))
       .def("run", &Recording::run, py::call_guard<py::gil_scoped_release>())
       .def("repeat", &repeat);
   module.def("attend_between", &attend_between);
@@ -198,6 +215,7 @@ void bind_quantized(py::module_& module) {
   }
   module.attr("BLOCK_FORMATS") = formats;
   module.def("as_quantized", &as_quantized);
+  module.def("with_decoded_dtype", &with_decoded_dtype);
   module.def("block_format", [](const at::Tensor& tensor) {
     const ir::BlockFormat* format = format_of(tensor);
     return format != nullptr ? std::optional(format->name) : std::nullopt;

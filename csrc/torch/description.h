@@ -2,11 +2,26 @@
 
 #include <pybind11/pybind11.h>
 
+#include <string>
+#include <vector>
+
 namespace torchwick::backend {
 
-// What a recording could depend on in an object and in its submodules, but for the contents of tensors. Two
-// descriptions are equal if nothing of that changed. It is taken on every call of `generate()`, where Python needs
-// milliseconds.
-pybind11::list describe_attributes(pybind11::handle object);
+// The Python state that a recording could depend on: all that some roots lead to, but for the contents of device
+// tensors. It is taken on every call of `generate()`, where Python would need many milliseconds.
+struct Description {
+  // Code in `known_packages` is taken to depend on nothing but its arguments. Objects of the `ignored` classes are
+  // skipped, and so are the methods of those classes.
+  Description(const pybind11::list& roots, const pybind11::frozenset& known_packages, const pybind11::tuple& ignored);
+
+  bool operator==(const Description& other) const;
+
+  // False if it met other code, which may read anything, or an object whose state only native code can see. Equal
+  // descriptions then prove nothing.
+  bool is_complete = true;
+  std::string numbers;
+  // These compare by identity. They are kept, so that no other object can take their addresses.
+  std::vector<pybind11::object> constants;
+};
 
 }  // namespace torchwick::backend

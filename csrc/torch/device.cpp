@@ -2,10 +2,13 @@
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
 
+#include <atomic>
 #include <chrono>
+#include <mutex>
+#include <unordered_set>
 
 #include "runtime/devices.h"
 #include "torch/autocast.h"
@@ -25,15 +28,45 @@ bool is_idle(c10::DeviceIndex index) {
   return runtime == nullptr || runtime->is_idle();
 }
 
-// torch calls an accelerator's host allocator without checking that there is one.
-struct PlainHostAllocator final : at::HostAllocator {
-  c10::DataPtr allocate(size_t bytes) override { return c10::GetCPUAllocator()->allocate(bytes); }
+// Uploads are staged anyway, so pinned memory is ordinary memory that is only remembered as pinned.
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  static PinnedAllocator& instance() {
+    static auto* allocator = new PinnedAllocator;
+    return *allocator;
+  }
+
+  bool holds(const void* data) {
+    const std::lock_guard lock(mutex_);
+    return pinned_.contains(data);
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = c10::alloc_cpu(bytes);
+    const std::lock_guard lock(mutex_);
+    if (data != nullptr) pinned_.insert(data);
+    return {data, data, &release, c10::kCPU};
+  }
+
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
   bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override { return false; }
   void empty_cache() override {}
   at::HostStats get_stats() override { return {}; }
   void reset_accumulated_stats() override {}
   void reset_peak_stats() override {}
+
+ private:
+  static void release(void* data) {
+    // In a forked child, the lock may be held by a thread that the child does not have.
+    if (!runtime::Runtime::is_forked()) {
+      const std::lock_guard lock(instance().mutex_);
+      instance().pinned_.erase(data);
+    }
+    c10::free_cpu(data);
+  }
+
+  std::mutex mutex_;
+  std::unordered_set<const void*> pinned_;
 };
 
 // A device has one stream, so an event is over when the device is idle. A timed one waits, and reads the host's clock.
@@ -45,8 +78,11 @@ struct Event {
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kWebGpu; }
+  // Autograd starts a thread for each device that it is told of, and then refuses to run in a forked child. So it is
+  // told of none until one is in use. `_patches/torch.py` lets a backward pass do without those threads.
   c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(runtime::device_count());
+    return static_cast<c10::DeviceIndex>(gave_stream_ || !runtime::open_devices().empty() ? runtime::device_count()
+                                                                                          : 0);
   }
   c10::Device getDevice() const override { return {kWebGpu, current_device()}; }
   void uncheckedSetDevice(c10::Device device) const noexcept override { current_device() = device.index(); }
@@ -63,6 +99,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   c10::Stream getStream(c10::Device device) const override {
+    gave_stream_ = true;
     return c10::Stream(c10::Stream::DEFAULT, device.has_index() ? device : getDevice());
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
@@ -93,6 +130,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return std::chrono::duration<double, std::milli>(static_cast<Event*>(end)->time - static_cast<Event*>(start)->time)
         .count();
   }
+
+ private:
+  mutable std::atomic<bool> gave_stream_ = false;
 };
 
 class Hooks final : public at::PrivateUse1HooksInterface {
@@ -104,8 +144,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override { return default_generator(index); }
   at::Generator getNewGenerator(c10::DeviceIndex index) const override { return new_generator(index); }
-  // Uploads are staged anyway, so pinning has nothing to gain.
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::instance(); }
+  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::instance().holds(data); }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, static_cast<int64_t>(bytes));
@@ -123,7 +163,7 @@ void synchronize(c10::DeviceIndex index) {
 void register_device() {
   c10::SetAllocator(kWebGpu, device_allocator());
   c10::impl::DeviceGuardImplRegistrar(kWebGpu, new Guard);
-  at::setHostAllocator(kWebGpu, new PlainHostAllocator);
+  at::setHostAllocator(kWebGpu, &PinnedAllocator::instance());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   register_cpu_fallback();
   register_autocast();

@@ -78,8 +78,6 @@ void seed_default_generators(uint64_t seed) {
 RandomStream reserve_random(const std::optional<at::Generator>& generator, c10::Device device, int64_t count) {
   // A plan would draw the same numbers on every run.
   if (Trace::active() != nullptr) throw NotRecordable();
-  // A plan would replay the same numbers for ever.
-  if (Trace::active() != nullptr) throw NotRecordable();
   at::Generator chosen = generator && generator->defined() ? *generator : default_generator(device.index());
   TORCH_CHECK(chosen.device().type() == kWebGpu, "Expected a 'webgpu' device type for generator but found '",
               chosen.device().type(), "'");
@@ -87,6 +85,13 @@ RandomStream reserve_random(const std::optional<at::Generator>& generator, c10::
   const RandomStream stream{chosen.current_seed(), chosen.get_offset()};
   chosen.set_offset(stream.offset + count);
   return stream;
+}
+
+void return_unused_random(c10::Device device, RandomStream reserved, int64_t count, int64_t used) {
+  at::Generator generator = default_generator(device.index());
+  const std::lock_guard lock(generator.mutex());
+  const bool is_last = generator.current_seed() == reserved.seed && generator.get_offset() == reserved.offset + count;
+  if (is_last) generator.set_offset(reserved.offset + used);
 }
 
 }  // namespace torchwick::backend

@@ -20,5 +20,7 @@ void seed_default_generators(uint64_t seed);
 
 // Takes the next `count` counters from `generator`, or from the device's default.
 RandomStream reserve_random(const std::optional<at::Generator>& generator, c10::Device device, int64_t count);
+// Gives the default generator back all but the first `used` of a reservation, unless another has followed it.
+void return_unused_random(c10::Device device, RandomStream reserved, int64_t count, int64_t used);
 
 }  // namespace torchwick::backend

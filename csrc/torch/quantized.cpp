@@ -6,13 +6,20 @@
 #include "torch/storage.h"
 
 namespace torchwick::backend {
+namespace {
+
+void check_decoded_dtype(at::ScalarType dtype) {
+  TORCH_CHECK(dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16,
+              "quantised weights stand for float32, float16 or bfloat16, not ", dtype);
+}
+
+}  // namespace
 
 at::Tensor as_quantized(const at::Tensor& groups, std::string_view format, at::IntArrayRef shape,
                         at::ScalarType dtype) {
   const ir::BlockFormat& blocks = ir::block_format(format);
   const int64_t count = c10::multiply_integers(shape);
-  TORCH_CHECK(dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16,
-              "quantised weights stand for float32, float16 or bfloat16, not ", dtype);
+  check_decoded_dtype(dtype);
   TORCH_CHECK(count > 0 && count <= INT32_MAX, "a quantised tensor holds 1 to 2^31 - 1 elements, not ", count);
   TORCH_CHECK(on_webgpu(groups) && groups.storage().use_count() == 1 && format_of(groups) == nullptr &&
                   std::cmp_equal(groups.storage().nbytes(), blocks.bytes_for(count)),
@@ -25,6 +32,19 @@ at::Tensor as_quantized(const at::Tensor& groups, std::string_view format, at::I
       {.bytes = bytes, .block = std::move(source.block), .format = &blocks, .decoded = dtype}, groups.device());
   groups.set_();
   return tensor_over(storage, dtype, shape, {}, 0);
+}
+
+at::Tensor with_decoded_dtype(const at::Tensor& tensor, at::ScalarType dtype) {
+  check_decoded_dtype(dtype);
+  TORCH_CHECK(format_of(tensor) != nullptr, "expected a quantised tensor");
+  const Allocation& source = *allocation_of(tensor.storage());
+  Allocation borrowed{.bytes = source.count() * static_cast<int64_t>(c10::elementSize(dtype)),
+                      .block = runtime::Block(source.block.get(), {}),
+                      .format = source.format,
+                      .decoded = dtype,
+                      .lender = tensor.storage()};
+  return tensor_over(storage_over(std::move(borrowed), tensor.device()), dtype, tensor.sizes(), tensor.strides(),
+                     tensor.storage_offset());
 }
 
 const ir::BlockFormat* format_of(const at::Tensor& tensor) {

@@ -13,6 +13,9 @@ namespace torchwick::backend {
 // Takes the memory of `groups`, a byte tensor laid out as ir/blocks.h says, and leaves that tensor empty.
 at::Tensor as_quantized(const at::Tensor& groups, std::string_view format, at::IntArrayRef shape, at::ScalarType dtype);
 
+// A quantised tensor over the same blocks, which stands for floats of another dtype.
+at::Tensor with_decoded_dtype(const at::Tensor& tensor, at::ScalarType dtype);
+
 // Null for any other tensor.
 const ir::BlockFormat* format_of(const at::Tensor& tensor);
 

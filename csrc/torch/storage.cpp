@@ -75,6 +75,11 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     if (runtime::Runtime* runtime = runtime::device_if_open(index)) runtime->reset_memory_peaks();
   }
 
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    const auto [free, total] = runtime::memory_size(index);
+    return {free, total};
+  }
+
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     c10::CachingDeviceAllocator::DeviceStats stats;
     if (runtime::Runtime* runtime = runtime::device_if_open(index)) {

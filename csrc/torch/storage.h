@@ -18,6 +18,8 @@ struct Allocation {
   // For quantised memory. `bytes` is then the size of the floats that it stands for.
   const ir::BlockFormat* format = nullptr;
   at::ScalarType decoded = at::kByte;
+  // The owner of `block`, if that is only borrowed.
+  c10::Storage lender = {};
 
   int64_t count() const { return bytes / static_cast<int64_t>(c10::elementSize(decoded)); }
   int64_t stored_bytes() const { return format != nullptr ? format->bytes_for(count()) : bytes; }
