@@ -168,3 +168,95 @@ def test_a_recording_pauses_for_the_host_in_every_run():
         recording.run(tensors := moved(expected, DEVICE))
         function(*expected, lambda tensor: tensor.repeat(2, 1))
         assert_same(tensors, expected)
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_write_is_not_batched_with_the_scatter_that_it_steers(guarded):
+    def scatter(x, index, values):
+        index = (index * 7) % 64
+        if guarded:
+            mask = index > 31
+            return mask, x.index_put_((mask,), torch.tensor(3.0))
+        return index, x.scatter_(1, index, values)
+
+    index = torch.stack([torch.randperm(64) for _ in range(64)], dim=1).t().contiguous().t().t()
+    check(scatter, torch.zeros(64, 64), index, sample(64, 64), compiled=True)
+
+
+both_places = pytest.mark.parametrize("device", [DEVICE, "cpu"])
+
+
+@both_places
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: x.flip(0),
+        lambda x: x.sort(0).values,
+        lambda x: x.softmax(0),
+        lambda x: x.cumsum(1),
+        lambda x: F.pad(x, (1, 1)),
+        lambda x: x.roll(1, 0),
+        lambda x: x.tril()[1:],
+    ],
+)
+def test_strides_are_those_that_were_traced(device, op):
+    def function(x):
+        y = op(x.t())
+        return y, y.as_strided((3, 3), y.stride()) * 1, torch.tensor(y.stride())
+
+    x = sample(4, 5)
+    result, corner, strides = torch.compile(function, backend="webgpu", fullgraph=True)(x.to(device))
+    assert_same([result, corner], function(x)[:2])
+    assert result.stride() == tuple(strides.tolist())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_channels_last_cpu_model_keeps_its_layout(dynamic):
+    model = torch.nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    x = sample(2, 3, 6, 7).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(torch.compile(model, backend="webgpu", dynamic=dynamic)(x), model(x), check_stride=True)
+
+
+@torch.library.custom_op("tests::triple_", mutates_args=["values"])
+def triple_(values: torch.Tensor) -> None:
+    values.mul_(3)
+
+
+@both_places
+def test_a_custom_op_writes_a_view_of_an_input_with_an_offset(device):
+    def function(values):
+        triple_(values[1])
+        return values.sum(0)
+
+    expected, actual = torch.arange(12.0).view(4, 3), torch.arange(12.0, device=device).view(4, 3)
+    assert_same([torch.compile(function, backend="webgpu")(actual[1:]), actual], [function(expected[1:]), expected])
+
+
+def peak_of(function, *inputs):
+    function(*inputs)
+    torch.webgpu.reset_peak_memory_stats()
+    before = torch.webgpu.memory_allocated()
+    function(*inputs)
+    return torch.webgpu.max_memory_allocated() - before
+
+
+def test_values_between_parts_are_freed_after_their_last_use():
+    def chain(x):
+        for _ in range(12):
+            x = F.dropout(x.sin() * 2, 0.1)
+        return x
+
+    x = torch.rand(256, 256, device=DEVICE)
+    assert peak_of(torch.compile(chain, backend="webgpu"), x) <= 5 * x.nbytes
+
+
+@pytest.mark.parametrize("place", [lambda row: row, lambda row: (row, slice(2, 9)), lambda row: (slice(None), row)])
+def test_assigning_rows_copies_only_the_rows(place):
+    def fill(x):
+        y = x.new_zeros(20, 64, 64)
+        for row in range(1, 20):
+            y[place(row)] = y[place(row - 1)] + x
+        return y
+
+    assert check(fill, sample(64), compiled=True) <= 2 * 20
+    assert peak_of(torch.compile(fill, backend="webgpu"), torch.ones(64, device=DEVICE)) < 1.5 * 20 * 64 * 64 * 4

@@ -6,6 +6,7 @@ import transformers
 from helpers import stat, tiny_model
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch_webgpu.compiler.webgpu_compiler import webgpu_backend
+from torchwick._extension import native
 
 PROMPT = torch.tensor([[5, 17, 101, 42, 9]])
 
@@ -58,6 +59,7 @@ def test_a_real_checkpoint_compiles_matches_the_cpu_and_generates(checkpoint):
 @pytest.mark.usefixtures("kernels")
 @torch.no_grad()
 def test_new_lengths_need_two_graphs_then_no_shader_and_one_readback(model):
+    native.forget_shaders()
     counter = CompileCounterWithBackend(webgpu_backend)
     compiled = torch.compile(model, backend=counter)
     tokens = greedy(compiled, PROMPT, 2)
@@ -142,3 +144,21 @@ def test_mutated_inputs_and_buffers_change_on_the_cpu(mode):
         compiled = torch.compile(counter, backend=webgpu_backend)
         assert [compiled(x)[0].item() for _ in range(3)] == [2, 12, 56]
     assert (counter.total[0], x[0]) == (7, 8)
+
+
+def step_by_hand(weight):
+    weight.data.add_(weight.grad, alpha=-0.1)
+
+
+def fused_step(weight):
+    torch.optim.Adagrad([weight], 0.1, fused=True).step()
+
+
+@pytest.mark.parametrize(("step", "compiled_backward"), [(step_by_hand, True), (fused_step, False)])
+def test_a_step_that_changes_few_rows_and_no_version_takes_effect(step, compiled_backward):
+    table, ids = torch.nn.Embedding(5000, 16), torch.tensor([3, 40])
+    compiled = torch.compile(table, backend=webgpu_backend)
+    before = compiled(ids)
+    (before if compiled_backward else table(ids)).sum().backward()
+    step(table.weight)
+    torch.testing.assert_close(compiled(ids), before - 0.1)

@@ -1,5 +1,6 @@
 """The torch.compile back end."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,17 +8,22 @@ import torch
 from functorch.compile import default_partition, make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 from torchwick._compiler.host import HostGraph
 from torchwick._compiler.parts import DeviceGraph
+from torchwick._graphs import device_types
 
 _Runner = Callable[..., Any]
 
 
-def _device_types(graph: GraphModule, inputs: Sequence[Any]) -> set[str]:
-    values = tree_leaves([*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)])
-    return {value.device.type for value in values if isinstance(value, torch.Tensor)}
+def _partition(joint: GraphModule, joint_inputs: Any, **options: Any) -> Any:
+    """Checkpointed random ops keep their results: torch can replay a generator only on its own devices."""
+    for node in joint.graph.nodes:
+        op = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return default_partition(joint, joint_inputs, **options)
 
 
 def _weight_positions() -> set[int]:
@@ -31,23 +37,33 @@ def _compile_for_device(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
     def compile_graph(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(DeviceGraph(aten_graph))
 
-    return aot_autograd(fw_compiler=compile_graph, keep_inference_input_mutations=True)(graph, inputs)
+    compile_both = aot_autograd(fw_compiler=compile_graph, partition_fn=_partition, keep_inference_input_mutations=True)
+    return compile_both(graph, inputs)
 
 
 def _compile_for_host(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
     # What the forward pass returns after these is only saved for the backward pass, and can stay on the device.
     visible_outputs: int | None = None
+    forward: HostGraph
 
     def partition(joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         nonlocal visible_outputs
         visible_outputs = num_fwd_outputs
-        return default_partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        return _partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options)
 
     def compile_forward(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
-        return make_boxed_func(HostGraph(aten_graph, _weight_positions(), visible_outputs))
+        nonlocal forward
+        forward = HostGraph(aten_graph, _weight_positions(), visible_outputs)
+        return make_boxed_func(forward)
 
     def compile_backward(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
-        return make_boxed_func(HostGraph(aten_graph, set(), None))
+        backward = HostGraph(aten_graph, set(), None)
+
+        def run_backward(*inputs: Any) -> list[Any]:
+            forward.forget_trained_weights()
+            return backward(*inputs)
+
+        return make_boxed_func(run_backward)
 
     return aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward, partition_fn=partition)(
         graph, inputs
@@ -56,7 +72,7 @@ def _compile_for_host(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
 
 def webgpu_backend(gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None) -> _Runner:
     """Runs a graph on the GPU, whether its tensors are on `webgpu` or on the CPU. Every `mode` is the same."""
-    devices = _device_types(gm, example_inputs)
+    devices = device_types(gm, example_inputs)
     if "webgpu" in devices:
         return _compile_for_device(gm, example_inputs)
     if others := devices - {"cpu", "meta"}:

@@ -1,13 +1,20 @@
 """Runs a graph that was traced on CPU tensors on the device: inputs go up, and outputs come back."""
 
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchwick import _device
+from torchwick._compiler.importer import draws_random_numbers
+from torchwick._compiler.layouts import reads_storage
 from torchwick._compiler.parts import DeviceGraph
 from torchwick._extension import native
 
@@ -17,41 +24,78 @@ _DEVICE = torch.device("webgpu")
 _weight_copies = WeakIdKeyDictionary()
 
 
-def _upload(tensor: torch.Tensor, keep_offset: bool) -> torch.Tensor:
+def _forget_copies(weights: Iterable[torch.Tensor]) -> None:
+    for weight in weights:
+        if weight.is_cpu and weight.layout == torch.strided:
+            _weight_copies.pop(weight.untyped_storage(), None)
+
+
+def _forget_stepped_weights(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A fused step raises no version, and may change too few rows of an embedding for a fingerprint to see."""
+    if _weight_copies and not torch.compiler.is_compiling():
+        _forget_copies(weight for group in optimizer.param_groups for weight in group["params"])
+
+
+register_optimizer_step_post_hook(_forget_stepped_weights)
+
+
+def _upload(tensor: torch.Tensor, whole_storage: bool) -> torch.Tensor:
     """Keeps the strides, which the graph's views rely on."""
     if tensor.numel() == 0:
         return tensor.to(_DEVICE)
-    offset = int(tensor.storage_offset()) if keep_offset else 0
-    span = offset + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.detach().as_strided((span,), (1,), tensor.storage_offset() - offset)
-    return memory.to(_DEVICE).as_strided(tensor.shape, tensor.stride(), offset)
+    if whole_storage:
+        start, span = 0, tensor.untyped_storage().nbytes() // tensor.itemsize
+    else:
+        start = int(tensor.storage_offset())
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.detach().as_strided((span,), (1,), start)
+    return memory.to(_DEVICE).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - start)
 
 
-def _upload_if_changed(weight: torch.Tensor, keep_offset: bool) -> torch.Tensor:
+def _upload_if_changed(weight: torch.Tensor, whole_storage: bool) -> torch.Tensor:
     copies = _weight_copies.setdefault(weight.untyped_storage(), {})
-    offset = weight.storage_offset()
-    place = (offset, weight.shape, weight.stride(), keep_offset and offset > 0)
+    is_part = weight.nbytes < weight.untyped_storage().nbytes()
+    place = (weight.storage_offset(), weight.shape, weight.stride(), whole_storage and is_part)
     fingerprint = native.fingerprint(weight)
     if place not in copies or copies[place][0] != fingerprint:
         copies.pop(place, None)
         # An inference tensor could not be saved for a later call's backward pass.
         with torch.inference_mode(False):
-            copies[place] = (fingerprint, _upload(weight, keep_offset))
+            copies[place] = (fingerprint, _upload(weight, whole_storage))
     copy: torch.Tensor = copies[place][1]
     return copy
+
+
+def _all_nodes(module: GraphModule) -> list[Node]:
+    """With those of its branches and loop bodies."""
+    return [node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes]
 
 
 def _move_factories(module: GraphModule) -> None:
     def moved(argument: Any) -> Any:
         return _DEVICE if isinstance(argument, torch.device) and argument.type == "cpu" else argument
 
-    for node in module.graph.nodes:
+    for node in _all_nodes(module):
         if not isinstance(node.target, OpOverload):
             continue
         node.args, node.kwargs = map_aggregate((node.args, node.kwargs), moved)
         takes_device = any(each.name == "device" and each.kwarg_only for each in node.target._schema.arguments)
         if takes_device and node.kwargs.get("device") is None:
             node.update_kwarg("device", _DEVICE)
+    for each in module.modules():
+        if isinstance(each, GraphModule) and each is not module:
+            each.recompile()
+
+
+@contextlib.contextmanager
+def _seeded_from_the_cpu() -> Iterator[None]:
+    """A CPU program saves and restores only the CPU's generator, as checkpointing does."""
+    state = _device.get_rng_state()
+    _device.manual_seed(int(torch.randint(2**62, (), device="cpu")))
+    try:
+        yield
+    finally:
+        _device.set_rng_state(state)
 
 
 def _is_on(value: Any, device_type: str) -> bool:
@@ -66,8 +110,17 @@ class HostGraph:
         self._graph = DeviceGraph(module, traced_on_cpu=True)
         self._weight_positions = weight_positions
         self._visible_outputs = visible_outputs
-        # Only as_strided can tell where in its storage an input starts.
-        self._keep_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
+        self._needs_whole_storages = any(map(reads_storage, module.graph.nodes))
+        self._seeded = (
+            _seeded_from_the_cpu if any(map(draws_random_numbers, _all_nodes(module))) else contextlib.nullcontext
+        )
+        self._latest_weights: list[weakref.ref[torch.Tensor]] = []
+
+    def forget_trained_weights(self) -> None:
+        """For after a backward pass: an update by hand, through `.data`, raises no version either."""
+        _forget_copies(
+            weight for each in self._latest_weights if (weight := each()) is not None and weight.requires_grad
+        )
 
     def _place(self, position: int, value: Any) -> Any:
         # Dynamo passes Python floats as float64 scalars, which ops take from the CPU.
@@ -78,11 +131,15 @@ class HostGraph:
         ):
             return value
         upload = _upload_if_changed if position in self._weight_positions else _upload
-        return upload(value, self._keep_offsets)
+        return upload(value, self._needs_whole_storages)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         placed = [self._place(position, value) for position, value in enumerate(inputs)]
-        outputs = self._graph(*placed)
+        self._latest_weights = [
+            weakref.ref(inputs[each]) for each in self._weight_positions if _is_on(inputs[each], "cpu")
+        ]
+        with self._seeded():
+            outputs = list(self._graph(*placed))
 
         moved = {
             copy.untyped_storage()._cdata: (value, copy)

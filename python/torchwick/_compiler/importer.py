@@ -46,8 +46,11 @@ def import_program(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Seque
     return native.Program(instructions, [references[node] for node in outputs], sizes_vary)
 
 
-def _draws_random_numbers(node: Node, op: OpOverload) -> bool:
+def draws_random_numbers(node: Node) -> bool:
     """Attention is tagged as random whatever its dropout."""
+    op = node.target
+    if not isinstance(op, OpOverload):
+        return False
     arguments = dict(zip((each.name for each in op._schema.arguments), _arguments(node, op), strict=True))
     return torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") not in (0, ...)
 
@@ -56,7 +59,7 @@ def is_importable(node: Node) -> bool:
     """Whether a plan could stand for the node. Replaying it may still show that it needs real data."""
     if isinstance(node.target, OpOverload):
         dispatched = torch._C._dispatch_has_kernel(node.target.name())
-        effects = _draws_random_numbers(node, node.target) or node.target is torch.ops.aten._print.default
+        effects = draws_random_numbers(node) or node.target is torch.ops.aten._print.default
         native_op = node.target.namespace in ("aten", "prims") or node.target is torch.ops.torchwick.experts.default
         return native_op and dispatched and not effects
     numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)

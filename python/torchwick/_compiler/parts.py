@@ -11,10 +11,23 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from torchwick._compiler.importer import import_program, is_importable
+from torchwick._compiler.layouts import adapt_to_real_strides
 from torchwick._extension import native
 
 aten = torch.ops.aten
 _Values = dict[Node, Any]
+# For each node, the values that no later one needs.
+_LastUses = dict[Node, list[Node]]
+# Their branches and bodies are graphs that are only ever called.
+_CONTROL_FLOW = ("cond", "while_loop")
+
+
+def _find_last_uses(nodes: Sequence[Node]) -> _LastUses:
+    last_user = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
+    last_uses: _LastUses = {node: [] for node in nodes}
+    for source, node in last_user.items():
+        last_uses[node].append(source)
+    return last_uses
 
 
 def _yields_host_tensor(node: Node) -> bool:
@@ -22,24 +35,29 @@ def _yields_host_tensor(node: Node) -> bool:
 
 
 class _EagerPart:
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], last_uses: _LastUses) -> None:
         self._nodes = nodes
+        self._last_uses = last_uses
 
     def run(self, values: _Values) -> None:
         for node in self._nodes:
             assert callable(node.target)
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = node.target(*args, **kwargs)
+            for finished in self._last_uses[node]:
+                del values[finished]
 
 
 class _CompiledPart:
-    def __init__(self, nodes: Sequence[Node], eager: set[Node], sizes_vary: bool) -> None:
+    def __init__(self, nodes: Sequence[Node], eager: set[Node], last_uses: _LastUses, sizes_vary: bool) -> None:
         inside = set(nodes)
         self._nodes = nodes
         self._eager = eager
+        self._last_uses = last_uses
         self._sizes_vary = sizes_vary
         self._inputs = list({source: None for node in nodes for source in node.all_input_nodes if source not in inside})
         self._outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        self._finished = [source for node in nodes for source in last_uses[node] if source not in inside]
         self._program = import_program(self._inputs, nodes, self._outputs, sizes_vary)
         self._pieces: list[_EagerPart | _CompiledPart] = []
 
@@ -48,6 +66,8 @@ class _CompiledPart:
             try:
                 results = self._program.run([*map(values.__getitem__, self._inputs)])
                 values.update(zip(self._outputs, results, strict=True))
+                for finished in self._finished:
+                    del values[finished]
                 return
             except native.UncompiledInstruction as refusal:
                 self._split_at(int(str(refusal)))
@@ -63,15 +83,17 @@ class _CompiledPart:
             return node.target, [(each.dtype, each.device) for each in tensors if isinstance(each, torch.Tensor)]
 
         self._eager.update(node for node in self._nodes if kind(node) == kind(refused))
-        self._pieces = _split(self._nodes, self._eager, self._sizes_vary)
+        self._pieces = _split(self._nodes, self._eager, self._last_uses, self._sizes_vary)
 
 
-def _split(nodes: Sequence[Node], eager: set[Node], sizes_vary: bool) -> list[_EagerPart | _CompiledPart]:
+def _split(
+    nodes: Sequence[Node], eager: set[Node], last_uses: _LastUses, sizes_vary: bool
+) -> list[_EagerPart | _CompiledPart]:
     def is_eager(node: Node) -> bool:
         return is_eager(node.all_input_nodes[0]) if node.target is operator.getitem else node in eager
 
     return [
-        _EagerPart(list(run)) if runs_eagerly else _CompiledPart(list(run), eager, sizes_vary)
+        _EagerPart(list(run), last_uses) if runs_eagerly else _CompiledPart(list(run), eager, last_uses, sizes_vary)
         for runs_eagerly, run in itertools.groupby(nodes, is_eager)
     ]
 
@@ -83,16 +105,16 @@ class DeviceGraph:
         graph = module.graph
         for node in graph.find_nodes(op="call_function", target=operator.getitem):
             node.all_input_nodes[0].append(node)
-        # Our strides may differ from the traced ones, and in a functional graph a copy does as well as a view.
-        for view in (aten.view.default, aten._unsafe_view.default):
-            for node in graph.find_nodes(op="call_function", target=view):
-                node.target = aten.reshape.default
         for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
             graph.erase_node(node)
+        adapt_to_real_strides(graph)
 
         self._inputs = graph.find_nodes(op="placeholder")
         self._outputs: Any = graph.output_node().args[0]
         self._constants = {node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
+        for node, value in self._constants.items():
+            if isinstance(value, GraphModule) and all(str(user.target) in _CONTROL_FLOW for user in node.users):
+                self._constants[node] = DeviceGraph(value, traced_on_cpu)
         if traced_on_cpu:
             tensors = {node: value for node, value in self._constants.items() if isinstance(value, torch.Tensor)}
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
@@ -104,11 +126,13 @@ class DeviceGraph:
         constants = {node for node in eager if node.target is aten.lift_fresh_copy.default}
         calls.sort(key=lambda node: node not in constants)
         sizes_vary = any(isinstance(node.meta.get("val"), torch.SymInt) for node in self._inputs)
-        self._parts = _split(calls, eager, sizes_vary)
+        self._parts = _split(calls, eager, _find_last_uses([*calls, graph.output_node()]), sizes_vary)
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: Any) -> Any:
         values = dict(zip(self._inputs, inputs, strict=True))
         values.update(self._constants)
         for part in self._parts:
             part.run(values)
-        return [values[output] if isinstance(output, Node) else output for output in self._outputs]
+        if isinstance(self._outputs, Node):
+            return values[self._outputs]
+        return tuple(values[output] if isinstance(output, Node) else output for output in self._outputs)
