@@ -19,7 +19,7 @@ torchwick.enable_trainer()
 model = torchwick.load(options.model, torch.float32, quantize=options.quantize)
 tokenizer = torchwick.load_tokenizer(options.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-lines = [line for line in options.text.read_text(encoding="utf-8").splitlines() if line]
+lines = [line for line in options.text.read_text(encoding="utf-8-sig").splitlines() if line]
 
 trainer = transformers.Trainer(
     peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")),

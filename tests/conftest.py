@@ -1,11 +1,22 @@
+import io
 import os
+import sys
 
 os.environ.setdefault("TORCHWICK_CHECKS", "1")
+if sys.platform == "linux":
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import pytest
 import torch
 import torchwick  # noqa: F401 - registers the device beside CUDA too.
+from _torchwick_startup.command import main
 from torchwick._extension import native
+
+
+def pytest_configure(config):
+    """No fault hides behind transformers' loop, or behind a patch that no longer applies."""
+    config.addinivalue_line("filterwarnings", "error::torchwick.SlowLoopWarning")
+    config.addinivalue_line("filterwarnings", "error:torchwick could not patch")
 
 
 @pytest.fixture(autouse=True)
@@ -42,3 +53,17 @@ def gpu_kernels():
 def checkpoint():
     """A small trained chat model. TORCHWICK_TEST_MODEL names another, such as Qwen/Qwen2.5-0.5B-Instruct."""
     return os.environ.get("TORCHWICK_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `torchwick` in this process, and returns what it printed."""
+
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["torchwick", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        capsys.readouterr()
+        main()
+        return capsys.readouterr()
+
+    return run

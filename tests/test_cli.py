@@ -1,32 +1,21 @@
-import io
 import json
-import sys
+import time
 
+import gguf
 import pytest
-import tokenizers
 import torch
 import transformers
+from checkpoints_on_disk import FIRST_EXTRA, TEMPLATE, WORD, byte_tokenizer, reciter, saved, saved_as_gguf
 from helpers import run_python, stat, tiny_model
-from torchwick._cli import main
-from torchwick._cli.replies import Printer
+from torchwick._cli.printer import Printer
+from torchwick._cli.progress import ShaderProgress
+from torchwick._extension import native
 from torchwick._hf.decoder import Decoder
-
-TEMPLATE = (
-    "{% for message in messages %}{{ message.role[0] }}:{{ message.content }};{% endfor %}"
-    "a:{% if enable_thinking is false %}hush{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    """A token for each byte, so that most characters take several."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, [])
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE)
+    return byte_tokenizer()
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +28,7 @@ def reference():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, reference, tokenizer):
-    folder = tmp_path_factory.mktemp("model")
-    reference.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return saved(tmp_path_factory.mktemp("model"), reference, tokenizer)
 
 
 @pytest.fixture
@@ -53,18 +39,6 @@ def expected(reference, tokenizer):
         return tokenizer.decode(tokens[0, prompt.shape[1] :])
 
     return continuation
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["torchwick", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        capsys.readouterr()
-        main()
-        return capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -121,6 +95,17 @@ def test_bench_reports_json_for_random_weights(command, folder):
     assert figures["adapter"] == torch.webgpu.get_device_name()
     assert figures["peak_memory_bytes"] >= (folder / "model.safetensors").stat().st_size
     assert {"prefill_tokens_per_second", "decode_tokens_per_second", "bandwidth_share"} <= figures.keys()
+    assert figures["path"] == "fast"
+
+
+@pytest.mark.filterwarnings("ignore::torchwick.SlowLoopWarning")
+def test_bench_reports_the_slow_path(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("torchwick._cli.bench._WARM_UP_SECONDS", 0)
+    tiny_model("Llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}).save_pretrained(
+        tmp_path
+    )
+    output = command("bench", tmp_path, "--prompt-tokens", 4, "--new-tokens", 2, "--repeats", 1).out
+    assert output.splitlines()[1].split()[:2] == ["path", "slow"]
 
 
 @pytest.mark.parametrize("flag", [["--temperature", "nan"], ["--top-p", 1.5], ["--top-k", -1], ["--max-new-tokens", 0]])
@@ -163,3 +148,99 @@ def test_an_unknown_model_ends_the_process_without_a_traceback():
     assert (done.returncode, done.stdout) == (1, "")
     assert "torchwick: cannot load nobody/nothing" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        (["--version"], 0, "torchwick 0."),
+        (["chat", "--help"], 0, "--temperature"),
+        (["generate", "absent.gguf", "Hi"], 1, "absent.gguf: No such file"),
+        (["bench", "~/absent/folder"], 1, "absent/folder: No such file"),
+    ],
+)
+def test_quick_answers_do_not_wait_for_torch(arguments, status, text):
+    code = """
+        import sys
+        from importlib.metadata import entry_points
+        sys.modules["torch"] = None
+        entry_points(group="console_scripts")["torchwick"].load()()
+    """
+    done = run_python(code, *arguments)
+    assert done.returncode == status
+    assert text in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("extra", "reply"),
+    [
+        ([("<|im_end|>", gguf.TokenType.USER_DEFINED)], "ok"),
+        ([("<end_of_turn>", gguf.TokenType.NORMAL)], "ok"),
+        ([("<|end|>", gguf.TokenType.CONTROL)], "ok"),
+        ([(text, gguf.TokenType.CONTROL) for text in ("<|end|>", "<|return|>", "<|call|>")], "ok!"),
+    ],
+)
+def test_a_gguf_reply_ends_where_llama_cpps_does(command, tmp_path, extra, reply):
+    path = saved_as_gguf(tmp_path / "a.gguf", reciter([WORD, FIRST_EXTRA, ord("!")]), extra)
+    assert command("generate", path, "x", "--max-new-tokens", 3).out == reply + "\n"
+
+
+@pytest.mark.parametrize(("end", "roles"), [("<stop>", {"eos_token": "<stop>"}), ("<|eot_id|>", {})])
+def test_a_reply_ends_at_a_token_that_only_the_tokenizer_knows(command, tmp_path, end, roles):
+    tokenizer = byte_tokenizer(end, **roles)
+    model = reciter(tokenizer.encode(f"ok{end}!"), eos_token_id=280)
+    assert command("generate", saved(tmp_path, model, tokenizer), "x", "--max-new-tokens", 8).out == "ok\n"
+
+
+def test_broken_characters_do_not_stop_a_stream(command, tmp_path):
+    path = saved_as_gguf(tmp_path / "a.gguf", reciter([ord("\n"), 0xF0, 0x9F, WORD, 0xE4]))
+    assert command("generate", path, "x", "--max-new-tokens", 5).out == "\n\ufffd\ufffdok\ufffd\n"
+
+
+def test_a_template_may_loop_over_tools_and_its_own_error_is_one_message(command, reference, expected, tmp_path):
+    saved(tmp_path, reference, byte_tokenizer(template="{% for tool in tools %}{{ tool }}{% endfor %}" + TEMPLATE))
+    assert command("generate", tmp_path, "Hi", "--max-new-tokens", 8).out == expected("u:Hi;a:") + "\n"
+    (tmp_path / "chat_template.jinja").write_text("{{ 1 // 0 }}")
+    with pytest.raises(SystemExit, match=r"^torchwick: the model's chat template"):
+        command("generate", tmp_path, "Hi")
+
+
+def test_text_as_windows_saves_it(command, reference, expected, tmp_path):
+    for file in [*saved(tmp_path, reference).glob("*.json"), tmp_path / "chat_template.jinja"]:
+        file.write_text(file.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    reply = expected("u:One\nTwo;a:")
+    assert command("generate", tmp_path, "-", "--max-new-tokens", 8, stdin="\ufeffOne\r\nTwo").out == reply + "\n"
+    assert reply in command("chat", tmp_path, "--max-new-tokens", 8, stdin="\ufeffOne\\\r\nTwo\r\n").out
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "settings"),
+    [
+        ("generate", {}, {"draws": False}),
+        ("chat", {}, {"draws": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}),
+        ("chat", {"temp": 0.5, "min_p": 0.0}, {"draws": True, "temperature": 0.5, "top_k": 40, "min_p": 0}),
+        ("chat", {"temp": 0.0}, {"draws": False}),
+    ],
+)
+def test_chat_samples_as_llama_cpp_where_a_file_does_not_say(command, tmp_path, monkeypatch, name, stored, settings):
+    def store(writer):
+        writer.add_chat_template(TEMPLATE)
+        for key, value in stored.items():
+            writer.add_float32(f"general.sampling.{key}", value)
+
+    used, start = [], Decoder.start
+    monkeypatch.setattr(Decoder, "start", lambda self: used.append(vars(self._request.settings)) or start(self))
+    path = saved_as_gguf(tmp_path / "a.gguf", reciter([WORD]), adjust=store)
+    command(name, path, *["Hi"] * (name == "generate"), "--max-new-tokens", 1, stdin="Hi")
+    assert used[0].items() >= settings.items()
+
+
+def test_progress_shows_only_while_shaders_compile(capsys):
+    x = torch.ones(3, device="webgpu")
+    for forgets in (True, False):
+        if forgets:
+            native.forget_shaders()
+        with ShaderProgress():
+            x.sin()
+            time.sleep(0.6)
+        assert ("Compiling shaders: 1" in capsys.readouterr().err) == forgets

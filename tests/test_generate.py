@@ -1,17 +1,20 @@
 """The fast generate(), against transformers' own on the CPU."""
 
 import copy
+import functools
 import gc
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torchwick
 import transformers
-from helpers import DEVICE, FAMILIES, assert_same, stat, tiny_model
-
-pytestmark = pytest.mark.filterwarnings("error:.*slower loop")
+from helpers import DEVICE, FAMILIES, assert_same, run_python, stat, tiny_model
+from torchwick._extension import native
+from torchwick._hf.cache import CACHE_ARGUMENT
+from torchwick._hf.generation import context_length
 
 PROMPT = torch.tensor([[8, 3, 77, 21, 200, 6, 54]])
 PADDED = torch.tensor([[0, 0, 0, 5, 17, 101, 42], [8, 3, 77, 21, 200, 6, 54], [0, 9, 9, 13, 150, 2, 31]])
@@ -49,6 +52,11 @@ def assert_same_cache(actual, expected):
     assert actual.get_seq_length() == expected.get_seq_length()
     for ours, theirs in zip(actual.layers, expected.layers, strict=True):
         assert_same([ours.keys, ours.values], [theirs.keys, theirs.values], 1e-4)
+
+
+def assert_near_the_best(tokens, exact):
+    logits = exact(tokens[:, :-1]).logits[0, PROMPT.shape[1] - 1 :]
+    assert (logits.amax(1) - logits.gather(1, tokens[0, PROMPT.shape[1] :, None])[:, 0]).max() < 0.1
 
 
 class Collector:
@@ -91,9 +99,7 @@ def test_a_step_takes_at_most_six_dispatches_a_layer_and_one_readback(family, dt
 def test_16_bit_models_choose_a_token_that_f32_rates_near_the_best(dtype):
     model = tiny_model("Qwen3", dtype)
     exact = copy.deepcopy(model).float()
-    tokens = generate(torchwick.optimize(model)).cpu()
-    logits = exact(tokens[:, :-1]).logits[0, PROMPT.shape[1] - 1 :]
-    assert (logits.amax(1) - logits.gather(1, tokens[0, PROMPT.shape[1] :, None])[:, 0]).max() < 0.1
+    assert_near_the_best(generate(torchwick.optimize(model)).cpu(), exact)
 
 
 def test_repetition_penalty(models):
@@ -106,7 +112,7 @@ def test_rows_end_at_different_times_on_any_of_several_tokens(models):
     assert compare(models, PADDED, eos_token_id=ends, pad_token_id=7).shape[1] <= 8
     twins = torch.tensor([[8, 3, 77, 21, 200, 6, 54], [8, 3, 77, 21, 200, 6, 31]])
     expected, actual = (generate(each, twins, eos_token_id=ends[1], return_dict_in_generate=True) for each in models)
-    assert_same_cache(actual.past_key_values, expected.past_key_values)
+    assert_same_cache(actual[CACHE_ARGUMENT], expected[CACHE_ARGUMENT])
 
 
 @pytest.mark.parametrize("minimum", [{"min_new_tokens": 3}, {"min_length": 10}, {"min_new_tokens": 2}])
@@ -122,12 +128,11 @@ def test_one_token_in_and_one_out(models):
 @pytest.mark.usefixtures("gpu_kernels")
 def test_long_prompts_and_a_growing_cache_need_no_new_shader():
     models = pair("Qwen3", max_position_embeddings=2048)
+    native.forget_shaders()
     compare(models)
-    for length, count in [(1, 3), (45, 3), (250, 270), (1100, 3)]:
+    for length, count in [(45, 3), (250, 270), (1100, 3)]:
         compare(models, torch.randint(1, 211, (1, length)), max_new_tokens=count)
-        torch.webgpu.reset_stats()
-        compare(models, torch.randint(1, 211, (1, length + 1)), max_new_tokens=2)
-        assert stat("shaders_compiled") == 0
+        assert stat("shaders_compiled") == 0 < stat("plans_compiled")
 
 
 @pytest.mark.skipif(torch.webgpu.get_device_properties().kind == "software", reason="takes a minute without a GPU")
@@ -215,16 +220,74 @@ class EvenTokens(transformers.LogitsProcessor):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"num_beams": 2}, {"logits_processor": [EvenTokens()]}, {"prompt": torch.tensor([[5, 0, 7, 9]])}],
+    ("options", "reason"),
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"prompt_lookup_num_tokens": 2}, "assisted decoding"),
+        ({"logits_processor": [EvenTokens()]}, "EvenTokens"),
+        ({"prompt": torch.tensor([[5, 0, 7, 9]])}, "not padded on the left"),
+    ],
 )
-def test_other_requests_are_right_through_transformers_loop(models, options):
+def test_other_requests_are_right_through_transformers_loop_with_one_warning_each(models, options, reason):
+    with pytest.warns(torchwick.SlowLoopWarning, match=reason):
+        generate(models[1], **options)
     assert generate(models[1], **options).tolist() == generate(models[0], **options).tolist()
 
 
 def test_scores_come_from_transformers_loop(models):
-    expected, actual = (generate(each, output_scores=True, return_dict_in_generate=True) for each in models)
+    with pytest.warns(torchwick.SlowLoopWarning, match="output_scores"):
+        expected, actual = (generate(each, output_scores=True, return_dict_in_generate=True) for each in models)
     assert_same(actual.scores, expected.scores, 1e-4)
+
+
+def test_an_overridden_preparation_of_the_inputs_takes_effect():
+    models = pair("Qwen2", num_hidden_layers=1)
+    for model in models:
+        usual = model.prepare_inputs_for_generation
+        shifted = lambda ids, usual=usual, **options: usual((ids + 1) % 211, **options)  # noqa: E731
+        model.prepare_inputs_for_generation = functools.wraps(usual)(shifted)
+    with pytest.warns(torchwick.SlowLoopWarning, match="overridden"):
+        assert generate(models[1]).tolist() == generate(models[0]).tolist()
+
+
+def test_a_cache_for_a_shorter_window_goes_to_transformers_loop():
+    models, narrow = pair("Mistral", sliding_window=9), tiny_model("Mistral", sliding_window=3).config
+    with pytest.warns(torchwick.SlowLoopWarning, match="another model, window or batch"):
+        expected, actual = (generate(each, past_key_values=transformers.DynamicCache(config=narrow)) for each in models)
+    assert actual.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(("family", "overrides"), [("Qwen3", {}), ("Mixtral", {"num_local_experts": 2})])
+def test_autocast_takes_the_fast_path_and_leaves_no_trace(family, overrides):
+    models = pair(family, **overrides)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert_near_the_best(generate(models[1]).cpu(), models[0])
+        assert models[1](PROMPT.to(DEVICE)).logits.dtype == torch.bfloat16
+    compare(models)
+
+
+@pytest.mark.parametrize(
+    ("rope", "context"),
+    [
+        ({"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}, 131072),
+        ({"rope_type": "yarn", "factor": 32.0}, 262144),
+    ],
+)
+def test_only_some_kinds_of_rope_scaling_extend_the_context(rope, context):
+    rope = rope | {"rope_theta": 5e5, "original_max_position_embeddings": 8192}
+    assert context_length(tiny_model("Llama", max_position_embeddings=131072, rope_parameters=rope)) == context
+
+
+def test_a_saved_model_is_still_fast_in_another_process(models, tmp_path):
+    torch.save(models[1], tmp_path / "model.pt")
+    code = """
+        import sys, torch, torchwick
+        model = torch.load(sys.argv[1], weights_only=False)
+        model.generate(torch.tensor([[8, 3]], device="webgpu"), max_new_tokens=12)
+        print(torch.webgpu.stats()["dispatches"])
+    """
+    done = run_python(code, tmp_path / "model.pt")
+    assert 0 < int(done.stdout) < 50 * 12, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -240,7 +303,7 @@ def test_scores_come_from_transformers_loop(models):
 )
 def test_other_models_are_right_with_one_notice(family, overrides, reason):
     reference, model = pair(family, **overrides)
-    with pytest.warns(UserWarning, match=reason):
+    with pytest.warns(torchwick.SlowLoopWarning, match=reason):
         generate(model)
     assert generate(model).tolist() == generate(reference).tolist()
 
@@ -252,7 +315,8 @@ def test_a_model_that_drops_keyword_arguments_takes_the_fast_path():
 def test_a_model_without_a_context_limit_takes_any_prompt():
     config = transformers.XLNetConfig(vocab_size=211, d_model=32, n_layer=1, n_head=2, d_inner=32)
     reference = transformers.XLNetLMHeadModel(config).eval()
-    assert generate(torchwick.optimize(copy.deepcopy(reference))).tolist() == generate(reference).tolist()
+    with pytest.warns(torchwick.SlowLoopWarning):
+        assert generate(torchwick.optimize(copy.deepcopy(reference))).tolist() == generate(reference).tolist()
 
 
 def test_changes_to_the_model_take_effect():
@@ -318,3 +382,14 @@ def test_threads_share_a_model():
     with ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(lambda prompt: generate(model, prompt).tolist(), prompts))
     assert replies == [generate(reference, prompt).tolist() for prompt in prompts]
+
+
+def test_threads_that_sample_at_once_draw_other_numbers(models):
+    all_started = threading.Barrier(3)
+
+    def sample(_):
+        streamer = Collector(lambda count: count == PROMPT.numel() + 1 and all_started.wait(60))
+        return tuple(generate(models[1], do_sample=True, streamer=streamer)[0].tolist())
+
+    with ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(sample, range(3)))) == 3

@@ -14,8 +14,6 @@ from test_experts import mixture
 from test_quantized import rounded
 from torchwick._extension import native
 
-pytestmark = pytest.mark.filterwarnings("error:.*slower loop")
-
 PROMPT = torch.tensor([[5, 17, 101, 42, 9, 200]])
 LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 ROPES = {
@@ -63,6 +61,15 @@ def test_rope_scaling(tmp_path, rope):
     assert_same(model(PROMPT.to(DEVICE)).logits, reference(PROMPT).logits, 1e-4)
 
 
+def test_the_old_key_for_linear_scaling(tmp_path):
+    path = write_gguf(
+        tmp_path / "a.gguf", dense("Llama"), adjust=lambda writer: writer.add_float32("llama.rope.scale_linear", 4)
+    )
+    compare(
+        torchwick.load(path), dense("Llama", rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0})
+    )
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16), ("Q8_0", torch.bfloat16)]
 )
@@ -102,10 +109,9 @@ def test_a_repository_and_a_quantisation_name_choose_a_file(tmp_path, monkeypatc
     (snapshot / "mmproj-Q4_0.gguf").touch()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["README.md", "tiny-q8_0.gguf"])
     for name in ("Q8_0", "q4_0"):
         assert native.block_format(torchwick.load(f"owner/tiny-GGUF:{name}").lm_head.weight) == name.upper()
-    with pytest.raises(OSError, match=r"no Q6_K file.*: tiny-q8_0\.gguf$"):
+    with pytest.raises(OSError, match=r"no Q6_K file.*: tiny-q8_0\.gguf, tiny\.Q4_0\.gguf$"):
         torchwick.load("owner/tiny-GGUF:Q6_K")
 
 
@@ -134,6 +140,8 @@ def number_at(place, value):
         (number_at(lambda _: 24, 2**63), "past its end"),
         (number_at(lambda data: data.index(b"general.tags") + 20, 2**40), "past its end"),
         (number_at(lambda data: data.index(b"token_embd.weight") + 21, 2**62), "tensor token_embd.weight"),
+        (number_at(lambda data: data.index(b"output_norm.weight") + 34, 64), "overlap"),
+        (number_at(lambda data: data.index(b"output_norm.weight") + 34, 4), "output_norm.weight is damaged"),
     ],
 )
 def test_damaged_files_are_refused_before_any_upload(tmp_path, damage, cause):
@@ -157,6 +165,16 @@ def add_ternary(writer):
         (lambda writer: writer.add_block_count(2**31), "block_count is 2147483648"),
         (lambda writer: writer.add_string("llama.embedding_length", "wide"), "embedding_length is of type str"),
         (lambda writer: writer.add_rope_dimension_count(8), "RoPE over part of a head"),
+        (lambda writer: writer.add_layer_norm_rms_eps(float("nan")), "layer_norm_rms_epsilon is nan"),
+        (lambda writer: writer.add_rope_freq_base(0.0), "freq_base is 0.0"),
+        (lambda writer: writer.add_rope_scaling_factor(-2.0), "scaling.factor is -2.0"),
+        (lambda writer: writer.add_head_count_kv(3), "share 3 heads of keys"),
+        (lambda writer: writer.add_head_count_kv([2, 2]), "for each layer, which is not supported"),
+        (lambda writer: writer.add_value_length(8), "different sizes are not supported"),
+        (lambda writer: writer.add_eos_token_id(211), "end token 211"),
+        (lambda writer: writer.add_float32("general.sampling.top_p", 7.0), "top_p is 7.0"),
+        (lambda writer: writer.add_expert_count(4), "with experts, such as Mixtral, is not supported"),
+        (lambda writer: writer.add_type("adapter"), "only whole models are supported"),
     ],
 )
 def test_unsupported_contents_are_refused_before_any_upload(tmp_path, adjust, cause):

@@ -16,8 +16,6 @@ from torch.nn.functional import embedding, linear
 from torchwick import _quantized
 from torchwick._extension import native
 
-pytestmark = pytest.mark.filterwarnings("error:.*slower loop")
-
 
 def pair(block_type, *shape, dtype=torch.float32):
     """A quantised tensor, and what `gguf` says that it holds."""

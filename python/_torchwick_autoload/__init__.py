@@ -1,6 +1,7 @@
 """What `import torch` runs. It is a package of its own because importing torchwick always registers the device."""
 
 import importlib
+import sys
 import warnings
 from importlib.metadata import entry_points
 
@@ -20,7 +21,9 @@ def _has_other_accelerator() -> bool:
 def autoload() -> None:
     """Registers the device, unless it would displace another as torch's accelerator."""
     try:
-        if not _has_other_accelerator():
+        if "torchwick" not in sys.modules and not _has_other_accelerator():
             importlib.import_module("torchwick")
+            # Only the program's own import shows that it wants the device: see torchwick/_presence.py.
+            del sys.modules["torchwick"]
     except Exception as error:  # Anything raised here would make `import torch` fail.
         warnings.warn(f"the webgpu device is not available: {error}", stacklevel=2)

@@ -1,24 +1,30 @@
 """PyTorch on any GPU, through WebGPU. Importing this package registers the `webgpu` device."""
 
 import os
-from typing import TYPE_CHECKING, Any, TypeVar
+import sys
+from typing import Any, TypeVar
 
 import torch
 
 from torchwick import _registration
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+__all__ = ["SlowLoopWarning", "enable_trainer", "load", "load_tokenizer", "optimize"]
 
-__all__ = ["enable_trainer", "load", "load_tokenizer", "optimize"]
-
-_Model = TypeVar("_Model", bound="PreTrainedModel")
+_Model = TypeVar("_Model", bound=torch.nn.Module)
 
 _registration.register()
+# After autoload this file runs a second time, and Python does not bind again the submodules that it already has.
+globals().update(
+    {name.split(".")[1]: each for name, each in list(sys.modules.items()) if name.rpartition(".")[0] == __name__}
+)
+
+
+class SlowLoopWarning(UserWarning):
+    """An optimized model generates through transformers' own loop, for the reason given."""
 
 
 def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
-    """Moves a transformers causal LM to the device, makes its `generate()` fast, and returns it.
+    """Moves a transformers causal LM, or a PEFT model of one, to the device and makes its `generate()` fast.
 
     `quantize` is "q8_0" or "q4_0".
     """
@@ -31,22 +37,23 @@ def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
 def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None, *, quantize: str | None = None) -> Any:
     """Loads and optimizes a causal LM, in the checkpoint's dtype unless one is given.
 
-    `source` is a hub name, a folder, a GGUF file, or a hub repository of GGUF files such as "owner/name:Q4_K_M".
+    `source` is a hub name, a folder, a GGUF file, a hub repository of GGUF files such as "owner/name:Q4_K_M", or a PEFT
+    adapter for any of those.
     """
-    from torchwick._hf import loading
+    from torchwick._hf.checkpoint import Checkpoint
 
-    return loading.Checkpoint(source).model(dtype, quantize)
+    return Checkpoint(source).model(dtype, quantize)
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:
     """The tokenizer, with its chat template, of any source that `load` takes."""
-    from torchwick._hf import loading
+    from torchwick._hf.checkpoint import Checkpoint
 
-    return loading.Checkpoint(source).tokenizer()
+    return Checkpoint(source).tokenizer()
 
 
 def enable_trainer() -> None:
-    """Makes transformers' `Trainer` use the device, unless it is given `use_cpu`. Call it first."""
-    from torchwick._hf import training
+    """Makes transformers' `Trainer` use the device, even beside another accelerator. Call it first."""
+    from torchwick._patches import transformers
 
-    training.enable_trainer()
+    transformers.enable_trainer()

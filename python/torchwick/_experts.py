@@ -64,16 +64,14 @@ def _is_compiling_for_webgpu() -> bool:
     """A model on the CPU shows no other sign of where it will run."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    from torchwick._compiler import webgpu_backend
-
     backend: Any = InstructionTranslator.current_tx().output.compiler_fn
-    while backend is not None and backend is not webgpu_backend:
+    while backend is not None and getattr(backend, "__module__", "") != "torchwick._compiler":
         backend = getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None)
     return backend is not None
 
 
-def take_over_experts(moe: Any) -> None:
-    """transformers' default implementations copy the chosen weights, or read the routing back."""
+def ours_or(usual: Callable[..., Tensor], default_gate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An implementation of transformers' experts that leaves to `usual` those which the op cannot run."""
     from transformers.activations import SiLUActivation
 
     is_compiling_for_webgpu = torch.compiler.assume_constant_result(_is_compiling_for_webgpu)
@@ -81,22 +79,19 @@ def take_over_experts(moe: Any) -> None:
     def is_swiglu(module: Any) -> bool:
         plain = module.has_gate and not (module.has_bias or module.is_transposed)
         plain = plain and not getattr(module, "has_post_expert_norm", False)
-        gated = plain and type(module)._apply_gate is moe._default_apply_gate
+        gated = plain and type(module)._apply_gate is default_gate
         return bool(gated and isinstance(module.act_fn, (torch.nn.SiLU, SiLUActivation)))
 
-    def ours_or(usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @functools.wraps(usual)
-        def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-            ours = hidden_states.device.type == "webgpu" or (
-                torch.compiler.is_dynamo_compiling() and is_compiling_for_webgpu()
-            )
-            if not (ours and is_swiglu(self)):
-                return usual(self, hidden_states, top_k_index, top_k_weights)
-            # The number after the last expert's marks one that another rank holds.
-            experts = self.gate_up_proj, self.down_proj, 0, self.down_proj.shape[0] + 1
-            return torch.ops.torchwick.experts(hidden_states, top_k_index, top_k_weights, *experts)
+    @functools.wraps(usual)
+    def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        on_device = hidden_states.device.type == "webgpu"
+        ours = on_device or (torch.compiler.is_dynamo_compiling() and is_compiling_for_webgpu())
+        if not (ours and is_swiglu(self)):
+            return usual(self, hidden_states, top_k_index, top_k_weights)
+        # Under autocast, the tokens may have another dtype than the weights.
+        tokens = hidden_states.to(self.down_proj.dtype)
+        # The number after the last expert's marks one that another rank holds.
+        experts = self.gate_up_proj, self.down_proj, 0, self.down_proj.shape[0] + 1
+        return torch.ops.torchwick.experts(tokens, top_k_index, top_k_weights, *experts).to(hidden_states.dtype)
 
-        return forward
-
-    for name in ("grouped_mm", "batched_mm"):
-        moe.ALL_EXPERTS_FUNCTIONS.register(name, ours_or(moe.ALL_EXPERTS_FUNCTIONS[name]))
+    return forward

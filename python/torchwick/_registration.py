@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torchwick import _compatibility, _decompositions, _device, _experts
+from torchwick import _decompositions, _device, _experts, _patches
 from torchwick._extension import native
 from torchwick._library import find_library
 
@@ -21,6 +22,7 @@ def _finish_work() -> None:
             native.synchronize(index)
 
 
+@functools.cache
 def register() -> None:
     taken = torch._C._get_privateuse1_backend_name()
     if taken != "privateuseone":
@@ -34,7 +36,7 @@ def register() -> None:
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     _decompositions.register()
     _experts.register()
-    _compatibility.install()
+    _patches.install()
 
     atexit.register(_finish_work)
     if sys.platform != "win32":

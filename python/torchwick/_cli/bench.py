@@ -13,7 +13,8 @@ import transformers
 
 import torchwick
 from torchwick import _device, _quantized
-from torchwick._hf import quantizing
+from torchwick._cli.progress import ShaderProgress
+from torchwick._hf import quantizing, slow_loop
 
 # A GPU that has idled runs at a fraction of its speed until it has been busy for a while.
 _WARM_UP_SECONDS = 2.0
@@ -21,6 +22,8 @@ _WARM_UP_SECONDS = 2.0
 
 def _warm_median(measure: Callable[[], float], repeats: int) -> float:
     start = time.perf_counter()
+    with ShaderProgress():
+        measure()
     while time.perf_counter() - start < _WARM_UP_SECONDS:
         measure()
     return statistics.median(measure() for _ in range(repeats))
@@ -105,11 +108,14 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
 
     prefill = prefill_rate(model, options.batch, options.prompt_tokens, options.repeats)
     decode = decode_rate(model, options.batch, options.depth, options.new_tokens, options.repeats)
+    reasons = slow_loop.reasons_given(getattr(model, "get_base_model", lambda: model)())
     return {
         "model": options.model,
         "adapter": _device.get_device_name(),
         "dtype": str(model.dtype).removeprefix("torch."),
         **{name: getattr(options, name) for name in ("quantize", "batch", "prompt_tokens", "new_tokens", "depth")},
+        "path": "slow" if reasons else "fast",
+        "slow_path_reasons": reasons,
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decode,
         "weight_bytes_per_second": _bytes_a_step(model, options.batch) * decode / options.batch,
@@ -127,11 +133,13 @@ def bench(options: argparse.Namespace) -> None:
         return
     print(
         "{model} in {dtype} on {adapter}, batch {batch}\n"
+        "path         {path:>12}        {why}\n"
         "prefill      {prefill_tokens_per_second:12,.1f} tok/s  ({prompt_tokens} tokens)\n"
         "decode       {decode_tokens_per_second:12,.1f} tok/s  ({new_tokens} tokens after {depth})\n"
         "bandwidth    {bandwidth_share:12.0%}        (of {gigabytes:,.0f} GB/s measured)\n"
         "peak memory  {mebibytes:12,.0f} MiB".format(
             **figures,
+            why="; ".join(figures["slow_path_reasons"]),
             gigabytes=figures["bandwidth_bytes_per_second"] / 1e9,
             mebibytes=figures["peak_memory_bytes"] / 2**20,
         )

@@ -8,17 +8,21 @@ from typing import Any
 import torch
 import transformers
 
-from torchwick._cli.replies import Messages, Printer, Replier
+from torchwick._cli.replies import Messages, Replier, as_typed
 from torchwick._hf.attention import is_plain_cache
 
 _HELP = "End a line with \\ to continue it. Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves."
+# llama.cpp's, which a file without its own was made for. Greedy chat soon repeats itself.
+_GGUF_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 
 class Conversation:
     def __init__(self, replier: Replier) -> None:
         self.messages: Messages = []
         self._replier = replier
-        self._keeps_cache = is_plain_cache(transformers.DynamicCache(config=replier.model.config))
+        # A PeftModel puts a learned prompt into the cache, ahead of the tokens.
+        is_bare = isinstance(replier.model, transformers.PreTrainedModel)
+        self._keeps_cache = is_bare and is_plain_cache(transformers.DynamicCache(config=replier.model.config))
         self._cache: Any = None
         self._cached: list[int] = []
 
@@ -38,7 +42,7 @@ class Conversation:
         messages = [*self.messages, {"role": "user", "content": text}]
         prompt = self._replier.encode(messages)
         self._replier.budget(prompt)  # Refuses a long prompt while the cache is still whole.
-        printer = Printer(self._replier.tokenizer)
+        printer = self._replier.printer()
         cache = self._take_cache(prompt)
         try:
             self._cached = self._replier.reply(prompt, printer, cache)[:-1]
@@ -52,9 +56,9 @@ class Conversation:
 
 
 def _read_message() -> str:
-    lines = [input("\n> ")]
+    lines = [as_typed(input("\n> "))]
     while lines[-1].endswith("\\"):
-        lines[-1:] = lines[-1][:-1], input(". ")
+        lines[-1:] = lines[-1][:-1], as_typed(input(". "))
     return "\n".join(lines).strip()
 
 
@@ -62,7 +66,7 @@ def chat(options: argparse.Namespace) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives input() line editing, which Windows has without it.
 
-    replier = Replier(options)
+    replier = Replier(options, _GGUF_SAMPLING)
     if not replier.tokenizer.chat_template:
         raise ValueError(f"{options.model} has no chat template; `torchwick generate` can continue a text with it")
     conversation = Conversation(replier)

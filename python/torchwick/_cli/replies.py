@@ -1,15 +1,18 @@
 """What `chat` and `generate` share: loading a model, and streaming its reply to stdout."""
 
 import argparse
-import time
+import io
+import sys
 from typing import Any
 
-import jinja2
 import torch
-from tokenizers.decoders import DecodeStream
 
+from torchwick import _gguf
+from torchwick._cli.printer import Printer
+from torchwick._end_tokens import find_end_tokens
+from torchwick._hf.cache import CACHE_ARGUMENT
+from torchwick._hf.checkpoint import Checkpoint
 from torchwick._hf.generation import context_length
-from torchwick._hf.loading import Checkpoint
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _USUAL_CONTEXT = 4096
@@ -17,52 +20,55 @@ _USUAL_CONTEXT = 4096
 Messages = list[dict[str, str]]
 
 
-class Printer:
-    """A streamer that prints each character as soon as it is whole."""
+def as_typed(text: str) -> str:
+    """Without what Windows adds to a file that is piped in."""
+    return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").removesuffix("\r")
 
-    def __init__(self, tokenizer: Any, context: list[int] | None = None) -> None:
-        self.text = ""
-        self._tokenizer = tokenizer.backend_tokenizer
-        self._stream = DecodeStream(ids=context, skip_special_tokens=True)
-        self._times: list[float] = []
 
-    def put(self, tokens: torch.Tensor) -> None:
-        self._times.append(time.perf_counter())
-        is_prompt = len(self._times) == 1
-        if not is_prompt and (piece := self._stream.step(self._tokenizer, int(tokens))):
-            self.text += piece
-            print(piece, end="", flush=True)
-
-    def end(self) -> None:
-        pass
-
-    def speed(self) -> str:
-        start, first, *rest = self._times
-        rate = f", {len(rest) / (rest[-1] - first):.1f} tok/s" if rest else ""
-        return f"[{1 + len(rest)} tokens{rate}, the first after {first - start:.2f} s]"
+def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """Fine-tunes often leave the end of a turn out of their generation config."""
+    named = [model.generation_config.eos_token_id, tokenizer.eos_token_id]
+    numbers = [number for each in named if each is not None for number in ([each] if isinstance(each, int) else each)]
+    return list(dict.fromkeys(numbers + find_end_tokens(tokenizer.get_added_vocab())))
 
 
 class Replier:
-    def __init__(self, options: argparse.Namespace) -> None:
+    """`gguf_sampling` is for the settings that a GGUF file lacks."""
+
+    def __init__(self, options: argparse.Namespace, gguf_sampling: dict[str, Any]) -> None:
         self._options = options
         checkpoint = Checkpoint(options.model)
         # A GGUF file with an unknown tokenizer is refused before its weights go up.
-        tokenizer = checkpoint.tokenizer() if checkpoint.is_gguf else None
+        tokenizer = checkpoint.tokenizer() if checkpoint.gguf_file else None
         self.model = checkpoint.model(options.dtype and getattr(torch, options.dtype), options.quantize)
         self.tokenizer: Any = checkpoint.tokenizer() if tokenizer is None else tokenizer
         if not self.tokenizer.encode("a", add_special_tokens=False):
             raise OSError(f"{options.model} has no tokenizer")
+        self._ends = _end_tokens(self.model, self.tokenizer)
+        if checkpoint.gguf_file:
+            self.model.generation_config.update(**_gguf.sampling_settings(checkpoint.gguf_file, gguf_sampling))
         if options.seed is not None:
             torch.manual_seed(options.seed)
+        # A terminal that lacks a character should not end the reply.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+
+    def printer(self, context: list[int] | None = None) -> Printer:
+        return Printer(self.tokenizer, context, self._ends)
+
+    def _render(self, messages: Messages, **options: Any) -> str:
+        return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options))
 
     def encode(self, messages: Messages) -> list[int]:
         system = [] if self._options.system is None else [{"role": "system", "content": self._options.system}]
         thinking = {} if self._options.think is None else {"enable_thinking": self._options.think}
         try:
-            text = self.tokenizer.apply_chat_template(
-                system + messages, add_generation_prompt=True, tokenize=False, **thinking
-            )
-        except jinja2.TemplateError as error:
+            try:
+                text = self._render(system + messages, **thinking)
+            except TypeError:
+                # Some templates loop over the tools without a test, and others take an empty list for tools.
+                text = self._render(system + messages, tools=[], **thinking)
+        except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the model's chat template refuses this conversation: {error}") from None
         return self.encode_text(text, add_special_tokens=False)
 
@@ -89,14 +95,16 @@ class Replier:
     def reply(self, prompt: list[int], printer: Printer, cache: Any = None) -> list[int]:
         """Returns the prompt and the reply."""
         tokens = torch.tensor([prompt], device=self.model.device)
-        sequences = self.model.generate(
-            tokens,
-            attention_mask=torch.ones(tokens.shape, dtype=torch.long).to(tokens.device),
-            max_new_tokens=self.budget(prompt),
-            max_length=None,
-            pad_token_id=self.tokenizer.pad_token_id or 0,
-            streamer=printer,
-            **({} if cache is None else {"past_key_values": cache, "cache_implementation": None}),
-            **self._sampling(),
-        )
+        with printer.progress:
+            sequences = self.model.generate(
+                inputs=tokens,
+                attention_mask=torch.ones(tokens.shape, dtype=torch.long).to(tokens.device),
+                max_new_tokens=self.budget(prompt),
+                max_length=None,
+                eos_token_id=self._ends or None,
+                pad_token_id=self.tokenizer.pad_token_id or 0,
+                streamer=printer,
+                **({} if cache is None else {CACHE_ARGUMENT: cache, "cache_implementation": None}),
+                **self._sampling(),
+            )
         return list(sequences[0].tolist())

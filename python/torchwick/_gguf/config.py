@@ -11,7 +11,14 @@ from torchwick._gguf.file import GgufFile
 from torchwick._gguf.tokenizer import end_tokens
 
 _MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+# Each key's name in transformers, and its range.
+_SAMPLING = {
+    "temp": ("temperature", -math.inf, 1e6),
+    "top_k": ("top_k", -math.inf, 2**31),
+    "top_p": ("top_p", 0, 1),
+    "min_p": ("min_p", 0, 1),
+    "penalty_repeat": ("repetition_penalty", 0, 1e6),
+}
 ROPE_FACTORS = "rope_freqs.weight"
 
 
@@ -29,57 +36,79 @@ def _llama3_rope(file: GgufFile, theta: float, head: int) -> dict[str, Any]:
 
 
 def _rope(file: GgufFile, architecture: str, head: int) -> dict[str, Any]:
-    theta = file.value(f"{architecture}.rope.freq_base", float, 10000.0)
-    factor = file.value(f"{architecture}.rope.scaling.factor", float, 1.0)
+    theta = file.number(f"{architecture}.rope.freq_base", float, 1.001, 1e30, 10000.0)
+    old_factor = file.number(f"{architecture}.rope.scale_linear", float, 0, 1e6, 1.0)
+    factor = file.number(f"{architecture}.rope.scaling.factor", float, 0, 1e6, old_factor)
     kind = file.value(f"{architecture}.rope.scaling.type", str, "linear")
     if file.value(f"{architecture}.rope.dimension_count", int, head) != head:
         raise file.refusal("RoPE over part of a head is not supported")
+    is_scaled = kind != "none" and factor not in (0, 1)
+    if file.value(f"{architecture}.rope.scaling.attn_factor", float, 1.0) != 1:
+        raise file.refusal("its RoPE scaling has an attention factor, which is not supported")
     if ROPE_FACTORS in file.tensors:
+        if is_scaled:
+            raise file.refusal(f"{kind} RoPE scaling on top of tensor {ROPE_FACTORS} is not supported")
         return {"rope_theta": theta, **_llama3_rope(file, theta, head)}
-    if kind == "none" or factor in (0, 1):
+    if not is_scaled:
         return {"rope_theta": theta, "rope_type": "default"}
-    if kind not in ("linear", "yarn") or file.value(f"{architecture}.rope.scaling.attn_factor", float, 1.0) != 1:
+    if kind not in ("linear", "yarn"):
         raise file.refusal(f"its {kind} RoPE scaling is not supported")
     rope = {"rope_theta": theta, "rope_type": kind, "factor": factor}
     if kind == "yarn":
         context = file.value(f"{architecture}.context_length", int)
-        rope["original_max_position_embeddings"] = file.value(
-            f"{architecture}.rope.scaling.original_context_length", int, context
+        rope["original_max_position_embeddings"] = file.number(
+            f"{architecture}.rope.scaling.original_context_length", int, 1, 2**31 - 1, context
         )
         for name, usual in {"beta_fast": 32.0, "beta_slow": 1.0}.items():
-            rope[name] = file.value(f"{architecture}.rope.scaling.yarn_{name}", float, usual)
+            rope[name] = file.number(f"{architecture}.rope.scaling.yarn_{name}", float, 1e-6, 1e6, usual)
     return rope
 
 
-def model_config(file: GgufFile) -> Any:
-    architecture = file.value("general.architecture", str)
+def _supported_architecture(file: GgufFile) -> str:
+    architecture: str = file.value("general.architecture", str)
     if architecture not in _MODEL_TYPES:
         raise file.refusal(f"its architecture is {architecture}; the supported ones are {', '.join(_MODEL_TYPES)}")
+    if (kind := file.value("general.type", str, "model")) != "model":
+        raise file.refusal(f"its type is {kind}; only whole models are supported")
+    if architecture != "qwen3moe" and file.value(f"{architecture}.expert_count", int, 0):
+        raise file.refusal(f"a {architecture} model with experts, such as Mixtral, is not supported")
+    if not file.value(f"{architecture}.attention.causal", bool, True):
+        raise file.refusal("attention that is not causal, as in embedding models, is not supported")
+    return architecture
+
+
+def model_config(file: GgufFile) -> Any:
+    architecture = _supported_architecture(file)
     if "token_embd.weight" not in file.tensors:
         raise file.refusal("tensor token_embd.weight is missing")
 
     def size(key: str, *default: int, most: int = 2**20) -> int:
-        value: int = file.value(f"{architecture}.{key}", int, *default)
-        if not 0 < value <= most:
-            raise file.refusal(f"its {architecture}.{key} is {value}, and must be from 1 to {most}")
-        return value
+        return int(file.number(f"{architecture}.{key}", int, 1, most, *default))
 
     hidden, heads = size("embedding_length"), size("attention.head_count")
-    head = size("attention.key_length", hidden // heads)
+    head, key_heads = size("attention.key_length", hidden // heads), size("attention.head_count_kv", heads)
+    if heads % key_heads or head % 2:
+        raise file.refusal(f"no model has {heads} heads of size {head} that share {key_heads} heads of keys")
+    if size("attention.value_length", head) != head:
+        raise file.refusal("keys and values of different sizes are not supported")
+    vocabulary = int(file.tensors["token_embd.weight"].shape[-1])
+    ends = end_tokens(file)
+    if outside := [token for token in ends if not 0 <= token < vocabulary]:
+        raise file.refusal(f"its end token {outside[0]} is not among its {vocabulary} tokens")
     settings = {
-        "vocab_size": int(file.tensors["token_embd.weight"].shape[-1]),
+        "vocab_size": vocabulary,
         "hidden_size": hidden,
         "num_hidden_layers": size("block_count", most=len(file.tensors)),
         "num_attention_heads": heads,
-        "num_key_value_heads": size("attention.head_count_kv", heads),
+        "num_key_value_heads": key_heads,
         "head_dim": head,
         "max_position_embeddings": size("context_length", most=2**31 - 1),
-        "rms_norm_eps": file.value(f"{architecture}.attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": file.number(f"{architecture}.attention.layer_norm_rms_epsilon", float, 0, 1),
         "rope_parameters": _rope(file, architecture, head),
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
         "bos_token_id": file.value("tokenizer.ggml.bos_token_id", int, None),
-        "eos_token_id": end_tokens(file) or None,
+        "eos_token_id": ends or None,
     }
     if architecture == "qwen3moe":
         settings["num_experts"] = size("expert_count")
@@ -93,11 +122,13 @@ def model_config(file: GgufFile) -> Any:
         raise file.refusal(f"its header describes no valid model: {error}") from None
 
 
-def sampling_settings(file: GgufFile) -> dict[str, Any]:
-    """Newer converters copy them from the checkpoint's generation config."""
-    values = {name: file.value(f"general.sampling.{key}", object, None) for key, name in _SAMPLING.items()}
-    settings = {name: value for name, value in values.items() if isinstance(value, (int, float))}
+def sampling_settings(file: GgufFile, defaults: dict[str, Any]) -> dict[str, Any]:
+    """Newer converters copy them from the checkpoint's generation config. Without a temperature, decoding is greedy."""
+    settings = dict(defaults)
+    for key, (name, least, most) in _SAMPLING.items():
+        if (value := file.number(f"general.sampling.{key}", object, least, most, None)) is not None:
+            # llama.cpp turns a setting off with any value up to 0.
+            settings[name] = max(value, 0)
+    penalty = settings.pop("repetition_penalty", 0)
     settings = {"do_sample": True, **settings} if settings.get("temperature") else {}
-    if penalty := file.value("general.sampling.penalty_repeat", float, None):
-        settings["repetition_penalty"] = penalty
-    return settings
+    return settings | ({"repetition_penalty": penalty} if penalty else {})

@@ -1,5 +1,6 @@
 """Reads the headers of a GGUF file and its shards, and refuses what they cannot back with bytes."""
 
+import itertools
 import math
 import re
 from pathlib import Path
@@ -13,7 +14,7 @@ from torchwick._extension import native
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # The reader makes Python objects for each. A vocabulary of 262,144 tokens with its merges takes a third of these.
 _MOST_ARRAY_ITEMS = 2**22
-_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _REQUIRED: Any = object()
 
 
@@ -25,12 +26,13 @@ class _CheckedReader(gguf.GGUFReader):
         self._array_items = 0
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
-                raise ValueError("it is not a GGUF file")
+                is_part = path.suffix in (".safetensors", ".bin", ".json")
+                raise ValueError("it is not a GGUF file" + ("; name the checkpoint's folder" if is_part else ""))
         super().__init__(path)
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if self.byte_order != "I":
-            raise ValueError("its byte order is not this machine's")
+            raise ValueError("its byte order is not this machine's, which is not supported")
         if int(offset) + int(count) * np.dtype(dtype).itemsize > self._size:
             raise ValueError("it is truncated or damaged: its header reaches past its end")
         return np.frombuffer(self.data, dtype, int(count), int(offset))
@@ -46,6 +48,7 @@ class _CheckedReader(gguf.GGUFReader):
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         names = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+        spans = []
         for field in fields:
             sizes, (number,), (offset,) = (part.tolist() for part in field.parts[3:])
             kind = names.get(number, f"number {number}")
@@ -53,11 +56,15 @@ class _CheckedReader(gguf.GGUFReader):
                 supported = ", ".join([*FLOAT_TYPES, *native.BLOCK_FORMATS])
                 raise ValueError(f"tensor {field.name} has the block type {kind}; the supported ones are {supported}")
             elements, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(number)]
-            if not 0 < len(sizes) <= 4 or 0 in sizes or sizes[0] % elements or offset % 4:
+            if not 0 < len(sizes) <= 4 or 0 in sizes or sizes[0] % elements or offset % max(int(self.alignment), 4):
                 raise ValueError(f"tensor {field.name} is damaged: {kind} cannot have shape {sizes[3::-1]} at {offset}")
             end = int(start_offs) + offset + math.prod(sizes) // elements * block_bytes
             if end > self._size:
                 raise ValueError(f"it is truncated: tensor {field.name} ends at byte {end:,} of {self._size:,}")
+            spans.append((int(start_offs) + offset, end, field.name))
+        for (_, end, name), (start, _, following) in itertools.pairwise(sorted(spans)):
+            if start < end:
+                raise ValueError(f"it is damaged: tensors {name} and {following} overlap")
         super()._build_tensors(int(start_offs), fields)
 
 
@@ -66,7 +73,7 @@ def _read(path: Path) -> gguf.GGUFReader:
         return _CheckedReader(path)
     except OSError as error:
         raise OSError(f"cannot load {path}: {error.strerror}") from None
-    except (ValueError, KeyError, OverflowError, RecursionError) as error:
+    except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise OSError(f"cannot load {path}: {error}") from None
 
 
@@ -81,7 +88,7 @@ class GgufFile:
             self._add_other_shards(count)
 
     def _add_other_shards(self, count: int) -> None:
-        named = _SHARD_NAME.fullmatch(self.path.name)
+        named = SHARD_NAME.fullmatch(self.path.name)
         if named is None or int(named[2]) != count:
             raise self.refusal(f"it is one of {count} shards, whose names must end like -00001-of-{count:05}.gguf")
         given, self.tensors = self._header, {}
@@ -91,6 +98,8 @@ class GgufFile:
                 raise self.refusal(f"its shard {path.name} is missing")
             shard = given if path == self.path else _read(path)
             self._header = shard if number == 1 else self._header
+            if repeated := [tensor.name for tensor in shard.tensors if tensor.name in self.tensors]:
+                raise self.refusal(f"two of its shards hold tensor {repeated[0]}")
             self.tensors.update((tensor.name, tensor) for tensor in shard.tensors)
 
     def refusal(self, cause: str) -> OSError:
@@ -106,6 +115,14 @@ class GgufFile:
             value = field.contents()
         except UnicodeError:
             raise self.refusal(f"its {key} is not UTF-8") from None
+        if kind is int and isinstance(value, list):
+            raise self.refusal(f"its {key} is given for each layer, which is not supported")
         if not isinstance(value, kind):
             raise self.refusal(f"its {key} is of type {type(value).__name__}, not {kind.__name__}")
+        return value
+
+    def number(self, key: str, kind: type, least: float, most: float, default: Any = _REQUIRED) -> Any:
+        value = self.value(key, kind, default)
+        if value is not None and not (isinstance(value, (int, float)) and least <= value <= most):
+            raise self.refusal(f"its {key} is {value}, and must be from {least} to {most}")
         return value

@@ -1,37 +1,94 @@
-"""Finds the GGUF file that a source names."""
+"""Finds the GGUF file that a source names. It chooses among several as llama.cpp does."""
 
+import contextlib
+import glob
 import re
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
-from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+from _torchwick_startup.paths import HUB_SOURCE
 
-from torchwick._gguf.file import GgufFile
+from torchwick._gguf.file import SHARD_NAME, GgufFile
 
-_HUB_SOURCE = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+):(?P<quantization>[\w-]+)", re.ASCII)
-# A vision model's projector carries the same quantisation names as the model.
-_OTHER_FILES = "*mmproj*"
+_USUAL_QUANTIZATION = "Q4_K_M"
+# Vision projectors, drafters and importance matrices carry the same quantisation names as their model.
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+_OTHER_WEIGHTS = (".safetensors", ".bin")
 
 
-def _download(repository: str, quantization: str) -> Path:
-    any_case = "".join(f"[{each.lower()}{each.upper()}]" if each.isalpha() else each for each in quantization)
-    patterns = [f"{start}{any_case}{end}.gguf" for start in ("", "*[./-]") for end in ("", "-*-of-*")]
+def _models_among(names: Iterable[str]) -> dict[str, list[str]]:
+    """Each model's files, by its name without the number of a shard."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if name.lower().endswith(".gguf") and not _COMPANION.search(PurePosixPath(name).name):
+            shard = SHARD_NAME.fullmatch(name)
+            models.setdefault(f"{shard[1]}.gguf" if shard else name, []).append(name)
+    return models
+
+
+def _named(models: Iterable[str], quantization: str) -> str | None:
+    pattern = re.compile(rf"(^|[-._/]){re.escape(quantization)}[-.]", re.IGNORECASE)
+    return min(filter(pattern.search, models), key=lambda name: (len(name), name), default=None)
+
+
+def _has_other_weights(names: Iterable[str]) -> bool:
+    return any(name.endswith(_OTHER_WEIGHTS) for name in names)
+
+
+def _cached_files(repository: str) -> tuple[Path, set[str]]:
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    with contextlib.suppress(OSError):
+        folder = cache / "snapshots" / (cache / "refs" / "main").read_text().strip()
+        return folder, {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    return cache, set()
+
+
+def _download(repository: str, quantization: str | None) -> Path | None:
+    """None if no quantisation is named and the repository is not one of GGUF files."""
+    folder, cached = _cached_files(repository)
+    if quantization is None and _has_other_weights(cached):
+        return None
     try:
-        folder = Path(
-            huggingface_hub.snapshot_download(repository, allow_patterns=patterns, ignore_patterns=_OTHER_FILES)
-        )
-        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
-        if found := list(filter_repo_objects(names, allow_patterns=patterns, ignore_patterns=_OTHER_FILES)):
-            return folder / min(found, key=lambda name: (len(name), name))
-        offered = [name for name in huggingface_hub.list_repo_files(repository) if name.endswith(".gguf")]
-    except (OSError, ValueError) as error:
-        raise OSError(f"cannot load {repository}:{quantization}: {error}") from None
-    raise OSError(f"{repository} has no {quantization} file. Its GGUF files are: {', '.join(offered) or 'none'}")
+        listed = huggingface_hub.list_repo_files(repository)
+    except Exception as error:  # Its HTTP client has errors of its own. Without the hub, the cache may serve.
+        listed = []
+        if quantization is not None and not _models_among(cached):
+            raise OSError(f"cannot load {repository}:{quantization}: {error}") from None
+    models = _models_among({*listed, *cached})
+    if quantization is None and (_has_other_weights(listed) or not models):
+        return None
+
+    is_default = quantization in (None, "latest")
+    wanted = _USUAL_QUANTIZATION if is_default else str(quantization)
+    chosen = _named(models, wanted) or (next(iter(models)) if is_default and len(models) == 1 else None)
+    if chosen is None:
+        offered = ", ".join(_models_among(listed or cached)) or "none"
+        raise OSError(f"{repository} has no {wanted} file. Its GGUF files are: {offered}")
+    if listed:
+        try:
+            patterns = [glob.escape(name) for name in models[chosen]]
+            folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
+        except Exception as error:
+            raise OSError(f"cannot load {repository}:{wanted}: {error}") from None
+    return folder / models[chosen][0]
 
 
-def open_if_gguf(source: str) -> GgufFile | None:
-    """Any file is taken for GGUF, since other checkpoints are folders."""
-    path = Path(source)
-    if not path.exists() and (hub := _HUB_SOURCE.fullmatch(source)):
-        return GgufFile(_download(**hub.groupdict()))
-    return GgufFile(path) if not path.is_dir() and (path.exists() or path.suffix.lower() == ".gguf") else None
+def _only_model_in(folder: Path) -> Path | None:
+    names = [path.name for path in folder.iterdir()]
+    models = _models_among(names)
+    if _has_other_weights(names) or not models:
+        return None
+    if len(models) > 1:
+        raise OSError(f"{folder} holds several GGUF models; name one of them: {', '.join(models)}")
+    return folder / next(iter(models.values()))[0]
+
+
+def open_if_gguf(source: Path | str) -> GgufFile | None:
+    """Text is a name on the hub. Any file is taken for GGUF, since other checkpoints are folders."""
+    if isinstance(source, Path):
+        path = _only_model_in(source) if source.is_dir() else source
+    else:
+        hub = HUB_SOURCE.fullmatch(source)
+        path = _download(hub["repository"], hub["quantization"]) if hub else None
+    return None if path is None else GgufFile(path)

@@ -8,13 +8,12 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from transformers.tokenization_utils_base import generate_merges
 
+from torchwick._end_tokens import find_end_tokens
 from torchwick._gguf.file import GgufFile
 
 _QWEN = ("qwen2", "deepseek-r1-qwen")
 _LLAMA_3 = ("llama-bpe", "llama3", "llama-v3")
 _GPT_2 = ("gpt-2", "smollm")
-# A header names one end token, and chat models have another.
-_END_TOKENS = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"}
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
@@ -22,16 +21,18 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 def _typed_tokens(file: GgufFile) -> list[tuple[str, int]]:
     tokens = file.value("tokenizer.ggml.tokens", list, [])
     kinds = file.value("tokenizer.ggml.token_type", list, [TokenType.NORMAL] * len(tokens))
-    if len(kinds) != len(tokens) or not all(isinstance(token, str) for token in tokens):
+    if (
+        len(kinds) != len(tokens)
+        or not all(isinstance(token, str) for token in tokens)
+        or not all(isinstance(kind, int) for kind in kinds)
+    ):
         raise file.refusal("its list of tokens is damaged")
     return list(zip(tokens, kinds, strict=True))
 
 
 def end_tokens(file: GgufFile) -> list[int]:
     named = [file.value(f"tokenizer.ggml.{role}_token_id", int, None) for role in ("eos", "eot", "eom")]
-    known = [
-        n for n, (token, kind) in enumerate(_typed_tokens(file)) if kind == TokenType.CONTROL and token in _END_TOKENS
-    ]
+    known = find_end_tokens({token: number for number, (token, _) in enumerate(_typed_tokens(file))})
     return list(dict.fromkeys(number for number in named + known if number is not None))
 
 

@@ -36,10 +36,14 @@ def _match(file: GgufFile, model: Any) -> dict[str, _Parts]:
                 raise file.refusal(f"tensor {each} has shape {found}, and the header asks for {shape}")
         parts = matched[name] = [file.tensors[str(each)] for each in stored]
         if parts[0].tensor_type != parts[-1].tensor_type:
-            raise file.refusal(f"tensors {parts[0].name} and {parts[-1].name} must have one block type")
+            raise file.refusal(
+                f"tensors {parts[0].name} and {parts[-1].name} have different block types, which is not supported"
+            )
     known = {ROPE_FACTORS, *(part.name for parts in matched.values() for part in parts)}
     if unknown := sorted(file.tensors.keys() - known):
-        raise file.refusal(f"tensor {unknown[0]} has no place in a {type(model).__name__}")
+        raise file.refusal(
+            f"tensor {unknown[0]} has no place in a {type(model).__name__}, so this variant is not supported"
+        )
     return matched
 
 
@@ -66,7 +70,7 @@ def load_model(file: GgufFile, dtype: torch.dtype | None, block_type: str | None
     with torch.device("meta"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     matched = _match(file, model)
-    model.generation_config.update(**sampling_settings(file))
+    model.generation_config.update(**sampling_settings(file, {}))
     wanted = quantizing.block_types(model, block_type) if block_type else {}
 
     for name, parts in transformers.utils.logging.tqdm(matched.items(), desc="Loading weights"):

@@ -48,7 +48,9 @@ class _Pass:
         layer = len(self.shapes)
         if layer >= len(self.windows) or window != self.windows[layer]:
             raise NotImplementedError("its attention layers are not those of its cache")
-        self.shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3], key.dtype))
+        if torch.is_autocast_enabled("webgpu"):
+            query, key, value = (each.to(torch.get_autocast_dtype("webgpu")) for each in (query, key, value))
+        self.shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3], key.dtype, window))
         if self._cache:
             key = self._cache[2 * layer].index_copy_(2, self._slots, key)
             value = self._cache[2 * layer + 1].index_copy_(2, self._slots, value)

@@ -1,10 +1,17 @@
 """The keys and values of one call to `generate()`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from torchwick._hf.slow_loop import NeedsSlowLoopError
+
+# What transformers calls the cache, in `generate()` and in its result.
+CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
 _SMALLEST_CAPACITY = 512
 # Bounds the slots that are reserved and unused, of which each takes 144 KiB in an 8B model.
@@ -23,6 +30,28 @@ class LayerShape:
     key_depth: int
     value_depth: int
     dtype: torch.dtype
+    # How many of the latest slots it attends to, if not all.
+    window: int | None
+
+
+def _serves(layer: Any, shape: LayerShape, rows: int, length: int) -> bool:
+    """Whether a layer of a transformers cache holds, and will go on holding, every slot that the model attends to."""
+    if getattr(layer, "sliding_window", math.inf) < (shape.window or math.inf) or layer.get_seq_length() != length:
+        return False
+    if length == 0:
+        return True
+    slots = layer.keys.shape[2]
+    expected = [(rows, shape.heads, slots, depth) for depth in (shape.key_depth, shape.value_depth)]
+    needed = min(length, shape.window - 1) if shape.window else length
+    return needed <= slots <= length and [layer.keys.shape, layer.values.shape] == expected
+
+
+def check_fit(source: Any, shapes: Sequence[LayerShape], rows: int) -> None:
+    length = source.get_seq_length()
+    # An empty cache may add its layers as it fills.
+    has_all_layers = len(source.layers) == len(shapes) or not (length or source.layers)
+    if not has_all_layers or not all(_serves(*pair, rows, length) for pair in zip(source.layers, shapes, strict=False)):
+        raise NeedsSlowLoopError("its cache was made for another model, window or batch")
 
 
 class Cache:

@@ -7,8 +7,8 @@ import torch
 
 from torchwick._extension import native
 from torchwick._hf import attention
-from torchwick._hf.cache import Cache, round_up_coarsely
-from torchwick._hf.recordings import Recordings, record
+from torchwick._hf.cache import Cache, check_fit, round_up_coarsely
+from torchwick._hf.recordings import Recordings
 from torchwick._hf.request import Request
 from torchwick._hf.sampling import Sampler
 
@@ -21,7 +21,7 @@ Observer = Callable[[list[int]], list[int]]
 
 
 class Decoder:
-    """Raises NotRecordableError from `start`, before anything that a caller could see has happened."""
+    """Raises NeedsSlowLoopError from `start`, before anything that a caller could see has happened."""
 
     def __init__(self, model: Any, recordings: Recordings, request: Request) -> None:
         self._model = model
@@ -41,10 +41,12 @@ class Decoder:
         self._sampler = Sampler(request.settings, request.prompt, request.end_tokens, vocabulary, self._device)
 
     def start(self) -> None:
-        """Reads the prompt, and chooses the first token."""
+        """Reads the prompt."""
         request, length = self._request, self._request.prompt.shape[1]
         if not self._recordings.shapes:
-            record(self._model, self._learn_shapes, [self._tokens], False)
+            self._recordings.record(self._model, self._learn_shapes, [self._tokens], False)
+        if request.keeps_cache:
+            check_fit(request.past, self._recordings.shapes, self._rows)
         self.cache = Cache(self._recordings.shapes, self._rows, self._device)
         width = max(_CHUNK_TOKENS // self._rows // _SHORTEST_CHUNK, 1) * _SHORTEST_CHUNK
         chunks = request.prompt[:, self._known :].split(width, dim=1)
@@ -54,18 +56,25 @@ class Decoder:
             self.cache.read_from(request.past)
 
         self._step()
+        self._prepare_growth()
         for number, chunk in enumerate(chunks):
             # Queued chunks could not be interrupted.
             if number > 0:
                 native.synchronize(self._device.index)
             self._prefill(chunk)
-        self._choose_first()
 
     def _learn_shapes(self) -> None:
         _, self._recordings.shapes = attention.forward(self._model, self._tokens, self._position, self._starts, [])
 
-    def _plan(self, kind: Any, sizes: Any, function: Callable[[], None], arguments: list[torch.Tensor]) -> Any:
+    def _plan(self, kind: Any, sizes: Any, function: Callable[[], Any], arguments: list[torch.Tensor]) -> Any:
         return self._recordings.find_or_record(self._model, (kind, self._rows), sizes, function, arguments)
+
+    def _prepare_growth(self) -> None:
+        """Builds the shaders that copy a full cache into a larger one, so that a long reply never waits for them."""
+        if ("grow", self._rows) not in self._recordings.kinds:
+            keys = self.cache.tensors[0]
+            old, new = (keys.new_empty(*keys.shape[:2], slots, keys.shape[3]) for slots in (8, 16))
+            self._plan("grow", None, lambda: new[:, :, :8].copy_(old), [old, new])
 
     def _prefill(self, chunk: torch.Tensor) -> None:
         count = chunk.shape[1]
@@ -103,11 +112,13 @@ class Decoder:
     def run(self, observer: Observer | None) -> torch.Tensor:
         """Returns the new tokens, on the CPU."""
         loop = native.DecodeLoop(self._rows, self._request.end_tokens, self._request.padding)
+        self._sampler.reserve_random_numbers(self._request.max_length - self._request.prompt.shape[1])
         try:
+            self._choose_first()
             self._decode(loop, observer)
         finally:
             tokens = torch.tensor(loop.tokens(), dtype=torch.long, device="cpu").view(-1, self._rows).t()
-            self._sampler.advance_generator(tokens.shape[1])
+            self._sampler.return_random_numbers(tokens.shape[1])
         self.cache.length = self._request.prompt.shape[1] + tokens.shape[1] - 1
         return tokens
 

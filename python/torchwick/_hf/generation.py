@@ -1,23 +1,21 @@
 """Stands in for transformers' token loop, after `generate()` has read and checked its arguments."""
 
-import functools
-import warnings
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationMixin
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from torchwick._hf import slow_loop
+from torchwick._hf.cache import CACHE_ARGUMENT
 from torchwick._hf.decoder import Decoder, Observer
-from torchwick._hf.recordings import NotRecordableError, recordings_of
+from torchwick._hf.recordings import recordings_of
 from torchwick._hf.request import Request, read_request
+from torchwick._hf.slow_loop import NeedsSlowLoopError
 
-_transformers_loop = GenerationMixin._sample
-
-
-def enable(model: Any) -> None:
-    model._torchwick_optimized = True
-    # generate() looks the loop up on the class, and `custom_generate` loses the tokenizer and the streamer.
-    GenerationMixin._sample = _loop  # type: ignore[method-assign, assignment]
+# The steps of transformers' loop that ours does in its own way.
+_REPLACED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 
 
 def context_length(model: Any) -> int | None:
@@ -28,7 +26,8 @@ def context_length(model: Any) -> int | None:
     if trained is None or trained <= 0:
         return None
     rope = getattr(config, "rope_parameters", None) or {}
-    if not rope.get("factor"):
+    # Llama 3's scaling and LongRoPE come with `max_position_embeddings` already extended.
+    if rope.get("rope_type") not in ("linear", "dynamic", "yarn") or not rope.get("factor"):
         return int(trained)
     return int(max(trained, rope["factor"] * rope.get("original_max_position_embeddings", trained)))
 
@@ -41,18 +40,17 @@ def _check_prompt(model: Any, input_ids: torch.Tensor, arguments: dict[str, Any]
         raise ValueError(f"the prompt has {input_ids.shape[1]} tokens, and the model's context holds {context}")
 
 
-def _start_decoder(model: Any, request: Request) -> Decoder | None:
-    recordings = recordings_of(model)
-    if recordings.refused:
-        return None
-    try:
-        decoder = Decoder(model, recordings, request)
-        decoder.start()
-        return decoder
-    except NotRecordableError as reason:
-        recordings.refused = True
-        warnings.warn(f"{type(model).__name__} generates through transformers' slower loop: {reason}", stacklevel=2)
-        return None
+def _is_transformers_own(method: Any) -> bool:
+    """By its code and by what that decorates, since decorators copy `__module__`."""
+    layers = (getattr(method, "__func__", method), inspect.unwrap(method))
+    return all(getattr(each, "__globals__", {}).get("__name__", "").startswith("transformers.") for each in layers)
+
+
+def _check_methods(model: Any) -> None:
+    """Those of transformers' own models change nothing about plain text. Any other might, as PEFT's prompts do."""
+    for name in _REPLACED_METHODS:
+        if not _is_transformers_own(getattr(model, name)):
+            raise NeedsSlowLoopError(f"its `{name}` is overridden")
 
 
 def _observer(request: Request, streamer: Any) -> Observer | None:
@@ -74,8 +72,8 @@ def _observer(request: Request, streamer: Any) -> Observer | None:
     return observe
 
 
-@functools.wraps(_transformers_loop)
-def _loop(
+def sample(
+    transformers_loop: Callable[..., Any],
     model: Any,
     input_ids: Any,
     logits_processor: Any,
@@ -85,13 +83,20 @@ def _loop(
     streamer: Any = None,
     **arguments: Any,
 ) -> Any:
-    request = None
-    if getattr(model, "_torchwick_optimized", False) and model.device.type == "webgpu" and not synced_gpus:
-        _check_prompt(model, input_ids, arguments)
+    _check_prompt(model, input_ids, arguments)
+    try:
+        if synced_gpus:
+            raise NeedsSlowLoopError("it was asked for `synced_gpus`")
+        _check_methods(model)
         request = read_request(input_ids, logits_processor, stopping_criteria, generation_config, arguments)
-    decoder = None if request is None else _start_decoder(model, request)
-    if request is None or decoder is None:
-        return _transformers_loop(
+        decoder = Decoder(model, recordings_of(model), request)
+        decoder.start()
+    except NeedsSlowLoopError as error:
+        reason = str(error)
+        decoder = None
+    if decoder is None:
+        slow_loop.warn(model, reason)
+        return transformers_loop(
             model, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **arguments
         )
 
@@ -101,5 +106,5 @@ def _loop(
     if streamer is not None:
         streamer.end()
     if generation_config.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=sequences, past_key_values=request.past)
+        return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_ARGUMENT: request.past})
     return sequences

@@ -24,6 +24,15 @@ def block_types(model: Any, block_type: str) -> dict[str, str]:
     heads = [model.get_output_embeddings()]
     if getattr(model.config, "tie_word_embeddings", False):
         heads.append(model.get_input_embeddings())
+    # PEFT wraps a layer. What it adds beside the original is to be trained.
+    heads = [getattr(head, "base_layer", head) for head in heads]
+    wrappers = [module for module in model.modules() if hasattr(module, "adapter_layer_names")]
+    adapters = {
+        parameter
+        for wrapper in wrappers
+        for name, parameter in wrapper.named_parameters()
+        if not name.startswith(("base_layer.", "original_module."))
+    }
     chosen = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         path, _, last = name.rpartition(".")
@@ -31,7 +40,8 @@ def block_types(model: Any, block_type: str) -> dict[str, str]:
         matrix = last == "weight" and isinstance(module, (torch.nn.Linear, torch.nn.Embedding))
         experts = last in ("gate_up_proj", "down_proj") and parameter.dim() == 3
         whole_blocks = parameter.numel() > 0 and parameter.dim() > 1 and parameter.shape[-1] % 32 == 0
-        if (matrix or experts) and whole_blocks and not path.endswith(("gate", "router")):
+        is_router = path.removesuffix(".base_layer").endswith(("gate", "router"))
+        if (matrix or experts) and whole_blocks and not is_router and parameter not in adapters:
             chosen[name] = "Q8_0" if module in heads else block_type
     return chosen
 

@@ -1,17 +1,24 @@
 """Chooses tokens on the device, as transformers' logits processors would."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from torchwick._extension import native
 
+# More than any cache can hold.
+_MOST_STEPS = 2**28
+
 
 @dataclass
 class Settings:
     draws: bool = False
     penalty: float = 1.0
+    # How many first tokens the penalty ignores, such as padding: for each row, or one count for all.
+    unpenalized: Sequence[int] = (0,)
     min_length: int = 0
     temperature: float = 1.0
     top_k: int = 0
@@ -27,6 +34,13 @@ def top_p_floor(scores: torch.Tensor, top: torch.Tensor, floor: torch.Tensor, to
     return torch.where(weights.cumsum(-1) - weights < top_p * total, top, best).amin(-1, keepdim=True)
 
 
+def _seen_tokens(prompt: torch.Tensor, skipped: Sequence[int], vocabulary: int) -> torch.Tensor:
+    seen = torch.zeros(len(prompt), vocabulary, dtype=torch.bool, device="cpu")
+    for row, (tokens, start) in enumerate(zip(prompt, itertools.cycle(skipped), strict=False)):
+        seen[row, tokens[start:].clamp(0, vocabulary - 1)] = True
+    return seen
+
+
 class Sampler:
     """`structure` is all that shapes a plan. The rest is in `tensors`, so that other values reuse that plan."""
 
@@ -36,7 +50,8 @@ class Sampler:
         self._settings = settings
         self._penalizes = settings.penalty != 1
         self._delays_end = settings.min_length > prompt.shape[1]
-        self._generator: torch.Generator = native.default_generator(device.index)
+        self._device = device
+        self._prompt_length = prompt.shape[1]
         self._numbers_a_step = len(prompt) * vocabulary
         self._top_k = settings.top_k if settings.top_k < vocabulary else 0
         self.structure = (
@@ -44,23 +59,21 @@ class Sampler:
             *(self._top_k, settings.top_p < 1, settings.min_p > 0),
         )
 
-        seed = self._generator.initial_seed()
         log_min_p = math.log(settings.min_p) if settings.min_p > 0 else -math.inf
         reals = [settings.penalty, settings.temperature, settings.top_p, log_min_p]
-        offset = self._generator.get_offset() - prompt.shape[1] * self._numbers_a_step
-        integers = [(number + 2**63) % 2**64 - 2**63 for number in (seed, offset, settings.min_length)]
         self._reals = torch.tensor(reals, dtype=torch.float32, device=device)
-        self._integers = torch.tensor(integers, device=device)
-        self.tensors = [self._reals, self._integers]
+        # The seed, and the generator's offset for a sequence of length 0.
+        self._stream = torch.empty(2, dtype=torch.long, device=device)
+        self.tensors = [self._reals, self._stream]
         if self._penalizes:
-            seen = torch.zeros(len(prompt), vocabulary, dtype=torch.bool, device="cpu")
-            self._seen = seen.scatter_(1, prompt.clamp(0, vocabulary - 1), True).to(device)
+            self._seen = _seen_tokens(prompt, settings.unpenalized, vocabulary).to(device)
             self.tensors.append(self._seen)
         if self._delays_end:
             ends = torch.zeros(vocabulary, dtype=torch.bool, device="cpu")
             ends[[token for token in end_tokens if 0 <= token < vocabulary]] = True
             self._ends = ends.to(device)
-            self.tensors.append(self._ends)
+            self._min_length = torch.tensor([settings.min_length], device=device)
+            self.tensors += [self._ends, self._min_length]
 
     def choose(self, logits: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
         """Returns a column of tokens, for sequences that have `length` so far."""
@@ -69,9 +82,9 @@ class Sampler:
         if self._penalizes:
             scores = torch.where(self._seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
         if self._delays_end:
-            scores = scores.masked_fill(self._ends & (length < self._integers[2]), -math.inf)
+            scores = scores.masked_fill(self._ends & (length < self._min_length), -math.inf)
         if self._settings.draws:
-            scores = native.perturb(self._truncated(scores / temperature), self._integers, length)
+            scores = native.perturb(self._truncated(scores / temperature), self._stream, length)
         tokens = scores.argmax(-1, keepdim=True)
         if self._penalizes:
             self._seen.scatter_(1, tokens, True)
@@ -95,7 +108,17 @@ class Sampler:
             floor = floor.maximum(best + log_min_p)
         return scores.masked_fill(scores < floor, -math.inf)
 
-    def advance_generator(self, steps: int) -> None:
-        """By the steps that counted, whatever the device has run."""
+    def reserve_random_numbers(self, most_steps: int) -> None:
+        """All at once, so that other threads draw other numbers."""
         if self._settings.draws:
-            self._generator.set_offset(self._generator.get_offset() + steps * self._numbers_a_step)
+            self._reserved_count = min(max(most_steps, 1), _MOST_STEPS) * self._numbers_a_step
+            self._reserved = native.reserve_random(self._device, self._reserved_count)
+            numbers = self._reserved.seed, self._reserved.offset - self._prompt_length * self._numbers_a_step
+            self._stream.copy_(torch.tensor([(number + 2**63) % 2**64 - 2**63 for number in numbers], device="cpu"))
+
+    def return_random_numbers(self, steps: int) -> None:
+        """All but those of the steps that counted, whatever the device has run."""
+        if self._settings.draws:
+            native.return_unused_random(
+                self._device, self._reserved, self._reserved_count, steps * self._numbers_a_step
+            )

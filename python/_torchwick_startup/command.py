@@ -1,0 +1,100 @@
+"""The `torchwick` command."""
+
+import argparse
+import importlib
+import math
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+
+from _torchwick_startup.paths import local_path
+
+_DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
+
+
+def _number(kind: type[int | float], allows: Callable[[float], bool], description: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not allows(value := kind(text)):
+            raise argparse.ArgumentTypeError(f"{text} is not {description}")
+        return value
+
+    return number
+
+
+_COUNT = _number(int, lambda value: value > 0, "1 or more")
+_WHOLE = _number(int, lambda value: 0 <= value < 2**63, "0 or more")
+_SHARE = _number(float, lambda value: 0 <= value <= 1, "between 0 and 1")
+_TEMPERATURE = _number(float, lambda value: value == 0 or 1e-6 <= value < math.inf, "0, or 1e-6 or more")
+_FACTOR = _number(float, lambda value: 0 < value < math.inf, "above 0")
+
+
+def _add_reply_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    parser.add_argument("--think", action=argparse.BooleanOptionalAction, help="for models that can, such as Qwen3")
+    parser.add_argument("--max-new-tokens", type=_COUNT, metavar="N", help="default: until the context is full")
+    sampling = parser.add_argument_group("sampling", "The model's generation config gives the defaults.")
+    sampling.add_argument("--temperature", type=_TEMPERATURE, metavar="T", help="0 is greedy")
+    sampling.add_argument("--top-k", type=_WHOLE, metavar="K", help="0 is no limit")
+    sampling.add_argument("--top-p", type=_SHARE, metavar="P")
+    sampling.add_argument("--min-p", type=_SHARE, metavar="P")
+    sampling.add_argument("--repetition-penalty", type=_FACTOR, metavar="R")
+    sampling.add_argument("--seed", type=_WHOLE, metavar="N")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="torchwick", description="PyTorch on any GPU, through WebGPU.")
+    parser.add_argument("--version", action="version", version=f"torchwick {version('torchwick')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("info", help="list adapters, with their limits and features")
+    chat = commands.add_parser("chat", help="talk to a model")
+    generate = commands.add_parser("generate", help="write one reply to stdout")
+    bench = commands.add_parser("bench", help="measure a model's speed")
+    serve = commands.add_parser("serve", help="serve a model with vLLM, behind OpenAI's API")
+    serve.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    serve.add_argument("flags", metavar="...", nargs=argparse.REMAINDER, help="any flags of `vllm serve`")
+
+    source = "a hub name, a folder, an adapter, a GGUF file, or REPOSITORY:QUANTISATION for one on the hub"
+    chat.add_argument(
+        "model", metavar="MODEL", nargs="?", default=_DEFAULT_MODEL, help=f"{source}; default: %(default)s"
+    )
+    for command in (generate, bench):
+        command.add_argument("model", metavar="MODEL", help=source)
+    for command in (chat, generate, bench):
+        command.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
+        command.add_argument("--quantize", choices=["q8_0", "q4_0"], type=str.lower, help="quantise while loading")
+    generate.add_argument("prompt", metavar="PROMPT", help="- reads stdin")
+    generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    for command in (chat, generate):
+        _add_reply_options(command)
+
+    bench.add_argument("--random", action="store_true", help="use random weights; MODEL may then be a config.json")
+    bench.add_argument("--prompt-tokens", type=_COUNT, default=512, metavar="N", help="default: %(default)s")
+    bench.add_argument("--new-tokens", type=_COUNT, default=128, metavar="N", help="default: %(default)s")
+    bench.add_argument("--depth", type=_COUNT, default=1, metavar="N", help="tokens before the decoded ones")
+    bench.add_argument("--batch", type=_COUNT, default=1, metavar="N")
+    bench.add_argument("--repeats", type=_COUNT, default=5, metavar="N", help="default: %(default)s")
+    bench.add_argument("--json", action="store_true")
+    return parser
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    try:
+        if "model" in options and (path := local_path(options.model)):
+            options.model = str(path)
+        # Only the chosen command pays for its imports.
+        getattr(importlib.import_module(f"torchwick._cli.{options.command}"), options.command)(options)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # Python would complain when it flushes stdout at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except ModuleNotFoundError as error:
+        packages = "vllm==0.34.0" if options.command == "serve" else "transformers accelerate gguf"
+        sys.exit(f"torchwick: {error}; this command needs: pip install {'peft' if error.name == 'peft' else packages}")
+    except (OSError, ValueError, IndexError, RuntimeError, ImportError) as error:
+        sys.exit(f"torchwick: {error}")
+    except Exception as error:  # A model's own code may raise anything.
+        sys.exit(f"torchwick: {type(error).__name__}: {error}")

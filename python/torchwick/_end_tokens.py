@@ -1,0 +1,24 @@
+"""The tokens that end a reply, by their text. Checkpoints often name only one of theirs."""
+
+from collections.abc import Mapping
+
+_ENDS_OF_TEXT = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "</s>",
+    "<eos>",
+    "[EOS]",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+)
+_ENDS_OF_TURN = (
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>"),
+    *("<EOT>", "_<EOT>", "[EOT]", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+)
+# Where a vocabulary has one of these pairs, "<|end|>" only closes a part of a reply.
+_MULTIPART_ENDS = ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"})
+
+
+def find_end_tokens(vocabulary: Mapping[str, int]) -> list[int]:
+    found = [text for text in (*_ENDS_OF_TURN, *_ENDS_OF_TEXT) if text in vocabulary]
+    has_parts = any(pair.issubset(found) for pair in _MULTIPART_ENDS)
+    return [vocabulary[text] for text in found if not (has_parts and text == "<|end|>")]

@@ -1,0 +1,57 @@
+"""Any source of a model: a hub name, a folder, a GGUF file, or an adapter for one of those."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from _torchwick_startup.paths import local_path
+
+from torchwick import _gguf
+from torchwick._hf import adapters, pretrained, quantizing
+from torchwick._hf.loading import optimize
+
+
+class Checkpoint:
+    """A GGUF file's header is read once for both the model and its tokenizer."""
+
+    def __init__(self, source: str | os.PathLike[str], may_be_adapter: bool = True) -> None:
+        self._source = local_path(source) or os.fspath(source)
+        self.gguf_file = _gguf.open_if_gguf(self._source)
+        self._base: Checkpoint | None = None
+        if self.gguf_file is None and (base := adapters.base_of(self._source)):
+            if not may_be_adapter:
+                raise OSError(f"cannot load {source}: an adapter's base cannot be another adapter")
+            try:
+                self._base = Checkpoint(base, may_be_adapter=False)
+            except OSError as error:
+                raise OSError(f"{source} is an adapter, and needs its base: {error}") from None
+            self.gguf_file = self._base.gguf_file
+
+    def model(self, dtype: torch.dtype | None, quantize: str | None) -> Any:
+        if self._base is not None:
+            model = adapters.attach(self._base.model(dtype, quantize), self._source)
+        else:
+            model = self._own_model(dtype, quantizing.block_type_named(quantize))
+        optimize(model)
+        return model
+
+    def _own_model(self, dtype: torch.dtype | None, block_type: str | None) -> Any:
+        try:
+            if self.gguf_file is None:
+                model = pretrained.load_model(self._source, dtype, block_type)
+            else:
+                model = _gguf.load_model(self.gguf_file, dtype, block_type)
+        except torch.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(f"{self._source} does not fit on the device: {error}") from None
+        # PEFT stores this with an adapter, which may be reopened from any folder.
+        name = self._source.absolute() if isinstance(self._source, Path) else self._source
+        model.name_or_path = model.config.name_or_path = str(name)
+        return model
+
+    def tokenizer(self) -> Any:
+        if self._base is not None and not adapters.has_file(self._source, "tokenizer_config.json"):
+            return self._base.tokenizer()
+        if self._base is None and self.gguf_file is not None:
+            return _gguf.load_tokenizer(self.gguf_file)
+        return pretrained.load_tokenizer(self._source)

@@ -1,0 +1,153 @@
+"""Changes to transformers, which mostly goes by fixed lists of devices."""
+
+import functools
+import inspect
+import os
+from typing import Any
+
+import torch
+
+from torchwick import _device, _experts
+from torchwick._patches.accelerate import is_the_only_gpu
+from torchwick._patches.tools import around, patches
+
+
+def _is_fast(model: Any) -> bool:
+    return bool(vars(model).get("_torchwick_optimized")) and model.device.type == "webgpu"
+
+
+@patches("transformers.generation.utils")
+def _take_over_the_token_loop(utilities: Any) -> None:
+    """generate() looks its loops up on the class. Its `custom_generate` hook loses the tokenizer and the streamer."""
+
+    @around(utilities.GenerationMixin, "_sample")
+    def sample(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_fast(model):
+            return original(model, *args, **kwargs)
+        from torchwick._hf import generation
+
+        return generation.sample(original, model, *args, **kwargs)
+
+    def warn_first(reason: str, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_fast(model):
+            from torchwick._hf import slow_loop
+
+            slow_loop.warn(model, reason)
+        return original(model, *args, **kwargs)
+
+    for loop, reason in {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}.items():
+        around(utilities.GenerationMixin, loop)(functools.partial(warn_first, f"it was asked for {reason}"))
+
+
+@patches("transformers.generation.utils")
+def _mark_a_cache_that_was_passed_in(utilities: Any) -> None:
+    """Our loop fills only such a cache. transformers marks it itself from 5.17."""
+
+    @around(utilities.GenerationMixin, "_prepare_cache_for_generation")
+    def mark(original: Any, model: Any, config: Any, arguments: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if _is_fast(model) and isinstance(cache := arguments.get("past_key_values"), utilities.Cache):
+            cache._is_user_defined = True
+        return original(model, config, arguments, *args, **kwargs)
+
+
+@patches("transformers.integrations.moe")
+def _run_experts_as_one_op(moe: Any) -> None:
+    """The default implementations copy the chosen weights, or read the routing back."""
+    functions = moe.ALL_EXPERTS_FUNCTIONS
+    for name in ("grouped_mm", "batched_mm", *({"auto"} & functions.keys())):
+        functions.register(name, _experts.ours_or(functions[name], moe._default_apply_gate))
+
+
+@patches("transformers.integrations.hub_kernels")
+def _use_no_kernels_from_the_hub(hub_kernels: Any) -> None:
+    """The hub has none for the device, and its library raises an error for a device that is not on its list."""
+
+    @around(hub_kernels, "kernelize")
+    def kernelize_others(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        places = [model.device, *(kwargs.get("device_map") or {}).values()]
+        return None if any(str(place).startswith("webgpu") for place in places) else original(model, *args, **kwargs)
+
+
+@patches("transformers.modeling_utils")
+def _skip_the_allocators_warmup(modeling: Any) -> None:
+    """from_pretrained allocates one tensor as large as the model, which no WebGPU buffer need hold."""
+
+    @around(modeling, "caching_allocator_warmup")
+    def warm_up_others(original: Any, model: Any, device_map: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        others = {name: device for name, device in device_map.items() if not str(device).startswith("webgpu")}
+        return original(model, others, *args, **kwargs)
+
+
+@patches("transformers.integrations.accelerate")
+def _name_the_device_in_device_maps(integration: Any) -> None:
+    """Later steps would take a GPU's number for CUDA's."""
+
+    @around(integration, "_get_device_map")
+    def get_device_map(original: Any, model: Any, device_map: Any, max_memory: Any, *args: Any, **kwargs: Any) -> Any:
+        asked_for = any(str(name).startswith("webgpu") for name in max_memory or ())
+        places = original(model, device_map, max_memory and dict(max_memory), *args, **kwargs)
+        if not places or not any(isinstance(place, int) for place in places.values()):
+            return places
+        ours = asked_for or is_the_only_gpu()
+        return {name: f"webgpu:{place}" if ours and isinstance(place, int) else place for name, place in places.items()}
+
+
+@patches("transformers.pipelines.base")
+def _leave_a_pipelines_model_on_the_device(pipelines: Any) -> None:
+    """Its default is "the first GPU", and it moves the model to the CPU when it knows of none."""
+
+    @around(pipelines.Pipeline, "__init__")
+    def initialize(original: Any, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        model, asked = call.arguments["model"], call.arguments.get("device")
+        is_ours = str(getattr(model, "device", "")).startswith("webgpu") and not getattr(model, "hf_device_map", None)
+        if is_ours and asked is None:
+            call.arguments["device"] = model.device
+        elif type(asked) is int and asked >= 0 and is_the_only_gpu():
+            call.arguments["device"] = torch.device("webgpu", asked)
+        original(*call.args, **call.kwargs)
+
+
+def _generator_file(trainer: Any, folder: str) -> str:
+    return os.path.join(folder, f"rng_state_webgpu_{trainer.args.process_index}.pth")
+
+
+@patches("transformers.trainer")
+def _checkpoint_the_devices_generator(trainer: Any) -> None:
+    """A resumed run would otherwise draw other dropout masks."""
+
+    @around(trainer.Trainer, "_save_rng_state")
+    def save(original: Any, self: Any, output_dir: str) -> None:
+        original(self, output_dir)
+        if self.args.device.type == "webgpu":
+            torch.save(_device.get_rng_state(self.args.device), _generator_file(self, output_dir))
+
+    @around(trainer.Trainer, "_load_rng_state")
+    def load(original: Any, self: Any, checkpoint: str | None) -> None:
+        original(self, checkpoint)
+        if self.args.device.type == "webgpu" and checkpoint and os.path.isfile(_generator_file(self, checkpoint)):
+            _device.set_rng_state(torch.load(_generator_file(self, checkpoint), weights_only=True), self.args.device)
+
+
+_trainer_is_enabled = False
+
+
+def enable_trainer() -> None:
+    global _trainer_is_enabled
+    _trainer_is_enabled = True
+
+
+@patches("transformers.training_args")
+def _train_on_the_device(training_args: Any) -> None:
+    """Accelerate puts the model on torch's accelerator, and Trainer would put the batches on the CPU."""
+
+    @around(vars(training_args.TrainingArguments)["_setup_devices"], "func")
+    def choose_device(original: Any, arguments: Any) -> Any:
+        device, state = original(arguments), arguments.distributed_state
+        if not arguments.use_cpu and state is not None and (_trainer_is_enabled or state.device.type == "webgpu"):
+            device = state.device = torch.device("webgpu", _device.current_device())
+            arguments._n_gpu = 1
+        return device
+
+    has_bf16 = training_args.is_torch_bf16_gpu_available
+    training_args.is_torch_bf16_gpu_available = lambda: _trainer_is_enabled or is_the_only_gpu() or has_bf16()

@@ -1,0 +1,22 @@
+"""Changes to vLLM, which `_vllm/registration.py` applies once Torchwick is its platform."""
+
+from typing import Any
+
+from torchwick._patches.tools import around
+
+
+def fail_requests_without_a_token(scheduling: Any) -> None:
+    """vLLM's runners have no way to end a request with an error. Ours marks it in `num_nans_in_logits`."""
+    from vllm.outputs import RequestError
+
+    no_token = RequestError(
+        code="generation_error",
+        message="no token can be chosen: the model's logits are not finite, or none is allowed. "
+        "If the model runs in float16, try --dtype bfloat16",
+    )
+
+    @around(scheduling.Scheduler, "update_from_output")
+    def update_and_fail(original: Any, scheduler: Any, step: Any, output: Any) -> Any:
+        # Of the scheduler's lists of requests to fail, only this one has room for a message.
+        scheduler.grammar_compile_error_reqs.update(dict.fromkeys(output.num_nans_in_logits or (), no_token))
+        return original(scheduler, step, output)
