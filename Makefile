@@ -4,12 +4,16 @@ BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
-KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,pointwise reductions indexing matmul tiles attention layers compile random_graphs models experts quantized))
+tests = $(patsubst %,tests/test_%.py,$(1))
+KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attention layers compile random_graphs models experts quantized)
+GENERATION_TESTS := $(call tests,generate recordings adapters experts)
+QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
+OFFLINE := -m 'not slow and not real_checkpoint'
 
 # Packages are installed without bytecode, which is then written only for the modules in use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-vllm driver demo test test-slow test-dawn conformance sanitize lint format
+.PHONY: setup setup-vllm driver demo test test-quick test-transformers test-slow test-dawn conformance sanitize lint format
 
 setup: driver build/installed
 
@@ -44,10 +48,29 @@ test: setup-vllm .venv/has-test-tools
 	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi
 	$(PYTEST)
 	TORCHWICK_LIMITS=core $(PYTEST) $(KERNEL_TESTS) tests/test_generate.py::test_greedy_tokens_equal_the_cpus
+	TORCHWICK_CHECKS=0 $(PYTEST) $(OFFLINE) $(KERNEL_TESTS) tests/test_generate.py
 	$(PYTEST) tests/conformance
-	$(BIN)/pytest -q -n 2 --dist loadfile tests/serving -m 'not slow'
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/serving
+
+test-quick: setup .venv/has-test-tools
+	$(PYTEST) $(OFFLINE) $(QUICK_TESTS)
+
+# .venv has the transformers that vLLM allows. These folders go ahead of it, with what they need beside it.
+.venv/transformers-oldest: PACKAGES = transformers==5.16.1 'huggingface-hub<2'
+.venv/transformers-newest: PACKAGES = transformers==5.27.1 'kernels>=0.19.1,<0.20'
+.venv/transformers-%: .venv/ready Makefile
+	rm -rf $@
+	$(BIN)/pip install -q --no-compile --no-deps --target $@ $(PACKAGES)
+
+# The newer huggingface-hub's pytest plugin does not exist in the older.
+test-transformers: setup .venv/has-test-tools .venv/transformers-oldest .venv/transformers-newest
+	for version in oldest newest; do \
+	  PYTHONPATH=.venv/transformers-$$version PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist $(OFFLINE) \
+	    $(GENERATION_TESTS) || exit; \
+	done
 
 test-slow: setup-vllm .venv/has-test-tools
+	$(PYTEST) -m slow
 	$(BIN)/pytest -q tests/serving -m slow
 
 .venv/has-dawn: .venv/ready
