@@ -11,7 +11,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(MSVC)
-  add_compile_options(/utf-8 /bigobj /DNOMINMAX)
+  add_compile_options(/utf-8 /bigobj /Zc:__cplusplus /Zc:preprocessor)
+  add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS)
 else()
   add_compile_options(-Wall -Wextra $<$<CONFIG:Release>:-O2> $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()
@@ -34,7 +35,8 @@ target_include_directories(core SYSTEM PUBLIC "${CMAKE_BINARY_DIR}/fmt_include" 
 target_compile_definitions(core PUBLIC FMT_HEADER_ONLY)
 target_precompile_headers(core PRIVATE <algorithm> <functional> <map> <memory> <mutex> <span> <unordered_map>
                           <fmt/format.h>)
-target_link_libraries(core PRIVATE ${CMAKE_DL_LIBS})
+find_package(Threads REQUIRED)
+target_link_libraries(core PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
@@ -42,7 +44,9 @@ target_include_directories(_C SYSTEM PRIVATE "${TORCH_FOLDER}/include" "${TORCH_
 # Instantiating torch's templates costs far more than our own code does, so files share that work.
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 target_link_libraries(_C PRIVATE core ${TORCH_LIBRARIES})
-install(TARGETS _C DESTINATION torchwick)
+# torch's libraries are in the package beside ours. On Windows, importing torch adds their folder.
+set_target_properties(_C PROPERTIES INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../torch/lib")
+install(TARGETS _C LIBRARY DESTINATION torchwick)
 
 # Read before the extension is loaded, so that another torch gets a message and not a missing symbol.
 file(CONFIGURE OUTPUT built_for_torch.txt CONTENT "${TORCH_VERSION}")

@@ -8,26 +8,31 @@ tests = $(patsubst %,tests/test_%.py,$(1))
 KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attention layers compile random_graphs models experts quantized)
 GENERATION_TESTS := $(call tests,generate recordings adapters experts)
 QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
+WIDTH_TESTS := $(KERNEL_TESTS) tests/test_generate.py
+WIDTHS := 4 8 16
 OFFLINE := -m 'not slow and not real_checkpoint'
 
 # Packages are installed without bytecode, which is then written only for the modules in use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-vllm driver demo test test-quick test-transformers test-slow test-dawn conformance sanitize lint format
+.PHONY: setup setup-vllm driver demo test test-quick test-transformers test-slow test-dawn test-widths test-swiftshader \
+  validate-shaders test-macos registers conformance sanitize lint format
 
 setup: driver build/installed
 
 driver:
 	@scripts/install_vulkan.sh
 
+# macOS comes with an older Python.
 .venv/ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "This needs Python 3.10 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
 	$(BIN)/pip install -q --no-compile --group dev
 	touch $@
 
 build/installed: .venv/ready $(BUILD_INPUTS)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install -q --no-compile --no-build-isolation --editable '.[hf]' \
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install -q --no-compile --no-build-isolation --editable '.[hf,dawn]' \
 	  -Cbuild-dir=build -Ccmake.define.TORCHWICK_TESTS=ON
 	touch $@
 
@@ -46,8 +51,10 @@ demo: setup
 
 test: setup-vllm .venv/has-test-tools
 	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi
-	$(PYTEST)
-	TORCHWICK_LIMITS=core $(PYTEST) $(KERNEL_TESTS) tests/test_generate.py::test_greedy_tokens_equal_the_cpus
+	rm -rf build/shaders
+	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders $(PYTEST)
+	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders TORCHWICK_LIMITS=core \
+	  $(PYTEST) $(KERNEL_TESTS) tests/test_generate.py::test_greedy_tokens_equal_the_cpus
 	TORCHWICK_CHECKS=0 $(PYTEST) $(OFFLINE) $(KERNEL_TESTS) tests/test_generate.py
 	$(PYTEST) tests/conformance
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/serving
@@ -72,12 +79,36 @@ test-transformers: setup .venv/has-test-tools .venv/transformers-oldest .venv/tr
 test-slow: setup-vllm .venv/has-test-tools
 	$(PYTEST) -m slow
 	$(BIN)/pytest -q tests/serving -m slow
+	$(BIN)/python scripts/cross_compile.py macos torch
+	$(BIN)/python scripts/cross_compile.py windows core
+	$(BIN)/python scripts/cross_compile.py windows torch
 
-.venv/has-dawn: .venv/ready
-	$(BIN)/pip install -q --no-compile litert-lm-api==0.18.1
+test-macos: .venv/has-test-tools
+	$(BIN)/python scripts/cross_compile.py macos core
+
+# Those that `make test` has made.
+validate-shaders: .venv/has-test-tools
+	$(BIN)/python scripts/validate_shaders.py build/shaders
+
+# Dawn reports lavapipe's true subgroup width, which is that of its vectors.
+test-widths: setup .venv/has-test-tools
+	for width in $(WIDTHS); do \
+	  LP_NATIVE_VECTOR_WIDTH=$$((32 * width)) TORCHWICK_WEBGPU_LIBRARY=dawn $(PYTEST) $(OFFLINE) $(WIDTH_TESTS) || exit; \
+	done
+
+test-swiftshader: setup .venv/has-test-tools
+	VK_DRIVER_FILES=/usr/lib/chromium/vk_swiftshader_icd.json $(PYTEST) $(OFFLINE) \
+	  $(call tests,errors reductions matmul) tests/test_generate.py::test_greedy_tokens_equal_the_cpus \
+	  tests/test_attention.py::test_head_sizes_and_group_sizes tests/test_quantized.py::test_it_reads_as_any_tensor_does
+
+build/gpu_compilers/ready: scripts/gpu_compilers.sh
+	scripts/gpu_compilers.sh $(@D)
 	touch $@
 
-test-dawn: setup .venv/has-test-tools .venv/has-dawn
+registers: setup build/gpu_compilers/ready
+	$(BIN)/python scripts/register_use.py build/gpu_compilers/root
+
+test-dawn: setup .venv/has-test-tools
 	TORCHWICK_WEBGPU_LIBRARY=dawn $(PYTEST) $(TESTS)
 
 conformance: setup .venv/has-test-tools

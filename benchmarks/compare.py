@@ -3,7 +3,6 @@
 import argparse
 import json
 import multiprocessing
-import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,9 +13,10 @@ import llama_bench
 import torch
 from models import QUANTIZATIONS, SHAPES, is_mixture, write_gguf
 from setups import Figures, Setup, write_references
+from torchwick._extension import native
 from works import WORKS, eager_decode
 
-LIBRARY = os.environ.get("TORCHWICK_WEBGPU_LIBRARY") or "wgpu"
+LIBRARY = native.library_choice()[0]
 
 
 def _run(work: Callable[..., Any], setup: Setup, *arguments: Any) -> Any:

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchwick  # noqa: F401 - registers the device beside CUDA too.
 from _torchwick_startup.command import main
-from torchwick._extension import native
+from kernel_choice import gpu_profile, kernel_settings
 
 
 def pytest_configure(config):
@@ -34,19 +34,22 @@ def allow_fallback(monkeypatch):
     monkeypatch.delenv("TORCHWICK_STRICT")
 
 
+@pytest.fixture
+def configure():
+    """Picks kernels as if the process had started with these variables, such as SAFE="math"."""
+    with kernel_settings() as change:
+        yield change
+
+
 @pytest.fixture(params=["gpu-kernels", "software-kernels"])
-def kernels(request):
+def kernels(request, configure):
     """Runs a test with each family of kernel variants, whatever the adapter."""
-    native.tune_for_software(request.param == "software-kernels")
-    yield
-    native.tune_for_software(torch.webgpu.get_device_properties().kind == "software")
+    configure(PROFILE="software" if request.param == "software-kernels" else gpu_profile())
 
 
 @pytest.fixture
-def gpu_kernels():
-    native.tune_for_software(False)
-    yield
-    native.tune_for_software(torch.webgpu.get_device_properties().kind == "software")
+def gpu_kernels(configure):
+    configure(PROFILE=gpu_profile())
 
 
 @pytest.fixture(scope="session")

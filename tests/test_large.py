@@ -53,6 +53,6 @@ def test_places_past_an_index_are_right_or_refused(long_row, use, expected):
     try:
         found = use(long_row).item()
     except RuntimeError as error:
-        assert "2^31 - 1" in str(error) or "that one buffer can hold" in str(error)
+        assert "2^31 - 1" in str(error) or "that one tensor can hold" in str(error)
     else:
         assert found == expected

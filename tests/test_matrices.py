@@ -1,17 +1,21 @@
-"""The kernels on subgroup matrices, which only Dawn offers."""
+"""The kernels on subgroup matrices: the adapter's own, which only Dawn offers, and other GPUs' shapes in emulation."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_same, check, moved, sample
+from kernel_choice import gpu_profile
 from torchwick import _quantized
+from torchwick._extension import native
 
 properties = torch.webgpu.get_device_properties()
-pytestmark = [
-    pytest.mark.usefixtures("gpu_kernels"),
-    pytest.mark.skipif("subgroup-matrices" not in properties.features, reason="no subgroup matrices"),
-    pytest.mark.skipif(properties.max_storage_buffers == 8, reason="core limits"),
-]
+
+
+@pytest.fixture
+def matrices(gpu_kernels):
+    if "subgroup-matrices" not in properties.features or properties.max_storage_buffers == 8:
+        pytest.skip("no subgroup matrices")
+    assert native.describe_kernels(0)["matrices"], "the probe has refused them"
 
 
 def assert_rows_match(actual, expected):
@@ -27,14 +31,14 @@ def attend(*qkv):
 
 @pytest.mark.parametrize("rows", [136, 520])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_f16_needs_no_second_kernel(rows, transposed):
+def test_f16_needs_no_second_kernel(matrices, rows, transposed):
     a, b = sample(rows, 72, dtype=torch.float16), sample(144, 72, dtype=torch.float16) / 8
     assert check(F.linear, a, b.t().contiguous().t() if transposed else b, b[:, 0].clone()) == 1
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("left_scale", "right_scale"), [(1, 1), (1e9, 1), (1e-9, 1), (1, 1e20), (1, 1e-20)])
-def test_bf16_past_the_range_of_f16(transposed, left_scale, right_scale):
+def test_bf16_past_the_range_of_f16(matrices, transposed, left_scale, right_scale):
     a, b, total = sample(136, 72), sample(144, 72), torch.zeros(136, 144)
     a[131] *= left_scale
     b[2] *= right_scale
@@ -45,13 +49,13 @@ def test_bf16_past_the_range_of_f16(transposed, left_scale, right_scale):
     assert torch.webgpu.stats()["dispatches"] == 2
 
 
-def test_an_outlier_leaves_its_row_exact():
+def test_an_outlier_leaves_its_row_exact(matrices):
     x, identity = sample(136, 72, dtype=torch.bfloat16), torch.eye(144, 72, dtype=torch.bfloat16)
     x[3, 5] = 1e30
     check(lambda x, weight: torch.addmm(x.new_zeros(136, 144), x, weight.t()), x, identity, tolerance=0)
 
 
-def test_f32_is_rounded_only_when_allowed():
+def test_f32_is_rounded_only_when_allowed(matrices):
     a, b = sample(136, 72), sample(144, 72) / 8
     left, right = moved([a, b], DEVICE)
     assert_same(left @ right.t(), a @ b.t())
@@ -63,7 +67,7 @@ def test_f32_is_rounded_only_when_allowed():
     assert 1e-4 < (rounded - a @ b.t()).abs().max() < 5e-3
 
 
-def test_quantised_experts():
+def test_quantised_experts(matrices):
     hidden, weights = sample(40, 64, dtype=torch.bfloat16), torch.rand(40, 2)
     chosen = torch.rand(40, 4).argsort()[:, :2]
     stacks = [_quantized.quantize(sample(4, 128 // n, 64, dtype=torch.bfloat16).to(DEVICE) / 8, "Q4_0") for n in (1, 2)]
@@ -74,9 +78,21 @@ def test_quantised_experts():
 
 
 @pytest.mark.parametrize("value_scale", [1, 1e9, 1e-9])
-def test_attention(value_scale):
+def test_attention(matrices, value_scale):
     query, key, value = (sample(1, heads, 75, 32, dtype=torch.bfloat16) for heads in (4, 2, 2))
     value[:, 1] *= value_scale
     expected = attend(query.float(), key.float(), value.float())
     assert_rows_match(attend(*moved([query, key, value], DEVICE)), expected)
     assert torch.webgpu.stats()["dispatches"] == 2
+
+
+@pytest.mark.parametrize("shape", ["8x8x8-f32-32", "16x16x16-f16-32", "8x8x16-f16-8", "8x16x16-f16-16"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_shapes_of_apple_amd_and_intel(configure, shape, transposed):
+    configure(PROFILE=gpu_profile(), EMULATE=f"matrices-{shape}")
+    assert native.describe_kernels(0)["matrices"].startswith(shape.split("-")[0])
+    a, b = sample(72, 72, dtype=torch.bfloat16), sample(80, 72, dtype=torch.bfloat16)
+    a[70] *= 1e9
+    left, right = moved([a.t().contiguous().t(), b.t().contiguous()] if transposed else [a, b.t()], DEVICE)
+    assert_rows_match(left @ right, a.float() @ b.float().t())
+    assert torch.webgpu.stats()["dispatches"] == (1 if "f32" in shape else 2)

@@ -13,8 +13,7 @@ pytestmark = pytest.mark.usefixtures("gpu_kernels")
 def tiles():
     """The numbers of those that fit the device."""
     properties = torch.webgpu.get_device_properties()
-    yield range(3 if properties.max_workgroup_bytes <= 16384 else 6 if properties.max_workgroup_bytes <= 32768 else 7)
-    native.use_tile(0 if properties.kind == "software" else None)
+    return range(3 if properties.max_workgroup_bytes <= 16384 else 6 if properties.max_workgroup_bytes <= 32768 else 7)
 
 
 @pytest.mark.parametrize(("depth", "transposed"), [(328, False), (37, True)])
@@ -23,7 +22,7 @@ def test_every_tile_gives_the_same_bits(tiles, depth, transposed):
     left, right = moved([a.t().contiguous().t(), b.t().contiguous()] if transposed else [a, b.t()], DEVICE)
     products = []
     for tile in tiles:
-        native.use_tile(tile)
+        native.force_winner(tile)
         products.append((left @ right).cpu())
     assert_same(products[0], a @ b.t())
     assert all(torch.equal(product, products[0]) for product in products)
@@ -55,8 +54,8 @@ def test_the_choice_of_tiles_is_kept_and_rebuilt(tmp_path):
         code = """
             import torch, torchwick
             from torchwick._extension import native
-            native.tune_for_software(False)
-            native.use_tile(None)
+            native.configure({"TORCHWICK_PROFILE": "discrete"})
+            native.force_winner(None)
             x = torch.ones(40, 16)
             assert (x.to("webgpu") @ x.to("webgpu").T).cpu().equal(x @ x.T)
             assert torch.webgpu.stats()["dispatches"] == 1

@@ -98,8 +98,7 @@ Node narrowed(const Node& node, const Cut& cut, int64_t start, int64_t length) {
 
 class Splitter {
  public:
-  Splitter(ir::Graph& graph, const Capabilities& capabilities)
-      : graph_(graph), limit_(capabilities.max_binding_bytes) {}
+  Splitter(ir::Graph& graph, const Capabilities& capabilities) : graph_(graph), capabilities_(capabilities) {}
 
   void add(Node node) {
     if (node.family == Family::Matmul && node.dims[ir::matmul::kDepth] > kernels::kMaxMatmulDepth) {
@@ -111,7 +110,7 @@ class Splitter {
     for_each_operand(node, [&](const Expr& expr, Dims dims) {
       if (oversized != nullptr) return;
       visit_domain(expr, [&](const Term& term) {
-        if (term.is_load() && graph_.buffers[term.buffer].bytes > limit_ && window_bytes(term) > limit_) {
+        if (term.is_load() && std::min(graph_.buffers[term.buffer].bytes, window_bytes(term)) > limit_for(term)) {
           oversized = &term;
         }
       });
@@ -124,6 +123,10 @@ class Splitter {
   std::vector<Node> take_nodes() { return std::move(nodes_); }
 
  private:
+  int64_t limit_for(const Term& access) const {
+    return capabilities_.longest_window(graph_.buffers[access.buffer].bytes);
+  }
+
   int64_t window_bytes(const Term& access) const {
     return kernels::window_bytes(access, graph_.buffers[access.buffer]);
   }
@@ -139,13 +142,14 @@ class Splitter {
       widest = step * (cut.size - 1);
       best = cut;
     }
-    const int64_t pieces = access != nullptr ? ceil_div(window_bytes(*access), limit_ - limit_ / 64)
+    const int64_t limit = access != nullptr ? limit_for(*access) : capabilities_.max_binding_bytes;
+    const int64_t pieces = access != nullptr ? ceil_div(window_bytes(*access), limit - limit / 64)
                                              : ceil_div(count_of(node, dims), kMostElements);
     const bool takes_windows = node.family == Family::Map || node.family == Family::Matmul;
     if (access != nullptr && takes_windows && access->reach > widest) return cut_reach(node, *access, pieces);
     if (!best) {
       fail("one row of an operand is larger than the {} that one binding holds on this device; use smaller dimensions",
-           format_bytes(limit_));
+           format_bytes(limit));
     }
     cut_up(node, *best, pieces);
   }
@@ -207,7 +211,7 @@ class Splitter {
   }
 
   ir::Graph& graph_;
-  int64_t limit_;
+  const Capabilities& capabilities_;
   std::vector<Node> nodes_;
 };
 

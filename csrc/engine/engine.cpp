@@ -1,10 +1,12 @@
 #include "engine/engine.h"
 
-#include <map>
+#include <array>
+#include <atomic>
 #include <utility>
 
 #include "base/parallel.h"
 #include "compiler/compile.h"
+#include "engine/targets.h"
 #include "engine/tuner.h"
 #include "kernels/tiles.h"
 
@@ -21,7 +23,7 @@ constexpr kernels::Variants kVariantsToCover[] = {
     {.rows = kernels::kRowClasses[4], .large_maps = true, .many_keys = true, .split_keys = true},
     {.rows = kernels::kRowClasses[5], .large_maps = true, .many_keys = true, .split_keys = false},
 };
-// The first ones hold every choice that a software adapter has.
+// The first ones hold every choice that the software profile has.
 constexpr size_t kSoftwareVariants = 2;
 
 std::filesystem::path& cache_folder() {
@@ -33,19 +35,31 @@ std::filesystem::path& cache_folder() {
 
 void set_cache_folder(std::filesystem::path folder) { cache_folder() = std::move(folder); }
 
-Engine::Engine(runtime::Runtime& runtime, const runtime::Adapter& adapter)
-    : runtime_(runtime), target_{runtime.capabilities()} {
-  by_timing_ = std::bind_front(&Tuner::fastest_tile, std::make_shared<Tuner>(runtime, adapter, cache_folder()));
-  // A CPU would take seconds to time what it rarely runs.
-  if (!target_.capabilities.software) target_.choose_tile = by_timing_;
+Engine::Engine(runtime::Runtime& runtime, const runtime::Adapter& adapter) : runtime_(runtime), adapter_(adapter) {
+  configure(Settings::of_process().kernels);
+  // The probes' memory is not the user's.
+  runtime_.release_idle_memory();
+  runtime_.reset_memory_peaks();
 }
 
 Engine& Engine::of_device(int index) {
   runtime::Runtime& runtime = runtime::open_device(index);
-  static std::mutex mutex;
-  static auto* engines = new std::map<int, Engine>;
-  const std::lock_guard lock(mutex);
-  return engines->try_emplace(index, runtime, runtime::device_adapters()[index]).first->second;
+  static std::array<std::atomic<Engine*>, runtime::kMostDevices> engines;
+  if (engines[index] == nullptr) {
+    static Mutex mutex;
+    const std::lock_guard lock(mutex);
+    if (engines[index] == nullptr) engines[index] = new Engine(runtime, runtime::device_adapters()[index]);
+  }
+  return *engines[index];
+}
+
+void Engine::configure(const KernelSettings& settings) {
+  const std::lock_guard lock(mutex_);
+  target_ = find_target(runtime_, adapter_, settings);
+  by_timing_ = std::bind_front(&Tuner::winner_of, std::make_shared<Tuner>(runtime_, adapter_, target_, cache_folder()));
+  // A CPU would take seconds to time what it rarely runs.
+  if (adapter_.capabilities.kind != AdapterKind::Software && !settings.has_no_gpu) target_.judge = by_timing_;
+  plans_.clear();
 }
 
 void Engine::run(ir::Graph graph, std::span<runtime::Memory* const> arguments) {
@@ -62,9 +76,11 @@ std::shared_ptr<const runtime::Executable> Engine::build(ir::Graph graph) {
 }
 
 void Engine::prepare_other_sizes(const ir::Graph& graph) {
-  std::vector<plan::Plan> plans(target_.capabilities.software ? kSoftwareVariants : std::size(kVariantsToCover));
+  std::vector<plan::Plan> plans(target_.profile.threads_cooperate ? std::size(kVariantsToCover) : kSoftwareVariants);
   in_parallel(plans.size(), [&](size_t i) {
-    plans[i] = compiler::compile(graph, {target_.capabilities, kVariantsToCover[i], target_.choose_tile});
+    kernels::Target target = target_;
+    target.variants = kVariantsToCover[i];
+    plans[i] = compiler::compile(graph, target);
   });
   runtime_.build_pipelines(plans);
 }
@@ -75,15 +91,10 @@ void Engine::forget_shaders() {
   runtime_.forget_pipelines();
 }
 
-void Engine::tune_for_software(bool software) {
+void Engine::force_winner(std::optional<size_t> entry) {
   const std::lock_guard lock(mutex_);
-  target_.capabilities.software = software;
-  plans_.clear();
-}
-
-void Engine::use_tile(std::optional<size_t> tile) {
-  const std::lock_guard lock(mutex_);
-  target_.choose_tile = tile ? kernels::TileChooser([tile](auto...) { return *tile; }) : by_timing_;
+  const auto forced = [entry = entry.value_or(0)](const kernels::Contest& contest) { return entry % contest.entries; };
+  target_.judge = entry ? forced : by_timing_;
   plans_.clear();
 }
 

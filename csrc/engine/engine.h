@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <memory>
-#include <mutex>
 #include <span>
 
 #include "ir/graph.h"
@@ -11,7 +10,7 @@
 
 namespace torchwick::engine {
 
-// Where each device's choice of tiles is kept. Must come before any device is used.
+// Where each device's tuning is kept. Must come before any device is used.
 void set_cache_folder(std::filesystem::path folder);
 
 // Compiles graphs for one device and runs them.
@@ -22,6 +21,10 @@ class Engine {
   static Engine& of_device(int index);
 
   runtime::Runtime& runtime() const { return runtime_; }
+  const Capabilities& capabilities() const { return target_.capabilities; }
+  std::string_view profile() const { return target_.profile.name; }
+  // Probes the device again, and picks kernels by these settings from now on. No other thread may be using it.
+  void configure(const KernelSettings& settings);
 
   // For the small graphs of eager ops, which recur. `arguments` are the graph's external buffers, in order.
   void run(ir::Graph graph, std::span<runtime::Memory* const> arguments);
@@ -31,16 +34,15 @@ class Engine {
 
   // Lets a test count shaders, whatever the tests before it compiled.
   void forget_shaders();
-  // Lets tests run the kernels meant for GPUs on a software adapter.
-  void tune_for_software(bool software);
-  // Lets tests run one tile of the matmul kernel, or with none, time them even on a software adapter.
-  void use_tile(std::optional<size_t> tile);
+  // Lets tests run one entry of every contest, or with none, time them even on a software adapter.
+  void force_winner(std::optional<size_t> entry);
 
  private:
   runtime::Runtime& runtime_;
-  kernels::TileChooser by_timing_;
+  const runtime::Adapter& adapter_;
+  kernels::Judge by_timing_;
   kernels::Target target_;
-  std::mutex mutex_;
+  Mutex mutex_;
   Key key_;
   LruCache<std::shared_ptr<const runtime::Executable>> plans_{2048};
 };

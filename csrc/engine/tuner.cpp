@@ -1,61 +1,60 @@
 #include "engine/tuner.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <limits>
 #include <random>
 
 #include "base/error.h"
-#include "kernels/tiles.h"
+#include "kernels/wgsl_text.h"
 
 namespace torchwick::engine {
 namespace {
 
-constexpr int64_t kDepth = 512;
-// Larger products are timed in part, which bounds the time and the memory. They fill a large GPU so many times that a
-// tile whose last workgroups leave it half idle loses little.
-constexpr int64_t kMostOutputs = 16 * kMiB;
-constexpr int64_t kMostLines = 16384;
 constexpr int kRounds = 5;
-
-// Eight steps to each doubling keep the file short.
-int64_t coarsely(int64_t size) { return round_up(size, std::max<int64_t>(next_power_of_two(size) / 16, 1)); }
+// A trial is not quite the real kernel, so a smaller lead may not be real.
+constexpr double kClearLead = 1.1;
 
 }  // namespace
 
-Tuner::Tuner(runtime::Runtime& runtime, const runtime::Adapter& adapter, const std::filesystem::path& folder)
+Tuner::Tuner(runtime::Runtime& runtime, const runtime::Adapter& adapter, const kernels::Target& target,
+             const std::filesystem::path& folder)
     : runtime_(runtime) {
-  const std::string identity =
-      fmt::format("{} {} {} {} {} {}", adapter.name, adapter.driver, adapter.backend,
-                  adapter.capabilities.max_workgroup_bytes, kMostOutputs, kernels::describe_tiles());
-  file_ = folder / fmt::format("tiles-{:016x}.txt", std::hash<std::string>()(identity));
+  const Capabilities& capabilities = target.capabilities;
+  std::string identity =
+      fmt::format("{} {} {} {} {} {}", adapter.name, adapter.driver, adapter.backend, target.profile.name,
+                  capabilities.min_subgroup_size, capabilities.has_exact_halves);
+  for (const auto& [name, text] : kernels::embedded_wgsl()) identity += text;
+  file_ = folder / fmt::format("tuning-{:016x}.txt", std::hash<std::string>()(identity));
   read_file();
 }
 
-size_t Tuner::fastest_tile(int64_t batch, int64_t rows, int64_t columns) {
-  columns = std::min({coarsely(columns), kMostOutputs / rows, kMostLines});
-  batch = std::min({coarsely(batch), kMostOutputs / (rows * columns), kMostLines / std::max(rows, columns)});
-  const Shape shape = {batch, rows, columns};
+size_t Tuner::winner_of(const kernels::Contest& contest) {
   const std::lock_guard lock(mutex_);
-  if (const auto known = fastest_.find(shape); known != fastest_.end()) return known->second;
+  const auto known = winners_.find(contest.name);
+  if (known != winners_.end() && known->second < contest.entries) return known->second;
+  if (contest.entries == 1 || (contest.is_close && time_left_.count() <= 0)) return 0;
+
+  const auto start = std::chrono::steady_clock::now();
   try {
-    fastest_.emplace(shape, measure(shape));
+    const size_t winner = measure(contest);
+    winners_[contest.name] = winner;
+    if (contest.is_close) time_left_ -= std::chrono::steady_clock::now() - start;
+    write_file();
+    return winner;
   } catch (const OutOfMemory&) {
     return 0;
   }
-  write_file();
-  return fastest_.at(shape);
 }
 
-size_t Tuner::measure(const Shape& shape) {
-  const auto [batch, rows, columns] = shape;
-  const runtime::Block operands = runtime_.allocate(4 * batch * std::max(rows, columns) * kDepth);
-  const runtime::Block products = runtime_.allocate(4 * columns);
-  const std::array arguments = {operands.get(), products.get()};
+size_t Tuner::measure(const kernels::Contest& contest) {
+  auto [argument_bytes, plans] = contest.make_trials();
+  std::vector<runtime::Block> blocks;
+  std::vector<runtime::Memory*> arguments;
+  arguments.reserve(argument_bytes.size());
+  for (const int64_t bytes : argument_bytes) arguments.push_back(blocks.emplace_back(runtime_.allocate(bytes)).get());
 
-  std::vector<plan::Plan> plans = kernels::tile_trials({batch, rows, columns, kDepth}, runtime_.capabilities());
   runtime_.build_pipelines(plans);
   std::vector<std::shared_ptr<const runtime::Executable>> trials;
   trials.reserve(plans.size());
@@ -65,25 +64,24 @@ size_t Tuner::measure(const Shape& shape) {
   std::vector<std::array<double, kRounds>> slowdowns(trials.size());
   for (int round = 0; round < kRounds; ++round) {
     std::vector<double> seconds(trials.size(), std::numeric_limits<double>::infinity());
-    for (size_t tile = 0; tile < trials.size(); ++tile) {
-      if (!trials[tile]->steps.empty()) seconds[tile] = runtime_.seconds_for(*trials[tile], arguments);
+    for (size_t entry = 0; entry < trials.size(); ++entry) {
+      if (!trials[entry]->steps.empty()) seconds[entry] = runtime_.seconds_for(*trials[entry], arguments);
     }
+    if (contest.is_close) seconds[0] /= kClearLead;
     const double best = std::ranges::min(seconds);
-    for (size_t tile = 0; tile < trials.size(); ++tile) {
-      slowdowns[tile][round] = seconds[tile] > best ? seconds[tile] / best : 1;
+    for (size_t entry = 0; entry < trials.size(); ++entry) {
+      slowdowns[entry][round] = seconds[entry] > best ? seconds[entry] / best : 1;
     }
   }
   for (auto& rounds : slowdowns) std::ranges::sort(rounds);
   return std::ranges::min_element(slowdowns, {}, [](auto& sorted) { return sorted[kRounds / 2]; }) - slowdowns.begin();
 }
 
-// A line for each shape: its sizes, and then the tile's number. Damage costs only the time to measure again.
+// A line for each contest: its name and its winner. Damage costs only the time to measure again.
 void Tuner::read_file() {
   std::ifstream lines(file_);
-  Shape shape{};
-  for (size_t tile = 0; lines >> shape[0] >> shape[1] >> shape[2] >> tile;) {
-    if (tile < kernels::tiles_for(runtime_.capabilities()).size()) fastest_[shape] = tile;
-  }
+  std::string name;
+  for (size_t winner = 0; lines >> name >> winner;) winners_[name] = winner;
 }
 
 // Other processes see the old file or the new one. Without a writable folder, each process measures for itself.
@@ -94,7 +92,7 @@ void Tuner::write_file() const {
   draft += fmt::format(".{:x}", std::random_device()());
   {
     std::ofstream lines(draft);
-    for (const auto& [shape, tile] : fastest_) lines << fmt::format("{} {}\n", fmt::join(shape, " "), tile);
+    for (const auto& [name, winner] : winners_) lines << fmt::format("{} {}\n", name, winner);
   }
   std::filesystem::rename(draft, file_, ignored);
 }

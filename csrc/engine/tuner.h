@@ -1,34 +1,34 @@
 #pragma once
 
-#include <array>
+#include <chrono>
 #include <filesystem>
 #include <map>
-#include <mutex>
+#include <string>
 
+#include "kernels/target.h"
 #include "runtime/devices.h"
 
 namespace torchwick::engine {
 
-// Times the matmul kernel's tiles on one device, and remembers the fastest in a file that may be deleted at any time.
-// Every tile adds in the same order, so the choice never shows in a result.
+// Judges contests by timing them on one device, and remembers the winners in a file that may be deleted at any time.
 class Tuner {
  public:
-  Tuner(runtime::Runtime& runtime, const runtime::Adapter& adapter, const std::filesystem::path& folder);
+  Tuner(runtime::Runtime& runtime, const runtime::Adapter& adapter, const kernels::Target& target,
+        const std::filesystem::path& folder);
 
-  size_t fastest_tile(int64_t batch, int64_t rows, int64_t columns);
+  size_t winner_of(const kernels::Contest& contest);
 
  private:
-  // Batch, rows and columns.
-  using Shape = std::array<int64_t, 3>;
-
-  size_t measure(const Shape& shape);
+  size_t measure(const kernels::Contest& contest);
   void read_file();
   void write_file() const;
 
   runtime::Runtime& runtime_;
   std::filesystem::path file_;
-  std::mutex mutex_;
-  std::map<Shape, size_t> fastest_;
+  Mutex mutex_;
+  std::map<std::string, size_t> winners_;
+  // Close contests gain little, so a process spends only so long on them. It leaves the rest to the next.
+  std::chrono::steady_clock::duration time_left_ = std::chrono::milliseconds(1200);
 };
 
 }  // namespace torchwick::engine

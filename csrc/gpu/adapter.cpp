@@ -11,14 +11,12 @@
 namespace torchwick::gpu {
 namespace {
 
-constexpr std::array<std::string_view, 4> kKinds = {"discrete", "integrated", "other", "software"};
-
-std::string_view kind_of(WGPUAdapterType type) {
+AdapterKind kind_of(WGPUAdapterType type) {
   switch (type) {
-    case WGPUAdapterType_DiscreteGPU: return "discrete";
-    case WGPUAdapterType_IntegratedGPU: return "integrated";
-    case WGPUAdapterType_CPU: return "software";
-    default: return "other";
+    case WGPUAdapterType_DiscreteGPU: return AdapterKind::Discrete;
+    case WGPUAdapterType_IntegratedGPU: return AdapterKind::Integrated;
+    case WGPUAdapterType_CPU: return AdapterKind::Software;
+    default: return AdapterKind::Other;
   }
 }
 
@@ -27,7 +25,7 @@ std::string_view backend_of(WGPUBackendType type) {
   return type == WGPUBackendType_Metal ? "Metal" : "Direct3D 12";
 }
 
-// wgpu-native reports the specification's floor, not the adapter's own.
+// wgpu-native reports the specification's floor, not the adapter's own. A probe checks this table.
 int narrowest_subgroup(const WGPUAdapterInfo& info) {
   constexpr uint32_t kNvidia = 0x10de;
   constexpr uint32_t kAmd = 0x1002;
@@ -36,11 +34,11 @@ int narrowest_subgroup(const WGPUAdapterInfo& info) {
   return info.vendorID == kIntel ? 8 : static_cast<int>(std::max(info.subgroupMinSize, 4U));
 }
 
-Adapter describe(WGPUAdapter handle) {
+Adapter describe(const Library& library, WGPUAdapter handle) {
   WGPUAdapterInfo info{};
   WGPULimits limits{};
-  wgpu().AdapterGetInfo(handle, &info);
-  wgpu().AdapterGetLimits(handle, &limits);
+  library.AdapterGetInfo(handle, &info);
+  library.AdapterGetLimits(handle, &limits);
 
   Adapter adapter{};
   adapter.handle = handle;
@@ -48,38 +46,29 @@ Adapter describe(WGPUAdapter handle) {
   adapter.vendor = text_of(info.vendor);
   adapter.driver = text_of(info.description);
   adapter.backend = backend_of(info.backendType);
-  adapter.kind = kind_of(info.adapterType);
-  for (const auto& [feature, name] : {std::pair(wgpu().subgroups(), "subgroups"),
+  adapter.model = uint64_t{info.vendorID} << 32 | info.deviceID;
+  for (const auto& [feature, name] : {std::pair(library.subgroups(), "subgroups"),
                                       {WGPUFeatureName_TimestampQuery, "timestamp-query"},
                                       {WGPUFeatureName_ShaderF16, "shader-f16"}}) {
-    if (wgpu().AdapterHasFeature(handle, feature) != 0) adapter.features.emplace_back(name);
+    if (library.AdapterHasFeature(handle, feature) != 0) adapter.features.emplace_back(name);
   }
 
   Capabilities& capabilities = adapter.capabilities;
-  capabilities.max_buffer_bytes = static_cast<int64_t>(std::min<uint64_t>(limits.maxBufferSize, uint64_t{1} << 40));
+  capabilities.max_buffer_bytes =
+      round_down(static_cast<int64_t>(std::min<uint64_t>(limits.maxBufferSize, uint64_t{1} << 40)), kBindingAlignment);
   capabilities.max_binding_bytes = round_down(
       static_cast<int64_t>(std::min<uint64_t>(limits.maxStorageBufferBindingSize, INT32_MAX)), kBindingAlignment);
   // Metal has 31 slots for buffers of all kinds, and more would only grow shaders.
   capabilities.max_storage_buffers = static_cast<int>(std::min(limits.maxStorageBuffersPerShaderStage, 28U));
   capabilities.max_workgroup_bytes = limits.maxComputeWorkgroupStorageSize;
-  capabilities.software = info.adapterType == WGPUAdapterType_CPU;
-  if (wgpu().AdapterHasFeature(handle, wgpu().subgroups()) != 0) {
+  capabilities.kind = kind_of(info.adapterType);
+  if (library.AdapterHasFeature(handle, library.subgroups()) != 0) {
     capabilities.min_subgroup_size = narrowest_subgroup(info);
-    if (std::cmp_equal(capabilities.min_subgroup_size, info.subgroupMaxSize))
-      capabilities.matrix_size = wgpu().matrix_size(handle);
+    capabilities.matrices = library.matrix_shape(handle, capabilities.min_subgroup_size);
   }
-  if (capabilities.matrix_size > 0) adapter.features.emplace_back("subgroup-matrices");
-  wgpu().AdapterInfoFreeMembers(info);
+  if (capabilities.matrices) adapter.features.emplace_back("subgroup-matrices");
+  library.AdapterInfoFreeMembers(info);
   return adapter;
-}
-
-std::vector<Adapter> enumerate() {
-  std::vector<Adapter> adapters;
-  std::ranges::transform(wgpu().adapters(), std::back_inserter(adapters), describe);
-  std::ranges::stable_sort(adapters, {}, [](const Adapter& adapter) {
-    return std::pair(std::ranges::find(kKinds, adapter.kind), adapter.backend != "Vulkan");
-  });
-  return adapters;
 }
 
 std::string lower_case(std::string text) {
@@ -89,8 +78,17 @@ std::string lower_case(std::string text) {
 
 }  // namespace
 
-const std::vector<Adapter>& all_adapters() {
-  static const std::vector<Adapter> adapters = enumerate();
+std::string_view name_of(AdapterKind kind) {
+  constexpr std::array<std::string_view, 4> kNames = {"discrete", "integrated", "other", "software"};
+  return kNames[static_cast<size_t>(kind)];
+}
+
+std::vector<Adapter> list_adapters(const Library& library) {
+  std::vector<Adapter> adapters;
+  for (WGPUAdapter handle : library.adapters()) adapters.push_back(describe(library, handle));
+  std::ranges::stable_sort(adapters, {}, [](const Adapter& adapter) {
+    return std::pair(adapter.capabilities.kind, adapter.backend != "Vulkan");
+  });
   return adapters;
 }
 
@@ -101,11 +99,11 @@ std::vector<Adapter> choose_adapters(const std::vector<Adapter>& adapters, const
         "(Debian and Ubuntu: apt-get install libvulkan1 mesa-vulkan-drivers)");
   }
   if (wanted.empty()) {
-    if (adapters[0].capabilities.software) return {adapters[0]};
+    if (adapters[0].capabilities.kind == AdapterKind::Software) return {adapters[0]};
     // One GPU appears once for each back end that can drive it.
     std::vector<Adapter> gpus;
     std::ranges::copy_if(adapters, std::back_inserter(gpus), [&](const Adapter& adapter) {
-      return !adapter.capabilities.software && adapter.backend == adapters[0].backend;
+      return adapter.capabilities.kind != AdapterKind::Software && adapter.backend == adapters[0].backend;
     });
     return gpus;
   }

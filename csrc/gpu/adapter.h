@@ -1,7 +1,7 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/capabilities.h"
@@ -10,8 +10,7 @@ struct WGPUAdapterImpl;
 
 namespace torchwick::gpu {
 
-// `name` is "wgpu" or "dawn". Must come before anything else here.
-void set_library(std::string name, std::filesystem::path path);
+class Library;
 
 struct Adapter {
   WGPUAdapterImpl* handle;
@@ -19,14 +18,16 @@ struct Adapter {
   std::string vendor;
   std::string driver;
   std::string backend;
-  // "discrete", "integrated", "other" or "software", from best to worst.
-  std::string kind;
+  // The vendor's and the device's PCI ids.
+  uint64_t model;
   std::vector<std::string> features;
   Capabilities capabilities;
 };
 
-// Every adapter, best first. They last as long as the process.
-const std::vector<Adapter>& all_adapters();
+std::string_view name_of(AdapterKind kind);
+
+// Best first.
+std::vector<Adapter> list_adapters(const Library& library);
 
 // Those that become devices: the one that `wanted` names by number or by part of its name, or else every GPU, or else
 // a software adapter.

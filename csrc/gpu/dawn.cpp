@@ -1,3 +1,8 @@
+#ifndef _WIN32
+#include <fcntl.h>
+#include <unistd.h>
+#endif
+
 #include <algorithm>
 #include <array>
 #include <set>
@@ -15,6 +20,7 @@ constexpr auto kTogglesType = static_cast<WGPUSType>(0x5000a);
 constexpr auto kMatrixConfigsType = static_cast<WGPUSType>(0x5003b);
 constexpr auto kImplicitSynchronization = static_cast<WGPUFeatureName>(0x50004);
 constexpr auto kSubgroupMatrices = static_cast<WGPUFeatureName>(0x50034);
+constexpr auto kSubgroupSizeControl = static_cast<WGPUFeatureName>(0x17);
 
 struct Toggles {
   Toggles(std::span<const char* const> on, std::span<const char* const> off)
@@ -45,18 +51,59 @@ struct MatrixConfigs {
 
 constexpr std::array kUnlocking = {"allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"};
 
+// Dawn writes notes on its own limits straight to stderr while it starts. Its errors come through callbacks.
+class SilencedStderr {
+#ifndef _WIN32
+ public:
+  SilencedStderr() {
+    const int nowhere = open("/dev/null", O_WRONLY);
+    dup2(nowhere, STDERR_FILENO);
+    close(nowhere);
+  }
+  SilencedStderr(const SilencedStderr&) = delete;
+  SilencedStderr& operator=(const SilencedStderr&) = delete;
+  ~SilencedStderr() {
+    dup2(saved_, STDERR_FILENO);
+    close(saved_);
+  }
+
+ private:
+  int saved_ = dup(STDERR_FILENO);
+#endif
+};
+
+std::optional<MatrixShape> usable_shape(const MatrixConfig& config) {
+  const auto fits = [](uint32_t size) { return size == 8 || size == 16; };
+  const bool floats = config.operands == Component::F16 || config.operands == Component::F32;
+  if (!floats || config.sums != Component::F32 || !fits(config.rows) || !fits(config.columns) || !fits(config.depth)) {
+    return std::nullopt;
+  }
+  return MatrixShape{.rows = static_cast<int>(config.rows),
+                     .columns = static_cast<int>(config.columns),
+                     .depth = static_cast<int>(config.depth),
+                     .f32_operands = config.operands == Component::F32,
+                     .subgroup_size = 0};
+}
+
+// f16 operands are the fastest, and then larger matrices.
+int merit_of(const std::optional<MatrixShape>& shape) {
+  return shape ? shape->rows * shape->columns * shape->depth * (shape->f32_operands ? 1 : 64) : 0;
+}
+
 class Dawn : public Library {
  public:
-  Dawn() {
+  explicit Dawn(const std::filesystem::path& path) : Library(path) {
+    [[maybe_unused]] const SilencedStderr silenced;
     Toggles toggles(kUnlocking, {});
     const WGPUInstanceFeatureName waiting = WGPUInstanceFeatureName_TimedWaitAny;
     const WGPUInstanceDescriptor descriptor{&toggles.chain, 1, &waiting, nullptr};
     instance_ = CreateInstance(&descriptor);
-    if (instance_ == nullptr) fail("Dawn cannot be started; unset TORCHWICK_WEBGPU_LIBRARY");
+    if (instance_ == nullptr) fail("Dawn cannot be started");
   }
 
   // The C API does not list adapters. It offers the fastest and the most frugal.
   std::vector<WGPUAdapter> adapters() const override {
+    [[maybe_unused]] const SilencedStderr silenced;
     std::vector<WGPUAdapter> handles;
     std::set<std::tuple<uint32_t, uint32_t, WGPUBackendType>> known;
     for (const WGPUPowerPreference power : {WGPUPowerPreference_HighPerformance, WGPUPowerPreference_LowPower}) {
@@ -73,27 +120,28 @@ class Dawn : public Library {
 
   WGPUFeatureName subgroups() const override { return WGPUFeatureName_Subgroups; }
 
-  int matrix_size(WGPUAdapter adapter) const override {
+  std::optional<MatrixShape> matrix_shape(WGPUAdapter adapter, int narrowest) const override {
     if (AdapterHasFeature(adapter, kSubgroupMatrices) == 0 ||
-        AdapterHasFeature(adapter, WGPUFeatureName_ShaderF16) == 0)
-      return 0;
+        AdapterHasFeature(adapter, WGPUFeatureName_ShaderF16) == 0) {
+      return std::nullopt;
+    }
     MatrixConfigs offered;
     WGPUAdapterInfo info{};
     info.nextInChain = &offered.chain;
     AdapterGetInfo(adapter, &info);
-    uint32_t size = 0;
+    std::optional<MatrixShape> best;
     for (const MatrixConfig& config : std::span(offered.configs, offered.count)) {
-      const bool square = config.rows == config.columns && config.rows == config.depth;
-      // Kernels give each row of a matrix one or two of a subgroup's threads.
-      const bool fits = (config.rows == 8 || config.rows == 16) && info.subgroupMinSize == info.subgroupMaxSize &&
-                        (info.subgroupMinSize == config.rows || info.subgroupMinSize == 2 * config.rows);
-      if (config.operands == Component::F16 && config.sums == Component::F32 && square && fits) {
-        size = std::max(size, config.rows);
-      }
+      if (const auto shape = usable_shape(config); merit_of(shape) > merit_of(best)) best = shape;
     }
+    const bool varies = info.subgroupMinSize != info.subgroupMaxSize;
     free_configs_(offered);
     AdapterInfoFreeMembers(info);
-    return static_cast<int>(size);
+    if (!best) return best;
+
+    // Where the size varies, Intel's matrices need a thread for each column, and AMD's and Apple's take 32.
+    best->subgroup_size = varies ? std::max(narrowest, best->columns) : narrowest;
+    best->sets_subgroup_size = varies && AdapterHasFeature(adapter, kSubgroupSizeControl) != 0;
+    return best->subgroup_size >= 8 && best->subgroup_size <= 32 ? best : std::nullopt;
   }
 
   void request_device(WGPUAdapter adapter, WGPUDeviceDescriptor descriptor, const Capabilities& capabilities,
@@ -102,7 +150,10 @@ class Dawn : public Library {
                                           descriptor.requiredFeatures + descriptor.requiredFeatureCount);
     // Handles are released by whichever thread drops them.
     features.push_back(kImplicitSynchronization);
-    if (capabilities.matrix_size > 0) features.insert(features.end(), {WGPUFeatureName_ShaderF16, kSubgroupMatrices});
+    if (capabilities.matrices) {
+      features.insert(features.end(), {WGPUFeatureName_ShaderF16, kSubgroupMatrices});
+      if (capabilities.matrices->sets_subgroup_size) features.push_back(kSubgroupSizeControl);
+    }
     descriptor.requiredFeatureCount = features.size();
     descriptor.requiredFeatures = features.data();
 
@@ -117,36 +168,22 @@ class Dawn : public Library {
 
   WGPUShaderModule compile(WGPUDevice device, std::string_view name, std::string_view source,
                            const Capabilities& capabilities, bool /*shader_checks*/) const override {
-    // Kernels branch on values that are the same for a workgroup, in ways that the analysis cannot prove.
+    // wgpu-native refuses this directive, so the shaders leave it out.
     const std::string whole =
-        fmt::format("enable chromium_disable_uniformity_analysis;{}{}\n{}",
-                    capabilities.min_subgroup_size > 1 ? " enable subgroups;" : "",
-                    capabilities.matrix_size > 0 ? " enable f16, chromium_experimental_subgroup_matrix;" : "", source);
+        fmt::format("{}{}", capabilities.min_subgroup_size > 1 ? "enable subgroups; " : "", source);
     WGPUShaderSourceWGSL wgsl{{nullptr, WGPUSType_ShaderSourceWGSL}, view_of(whole)};
     const WGPUShaderModuleDescriptor shader{&wgsl.chain, view_of(name)};
     return DeviceCreateShaderModule(device, &shader);
   }
 
-  uint64_t submit(WGPUQueue queue, WGPUCommandBuffer commands) const override {
-    QueueSubmit(queue, 1, &commands);
-    WGPUQueueWorkDoneCallbackInfo done{};
-    done.mode = WGPUCallbackMode_AllowSpontaneous;
-    done.callback = [](auto, auto, void*, void*) {};
-    return QueueOnSubmittedWorkDone(queue, done).id;
-  }
+  void poll(WGPUDevice /*device*/) const override { InstanceProcessEvents(instance_); }
 
-  void wait(WGPUDevice device, uint64_t submission, bool is_latest) const override {
-    if (submission != 0) settle({submission});
-    // These free what finished work held: its events, and its memory.
-    InstanceProcessEvents(instance_);
-    if (is_latest) tick_(device);
-  }
+  void collect(WGPUDevice device) const override { tick_(device); }
 
-  bool is_idle(WGPUDevice /*device*/, uint64_t latest) const override {
-    return latest == 0 || ends_within({latest}, 0);
+  void settle(WGPUFuture future) const override {
+    WGPUFutureWaitInfo waiting{future, 0};
+    InstanceWaitAny(instance_, 1, &waiting, UINT64_MAX);
   }
-
-  void settle(WGPUFuture future) const override { ends_within(future, UINT64_MAX); }
 
   double nanoseconds_a_tick(WGPUQueue /*queue*/) const override { return 1; }
 
@@ -165,17 +202,9 @@ class Dawn : public Library {
     return adapter;
   }
 
-  bool ends_within(WGPUFuture future, uint64_t nanoseconds) const {
-    WGPUFutureWaitInfo waiting{future, 0};
-    InstanceWaitAny(instance_, 1, &waiting, nanoseconds);
-    return waiting.completed != 0;
-  }
-
   TORCHWICK_FUNCTION(InstanceRequestAdapter)
   TORCHWICK_FUNCTION(InstanceWaitAny)
   TORCHWICK_FUNCTION(InstanceProcessEvents)
-  TORCHWICK_FUNCTION(QueueSubmit)
-  TORCHWICK_FUNCTION(QueueOnSubmittedWorkDone)
   void (*free_configs_)(MatrixConfigs) =
       reinterpret_cast<decltype(free_configs_)>(find_function("wgpuAdapterPropertiesSubgroupMatrixConfigsFreeMembers"));
   WGPUBool (*tick_)(WGPUDevice) = reinterpret_cast<decltype(tick_)>(find_function("wgpuDeviceTick"));
@@ -185,6 +214,6 @@ class Dawn : public Library {
 
 }  // namespace
 
-std::unique_ptr<const Library> open_dawn() { return std::make_unique<Dawn>(); }
+const Library* open_dawn(const std::filesystem::path& path) { return new Dawn(path); }
 
 }  // namespace torchwick::gpu

@@ -35,9 +35,17 @@ WGPULimits limits_for(const Adapter& adapter, const Capabilities& capabilities, 
 
 }  // namespace
 
+Capabilities core_capabilities(const Capabilities& own) {
+  Capabilities core{.kind = own.kind, .max_buffer_bytes = own.max_buffer_bytes};
+  core.max_binding_bytes = std::min(core.max_binding_bytes, own.max_binding_bytes);
+  return core;
+}
+
 Capabilities usable_capabilities(const Adapter& adapter, const Settings& settings) {
-  if (!settings.core_limits) return adapter.capabilities;
-  return {.max_buffer_bytes = adapter.capabilities.max_buffer_bytes, .software = adapter.capabilities.software};
+  Capabilities usable = adapter.capabilities;
+  usable.max_buffer_bytes = std::min(usable.max_buffer_bytes, round_down(settings.buffer_limit, kBindingAlignment));
+  usable.max_binding_bytes = std::min(usable.max_binding_bytes, usable.max_buffer_bytes);
+  return settings.kernels.core_limits ? core_capabilities(usable) : usable;
 }
 
 Device::Device(const Adapter& adapter, const Settings& settings)
@@ -47,10 +55,10 @@ Device::Device(const Adapter& adapter, const Settings& settings)
   std::vector<WGPUFeatureName> features;
   if (capabilities_.min_subgroup_size > 1) features.push_back(wgpu().subgroups());
   // A profiler may start at any time.
-  const bool may_time = settings.show_times || !settings.core_limits;
+  const bool may_time = settings.show_times || !settings.kernels.core_limits;
   if (may_time && wgpu().AdapterHasFeature(adapter.handle, WGPUFeatureName_TimestampQuery) != 0)
     features.push_back(WGPUFeatureName_TimestampQuery);
-  const WGPULimits limits = limits_for(adapter, capabilities_, settings.core_limits);
+  const WGPULimits limits = limits_for(adapter, capabilities_, settings.kernels.core_limits);
 
   WGPUDeviceDescriptor descriptor{};
   descriptor.requiredFeatureCount = features.size();
@@ -89,15 +97,25 @@ void Device::record_error(std::string message, bool lost) {
 }
 
 void Device::check_alive() {
-  const Handle<WGPUCommandEncoderImpl> probe(wgpu().DeviceCreateCommandEncoder(handle(), nullptr));
+  const Handle<WGPUCommandEncoderImpl> unused(wgpu().DeviceCreateCommandEncoder(handle(), nullptr));
   raise_errors("run commands");
 }
 
 void Device::lose() { wgpu().DeviceDestroy(handle()); }
 
+void Device::raise_loss() const {
+  fail("the device \"{}\" was lost, and stays lost until the process restarts: {}", name_, error_);
+}
+
+void Device::give_up(std::string cause) {
+  record_error(std::move(cause), true);
+  const std::lock_guard lock(error_mutex_);
+  raise_loss();
+}
+
 void Device::raise_errors(std::string_view doing) {
   const std::lock_guard lock(error_mutex_);
-  if (lost_) fail("the device \"{}\" was lost, and stays lost until the process restarts: {}", name_, error_);
+  if (lost_) raise_loss();
   if (!error_.empty()) fail("WebGPU failed to {}: {}", doing, std::exchange(error_, {}));
 }
 
@@ -117,6 +135,14 @@ Buffer Device::try_create_buffer(int64_t bytes, Usage usage) {
   wgpu().DevicePushErrorScope(handle(), WGPUErrorFilter_OutOfMemory);
   Buffer buffer{Handle<WGPUBufferImpl>(wgpu().DeviceCreateBuffer(handle(), &descriptor)), bytes, next_id_++};
   wgpu().settle(wgpu().DevicePopErrorScope(handle(), scope));
+  {
+    // wgpu-native files this under validation.
+    const std::lock_guard lock(error_mutex_);
+    if (!lost_ && error_.find("Not enough memory left") != std::string::npos) {
+      error_.clear();
+      out_of_memory = true;
+    }
+  }
   raise_errors("create a buffer");
   return out_of_memory ? Buffer{} : std::move(buffer);
 }

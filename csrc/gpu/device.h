@@ -20,6 +20,8 @@ struct Buffer {
   uint64_t id = 0;
   // The number of the last submission that uses the buffer, which may still be in the making.
   uint64_t last_use = 0;
+  // For more memory than one buffer holds, these take the place of `handle`. See runtime/segments.h.
+  std::vector<Buffer> segments = {};
 };
 
 enum class Usage : uint8_t { Storage, Uniform, Readback, Timestamps };
@@ -65,11 +67,15 @@ class Device {
   }
   // Asks the library, which reports a loss only to calls that use the device, and aborts if that is a submission.
   void check_alive();
+  // Makes this call and all later ones throw, since memory can no longer be trusted.
+  [[noreturn]] void give_up(std::string cause);
+  // Any thread may call this one, from a callback too.
+  void record_error(std::string message, bool lost);
   // As a driver reset would.
   void lose();
 
  private:
-  void record_error(std::string message, bool lost);
+  [[noreturn]] void raise_loss() const;
 
   std::string name_;
   Capabilities capabilities_;
@@ -84,5 +90,7 @@ class Device {
 
 // What kernels may assume once the settings are applied.
 Capabilities usable_capabilities(const Adapter& adapter, const Settings& settings);
+// No optional feature, and the specification's limits but for the size of a buffer.
+Capabilities core_capabilities(const Capabilities& own);
 
 }  // namespace torchwick::gpu

@@ -16,6 +16,9 @@ struct Launch {
   std::span<const BufferRange> ranges;
   uint32_t width;
   uint32_t height;
+  // See plan::Dispatch::work.
+  int64_t work = 0;
+  bool may_do_far_less = false;
 };
 
 // Gathers work into commands. It is not thread-safe.

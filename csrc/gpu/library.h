@@ -3,7 +3,8 @@
 #include <webgpu.h>
 
 #include <cstdint>
-#include <memory>
+#include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,47 +28,58 @@ namespace torchwick::gpu {
   X(CommandEncoderCopyBufferToBuffer) X(CommandEncoderResolveQuerySet) X(CommandEncoderBeginComputePass) \
   X(ComputePassEncoderSetPipeline) X(ComputePassEncoderSetBindGroup) X(ComputePassEncoderDispatchWorkgroups) \
   X(ComputePassEncoderEnd) X(ComputePassEncoderRelease) \
-  X(QueueWriteBuffer) X(QueueRelease)
+  X(QueueWriteBuffer) X(QueueSubmit) X(QueueOnSubmittedWorkDone) X(QueueRelease)
 // clang-format on
-
-// Throws if the library lacks the function.
-void* find_function(const char* name);
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared, not evaluated.
 #define TORCHWICK_FUNCTION(name) \
   decltype(&wgpu##name) name = reinterpret_cast<decltype(&wgpu##name)>(find_function("wgpu" #name));
 // NOLINTEND(bugprone-macro-parentheses)
 
-// The standard's functions, and below them what each library does in its own way.
-class Library {
+class LoadedFile {
  public:
+  explicit LoadedFile(const std::filesystem::path& path);
+
+  // Throws if the library lacks the function.
+  void* find_function(const char* name) const;
+
+ private:
+  std::string path_;
+  void* handle_;
+};
+
+// The standard's functions, and below them what each library does in its own way.
+class Library : protected LoadedFile {
+ public:
+  explicit Library(const std::filesystem::path& path) : LoadedFile(path) {}
   virtual ~Library() = default;
 
   TORCHWICK_WEBGPU_FUNCTIONS(TORCHWICK_FUNCTION)
 
   virtual std::vector<WGPUAdapter> adapters() const = 0;
   virtual WGPUFeatureName subgroups() const = 0;
-  // See `Capabilities::matrix_size`.
-  virtual int matrix_size(WGPUAdapter adapter) const = 0;
+  // The best that the kernels can use. `narrowest` is the adapter's narrowest subgroup.
+  virtual std::optional<MatrixShape> matrix_shape(WGPUAdapter adapter, int narrowest) const = 0;
   // Adds the library's own options and features, and returns once the callback has run.
   virtual void request_device(WGPUAdapter adapter, WGPUDeviceDescriptor descriptor, const Capabilities& capabilities,
                               bool shader_checks, const WGPURequestDeviceCallbackInfo& callback) const = 0;
   virtual WGPUShaderModule compile(WGPUDevice device, std::string_view name, std::string_view source,
                                    const Capabilities& capabilities, bool shader_checks) const = 0;
 
-  // Returns a number that grows with each submission.
-  virtual uint64_t submit(WGPUQueue queue, WGPUCommandBuffer commands) const = 0;
-  virtual void wait(WGPUDevice device, uint64_t submission, bool is_latest) const = 0;
-  virtual bool is_idle(WGPUDevice device, uint64_t latest) const = 0;
-  // Runs the callback, unless the library does that by itself: at once, or in `wait`.
+  // Runs the callbacks of finished work, and does not wait.
+  virtual void poll(WGPUDevice device) const = 0;
+  // Frees what finished work held, if `poll` does not.
+  virtual void collect(WGPUDevice device) const = 0;
+  // Runs the callback of a request that needs nothing of the GPU, unless the library has done that at once.
   virtual void settle(WGPUFuture future) const = 0;
   virtual double nanoseconds_a_tick(WGPUQueue queue) const = 0;
 };
 
-std::unique_ptr<const Library> open_wgpu_native();
-std::unique_ptr<const Library> open_dawn();
+// They are never destroyed: handles are released until the process ends.
+const Library* open_wgpu_native(const std::filesystem::path& path);
+const Library* open_dawn(const std::filesystem::path& path);
 
-// Loads the library on first use.
+// The one that devices use. It is chosen and loaded on first use.
 const Library& wgpu();
 
 inline WGPUStringView view_of(std::string_view text) { return {text.data(), text.size()}; }

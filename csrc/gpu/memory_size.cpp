@@ -8,6 +8,7 @@
 #include <array>
 #include <vector>
 
+#include "gpu/library_choice.h"
 #include "gpu/shared_library.h"
 
 namespace torchwick::gpu {
@@ -95,7 +96,7 @@ std::vector<void*> list_physical_devices() {
 void* physical_device_of(const Adapter& adapter) {
   static const std::vector<void*> devices = list_physical_devices();
   int twins_before = 0;
-  for (const Adapter& other : all_adapters()) {
+  for (const Adapter& other : library_choice().adapters) {
     if (other.handle == adapter.handle) break;
     if (other.name == adapter.name && other.backend == adapter.backend) ++twins_before;
   }
@@ -128,7 +129,7 @@ std::optional<MemorySize> largest_heap(const Adapter& adapter) {
 std::optional<MemorySize> memory_size(const Adapter& adapter) {
   if (const std::optional<MemorySize> heap = largest_heap(adapter)) return heap;
 #ifndef _WIN32
-  if (adapter.kind != "discrete") {
+  if (adapter.capabilities.kind != AdapterKind::Discrete) {
     // The rest is left to the system and to other programs.
     const int64_t share = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE) / 3 * 2;
     return MemorySize{.free = share, .total = share};

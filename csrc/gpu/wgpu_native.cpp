@@ -12,7 +12,7 @@ constexpr uint32_t kVersion = 0x1d000101;
 // It runs callbacks before it returns, or in the poll that finds their work done.
 class WgpuNative : public Library {
  public:
-  WgpuNative() {
+  explicit WgpuNative(const std::filesystem::path& path) : Library(path) {
     if (GetVersion() != kVersion) fail("the WebGPU library is not wgpu-native 29.0.1.1; run: pip install wgpu==0.32.0");
   }
 
@@ -34,7 +34,7 @@ class WgpuNative : public Library {
   WGPUFeatureName subgroups() const override { return static_cast<WGPUFeatureName>(WGPUNativeFeature_Subgroup); }
 
   // It lists cooperative matrices, but refuses every device that asks for them.
-  int matrix_size(WGPUAdapter /*adapter*/) const override { return 0; }
+  std::optional<MatrixShape> matrix_shape(WGPUAdapter /*adapter*/, int /*narrowest*/) const override { return {}; }
 
   void request_device(WGPUAdapter adapter, WGPUDeviceDescriptor descriptor, const Capabilities& /*capabilities*/,
                       bool /*shader_checks*/, const WGPURequestDeviceCallbackInfo& callback) const override {
@@ -49,15 +49,9 @@ class WgpuNative : public Library {
                          : DeviceCreateShaderModuleTrusted(device, &shader, WGPUShaderRuntimeChecks_None);
   }
 
-  uint64_t submit(WGPUQueue queue, WGPUCommandBuffer commands) const override {
-    return QueueSubmitForIndex(queue, 1, &commands);
-  }
+  void poll(WGPUDevice device) const override { DevicePoll(device, 0, nullptr); }
 
-  void wait(WGPUDevice device, uint64_t submission, bool is_latest) const override {
-    DevicePoll(device, 1, is_latest ? nullptr : &submission);
-  }
-
-  bool is_idle(WGPUDevice device, uint64_t /*latest*/) const override { return DevicePoll(device, 0, nullptr) != 0; }
+  void collect(WGPUDevice /*device*/) const override {}
 
   void settle(WGPUFuture /*future*/) const override {}
 
@@ -68,12 +62,11 @@ class WgpuNative : public Library {
   TORCHWICK_FUNCTION(InstanceEnumerateAdapters)
   TORCHWICK_FUNCTION(DeviceCreateShaderModuleTrusted)
   TORCHWICK_FUNCTION(DevicePoll)
-  TORCHWICK_FUNCTION(QueueSubmitForIndex)
   TORCHWICK_FUNCTION(QueueGetTimestampPeriod)
 };
 
 }  // namespace
 
-std::unique_ptr<const Library> open_wgpu_native() { return std::make_unique<WgpuNative>(); }
+const Library* open_wgpu_native(const std::filesystem::path& path) { return new WgpuNative(path); }
 
 }  // namespace torchwick::gpu

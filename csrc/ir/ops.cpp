@@ -28,9 +28,9 @@ constexpr OpInfo kOps[] = {
     {Op::Pow, "pow", Same, kCostly, "power(x, y)", "i32(power64(widen(x), widen(y)).x)", "power64(x, y)"},
     {Op::Atan2, "atan2", Same, kCostly, "angle(x, y)"},
     {Op::CopySign, "copy_sign", Same, kCheap, "with_sign_of(x, y)"},
-    {Op::Maximum, "maximum", Same, kCheap, "select(select(max(x, y), y, is_nan(y)), x, is_nan(x))", "max(x, y)",
+    {Op::Maximum, "maximum", Same, kCheap, "select(select(larger(x, y), y, is_nan(y)), x, is_nan(x))", "max(x, y)",
      "select(x, y, less64(x, y))", "x || y"},
-    {Op::Minimum, "minimum", Same, kCheap, "select(select(min(x, y), y, is_nan(y)), x, is_nan(x))", "min(x, y)",
+    {Op::Minimum, "minimum", Same, kCheap, "select(select(smaller(x, y), y, is_nan(y)), x, is_nan(x))", "min(x, y)",
      "select(y, x, less64(x, y))", "x && y"},
 
     {Op::Equal, "equal", Bool, kCheap, "ordered(x, y) && order_key(x) == order_key(y)", "x == y", "all(x == y)",

@@ -18,14 +18,14 @@ struct Tiling {
   int64_t shared_values;
 };
 
-Tiling choose_tiling(const ir::Node& node, const Capabilities& capabilities) {
+Tiling choose_tiling(const ir::Node& node, const Profile& profile) {
   constexpr int64_t kBudget = 16 * kKiB / 4;
   const int64_t value_depth = node.dims[kValueDepth];
   Tiling tiling{};
   tiling.threads =
-      capabilities.software ? static_cast<int>(std::max<int64_t>(next_power_of_two(value_depth / 4), 64)) : 128;
+      profile.threads_cooperate ? 128 : static_cast<int>(std::max<int64_t>(next_power_of_two(value_depth / 4), 64));
   tiling.slices = std::min<int64_t>(std::bit_floor(static_cast<uint64_t>(tiling.threads / (value_depth / 4))), 32);
-  tiling.rows = node.dims[kQueries] == 1 ? std::min<int64_t>(node.dims[kGroup], 8) : 8;
+  tiling.rows = node.dims[kQueries] == 1 ? std::min(node.dims[kGroup], profile.attention_rows) : profile.attention_rows;
   for (;; tiling.rows = ceil_div(tiling.rows, 2)) {
     const int64_t room = kBudget - tiling.rows * (node.dims[kDepth] + tiling.slices + 12);
     tiling.folded = std::clamp<int64_t>(room / (tiling.slices * value_depth), 1, tiling.rows);
@@ -46,10 +46,9 @@ bool benefits_from_key_bounds(const ir::Node& attention, const Target& target) {
 }
 
 void lower_attention(const ir::Node& node, Lowering& lowering) {
-  const Capabilities& capabilities = lowering.target.capabilities;
-  const Tiling tiling = choose_tiling(node, capabilities);
+  const Tiling tiling = choose_tiling(node, lowering.target.profile);
   const int key_packet = packet_length(node.inputs[kKey], node.dims[kDepth], lowering.graph);
-  const int64_t unroll = capabilities.software ? 1 : 4;
+  const int64_t unroll = lowering.target.profile.attention_unroll;
 
   const AttentionSplits splits(node, row_block_count(node, tiling.rows), AttentionSplits::kShortestSpan, lowering);
   Hooks hooks(lowering.graph, lowering.target, {"attention", "attention_rows", "attention_keys", "attention_store"},

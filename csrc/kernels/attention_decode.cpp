@@ -16,8 +16,11 @@ constexpr int64_t kLargestShare = 32;
 
 int widest_packet(int64_t depth) { return depth % 8 == 0 ? 8 : 4; }
 
-int64_t lanes_for(int64_t packets, const Capabilities& capabilities) {
-  return std::min<int64_t>({packets & -packets, capabilities.min_subgroup_size, 32});
+// A team is no wider than a subgroup, unless that would leave each thread too large a share.
+int64_t lanes_for(int64_t depth, int packet, const Target& target) {
+  const int64_t packets = depth / packet;
+  const int64_t fewest = next_power_of_two(ceil_div(depth, target.profile.query_share));
+  return std::min<int64_t>({packets & -packets, std::max<int64_t>(target.capabilities.min_subgroup_size, fewest), 32});
 }
 
 void add_appends(Hooks& hooks, const ir::Node& node) {
@@ -44,7 +47,7 @@ void add_head_sums(Hooks& hooks, const ir::Node& node) {
 bool runs_as_decode(const ir::Node& attention, const Target& target) {
   const int64_t depth = attention.dims[kDepth];
   return attention.dims[kQueries] == 1 && attention.dims[kValueDepth] == depth &&
-         depth / lanes_for(depth / widest_packet(depth), target.capabilities) <= kLargestShare;
+         depth / lanes_for(depth, widest_packet(depth), target) <= kLargestShare;
 }
 
 bool can_append(const ir::Node& attention, const Target& target) {
@@ -57,16 +60,19 @@ bool can_append(const ir::Node& attention, const Target& target) {
 
 void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   const Capabilities& capabilities = lowering.target.capabilities;
+  const Profile& profile = lowering.target.profile;
   const int64_t depth = node.dims[kDepth];
   const int packet = std::min(packet_length(node.inputs[kKey], depth, lowering.graph),
                               packet_length(node.inputs[kValue], depth, lowering.graph));
-  const int64_t lanes = lanes_for(depth / packet, capabilities);
+  const int64_t lanes = lanes_for(depth, packet, lowering.target);
+  const int64_t shuffled = std::min<int64_t>(lanes, capabilities.min_subgroup_size);
   const int64_t share = depth / lanes;
+  const int64_t shares = std::max<int64_t>(profile.query_share / share, 1);
   // With few keys, a workgroup for each query is soonest done. With many, queries should share the reading of them.
-  const int64_t most_rows = has_many_keys(node, lowering.target) ? std::min<int64_t>(kLargestShare / share, 4) : 1;
+  const int64_t most_rows = has_many_keys(node, lowering.target) ? std::min<int64_t>(shares, 4) : 1;
   const int64_t blocks = ceil_div(node.dims[kGroup], most_rows);
   const int64_t rows = ceil_div(node.dims[kGroup], blocks);
-  int threads = capabilities.software ? 32 : 256;
+  int threads = profile.threads_cooperate ? 256 : 32;
   while (4 * (threads * (share + 2) + (rows + 2) * depth) > capabilities.max_workgroup_bytes) threads /= 2;
   const bool append = static_cast<bool>(node.inputs[kNewKey]);
 
@@ -75,12 +81,13 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   Hooks hooks(lowering.graph, lowering.target, {"attention_decode", "attention_keys", "attention_store"}, threads);
   hooks.define("ROWS", rows);
   hooks.define("LANES", lanes);
-  hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(lanes)));
+  hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(shuffled)));
+  hooks.define("SPANS_SUBGROUPS", lanes > shuffled);
   hooks.define("PACKET", packet);
   hooks.define("QUADS", packet / 4);
   hooks.define("PIECES", share / packet);
-  hooks.define("UNROLL", capabilities.software ? 1 : std::min<int64_t>(kLargestShare / share, 2));
-  hooks.define("FENCE", !capabilities.software);
+  hooks.define("UNROLL", std::min(shares, ceil_div(profile.attention_unroll, 2)));
+  hooks.define("FENCE", profile.threads_cooperate);
   hooks.define("APPEND", append);
   // Only the keys and the batch vary, and the hooks up to the keys' own divide by neither.
   hooks.fix_divisors(true);

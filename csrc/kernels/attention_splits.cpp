@@ -13,12 +13,13 @@ using ir::DType;
 constexpr int64_t kFewKeys = 512;
 // Keeps a thread under lavapipe's limit on loop iterations.
 constexpr int64_t kLongestSpan = 16384;
-constexpr int64_t kEnoughWorkgroups = 256;
+constexpr int64_t kThreadsAWorkgroup = 256;
 
 int64_t choose_splits(int64_t workgroups, int64_t keys, int64_t shortest_span, const Target& target) {
   const int64_t fewest = ceil_div(keys, kLongestSpan);
-  if (target.capabilities.software) return fewest;
-  const int64_t wanted = std::min(kEnoughWorkgroups / workgroups, ceil_div(keys, shortest_span));
+  if (!target.profile.threads_cooperate) return fewest;
+  const int64_t enough = target.profile.busy_threads / kThreadsAWorkgroup;
+  const int64_t wanted = std::min(enough / workgroups, ceil_div(keys, shortest_span));
   if (!target.variants.split_keys.value_or(keys > kFewKeys && wanted > 1)) return fewest;
   return std::max({fewest, wanted, int64_t{2}});
 }

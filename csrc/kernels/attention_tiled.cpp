@@ -37,7 +37,7 @@ void add_plain(const ir::Node& node, const AttentionSplits& splits, const ir::Ex
   Hooks hooks(lowering.graph, lowering.target,
               {"attention_tiled", "attention_rows", "attention_keys", "attention_store"}, kThreads);
   hooks.define("STEP", step);
-  hooks.define("UNROLL", skipped ? 1 : 4);
+  hooks.define("UNROLL", skipped ? 1 : lowering.target.profile.attention_unroll);
   hooks.define("ROWS_EACH", kRows * 16 / kThreads);
   hooks.define("COLUMNS_EACH", columns_each);
   hooks.define("VALUE_KEYS", value_keys);
@@ -51,17 +51,25 @@ void add_plain(const ir::Node& node, const AttentionSplits& splits, const ir::Ex
   finish(node, splits, hooks, 4, skipped ? "attention_skipped" : "attention_tiled");
 }
 
-void add_matrices(const ir::Node& node, const AttentionSplits& splits, Lowering& lowering) {
-  const Capabilities& capabilities = lowering.target.capabilities;
-  const int64_t size = capabilities.matrix_size;
-  const auto threads = static_cast<int>(2 * kRows / size * capabilities.min_subgroup_size);
+int matrix_threads(const MatrixShape& shape) { return static_cast<int>(2 * kRows / shape.rows * shape.subgroup_size); }
+
+// The kernel takes square matrices of f16, and each thread takes eight or more scores of a row.
+bool suits_matrices(const ir::Node& node, const MatrixShape& shape) {
+  const bool square = shape.rows == shape.columns && shape.rows == shape.depth;
+  return square && !shape.f32_operands && !shape.is_emulated && 8 * matrix_threads(shape) <= kRows * kMatrixKeys &&
+         node.dims[kValueDepth] % (int64_t{2} * shape.rows) == 0 &&
+         std::max(node.dims[kDepth], node.dims[kValueDepth]) <= 128;
+}
+
+void add_matrices(const ir::Node& node, const AttentionSplits& splits, const MatrixShape& shape, Lowering& lowering) {
+  const int64_t size = shape.rows;
+  const int threads = matrix_threads(shape);
   const auto is_half = [&](Input input) { return fits_f16(node.inputs[input], lowering.graph); };
   const bool checked = !is_half(kQuery) || !is_half(kKey) || !is_half(kValue);
 
   Hooks hooks(lowering.graph, lowering.target,
               {"attention_matrices", "attention_rows", "attention_keys", "attention_store"}, threads);
-  hooks.define("SIZE", size);
-  hooks.define("SUBGROUP", capabilities.min_subgroup_size);
+  hooks.use_matrices(shape);
   hooks.define("SWEEPS", 2);
   hooks.define("KEY_MATRICES", kMatrixKeys / size);
   hooks.define("OWN_KEY_MATRICES", kMatrixKeys / size / 2);
@@ -82,18 +90,19 @@ void add_matrices(const ir::Node& node, const AttentionSplits& splits, Lowering&
 bool runs_as_tiles(const ir::Node& attention, const Target& target) {
   const Capabilities& capabilities = target.capabilities;
   const auto& dims = attention.dims;
-  if (capabilities.software || capabilities.max_workgroup_bytes < kShortStepBytes) return false;
+  if (!target.profile.threads_cooperate || capabilities.max_workgroup_bytes < kShortStepBytes) return false;
   return dims[kQueries] > 1 && row_class(dims[kQueries], target) > kRowClasses[1] && dims[kDepth] % 16 == 0 &&
          dims[kValueDepth] <= 256;
 }
 
 void lower_attention_tiled(const ir::Node& node, Lowering& lowering) {
-  const Capabilities& capabilities = lowering.target.capabilities;
+  const std::optional<MatrixShape>& shape = lowering.target.capabilities.matrices;
   const AttentionSplits splits(node, row_block_count(node, kRows), kShortestSpan, lowering);
-  const bool matrices = may_use_matrices(node, node.inputs[kKey], capabilities) &&
-                        node.dims[kValueDepth] % (int64_t{2} * capabilities.matrix_size) == 0 &&
-                        std::max(node.dims[kDepth], node.dims[kValueDepth]) <= 128;
-  matrices ? add_matrices(node, splits, lowering) : add_plain(node, splits, {}, lowering);
+  if (shape && may_use_matrices(node, node.inputs[kKey], lowering.target) && suits_matrices(node, *shape)) {
+    add_matrices(node, splits, *shape, lowering);
+  } else {
+    add_plain(node, splits, {}, lowering);
+  }
   splits.add_merge();
 }
 

@@ -1,7 +1,10 @@
 #include "kernels/dispatch_builder.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <mutex>
+#include <regex>
 #include <utility>
 
 #include "base/error.h"
@@ -26,6 +29,20 @@ std::string block_decoder(const ir::BlockFormat& format, size_t entry) {
   return expand_template(embedded_wgsl().at("blocks"), defines);
 }
 
+std::vector<std::string_view> library_variants(const Capabilities& capabilities) {
+  std::vector<std::string_view> variants;
+  if (!capabilities.has_exact_halves) variants.emplace_back("variants/safe_halves");
+  if (!capabilities.has_ieee_math) variants.emplace_back("variants/safe_math");
+  if (capabilities.emulates_flushing) variants.emplace_back("variants/flushing");
+  return variants;
+}
+
+std::string with_emulated_matrices(const std::string& source) {
+  const std::regex load(R"(subgroupMatrixLoad<\w+, (\w+)>\(&staged, )");
+  const std::regex store(R"(subgroupMatrixStore<(\w+)>\(&staged, )");
+  return std::regex_replace(std::regex_replace(source, load, "load_$1("), store, "store_$1(");
+}
+
 std::string_view item_type(int words, bool atomic) {
   if (atomic) return "atomic<u32>";
   if (words == 1) return "u32";
@@ -45,7 +62,22 @@ DispatchBuilder::DispatchBuilder(const ir::Graph& graph, const Target& target, s
                                  int threads)
     : graph_(graph), target_(target), skeletons_(std::move(skeletons)) {
   skeletons_.emplace_back("entry");
-  defines_ = {{"THREADS", threads}, {"GRID_WIDTH", plan::kGridWidth}, {"FOUR", 4}};
+  defines_ = {{"THREADS", threads}, {"GRID_WIDTH", plan::kGridWidth}, {"FOUR", 4}, {"SUBGROUP", 0}};
+}
+
+void DispatchBuilder::use_matrices(const MatrixShape& shape) {
+  skeletons_.emplace_back(shape.is_emulated ? "matrices_emulated" : "matrices");
+  define("MATRIX_ROWS", shape.rows);
+  define("MATRIX_COLUMNS", shape.columns);
+  define("MATRIX_DEPTH", shape.depth);
+  define("F32_OPERANDS", shape.f32_operands);
+  define("SUBGROUP", shape.subgroup_size);
+  define("SETS_SUBGROUP", shape.sets_subgroup_size);
+  define("EMULATED", shape.is_emulated);
+  uses_tensor_cores_ = !shape.f32_operands && !shape.is_emulated;
+  if (shape.is_emulated) return;
+  directives_ = fmt::format("enable f16, chromium_experimental_subgroup_matrix{};\n",
+                            shape.sets_subgroup_size ? ", subgroup_size_control" : "");
 }
 
 void DispatchBuilder::add_parameter(std::string_view name, int64_t value) {
@@ -134,8 +166,8 @@ BoundBuffer DispatchBuilder::bind_blocks(const ir::Term& load) {
 }
 
 std::string DispatchBuilder::declarations() const {
-  std::string text =
-      fmt::format("struct Params {{\n{}}}\n@group(0) @binding(0) var<uniform> params: Params;\n", fields_);
+  std::string text = fmt::format("{}struct Params {{\n{}}}\n@group(0) @binding(0) var<uniform> params: Params;\n",
+                                 directives_, fields_);
   for (size_t i = 0; i < entries_.size(); ++i) {
     text +=
         fmt::format("@group(0) @binding({}) var<storage, {}> b{}: array<{}>;\n", i + 1,
@@ -150,13 +182,14 @@ std::string DispatchBuilder::declarations() const {
 }
 
 plan::Shader DispatchBuilder::assemble(std::string name, const std::string& declared) const {
-  plan::Shader shader{std::move(name), declared, {}};
+  plan::Shader shader{std::move(name), declared, {}, uses_tensor_cores_};
   for (const std::string_view skeleton : skeletons_) {
     shader.source += fmt::format("{}\n", expand_template(embedded_wgsl().at(skeleton), defines_));
   }
+  if (std::ranges::count(skeletons_, "matrices_emulated") > 0) shader.source = with_emulated_matrices(shader.source);
   for (const Entry& entry : entries_) shader.writable.push_back(entry.writable);
 
-  const std::string library = library_for(shader.source);
+  const std::string library = library_for(shader.source, library_variants(target_.capabilities));
   if (library.find("&faults[") != std::string::npos) {
     shader.writable.push_back(true);
     shader.source += fmt::format("@group(0) @binding({}) var<storage, read_write> faults: array<atomic<u32>>;\n\n",
@@ -171,8 +204,10 @@ plan::Shader DispatchBuilder::assemble(std::string name, const std::string& decl
 }
 
 plan::Dispatch DispatchBuilder::finish(std::string name, int64_t workgroups) {
-  add_parameter("workgroups", workgroups);
+  add_parameter("first_workgroup", 0);
+  add_parameter("end_workgroup", workgroups);
   const std::string declared = declarations();
+  const std::string key = fmt::format("{} {} {}", name, library_variants(target_.capabilities), declared);
 
   // Every layer of a model asks for the same few shaders, and expanding one costs more than all the rest.
   static std::mutex mutex;
@@ -180,8 +215,8 @@ plan::Dispatch DispatchBuilder::finish(std::string name, int64_t workgroups) {
   plan::Dispatch dispatch{.shader = {}, .bindings = {}, .parameters = std::move(parameters_), .workgroups = workgroups};
   {
     const std::lock_guard lock(mutex);
-    dispatch.shader = assembled->find_or_make(
-        name + declared, [&] { return std::make_shared<const plan::Shader>(assemble(name, declared)); });
+    dispatch.shader =
+        assembled->find_or_make(key, [&] { return std::make_shared<const plan::Shader>(assemble(name, declared)); });
   }
   for (const Entry& entry : entries_) dispatch.bindings.push_back(entry.range);
   if (dispatch.shader->writable.size() > entries_.size()) dispatch.bindings.push_back({plan::kFaultBuffer});

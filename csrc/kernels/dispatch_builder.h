@@ -34,6 +34,9 @@ class DispatchBuilder {
   // Returns the WGSL that reads the value.
   std::string add_parameter(int64_t value);
 
+  // Adds the types and functions of matrices.wgsl. `run` then takes the subgroup's number too.
+  void use_matrices(const MatrixShape& shape);
+
   // For a shader whose sizes never vary: they become constants, and dividing by them is then cheap.
   void fix_sizes() { sizes_fixed_ = true; }
   std::string add_size(int64_t value);
@@ -80,11 +83,13 @@ class DispatchBuilder {
   const Target& target_;
   std::vector<std::string_view> skeletons_;
   Defines defines_;
+  std::string directives_;
   std::string code_;
   std::string fields_;
   std::vector<uint32_t> parameters_;
   std::vector<Entry> entries_;
   std::vector<Local> locals_;
+  bool uses_tensor_cores_ = false;
   bool sizes_fixed_ = false;
   bool divisors_fixed_ = false;
   bool share_bindings_ = false;

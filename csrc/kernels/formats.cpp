@@ -30,7 +30,7 @@ std::string decode(ir::DType dtype, std::string_view word, std::string_view shif
     case I16: return fmt::format("(i32({} << (16u - {})) >> 16u)", word, shift);
     case I32: return fmt::format("i32({})", word);
     case I64: return std::string(word);
-    case F16: return fmt::format("unpack2x16float({} >> {}).x", word, shift);
+    case F16: return fmt::format("unpack_halves({} >> {}).x", word, shift);
     case BF16:
       if (shift == "0u") return fmt::format("bitcast<f32>({} << 16u)", word);
       return fmt::format("bitcast<f32>(({} << (16u - {})) & 0xffff0000u)", word, shift);

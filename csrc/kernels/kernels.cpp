@@ -1,6 +1,7 @@
 #include "kernels/kernels.h"
 
 #include "kernels/expr_writer.h"
+#include "kernels/work.h"
 
 namespace torchwick::kernels {
 namespace {
@@ -15,9 +16,7 @@ const ir::Term* main_load(const ir::Expr& expr) {
   return found;
 }
 
-}  // namespace
-
-void lower(const ir::Node& node, Lowering& lowering) {
+void lower_by_family(const ir::Node& node, Lowering& lowering) {
   switch (node.family) {
     case ir::Family::Map: return lower_map(node, lowering, is_large_map(node, lowering.target));
     case ir::Family::Reduce: return lower_reduce(node, lowering);
@@ -32,6 +31,14 @@ void lower(const ir::Node& node, Lowering& lowering) {
   }
 }
 
+}  // namespace
+
+void lower(const ir::Node& node, Lowering& lowering) {
+  const size_t earlier = lowering.dispatches.size();
+  lower_by_family(node, lowering);
+  estimate_work(node, std::span(lowering.dispatches).subspan(earlier));
+}
+
 bool holds_quads(const ir::Store& store) {
   return is_float(store.place->dtype) && is_packed(*store.place, 4) && (!store.guard || is_uniform(store.guard, 4));
 }
@@ -40,8 +47,10 @@ bool stores_quads(const ir::Node& product) {
   return product.dims[ir::matmul::kColumns] % 4 == 0 && holds_quads(product.stores[0]);
 }
 
-bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Capabilities& capabilities) {
-  return capabilities.matrix_size > 0 && !capabilities.software && (node.may_round || size_of(operand->dtype) == 2);
+bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Target& target) {
+  const std::optional<MatrixShape>& shape = target.capabilities.matrices;
+  return shape && target.profile.threads_cooperate &&
+         (shape->f32_operands || node.may_round || size_of(operand->dtype) == 2);
 }
 
 // Quantised weights are not rounded to their dtype on their way into a product.

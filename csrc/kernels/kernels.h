@@ -62,8 +62,8 @@ bool benefits_from_key_bounds(const ir::Node& attention, const Target& target);
 bool holds_quads(const ir::Store& store);
 bool stores_quads(const ir::Node& product);
 
-// Subgroup matrices round their operands to f16, which a product allows if `operand` is as narrow.
-bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Capabilities& capabilities);
+// Most subgroup matrices round their operands to f16, which a product allows if `operand` is as narrow.
+bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Target& target);
 bool fits_f16(const ir::Expr& operand, const ir::Graph& graph);
 
 // Whether, in a domain seen as (..., outer, inner), memory is closer along `inner` than along `outer`.

@@ -9,8 +9,6 @@ namespace torchwick::kernels {
 namespace {
 
 constexpr int kThreads = 256;
-// From here on a map fills a GPU, and is bound by its index arithmetic.
-constexpr int64_t kLargeMap = 256 * kKiB;
 
 bool reads_quads(const ir::Term& term) { return term.is_load() && is_float(term.dtype) && is_packed(term, 4); }
 
@@ -25,8 +23,9 @@ ir::Store in_memory_order(const ir::Store& store) {
 }  // namespace
 
 bool is_large_map(const ir::Node& node, const Target& target) {
-  const auto is_large = [](const ir::Store& store) { return store.place->count() >= kLargeMap; };
-  return !target.capabilities.software &&
+  // From there on a map fills the GPU, and is bound by its index arithmetic.
+  const auto is_large = [&](const ir::Store& store) { return store.place->count() >= 4 * target.profile.busy_threads; };
+  return target.profile.threads_cooperate &&
          target.variants.large_maps.value_or(std::ranges::any_of(node.stores, is_large));
 }
 

@@ -7,42 +7,47 @@ namespace {
 
 using namespace ir::matmul;
 
-// About what a large GPU needs to be busy.
-constexpr int64_t kEnoughOutputs = 2 * kMiB;
+constexpr int64_t kOutputsAThread = 32;
 constexpr int64_t kShortestSplit = 128;
 constexpr int64_t kMostSplits = 16;
 // The number of experts' tiles varies with the tokens, and is always plenty.
 constexpr int64_t kIndexedBatch = 256;
 
 // From sizes alone, never from timing: splitting changes the order of a sum.
-int64_t choose_splits(int64_t outputs, int64_t depth, const Capabilities& capabilities) {
-  if (capabilities.software) return 1;
-  const int64_t wanted =
-      std::clamp<int64_t>(std::min(kEnoughOutputs / outputs, depth / kShortestSplit), 1, kMostSplits);
+int64_t choose_splits(int64_t outputs, int64_t depth, const Profile& profile) {
+  const int64_t enough = kOutputsAThread * profile.busy_threads;
+  const int64_t wanted = std::clamp<int64_t>(std::min(enough / outputs, depth / kShortestSplit), 1, kMostSplits);
   return ceil_div(depth, split_span(depth, wanted));
 }
 
-// Converting operands takes many threads; without that, fewer subgroups with more matrices each are faster.
-Tile matrix_tile(int64_t rows, const TiledProduct& product, const Capabilities& capabilities) {
-  const auto fits = [&](const Tile& tile) {
-    return matrix_workgroup_bytes(tile, capabilities.matrix_size) <= capabilities.max_workgroup_bytes;
-  };
+// The fastest first. The last fits the specification's workgroup memory, unless its operands are f32.
+std::vector<Tile> matrix_tiles(int64_t rows, const TiledProduct& product, const MatrixShape& shape) {
+  // So many rows and columns give each of a subgroup's threads kOutputsAThread sums.
+  const int64_t own_rows = shape.subgroup_size >= 32 ? 32 : 16;
+  const int64_t own_columns = kOutputsAThread * shape.subgroup_size / own_rows;
+  const Tile modest = {std::min<int64_t>(rows, 64), 64, 32, own_rows / shape.rows, own_columns / shape.columns};
+  if (shape.rows != 16 || shape.columns != 16 || shape.subgroup_size != 32 || shape.f32_operands) return {modest};
+
+  // Converting operands takes many threads; without that, fewer subgroups with more matrices each are faster.
   if (rows == kRowClasses.back() && !product.converts()) {
-    const Tile deep = {128, 128, 64, 4, 4};
-    return product.both_along_depth() && fits(deep) ? deep : Tile{128, 128, 32, 4, 4};
+    return {{128, 128, product.both_along_depth() ? 64 : 32, 4, 4}, {128, 128, 32, 4, 4}, modest};
   }
-  const Tile tile = rows <= 32 ? Tile{32, 128, 64, 2, 1} : Tile{std::min<int64_t>(rows, 128), 128, 64, 2, 2};
-  return fits(tile) ? tile : Tile{64, 128, 32, 2, 2};
+  const Tile wide = rows <= 32 ? Tile{32, 128, 64, 2, 1} : Tile{std::min<int64_t>(rows, 128), 128, 64, 2, 2};
+  return {wide, {64, 128, 32, 2, 2}, modest};
 }
 
 void add_products(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering) {
   const Target& target = lowering.target;
+  const std::optional<MatrixShape>& shape = target.capabilities.matrices;
   TiledProduct product(node, splits, lowering);
-  if (may_use_matrices(node, node.inputs[kRight], target.capabilities) && product.suits_matrices()) {
-    return product.add_matrices(matrix_tile(rows, product, target.capabilities));
+  if (shape && may_use_matrices(node, node.inputs[kRight], target) && product.suits_matrices()) {
+    for (const Tile& tile : matrix_tiles(rows, product, *shape)) {
+      if (matrix_workgroup_bytes(tile, *shape) <= target.capabilities.max_workgroup_bytes) {
+        return product.add_matrices(tile, *shape);
+      }
+    }
   }
-  const std::vector<Tile> tiles = tiles_for(target.capabilities);
-  product.add_plain(tiles.at(target.choose_tile ? target.choose_tile(batch * splits, rows, node.dims[kColumns]) : 0));
+  product.add_plain(fastest_tile(batch * splits, rows, node.dims[kColumns], target));
 }
 
 }  // namespace
@@ -54,7 +59,7 @@ void lower_matmul(const ir::Node& node, Lowering& lowering) {
   if (indexed) rows = std::min(rows, kRowClasses[3]);
   const int64_t outputs = node.stores[0].place->count();
   const int64_t splits =
-      indexed ? 1 : choose_splits(batch * rows * node.dims[kColumns], node.dims[kDepth], lowering.target.capabilities);
+      indexed ? 1 : choose_splits(batch * rows * node.dims[kColumns], node.dims[kDepth], lowering.target.profile);
   // Past the last class, there may be too many rows for the splits' sums to fit a binding.
   if (splits == 1 || 4 * splits * outputs > std::min(lowering.target.capabilities.max_binding_bytes, 64 * kMiB)) {
     return add_products(node, batch, rows, 1, lowering);

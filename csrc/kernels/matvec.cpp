@@ -5,7 +5,7 @@
 
 #include "kernels/hooks.h"
 #include "kernels/indexed.h"
-#include "kernels/kernels.h"
+#include "kernels/matvec_tiling.h"
 #include "kernels/tiles.h"
 
 namespace torchwick::kernels {
@@ -15,69 +15,7 @@ using namespace ir::matmul;
 
 // With so many weights, the tiled kernel pays for its extra dispatches from the second class of rows on.
 constexpr int64_t kManyWeights = 8 * kMiB;
-constexpr int kLoadsInFlight = 10;
 constexpr int kStrip = ir::BlockFormat::kStrip;
-// Four teams take a row this long in one step, so they gain from sharing it.
-constexpr int64_t kLongestStaged = 2048;
-
-struct Tiling {
-  int threads;
-  int lanes;
-  int rows;
-  int columns;
-  int unroll;
-  // Whether a barrier keeps all of a step's loads ahead of its arithmetic.
-  bool fenced = unroll > 1;
-  // Whether the one row passes through workgroup memory. It needs the fence.
-  bool staged = false;
-};
-
-Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights, const Capabilities& capabilities) {
-  if (capabilities.software) return rows == 1 ? Tiling{64, 1, 1, 4 / weights, 1} : Tiling{16, 1, 4, 8 / weights, 1};
-  const auto lanes_up_to = [&](int most) {
-    return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most));
-  };
-  if (rows > 1) return {128, lanes_up_to(32), 8, 4 / weights, 1};
-  // A small matrix is bound by latency, so a team is wide enough to have all of a column in flight at once. Many short
-  // columns fill the device anyway, and narrow teams spend less on adding up.
-  const bool many_short = columns * weights >= 16384 && packets <= 256;
-  const int lanes = lanes_up_to(many_short ? 32 : 256);
-  const int columns_at_once = columns * weights >= 4096 ? 4 : 2;
-  const auto unroll = static_cast<int>(std::min<int64_t>(ceil_div(packets, lanes), kLoadsInFlight / columns_at_once));
-  return {std::max(lanes, 128), lanes, 1, columns_at_once / weights, unroll};
-}
-
-// Decoding makes these bound by arithmetic as much as by memory, and by the time to fetch their own code. So a thread
-// takes few columns unless there are very many.
-Tiling choose_strip_tiling(int64_t outputs, int64_t packets, int strips, int weights) {
-  const auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, 128));
-  const int64_t products = outputs * weights;
-  if (strips == 2) return {256, lanes, 1, (products < 8192 ? 2 : 4) / weights, 1, true, true};
-  return {128, lanes, 1, (products < 4096 ? 2 : products < 16384 ? 4 : 8) / weights, 1, true};
-}
-
-// How many strips a thread takes at once; none unless every right operand is quantised. Two come with a staged row.
-int strips_at_once(const ir::Node& node, const Lowering& lowering) {
-  const auto packed_in = [&](int64_t length) {
-    return node.dims[kDepth] % length == 0 &&
-           std::all_of(node.inputs.begin() + kRight, node.inputs.end(), [&](const ir::Expr& right) {
-             return right->is_load() && lowering.graph.buffers[right->buffer].format && is_packed(*right, length);
-           });
-  };
-  const bool staged =
-      node.dims[kRows] == 1 && node.dims[kDepth] <= kLongestStaged && !lowering.target.capabilities.software;
-  if (staged && packed_in(int64_t{2} * kStrip)) return 2;
-  return packed_in(kStrip) ? 1 : 0;
-}
-
-int choose_packet(const ir::Node& node, const ir::Graph& graph) {
-  const int packet = packet_length(node.inputs[kRight], node.dims[kDepth], graph);
-  // A packet may not run from one indexed matrix into the next.
-  const bool whole = std::all_of(node.inputs.begin() + kRight, node.inputs.end(), [&](const ir::Expr& right) {
-    return !is_indexed(right) || is_packed(*right, packet);
-  });
-  return whole ? packet : 1;
-}
 
 void add_right(Hooks& hooks, const std::string& suffix, ir::Expr right, const ir::Node& node, int packet) {
   if (is_indexed(right)) {
@@ -99,7 +37,7 @@ bool can_share_kernel(const ir::Node& one, const ir::Node& other) {
 bool runs_as_matvec(const ir::Node& matmul, const Target& target) {
   const ir::Expr& right = matmul.inputs[kRight];
   if (!is_indexed(right) && !runs_along_inner(right, matmul.dims[kDepth])) return false;
-  if (matmul.dims[kRows] == 1 || target.capabilities.software) return true;
+  if (matmul.dims[kRows] == 1 || !target.profile.threads_cooperate) return true;
   const int64_t rows = row_class(matmul.dims[kRows], target);
   const bool tiles_early = is_indexed(right) || matmul.dims[kColumns] * matmul.dims[kDepth] >= kManyWeights;
   return rows <= kRowClasses[tiles_early ? 0 : 1];
@@ -115,22 +53,19 @@ std::vector<int> weights_of(const ir::Store& store) {
 }
 
 void lower_matvec(const ir::Node& node, Lowering& lowering) {
-  const Capabilities& capabilities = lowering.target.capabilities;
+  add_matvec(node, choose_matvec_tiling(node, lowering), lowering);
+}
+
+void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowering) {
   const int64_t batch = node.dims[kBatch];
   const int64_t rows = node.dims[kRows];
   const int64_t depth = node.dims[kDepth];
   const ir::Expr& row_sum = node.inputs[kRowSum];
   const auto weights = static_cast<int>(weights_of(node.stores[0]).size());
   const bool indexed = is_indexed(node.inputs[kRight]);
-  const int strips = strips_at_once(node, lowering);
-  const int packet = strips > 0 ? strips * kStrip : choose_packet(node, lowering.graph);
-  // The batch may vary without a new shader, except where it is one row's choice of experts.
-  const bool one_row = indexed && constant_along(node.inputs[kLeft], 1, batch, rows * depth);
-  const int64_t outputs = node.dims[kColumns] * (one_row ? batch : 1);
-  const Tiling tiling = strips > 0 && rows == 1 && !capabilities.software
-                            ? choose_strip_tiling(outputs, depth / packet, strips, weights)
-                            : choose_tiling(rows, outputs, depth / packet, weights, capabilities);
-  const int shuffled = std::min(tiling.lanes, capabilities.min_subgroup_size);
+  const int strips = tiling.strips;
+  const int packet = tiling.packet;
+  const int shuffled = std::min(tiling.lanes, lowering.target.capabilities.min_subgroup_size);
 
   Hooks hooks(lowering.graph, lowering.target, {"matvec"}, tiling.threads);
   // The inner dimensions of experts are those of their weights.

@@ -13,8 +13,6 @@ using namespace ir::rowwise;
 constexpr int kThreads = 256;
 // Keeps sums accurate, and loops far from lavapipe's limit.
 constexpr int64_t kLongestWalk = 4096;
-// About what a large GPU needs to be busy.
-constexpr int64_t kEnoughThreads = 65536;
 
 void add_fold(Hooks& hooks, const ir::Node& node) {
   hooks.add_store("store", node.stores[0], {ir::result(0, compute_type(node.inputs[0]->dtype))});
@@ -31,13 +29,13 @@ int64_t lanes_for(int64_t length) { return std::min<int64_t>(next_power_of_two(c
 void lower_reduce(const ir::Node& node, Lowering& lowering) {
   const int64_t rows = node.dims[kRows];
   const int64_t length = node.dims[kLength];
-  const bool software = lowering.target.capabilities.software;
-  const bool teams = !software && runs_along_inner(node.inputs[0], length);
+  const Profile& profile = lowering.target.profile;
+  const bool teams = profile.threads_cooperate && runs_along_inner(node.inputs[0], length);
   const int64_t lanes = teams ? lanes_for(length) : 1;
 
   const int64_t walk = ceil_div(length, lanes);
   int64_t chunks = ceil_div(walk, kLongestWalk);
-  if (!software && walk > 64) chunks = std::max(chunks, std::min(walk / 8, kEnoughThreads / (rows * lanes)));
+  if (walk > 64) chunks = std::max(chunks, std::min(walk / 8, profile.busy_threads / (rows * lanes)));
 
   ir::Node first = node;
   ir::Node second = node;

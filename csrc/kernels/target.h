@@ -3,8 +3,12 @@
 #include <cstddef>
 #include <functional>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "base/capabilities.h"
+#include "kernels/profile.h"
+#include "plan/plan.h"
 
 namespace torchwick::kernels {
 
@@ -18,14 +22,32 @@ struct Variants {
   std::optional<bool> split_keys;
 };
 
-// The number of the tile that is best for `batch` products with outputs of this shape.
-using TileChooser = std::function<size_t(int64_t batch, int64_t rows, int64_t columns)>;
+// Plans that do the same work on the same arguments, and differ in their speed alone. An empty one does not compete.
+struct Trials {
+  std::vector<int64_t> argument_bytes;
+  std::vector<plan::Plan> plans;
+};
+
+// A choice among kernels that give the same bits, so that timing may make it.
+struct Contest {
+  // One word, which holds all that the times depend on.
+  std::string name;
+  size_t entries;
+  // A close contest has an entry 0 that is rarely far from the best. It stays unless another is clearly faster.
+  bool is_close;
+  std::function<Trials()> make_trials;
+};
+
+using Judge = std::function<size_t(const Contest&)>;
 
 struct Target {
   Capabilities capabilities;
+  Profile profile = profile_for(capabilities);
   Variants variants = {};
-  // Without one, the first tile is used.
-  TileChooser choose_tile = {};
+  // Without one, entry 0 wins.
+  Judge judge = {};
+
+  size_t winner_of(const Contest& contest) const { return judge ? judge(contest) : 0; }
 };
 
 }  // namespace torchwick::kernels

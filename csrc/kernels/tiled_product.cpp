@@ -20,10 +20,12 @@ int64_t split_span(int64_t depth, int64_t splits) { return round_up(ceil_div(dep
 
 int64_t plain_workgroup_bytes(const Tile& tile) { return 4 * tile.step * (tile.rows + tile.columns) + 256; }
 
-int64_t matrix_workgroup_bytes(const Tile& tile, int matrix_size) {
-  const auto halves = [&](int64_t lines) { return lines * tile.step + 8 * std::max(lines, tile.step); };
-  const int64_t staged = 2 * (halves(tile.rows) + halves(tile.columns));
-  const int64_t band_rows = tile.rows / (tile.rows_each * matrix_size) * matrix_size;
+int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape) {
+  const auto bytes_of = [&](int64_t lines) {
+    return (shape.f32_operands ? 4 : 2) * lines * tile.step + 16 * std::max(lines, tile.step);
+  };
+  const int64_t staged = bytes_of(tile.rows) + bytes_of(tile.columns);
+  const int64_t band_rows = tile.rows / tile.rows_each;
   return std::max(staged, 4 * band_rows * (tile.columns + 8)) + 16;
 }
 
@@ -124,14 +126,14 @@ void TiledProduct::add_plain(const Tile& tile) {
       packet /= 2;
     add_operand(hooks, side, packet, height);
   }
-  hooks.define("EARLY", lowering_.target.capabilities.matrix_size == 0);
+  hooks.define("EARLY", !lowering_.target.capabilities.matrices);
   const bool halves = node_.inputs[kRowIsUsed] && tile.rows_each > 1;
   hooks.define("HAS_IDLE_ROWS", halves);
   hooks.define("EXTENTS", halves ? 2 : 1);
   if (halves) hooks.add_value("row_is_used", node_.inputs[kRowIsUsed]);
   // Longer code pays only where many threads run it together, and narrow weights leave them registers to spare.
   const int64_t unroll = threads >= 256 && hooks.defined("QUADS_1") > 1 ? tile.step / 4 : 4;
-  hooks.define("UNROLL", lowering_.target.capabilities.software || skipped_ ? 1 : unroll);
+  hooks.define("UNROLL", lowering_.target.profile.threads_cooperate && !skipped_ ? unroll : 1);
   hooks.define("ONLY_SKIPPED", static_cast<bool>(skipped_));
   if (skipped_) {
     hooks.add_value("skipped", skipped_);
@@ -156,13 +158,13 @@ bool TiledProduct::converts() const {
   return !fits_f16(node_.inputs[kLeft], lowering_.graph) || !fits_f16(node_.inputs[kRight], lowering_.graph);
 }
 
-void TiledProduct::add_matrices(const Tile& tile) {
-  const Capabilities& capabilities = lowering_.target.capabilities;
-  const int64_t size = capabilities.matrix_size;
-  const int64_t subgroups = tile.rows * tile.columns / (tile.rows_each * tile.columns_each * size * size);
+void TiledProduct::add_matrices(const Tile& tile, const MatrixShape& shape) {
+  const int64_t subgroups =
+      tile.rows * tile.columns / (tile.rows_each * tile.columns_each * shape.rows * shape.columns);
   Hooks hooks(lowering_.graph, lowering_.target, {"matmul_matrices", "matmul_tile"},
-              static_cast<int>(subgroups * capabilities.min_subgroup_size));
-  const bool checked = converts();
+              static_cast<int>(subgroups * shape.subgroup_size));
+  hooks.use_matrices(shape);
+  const bool checked = !shape.f32_operands && converts();
   add_store(hooks);
   if (checked) {
     skipped_ = add_skipped_flags(hooks, lowering_.graph, workgroups(tile));
@@ -171,10 +173,9 @@ void TiledProduct::add_matrices(const Tile& tile) {
   hooks.write_stores();
   for (const int side : {0, 1}) add_operand(hooks, side, std::max(widest_packet(operand(side)), 8), 1);
   hooks.define("CHECKED", checked);
-  hooks.define("SIZE", size);
-  hooks.define("SUBGROUP", capabilities.min_subgroup_size);
-  hooks.define("MATRIX_STEPS", tile.step / size);
-  hooks.define("SHARED_ITEMS", matrix_workgroup_bytes(tile, capabilities.matrix_size) / 16 - 1);
+  hooks.define("ITEM", shape.f32_operands ? 4 : 8);
+  hooks.define("MATRIX_STEPS", tile.step / shape.depth);
+  hooks.define("SHARED_ITEMS", matrix_workgroup_bytes(tile, shape) / 16 - 1);
   for (const int side : {0, 1}) {
     hooks.define(fmt::format("ITEMS_{}", side), hooks.defined(fmt::format("QUADS_{}", side)) / 2);
   }

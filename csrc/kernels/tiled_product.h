@@ -9,7 +9,7 @@ namespace torchwick::kernels {
 // The depth that each split takes. It is the same whatever the tile, so that every tile adds in the same order.
 int64_t split_span(int64_t depth, int64_t splits);
 int64_t plain_workgroup_bytes(const Tile& tile);
-int64_t matrix_workgroup_bytes(const Tile& tile, int matrix_size);
+int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape);
 // A flag for each workgroup of a matrix kernel, which `store_skipped` sets if it leaves its work to a plain kernel.
 ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups);
 
@@ -26,7 +26,7 @@ class TiledProduct {
   bool converts() const;
   bool both_along_depth() const { return operand(0).along_depth && operand(1).along_depth; }
   // Where the operands may not fit f16, a plain dispatch follows that does the tiles which held such values.
-  void add_matrices(const Tile& tile);
+  void add_matrices(const Tile& tile, const MatrixShape& shape);
 
  private:
   struct Operand {

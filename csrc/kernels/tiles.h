@@ -1,12 +1,8 @@
 #pragma once
 
 #include <array>
-#include <string>
-#include <vector>
 
-#include "ir/graph.h"
 #include "kernels/target.h"
-#include "plan/plan.h"
 
 // The shapes in which the tiled kernels cover a product.
 namespace torchwick::kernels {
@@ -26,12 +22,7 @@ struct Tile {
   int64_t columns_each;
 };
 
-// Those of the plain kernel that fit the device. The first suits any.
-std::vector<Tile> tiles_for(const Capabilities& capabilities);
-// Changes whenever the tiles or their kernel do.
-std::string describe_tiles();
-// For each of `tiles_for`, a product with these dimensions, or an empty plan if the tile has more rows than that.
-// Both operands are argument 0, and every row of the results overwrites argument 1.
-std::vector<plan::Plan> tile_trials(std::vector<int64_t> dims, const Capabilities& capabilities);
+// The tile of the plain kernel for `batch` products with outputs of this shape. Every tile adds in the same order.
+Tile fastest_tile(int64_t batch, int64_t rows, int64_t columns, const Target& target);
 
 }  // namespace torchwick::kernels

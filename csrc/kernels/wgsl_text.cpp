@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <set>
 #include <span>
 #include <vector>
 
@@ -24,8 +23,8 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
 }
 
 std::string_view leading_name(std::string_view text) {
-  const auto* end = std::ranges::find_if(text, [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; });
-  return {text.begin(), end};
+  const auto ends_name = [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; };
+  return text.substr(0, std::ranges::find_if(text, ends_name) - text.begin());
 }
 
 int64_t value_of(std::string_view name, const Defines& defines) {
@@ -83,11 +82,14 @@ void expand(Lines lines, Defines& defines, std::string& text) {
   }
 }
 
-// Blank lines part the declarations of a library file.
-std::map<std::string_view, std::string_view> index_library() {
-  std::map<std::string_view, std::string_view> declarations;
+using Declarations = std::map<std::string_view, std::string_view>;
+
+// By file. Blank lines part the declarations of a library file.
+std::map<std::string_view, Declarations> index_library() {
+  std::map<std::string_view, Declarations> files;
   for (const auto& [file, text] : embedded_wgsl()) {
-    if (!file.starts_with("lib/")) continue;
+    if (!file.starts_with("lib/") && !file.starts_with("variants/")) continue;
+    Declarations& declarations = files[file.starts_with("lib/") ? "lib" : file];
     for (const std::string_view paragraph : split(text, "\n\n")) {
       for (const std::string_view line : split(paragraph, "\n")) {
         if (line.starts_with("fn ") || line.starts_with("const ") || line.starts_with("struct ")) {
@@ -96,19 +98,19 @@ std::map<std::string_view, std::string_view> index_library() {
       }
     }
   }
-  return declarations;
+  return files;
 }
 
-void link(std::string_view code, std::set<std::string_view>& linked, std::string& text) {
-  static const auto kLibrary = index_library();
+// Takes what it links out of `unlinked`.
+void link(std::string_view code, Declarations& unlinked, std::string& text) {
   while (!code.empty()) {
     const std::string_view name = leading_name(code);
     const size_t skipped = code.starts_with("//") ? code.find('\n') : std::max<size_t>(name.size(), 1);
     code.remove_prefix(std::min(skipped, code.size()));
-    const auto found = kLibrary.find(name);
-    if (found == kLibrary.end() || !linked.insert(found->first).second) continue;
-    link(found->second, linked, text);
-    text += fmt::format("{}\n\n", found->second);
+    const auto found = unlinked.extract(name);
+    if (found.empty()) continue;
+    link(found.mapped(), unlinked, text);
+    text += fmt::format("{}\n\n", found.mapped());
   }
 }
 
@@ -121,10 +123,14 @@ std::string expand_template(std::string_view text, const Defines& defines) {
   return expanded;
 }
 
-std::string library_for(std::string_view code) {
-  std::set<std::string_view> linked;
+std::string library_for(std::string_view code, std::span<const std::string_view> variants) {
+  static const auto kFiles = index_library();
+  Declarations unlinked = kFiles.at("lib");
+  for (const std::string_view variant : variants) {
+    for (const auto& [name, paragraph] : kFiles.at(variant)) unlinked[name] = paragraph;
+  }
   std::string text;
-  link(code, linked, text);
+  link(code, unlinked, text);
   return text;
 }
 

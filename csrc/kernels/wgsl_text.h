@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -16,7 +17,8 @@ const std::map<std::string_view, std::string_view>& embedded_wgsl();
 // Loops are unrolled here because drivers differ in what they unroll, and only unrolled sums stay in registers.
 std::string expand_template(std::string_view text, const Defines& defines);
 
-// The declarations from kernels/wgsl/lib that `code` needs, directly or not.
-std::string library_for(std::string_view code);
+// The declarations from kernels/wgsl/lib that `code` needs, directly or not. Those of the `variants` files
+// take the place of their namesakes.
+std::string library_for(std::string_view code, std::span<const std::string_view> variants);
 
 }  // namespace torchwick::kernels

@@ -14,6 +14,7 @@ struct Shader {
   std::string name;
   std::string source;
   std::vector<bool> writable;
+  bool uses_tensor_cores = false;
 };
 
 // Where kernels report bad data: the fault, then an index (two words) and the size that it missed.
@@ -32,8 +33,13 @@ constexpr int64_t kGridWidth = 32768;
 struct Dispatch {
   std::shared_ptr<const Shader> shader;
   std::vector<Binding> bindings;
+  // The last two are the first workgroup to run and the one after the last. The runtime may run a few at a time.
   std::vector<uint32_t> parameters;
   int64_t workgroups;
+  // An estimate of its time, as the f32 operations that a GPU could do in that time.
+  int64_t work = 0;
+  // Its time then says nothing of the GPU's speed.
+  bool may_do_far_less = false;
 };
 
 // Buffers are numbered with the graph's external ones first, in the graph's order, and the scratch buffers after them.

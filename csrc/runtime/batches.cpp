@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <chrono>
 
 #include "runtime/counters.h"
 #include "runtime/runtime.h"
@@ -9,6 +10,9 @@ namespace {
 
 // An idle device should start soon; after that, fewer submissions cost less.
 constexpr std::array<size_t, 3> kBatchSizes = {12, 36, 96};
+
+// So much work may be under way, in submissions. More would only hold up Ctrl-C and the end of the process.
+constexpr int64_t kBacklog = 4;
 
 struct Batch {
   size_t first;
@@ -36,6 +40,55 @@ size_t Runtime::batch_size(size_t earlier_batches) {
 
 bool Runtime::is_long(const Executable& executable) { return executable.steps.size() > batch_size(0) + batch_size(1); }
 
+void Runtime::submit_paced() {
+  const int64_t work = queue_.unsubmitted_sure_work();
+  if (!pacer_.wants_timing(work)) {
+    queue_.submit();
+    return queue_.wait_for_backlog(kBacklog * pacer_.budget());
+  }
+  queue_.wait_for(queue_.submissions());
+  const auto start = std::chrono::steady_clock::now();
+  queue_.wait();
+  pacer_.note(work, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+}
+
+void Runtime::make_room_for(int64_t work) {
+  if (queue_.unsubmitted_work() > 0 && queue_.unsubmitted_work() + work > pacer_.budget()) submit_paced();
+}
+
+void Runtime::run_paced(const Executable& executable, std::span<gpu::Buffer* const> buffers, Submit submit) {
+  for (size_t step = 0; step < executable.steps.size(); ++step) {
+    const plan::Dispatch& dispatch = executable.plan.dispatches[step];
+    make_room_for(dispatch.work);
+    if (dispatch.work > pacer_.budget() && dispatch.workgroups > 1) {
+      run_in_parts(executable, step, buffers);
+    } else {
+      queue_.dispatch(launch_of(executable, step, buffers));
+    }
+    update_segments(dispatch, buffers);
+    const size_t batch = submit == Submit::Later ? kLargestBatch : batch_size(queue_.submissions_in_flight());
+    if (queue_.unsubmitted_dispatches() >= batch) submit_paced();
+  }
+}
+
+// No workgroup depends on another, so running a few at a time changes no result.
+void Runtime::run_in_parts(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers) {
+  const plan::Dispatch& dispatch = executable.plan.dispatches[step];
+  const int64_t work_each = std::max<int64_t>(dispatch.work / dispatch.workgroups, 1);
+  const int64_t bytes = executable.steps[step].parameters_bytes;
+  const Block block(uniforms_.take(bytes).release(), {this, &uniforms_});
+  std::vector<uint32_t> parameters = dispatch.parameters;
+  for (int64_t first = 0; first < dispatch.workgroups;) {
+    if (first > 0) submit_paced();
+    const int64_t count = std::clamp<int64_t>(pacer_.budget() / work_each, 1, dispatch.workgroups - first);
+    parameters.end()[-2] = static_cast<uint32_t>(first);
+    first += count;
+    parameters.back() = static_cast<uint32_t>(first);
+    queue_.write(*block, 0, std::as_bytes(std::span(parameters)));
+    queue_.dispatch(launch_of(executable, step, buffers, {block.get(), 0, bytes}, count));
+  }
+}
+
 // The host encodes a decode step little faster than a GPU runs it. So a batch that comes back with the same buffers is
 // encoded for its next turn while the device works on this one, and that turn only has to submit it.
 void Runtime::run_in_batches(const Executable& executable, std::span<gpu::Buffer* const> buffers) {
@@ -59,7 +112,7 @@ void Runtime::run_in_batches(const Executable& executable, std::span<gpu::Buffer
   for (const Batch& batch : recurring) {
     gpu::Encoder encoder(device_);
     for (size_t step = batch.first; step < batch.end; ++step) encoder.dispatch(launch_of(executable, step, buffers));
-    spare_for(batch) = encoder.finish();
+    spare_for(batch) = queue_.finish_for_later(encoder);
   }
 }
 

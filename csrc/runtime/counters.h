@@ -36,9 +36,24 @@ struct Counters {
   }
 };
 
+// While one lives, this thread's work is not counted as the user's.
+class Uncounted {
+ public:
+  Uncounted() { ++depth_; }
+  Uncounted(const Uncounted&) = delete;
+  Uncounted& operator=(const Uncounted&) = delete;
+  ~Uncounted() { --depth_; }
+
+  static bool is_active() { return depth_ > 0; }
+
+ private:
+  static inline thread_local int depth_ = 0;
+};
+
 inline Counters& counters() {
   static Counters totals;
-  return totals;
+  static Counters ignored;
+  return Uncounted::is_active() ? ignored : totals;
 }
 
 }  // namespace torchwick::runtime

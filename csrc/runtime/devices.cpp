@@ -12,13 +12,10 @@ namespace {
 
 std::array<std::atomic<Runtime*>, kMostDevices> runtimes;
 
-const Settings& settings() {
-  static const Settings settings = Settings::from_environment();
-  return settings;
-}
+const Settings& settings() { return Settings::of_process(); }
 
 std::vector<Adapter> choose_devices() {
-  std::vector<Adapter> adapters = choose_adapters(all_adapters(), settings().adapter);
+  std::vector<Adapter> adapters = choose_adapters(library_choice().adapters, settings().adapter);
   if (adapters.size() > kMostDevices) adapters.resize(kMostDevices);
   for (Adapter& adapter : adapters) adapter.capabilities = usable_capabilities(adapter, settings());
   return adapters;
@@ -56,11 +53,11 @@ Runtime& open_device(int index) {
   if (Runtime* open = device_if_open(index)) return *open;
   check_device_index(index);
 
-  static std::mutex mutex;
+  static Mutex mutex;
   const std::lock_guard lock(mutex);
   if (runtimes[index] == nullptr) {
     const Adapter& adapter = device_adapters()[index];
-    if (adapter.capabilities.software && settings().adapter.empty()) {
+    if (adapter.capabilities.kind == AdapterKind::Software && settings().adapter.empty()) {
       fmt::print(stderr, "torchwick: no GPU was found, so webgpu runs slowly on the software adapter \"{}\"\n",
                  adapter.name);
     }

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "gpu/library_choice.h"
 #include "gpu/memory_size.h"
 #include "runtime/runtime.h"
 
@@ -9,8 +10,11 @@
 namespace torchwick::runtime {
 
 using gpu::Adapter;
-using gpu::all_adapters;
-using gpu::set_library;
+using gpu::core_capabilities;
+using gpu::library_choice;
+using gpu::name_of;
+using gpu::set_library_files;
+using Mishap = gpu::Queue::Mishap;
 
 // The adapter behind each device index, with the capabilities that the settings leave it. Throws if there is none.
 const std::vector<Adapter>& device_adapters();

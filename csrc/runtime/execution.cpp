@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "runtime/runtime.h"
+#include "runtime/segments.h"
 #include "runtime/session.h"
 #include "runtime/timeline.h"
 
@@ -29,7 +30,7 @@ std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
   for (const plan::Dispatch& dispatch : plan.dispatches) {
     executable->steps.push_back({pipelines.at(dispatch.shader.get()), 4 * std::ssize(words),
                                  round_up(4 * std::ssize(dispatch.parameters), 16)});
-    executable->may_fault |= std::ranges::count(dispatch.bindings, plan::kFaultBuffer, &plan::Binding::buffer) > 0;
+    executable->work += dispatch.work;
     words.insert(words.end(), dispatch.parameters.begin(), dispatch.parameters.end());
     words.resize(round_up(std::ssize(words), kBindingAlignment / 4));
   }
@@ -49,18 +50,16 @@ void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> ar
   for (const int64_t bytes : executable.plan.scratch_bytes)
     with_scratch.push_back(scratch.emplace_back(allocate(bytes)).get());
   const std::span<gpu::Buffer* const> buffers = scratch.empty() ? arguments : with_scratch;
-  may_have_faulted_ |= executable.may_fault;
 
+  const auto is_segmented = [](const gpu::Buffer* buffer) { return !buffer->segments.empty(); };
   if (settings_.show_times || timeline().records()) {
     run_timed(executable, buffers);
-  } else if (submit == Submit::Early && is_long(executable)) {
+  } else if (submit == Submit::Early && is_long(executable) && executable.work <= pacer_.budget() &&
+             std::ranges::none_of(buffers, is_segmented)) {
+    make_room_for(executable.work);
     run_in_batches(executable, buffers);
   } else {
-    for (size_t step = 0; step < executable.steps.size(); ++step) {
-      queue_.dispatch(launch_of(executable, step, buffers));
-      const size_t batch = submit == Submit::Later ? kLargestBatch : batch_size(queue_.submissions_in_flight());
-      if (queue_.unsubmitted_dispatches() >= batch) queue_.submit();
-    }
+    run_paced(executable, buffers, submit);
   }
   counters().dispatches += std::ssize(executable.steps);
 }
@@ -81,15 +80,28 @@ double Runtime::seconds_for(const Executable& executable, std::span<gpu::Buffer*
 }
 
 gpu::Launch Runtime::launch_of(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers) {
+  const Executable::Step& loaded = executable.steps[step];
+  return launch_of(executable, step, buffers,
+                   {executable.parameters.get(), loaded.parameters_offset, loaded.parameters_bytes},
+                   executable.plan.dispatches[step].workgroups);
+}
+
+gpu::Launch Runtime::launch_of(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers,
+                               const gpu::BufferRange& parameters, int64_t workgroups) {
   const plan::Dispatch& dispatch = executable.plan.dispatches[step];
-  const auto& [pipeline, parameters_offset, parameters_bytes] = executable.steps[step];
+  const std::shared_ptr<gpu::Pipeline>& pipeline = executable.steps[step].pipeline;
 
   std::vector<gpu::BufferRange>& ranges = launch_ranges_;
-  ranges = {{executable.parameters.get(), parameters_offset, parameters_bytes}};
+  ranges = {parameters};
   for (const plan::Binding& binding : dispatch.bindings) {
-    gpu::Buffer* buffer = binding.buffer == plan::kFaultBuffer ? &faults_ : buffers[binding.buffer];
-    const int64_t whole = std::min(buffer->bytes, capabilities().max_binding_bytes);
-    ranges.push_back({buffer, binding.offset, binding.bytes != 0 ? binding.bytes : whole});
+    gpu::Buffer* buffer = binding.buffer == plan::kFaultBuffer ? &queue_.record() : buffers[binding.buffer];
+    const int64_t bytes =
+        binding.bytes != 0 ? binding.bytes : std::min(buffer->bytes, capabilities().max_binding_bytes);
+    ranges.push_back(locate({buffer, binding.offset, bytes}, capabilities()));
+    if (!buffer->segments.empty() && ranges.back().bytes < bytes) {
+      fail("{}: a window of {} does not fit one buffer; use smaller dimensions", dispatch.shader->name,
+           format_bytes(bytes));
+    }
   }
 
   Key& key = launch_key_;
@@ -105,8 +117,21 @@ gpu::Launch Runtime::launch_of(const Executable& executable, size_t step, std::s
     return CachedBindGroup{device_.create_bind_group(built, ranges), executable.weak_from_this()};
   };
   const gpu::BindGroup& group = bind_groups_.find_or_make(key.bytes(), make).group;
-  return {built, group, ranges, static_cast<uint32_t>(std::min(dispatch.workgroups, plan::kGridWidth)),
-          static_cast<uint32_t>(ceil_div(dispatch.workgroups, plan::kGridWidth))};
+  return {.pipeline = built,
+          .group = group,
+          .ranges = ranges,
+          .width = static_cast<uint32_t>(std::min(workgroups, plan::kGridWidth)),
+          .height = static_cast<uint32_t>(ceil_div(workgroups, plan::kGridWidth)),
+          .work = workgroups == dispatch.workgroups ? dispatch.work : dispatch.work / dispatch.workgroups * workgroups,
+          .may_do_far_less = dispatch.may_do_far_less};
+}
+
+void Runtime::update_segments(const plan::Dispatch& dispatch, std::span<gpu::Buffer* const> buffers) {
+  for (size_t i = 0; i < dispatch.bindings.size(); ++i) {
+    const auto [buffer, offset, bytes] = dispatch.bindings[i];
+    if (buffer == plan::kFaultBuffer || buffers[buffer]->segments.empty() || !dispatch.shader->writable[i]) continue;
+    repeat_in_neighbours({buffers[buffer], offset, bytes}, capabilities(), queue_);
+  }
 }
 
 void Runtime::run_timed(const Executable& executable, std::span<gpu::Buffer* const> buffers) {
@@ -117,7 +142,9 @@ void Runtime::run_timed(const Executable& executable, std::span<gpu::Buffer* con
     queue_.start_timing(static_cast<int>(count));
     for (size_t step = first; step < first + count; ++step) {
       queue_.dispatch(launch_of(executable, step, buffers));
-      if (queue_.unsubmitted_dispatches() >= kLargestBatch) queue_.submit();
+      update_segments(executable.plan.dispatches[step], buffers);
+      if (queue_.unsubmitted_dispatches() >= kLargestBatch || queue_.unsubmitted_work() >= pacer_.budget())
+        queue_.submit();
     }
     const std::vector<double> times = queue_.finish_timing();
     const double microseconds = std::accumulate(times.begin(), times.end(), 0.0);

@@ -5,12 +5,16 @@
 #include <vector>
 
 #include "base/error.h"
+#include "runtime/segments.h"
 
 namespace torchwick::runtime {
 namespace {
 
 // The pool never holds more than this beyond the most that was ever in use.
 constexpr int64_t kSlack = 64 * kMiB;
+
+// As many of the widest elements as a kernel can index.
+constexpr int64_t kLargestMemory = int64_t{8} << 31;
 
 // Coarse for small buffers, so that growing tensors find one; fine for large ones, so that weights waste little.
 int64_t size_class(int64_t bytes) {
@@ -20,17 +24,19 @@ int64_t size_class(int64_t bytes) {
 }  // namespace
 
 std::unique_ptr<gpu::Buffer> Pool::take(int64_t bytes) {
-  const int64_t largest = device_.capabilities().max_buffer_bytes;
-  if (bytes > round_down(largest, kBindingAlignment)) {
+  if (bytes > kLargestMemory) {
     fail<OutOfMemory>(
-        "out of memory: {} is more than the {} that one buffer can hold on \"{}\"; use a smaller dtype or "
-        "split the tensor",
-        format_bytes(bytes), format_bytes(largest), device_.name());
+        "out of memory: {} bytes are more than the {} that one tensor can hold; use a smaller dtype or split it", bytes,
+        format_bytes(kLargestMemory));
   }
-  const int64_t size = std::min(size_class(bytes), round_down(largest, kBindingAlignment));
+  // Kernels are compiled for one buffer or for segments, by the size that was asked for.
+  const int64_t one_buffer = device_.capabilities().max_buffer_bytes;
+  const int64_t largest = bytes > one_buffer ? INT64_MAX : one_buffer;
+  const int64_t size = std::min(size_class(bytes), largest);
 
   std::unique_ptr<gpu::Buffer> buffer;
-  if (const auto fit = idle_.lower_bound({size, 0}); fit != idle_.end() && fit->first.first <= size + size / 8) {
+  if (const auto fit = idle_.lower_bound({size, 0});
+      fit != idle_.end() && fit->first.first <= std::min(size + size / 8, largest)) {
     buffer = std::move(fit->second.buffer);
     idle_.erase(fit);
   } else {
@@ -51,12 +57,16 @@ std::unique_ptr<gpu::Buffer> Pool::create(int64_t bytes) {
   // Each shrinking may force a submission, so it makes room for more than this one buffer.
   if (use_.reserved + bytes > bound) shrink_to(bound - bytes - kSlack / 2);
 
-  gpu::Buffer buffer = device_.try_create_buffer(bytes, usage_);
-  if (!buffer.handle) {
+  const auto try_create = [&] {
+    const bool fits = bytes <= device_.capabilities().max_buffer_bytes;
+    return fits ? device_.try_create_buffer(bytes, usage_) : try_create_segments(device_, bytes);
+  };
+  gpu::Buffer buffer = try_create();
+  if (buffer.bytes == 0) {
     release_idle();
-    buffer = device_.try_create_buffer(bytes, usage_);
+    buffer = try_create();
   }
-  if (!buffer.handle) {
+  if (buffer.bytes == 0) {
     fail<OutOfMemory>("\"{}\" is out of memory: {} more could not be allocated, with {} in use", device_.name(),
                       format_bytes(bytes), format_bytes(use_.allocated));
   }
@@ -73,12 +83,16 @@ void Pool::give_back(std::unique_ptr<gpu::Buffer> buffer) {
 
 // Those idle for longest go first.
 void Pool::shrink_to(int64_t reserved) {
+  if (use_.reserved <= reserved) return;
+  // A submission may wait, and so let the host's signal handlers use the pool. It must not come in the loop below.
+  if (std::ranges::any_of(idle_, [&](const auto& entry) { return queue_.has_unsubmitted_use(*entry.second.buffer); })) {
+    queue_.submit();
+  }
   std::vector<decltype(idle_)::iterator> entries;
   for (auto entry = idle_.begin(); entry != idle_.end(); ++entry) entries.push_back(entry);
   std::ranges::sort(entries, {}, [](const auto& entry) { return entry->second.since; });
   for (const auto& entry : entries) {
     if (use_.reserved <= reserved) return;
-    queue_.submit_uses_of(*entry->second.buffer);
     use_.reserved -= entry->second.buffer->bytes;
     idle_.erase(entry);
   }

@@ -25,11 +25,11 @@ void GiveBack::operator()(gpu::Buffer* buffer) const {
 Runtime::Runtime(const gpu::Adapter& adapter, const Settings& settings)
     : settings_(settings),
       device_(adapter, settings),
-      queue_(device_),
+      queue_(device_, settings),
       tensors_(device_, queue_, gpu::Usage::Storage, settings.memory_limit),
       uniforms_(device_, queue_, gpu::Usage::Uniform),
       readbacks_(device_, queue_, gpu::Usage::Readback),
-      faults_(device_.create_buffer(kBindingAlignment, gpu::Usage::Storage)) {}
+      pacer_(adapter.capabilities.kind) {}
 
 Block Runtime::allocate(int64_t bytes) {
   const Session session(*this);
@@ -43,8 +43,7 @@ void Runtime::flush() {
 
 void Runtime::synchronize() {
   const Session session(*this);
-  if (may_have_faulted_) return read_back({});
-  queue_.wait();
+  if (!queue_.is_verified()) read_back({});
 }
 
 bool Runtime::is_idle() {
@@ -65,6 +64,16 @@ void Runtime::reset_memory_peaks() {
 void Runtime::lose_device() {
   const Session session(*this);
   device_.lose();
+}
+
+void Runtime::plan_mishap(gpu::Queue::Mishap mishap) {
+  const Session session(*this);
+  queue_.plan_mishap(mishap);
+}
+
+void Runtime::pretend_speed(double speed) {
+  const Session session(*this);
+  pacer_.pretend_speed(speed);
 }
 
 void Runtime::release_idle_memory() {

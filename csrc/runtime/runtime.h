@@ -3,14 +3,15 @@
 #include <cstddef>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <vector>
 
+#include "base/host.h"
 #include "base/lru_cache.h"
 #include "base/settings.h"
 #include "gpu/queue.h"
 #include "plan/plan.h"
+#include "runtime/pacer.h"
 #include "runtime/pool.h"
 
 namespace torchwick::runtime {
@@ -39,7 +40,7 @@ struct Executable : std::enable_shared_from_this<Executable> {
 
   // Never reused, unlike the address.
   uint64_t id = 0;
-  bool may_fault = false;
+  int64_t work = 0;
   plan::Plan plan;
   std::vector<Step> steps;
   Block parameters;
@@ -96,6 +97,9 @@ class Runtime {
   void forget_pipelines();
   // For tests of what follows a driver reset.
   void lose_device();
+  void plan_mishap(gpu::Queue::Mishap mishap);
+  // For tests of a slow device, in work a second. Zero goes back to measuring.
+  void pretend_speed(double speed);
 
   // A forked child shares the driver's state but not its threads; any use would hang.
   static void note_fork();
@@ -111,7 +115,7 @@ class Runtime {
     std::weak_ptr<const Executable> user;
   };
 
-  // Metal hangs on an encoder with too many passes, and a long submission can trip a watchdog.
+  // Metal hangs on an encoder with too many passes.
   static constexpr size_t kLargestBatch = 512;
 
   static size_t batch_size(size_t earlier_batches);
@@ -119,14 +123,21 @@ class Runtime {
 
   // Builds those that are missing, on all cores.
   Pipelines pipelines_for(std::span<const plan::Plan> plans);
-  // It holds until the next call.
+  // These hold until the next call. The second takes parameters and a number of workgroups in place of the step's own.
   gpu::Launch launch_of(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers);
+  gpu::Launch launch_of(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers,
+                        const gpu::BufferRange& parameters, int64_t workgroups);
+  void update_segments(const plan::Dispatch& dispatch, std::span<gpu::Buffer* const> buffers);
+  void run_paced(const Executable& executable, std::span<gpu::Buffer* const> buffers, Submit submit);
+  void run_in_parts(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers);
+  void make_room_for(int64_t work);
+  void submit_paced();
   void run_in_batches(const Executable& executable, std::span<gpu::Buffer* const> buffers);
   void run_timed(const Executable& executable, std::span<gpu::Buffer* const> buffers);
   void read_back(std::span<const Download> downloads);
-  void raise_fault(std::span<const uint32_t> record);
+  void raise_any_fault(const gpu::Record& record);
 
-  std::recursive_mutex mutex_;
+  Mutex mutex_;
   Settings settings_;
   gpu::Device device_;
   gpu::Queue queue_;
@@ -134,8 +145,7 @@ class Runtime {
   Pool uniforms_;
   Pool readbacks_;
   gpu::Buffer staging_;
-  gpu::Buffer faults_;
-  bool may_have_faulted_ = false;
+  Pacer pacer_;
   uint64_t submissions_counted_ = 0;
   LruCache<std::shared_ptr<gpu::Pipeline>> pipelines_{2048};
   LruCache<CachedBindGroup> bind_groups_{32768};

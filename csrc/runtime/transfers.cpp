@@ -4,25 +4,37 @@
 
 #include "ir/ops.h"
 #include "runtime/runtime.h"
+#include "runtime/segments.h"
 #include "runtime/session.h"
 
 namespace torchwick::runtime {
 namespace {
 
 constexpr int64_t kLargestStaging = 64 * kMiB;
+constexpr int64_t kRecordBytes = sizeof(gpu::Record);
 
-using FaultRecord = std::array<uint32_t, 5>;
+// Whole words that are copied to the staging buffer, of which the first `skipped` bytes are not wanted.
+struct Piece {
+  gpu::BufferRange words;
+  int64_t skipped;
+  std::span<std::byte> to;
+};
 
 }  // namespace
 
 void Runtime::upload(gpu::Buffer& to, int64_t offset, std::span<const std::byte> data) {
   const Session session(*this);
+  const auto write = [&](int64_t at, std::span<const std::byte> words) {
+    for_each_copy({&to, at, std::ssize(words)}, capabilities(), [&](const gpu::BufferRange& part, int64_t start) {
+      queue_.write(*part.buffer, part.offset, words.subspan(start, part.bytes));
+    });
+  };
   const int64_t whole = round_down(std::ssize(data), 4);
-  queue_.write(to, offset, data.first(whole));
+  write(offset, data.first(whole));
   if (whole < std::ssize(data)) {
     std::array<std::byte, 4> word{};
     std::ranges::copy(data.subspan(whole), word.begin());
-    queue_.write(to, offset + whole, word);
+    write(offset + whole, word);
   }
   counters().bytes_uploaded += std::ssize(data);
 }
@@ -36,72 +48,79 @@ void Runtime::download(std::span<const Download> downloads) {
 
 PendingDownload Runtime::start_download(gpu::Buffer& from, int64_t bytes) {
   const Session session(*this);
-  constexpr auto kFaultBytes = static_cast<int64_t>(sizeof(FaultRecord));
-  Block staging(readbacks_.take(bytes + kFaultBytes).release(), {this, &readbacks_});
-  queue_.copy({&from, 0, bytes}, *staging, 0);
-  queue_.copy({&faults_, 0, kFaultBytes}, *staging, bytes);
-  return {std::move(staging), queue_.submit()};
+  Block staging(readbacks_.take(bytes + kRecordBytes).release(), {this, &readbacks_});
+  const uint64_t submission = queue_.submit_readback(
+      [&] {
+        queue_.copy({&from, 0, bytes}, *staging, 0);
+      },
+      *staging, bytes);
+  return {std::move(staging), submission};
 }
 
 void Runtime::finish_download(PendingDownload pending, std::span<std::byte> to) {
   const Session session(*this);
-  FaultRecord fault{};
-  queue_.read(*pending.staging, pending.submission, [&](const std::byte* data) {
-    std::memcpy(to.data(), data, to.size());
-    std::memcpy(fault.data(), data + to.size(), sizeof fault);
-  });
+  const gpu::Record record = queue_.read(*pending.staging, std::ssize(to), pending.submission,
+                                         [&](const std::byte* data) { std::memcpy(to.data(), data, to.size()); });
   ++counters().readbacks;
   counters().bytes_downloaded += std::ssize(to);
-  if (fault[0] != 0) raise_fault(fault);
+  raise_any_fault(record);
 }
 
 void Runtime::read_back(std::span<const Download> downloads) {
-  FaultRecord fault{};
-  std::vector<Download> waiting(downloads.begin(), downloads.end());
-  if (may_have_faulted_) waiting.push_back({&faults_, 0, std::as_writable_bytes(std::span(fault))});
-
   int64_t total = 0;
-  for (const Download& download : waiting) total += std::ssize(download.to) + 16;
-  if (const int64_t wanted = std::clamp(next_power_of_two(total), 64 * kKiB, kLargestStaging);
-      staging_.bytes < wanted) {
-    staging_ = device_.create_buffer(wanted, gpu::Usage::Readback);
-  }
+  for (const Download& download : downloads) total += std::ssize(download.to) + 16;
+  const int64_t wanted = std::clamp(next_power_of_two(total), 64 * kKiB, kLargestStaging) + kRecordBytes;
+  // It is taken out, since one of the host's signal handlers may read something back during a wait.
+  gpu::Buffer staging = std::exchange(staging_, {});
+  if (staging.bytes < wanted) staging = device_.create_buffer(wanted, gpu::Usage::Readback);
+  const int64_t room = staging.bytes - kRecordBytes;
 
-  // Their offsets are into the staging buffer.
-  std::vector<Download> staged;
+  std::vector<Piece> pieces;
   int64_t used = 0;
   const auto drain = [&] {
-    queue_.read(staging_, queue_.submit(), [&](const std::byte* data) {
-      for (const Download& piece : staged) std::memcpy(piece.to.data(), data + piece.offset, piece.to.size());
+    const auto encode_copies = [&] {
+      for (int64_t at = 0; const Piece& piece : pieces)
+        queue_.copy(piece.words, staging, std::exchange(at, at + piece.words.bytes));
+    };
+    const uint64_t submission = queue_.submit_readback(encode_copies, staging, room);
+    const gpu::Record record = queue_.read(staging, room, submission, [&](const std::byte* data) {
+      for (const Piece& piece : pieces) {
+        std::memcpy(piece.to.data(), data + piece.skipped, piece.to.size());
+        data += piece.words.bytes;
+      }
     });
-    staged.clear();
+    pieces.clear();
     used = 0;
+    return record;
   };
-  for (Download rest : waiting) {
+  for (Download rest : downloads) {
     while (!rest.to.empty()) {
-      if (used == staging_.bytes) drain();
+      if (used == room) drain();
       const int64_t skipped = rest.offset % 4;
-      const int64_t bytes = std::min(std::ssize(rest.to), staging_.bytes - used - skipped);
-      queue_.copy({rest.from, rest.offset - skipped, round_up(skipped + bytes, 4)}, staging_, used);
-      staged.push_back({&staging_, used + skipped, rest.to.first(bytes)});
-      used += round_up(skipped + bytes, 4);
+      const int64_t span = std::min(round_up(skipped + std::ssize(rest.to), 4), room - used);
+      const gpu::BufferRange words = locate({rest.from, rest.offset - skipped, span}, capabilities());
+      const int64_t bytes = std::min<int64_t>(std::ssize(rest.to), words.bytes - skipped);
+      pieces.push_back({words, skipped, rest.to.first(bytes)});
+      used += words.bytes;
       rest = {rest.from, rest.offset + bytes, rest.to.subspan(bytes)};
     }
   }
-  if (used > 0) drain();
-  may_have_faulted_ = false;
-  if (fault[0] != 0) raise_fault(fault);
+  const gpu::Record record = drain();
+  staging_ = std::move(staging);
+  raise_any_fault(record);
 }
 
-void Runtime::raise_fault(std::span<const uint32_t> record) {
-  const FaultRecord cleared{};
-  queue_.write(faults_, 0, std::as_bytes(std::span(cleared)));
+void Runtime::raise_any_fault(const gpu::Record& record) {
+  const auto [fault, index_low, index_high, size, count] = record.fault;
+  if (fault == 0) return;
+  const gpu::Record cleared;
+  queue_.write(queue_.record(), 0, std::as_bytes(std::span(cleared.fault)));
   constexpr std::string_view kWhen = "the device runs behind Python, so an earlier op may be the cause";
-  switch (static_cast<ir::Fault>(record[0])) {
+  switch (static_cast<ir::Fault>(fault)) {
     case ir::Fault::IndexOutOfRange:
       fail<IndexOutOfRange>(
           "index {} is out of range for a dimension of size {}, such as a token id past the vocabulary ({})",
-          static_cast<int64_t>(uint64_t{record[2]} << 32 | record[1]), record[3], kWhen);
+          static_cast<int64_t>(uint64_t{index_high} << 32 | index_low), size, kWhen);
     case ir::Fault::DivisionByZero: fail("ZeroDivisionError: integer division by zero ({})", kWhen);
     case ir::Fault::BadProbabilities:
       fail("probability tensor contains inf, nan or an element < 0, or a row sums to 0 ({})", kWhen);

@@ -1,6 +1,5 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
-#include <pybind11/stl/filesystem.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Layout.h>
@@ -8,11 +7,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "engine/engine.h"
-#include "runtime/counters.h"
-#include "runtime/devices.h"
 #include "torch/description.h"
-#include "torch/device.h"
+#include "torch/device_bindings.h"
 #include "torch/generator.h"
 #include "torch/ops/decoding.h"
 #include "torch/program.h"
@@ -22,8 +18,6 @@
 
 namespace torchwick::backend {
 namespace {
-
-using namespace pybind11::literals;
 
 c10::IValue from_python(py::handle object) {
   PyObject* raw = object.ptr();
@@ -101,57 +95,6 @@ py::list run_program(Program& program, const py::sequence& inputs) {
     outputs = program.run(values);
   }
   return to_python(outputs);
-}
-
-py::list describe(const std::vector<runtime::Adapter>& adapters) {
-  py::list described;
-  for (const runtime::Adapter& adapter : adapters) {
-    const Capabilities& limits = adapter.capabilities;
-    described.append(py::dict(
-        "name"_a = adapter.name, "vendor"_a = adapter.vendor, "driver"_a = adapter.driver,
-        "backend"_a = adapter.backend, "kind"_a = adapter.kind, "features"_a = py::tuple(py::cast(adapter.features)),
-        "max_buffer_bytes"_a = limits.max_buffer_bytes, "max_binding_bytes"_a = limits.max_binding_bytes,
-        "max_storage_buffers"_a = limits.max_storage_buffers, "max_workgroup_bytes"_a = limits.max_workgroup_bytes));
-  }
-  return described;
-}
-
-void bind_devices(py::module_& module) {
-  module.def("set_library", &runtime::set_library);
-  module.def("set_cache_folder", &engine::set_cache_folder);
-  module.def("register_device", &register_device);
-  module.def("all_adapters", [] { return describe(runtime::all_adapters()); });
-  module.def("device_adapters", [] { return describe(runtime::device_adapters()); });
-  module.def("device_count", &runtime::device_count);
-  module.def("open_device", [](int index) { runtime::open_device(index); });
-  module.def("is_initialized", [] { return !runtime::open_devices().empty(); });
-  module.def("after_fork", &runtime::after_fork);
-  module.def("is_forked", &runtime::Runtime::is_forked);
-  module.def("current_device", [] { return current_device(); });
-  module.def("check_device_index", &runtime::check_device_index);
-  module.def("set_device", [](c10::DeviceIndex index) {
-    runtime::check_device_index(index);
-    current_device() = index;
-  });
-  module.def("synchronize", &synchronize, py::call_guard<py::gil_scoped_release>());
-  module.def("default_generator", &default_generator);
-  module.def("seed_default_generators", &seed_default_generators);
-  module.def("tune_for_software",
-             [](bool software) { engine::Engine::of_device(current_device()).tune_for_software(software); });
-  module.def("use_tile",
-             [](std::optional<size_t> tile) { engine::Engine::of_device(current_device()).use_tile(tile); });
-  module.def("forget_shaders", [] { engine::Engine::of_device(current_device()).forget_shaders(); });
-  module.def("lose_device", [] { runtime::open_device(current_device()).lose_device(); });
-  module.def("stats", [] {
-    py::dict stats;
-    for (const auto& [name, counter] : runtime::counters().by_name()) stats[py::cast(name)] = counter->load();
-    return stats;
-  });
-  module.def("encoded_ahead", [] { return runtime::counters().encoded_ahead.load(); });
-  module.def("bind_groups_made", [] { return runtime::counters().bind_groups_made.load(); });
-  module.def("reset_stats", [] {
-    for (const auto& [name, counter] : runtime::counters().by_name()) *counter = 0;
-  });
 }
 
 void bind_programs(py::module_& module) {

@@ -145,7 +145,11 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override { return default_generator(index); }
   at::Generator getNewGenerator(c10::DeviceIndex index) const override { return new_generator(index); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::instance(); }
-  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::instance().holds(data); }
+  // Where CUDA works too, some versions of torch pin through it.
+  bool isPinnedPtr(const void* data) const override {
+    return PinnedAllocator::instance().holds(data) ||
+           (at::hasCUDA() && at::globalContext().isPinnedPtr(data, at::kCUDA));
+  }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, static_cast<int64_t>(bytes));

@@ -5,11 +5,11 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/lru_cache.h"
 #include "torch/instructions.h"
 #include "torch/storage.h"
@@ -53,7 +53,7 @@ class Program {
   std::vector<Instruction> instructions_;
   std::vector<Operand> outputs_;
   bool other_sizes_pending_;
-  std::mutex mutex_;
+  Mutex mutex_;
   LruCache<std::shared_ptr<const Specialization>> specializations_{128};
 };
 

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "engine/engine.h"
 #include "runtime/devices.h"
 #include "torch/errors.h"
 #include "torch/trace.h"
@@ -49,7 +50,7 @@ c10::DataPtr give_address(Allocation memory, c10::Device device) {
 c10::DataPtr allocate_on(c10::DeviceIndex index, int64_t bytes) {
   const c10::Device device(kWebGpu, index < 0 ? current_device() : index);
   return with_torch_errors([&]() -> c10::DataPtr {
-    runtime::Runtime& runtime = runtime::open_device(device.index());
+    runtime::Runtime& runtime = engine::Engine::of_device(device.index()).runtime();
     if (bytes == 0) return {nullptr, nullptr, &delete_allocation, device};
     return give_address({bytes, Trace::active() != nullptr ? runtime::Block() : runtime.allocate(bytes)}, device);
   });

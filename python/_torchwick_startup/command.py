@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"torchwick {version('torchwick')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("info", help="list adapters, with their limits and features")
+    commands.add_parser("check", help="compare each kind of kernel with the CPU, and print a report")
     chat = commands.add_parser("chat", help="talk to a model")
     generate = commands.add_parser("generate", help="write one reply to stdout")
     bench = commands.add_parser("bench", help="measure a model's speed")

@@ -1,4 +1,4 @@
-"""Finds the WebGPU library that TORCHWICK_WEBGPU_LIBRARY names."""
+"""Finds the WebGPU libraries that are installed. The extension chooses between them."""
 
 import os
 import sys
@@ -16,19 +16,33 @@ _PACKAGES = {
             "win32": "wgpu/resources/wgpu_native-release.dll",
         },
     ),
-    "dawn": ("litert-lm-api", "0.18.1", {"linux": "litert_lm/liblitert-lm.so"}),
+    "dawn": (
+        "litert-lm-api",
+        "0.18.1",
+        {"linux": "litert_lm/liblitert-lm.so", "darwin": "litert_lm/liblitert-lm.dylib"},
+    ),
 }
 
 
-def find_library() -> tuple[str, Path]:
+def _find(name: str) -> Path | None:
     """Without importing the package, which would take longer than all of this one."""
-    name = os.environ.get("TORCHWICK_WEBGPU_LIBRARY") or "wgpu"
-    if name not in _PACKAGES:
-        raise ImportError(f'TORCHWICK_WEBGPU_LIBRARY is "{name}"; set it to "wgpu" or "dawn"')
     package, version, files = _PACKAGES[name]
-    if sys.platform not in files:
-        raise ImportError(f"torchwick cannot use the {name} library on {sys.platform}")
     installed = next(iter(metadata.distributions(name=package)), None)
-    if installed is None or installed.version != version:
-        raise ImportError(f"torchwick needs the {name} library; run: pip install {package}=={version}")
-    return name, Path(str(installed.locate_file(files[sys.platform])))
+    if sys.platform not in files or installed is None or installed.version != version:
+        return None
+    return Path(str(installed.locate_file(files[sys.platform])))
+
+
+def find_libraries() -> tuple[str, Path | None, Path | None]:
+    """The name that TORCHWICK_WEBGPU_LIBRARY gives, if any, and the files of wgpu-native and Dawn."""
+    asked_for = os.environ.get("TORCHWICK_WEBGPU_LIBRARY", "")
+    needed = asked_for or "wgpu"
+    if needed not in _PACKAGES:
+        raise ImportError(f'TORCHWICK_WEBGPU_LIBRARY is "{needed}"; set it to "wgpu" or "dawn"')
+    package, version, files = _PACKAGES[needed]
+    if sys.platform not in files:
+        raise ImportError(f"torchwick cannot use the {needed} library on {sys.platform}")
+    found = {name: _find(name) for name in _PACKAGES}
+    if found[needed] is None:
+        raise ImportError(f"torchwick needs the {needed} library; run: pip install {package}=={version}")
+    return asked_for, found["wgpu"], found["dawn"]

@@ -12,7 +12,7 @@ from torch.utils import backend_registration
 
 from torchwick import _decompositions, _device, _experts, _patches
 from torchwick._extension import native
-from torchwick._library import find_library
+from torchwick._library import find_libraries
 
 
 def _finish_work() -> None:
@@ -28,7 +28,7 @@ def register() -> None:
     if taken != "privateuseone":
         raise ImportError(f"torch has room for one plug-in device, and '{taken}' has taken it")
 
-    native.set_library(*find_library())
+    native.set_library_files(*find_libraries())
     native.set_cache_folder(Path(torch.hub.get_dir()).parent / "torchwick")
     native.register_device()
     backend_registration.rename_privateuse1_backend("webgpu")

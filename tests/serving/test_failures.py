@@ -3,10 +3,9 @@
 import math
 
 import pytest
-import torch
 from helpers import tiny_model
+from kernel_choice import gpu_profile, kernel_settings
 from requests_to import answers, ask, greedy, prompts
-from torchwick._extension import native
 
 BAD_TOKEN = 0
 HEALTHY = prompts(5, 3, 20, 9)
@@ -21,10 +20,10 @@ def spoiled_model():
 
 @pytest.fixture(scope="module", params=["gpu-kernels", "software-kernels"])
 def llm(engine, request):
-    native.tune_for_software(request.param == "software-kernels")
-    with engine(spoiled_model(), max_num_batched_tokens=64, num_gpu_blocks_override=10, max_model_len=64) as llm:
-        yield llm
-    native.tune_for_software(torch.webgpu.get_device_properties().kind == "software")
+    with kernel_settings() as configure:
+        configure(PROFILE="software" if request.param == "software-kernels" else gpu_profile())
+        with engine(spoiled_model(), max_num_batched_tokens=64, num_gpu_blocks_override=10, max_model_len=64) as llm:
+            yield llm
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 1, "logprobs": 2, "prompt_logprobs": 1}])

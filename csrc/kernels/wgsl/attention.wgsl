@@ -33,7 +33,7 @@ fn run(group: u32, thread: u32) {
     let count = min(work.end - tile, THREADS);
     let key_number = tile + thread;
 #for r in ROWS
-    var score_$r = -infinity();
+    var score_$r = HIDDEN;
 #end
     if thread < count {
 #for r in ROWS

@@ -13,7 +13,7 @@ alias Packet = array<vec4f, QUADS>;
 
 // The queries, then the key and the value to append.
 var<workgroup> staged: array<f32, STAGED>;
-// First the terms of each head's sum, and last the teams' outputs.
+// First the terms of each head's sum, then those of scores, and last the teams' outputs.
 var<workgroup> pooled: array<f32, max(TEAMS * DEPTH, STAGED)>;
 var<workgroup> maxima: array<f32, TEAMS>;
 var<workgroup> totals: array<f32, TEAMS>;
@@ -70,10 +70,19 @@ fn stage(head: u32, block: u32, thread: u32) {
   workgroupBarrier();
 }
 
-fn team_sum(part: f32) -> f32 {
+fn team_sum(thread: u32, part: f32) -> f32 {
   var sum = part;
 #for step in SHUFFLES
   sum += subgroupShuffleXor(sum, 1u << ${step}u);
+#end
+#if SPANS_SUBGROUPS
+  workgroupBarrier();
+  pooled[thread] = sum;
+  workgroupBarrier();
+  sum = 0.0;
+  for (var lane = 0u; lane < LANES; lane += 1u << SHUFFLES) {
+    sum += pooled[thread / LANES * LANES + lane];
+  }
 #end
   return sum;
 }
@@ -179,7 +188,7 @@ fn run(group: u32, thread: u32) {
 #end
       let visible_$u = wanted_$u >= bounds_$r.x && wanted_$u < min(bounds_$r.y, end) &&
                        !is_minus_infinity(bias_${u}_$r);
-      let score_$u = fma(team_sum(dot(product_$u, vec4f(1.0))), bitcast<f32>(params.scale), bias_${u}_$r);
+      let score_$u = fma(team_sum(thread, dot(product_$u, vec4f(1.0))), bitcast<f32>(params.scale), bias_${u}_$r);
       largest = select(largest, max(largest, score_$u), visible_$u);
 #end
       let fade = exp(max(largest_$r - largest, -200.0));

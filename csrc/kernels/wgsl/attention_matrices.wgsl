@@ -3,13 +3,10 @@
 // the keys finds each row's largest score, and a second weighs the values.
 // Where CHECKED, a workgroup whose operands escape f16 stores nothing, and says so.
 
+const SIZE = MATRIX_ROWS;
 const KEYS = KEY_MATRICES * SIZE;
 // The threads that share a row's scores.
 const SHARERS = THREADS / ROWS;
-
-alias Left = subgroup_matrix_left<f16, SIZE, SIZE>;
-alias Right = subgroup_matrix_right<f16, SIZE, SIZE>;
-alias Sums = subgroup_matrix_result<f32, SIZE, SIZE>;
 
 // An item holds eight halves or four sums, and each row has one of padding.
 const KEY_STRIDE = DEPTH / 8u + 1u;
@@ -80,7 +77,7 @@ fn join_sharers(thread: u32, own: f32) -> vec2f {
   return joined;
 }
 
-fn run(group: u32, thread: u32) {
+fn run(group: u32, thread: u32, subgroup: u32) {
   if thread == 0u {
     atomicStore(&escaped, 0u);
   }
@@ -90,8 +87,8 @@ fn run(group: u32, thread: u32) {
     stage_packet(item + r, 0u, decoded_query(raw_query(row_number(work, r) * DEPTH + item * 8u % DEPTH)));
   }
   workgroupBarrier();
-  let band = thread / SUBGROUP / 2u * SIZE;
-  let shift = thread / SUBGROUP % 2u * SIZE;
+  let band = subgroup / 2u * SIZE;
+  let shift = subgroup % 2u * SIZE;
 #for d in DEPTH_MATRICES
   let query_$d = subgroupMatrixLoad<Left, row_major>(&staged, band * KEY_STRIDE + ${d}u * SIZE / 8u, KEY_STRIDE);
 #end
@@ -156,7 +153,7 @@ fn run(group: u32, thread: u32) {
 #end
 
 #if CHECKED
-  let any_escaped = atomicLoad(&escaped);
+  let any_escaped = workgroupUniformLoad(&escaped);
   if thread == 0u {
     store_skipped(group, i32(any_escaped));
   }

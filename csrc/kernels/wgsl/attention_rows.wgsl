@@ -1,10 +1,13 @@
 // For kernels whose workgroup takes ROWS queries that share a head of keys, and one split of the keys that they see.
 
-const LOWEST = -0x1.fffffep127f;
+// The score of a key that is not seen, and the least of one that is. Both are finite: WGSL promises no infinity.
+const HIDDEN = -0x1.fffffep127f;
+const LOWEST = -0x1.fffffcp127f;
 const SHORTEST_SPAN = 64u;
 
 // Each row's first key, and the one after its last.
 var<workgroup> bounds: array<vec2u, ROWS>;
+var<workgroup> all_bounds: vec2u;
 
 struct Work {
   head: u32,
@@ -35,10 +38,15 @@ fn find_work(group: u32, thread: u32) -> Work {
   }
   workgroupBarrier();
 
-  var seen = bounds[0];
-  for (var r = 1u; r < ROWS; r++) {
-    seen = vec2u(min(seen.x, bounds[r].x), max(seen.y, bounds[r].y));
+  if thread == 0u {
+    var joined = bounds[0];
+    for (var r = 1u; r < ROWS; r++) {
+      joined = vec2u(min(joined.x, bounds[r].x), max(joined.y, bounds[r].y));
+    }
+    all_bounds = joined;
   }
+  // Loops with barriers must be known to run alike in all threads.
+  let seen = workgroupUniformLoad(&all_bounds);
   let span = max((max(seen.y, seen.x) - seen.x + params.splits - 1u) / params.splits, SHORTEST_SPAN);
   work.begin = seen.x + work.split * span;
   work.end = min(work.begin + span, seen.y);
@@ -48,7 +56,8 @@ fn find_work(group: u32, thread: u32) -> Work {
 fn score_of(work: Work, r: u32, key_number: u32, product: f32) -> f32 {
   let bias = mask(row_number(work, r) * params.keys + min(key_number, work.end - 1u));
   let visible = key_number >= bounds[r].x && key_number < min(bounds[r].y, work.end) && !is_minus_infinity(bias);
-  return select(-infinity(), fma(product, bitcast<f32>(params.scale), bias), visible);
+  let bounded = select(bias, LOWEST, bitcast<u32>(bias) == bitcast<u32>(HIDDEN));
+  return select(HIDDEN, fma(product, bitcast<f32>(params.scale), bounded), visible);
 }
 
 // The scores of four keys in a row.

@@ -79,7 +79,7 @@ fn packed_$B(element: u32) -> PackedStrip {
 
 fn unpacked_$B(p: PackedStrip) -> Strip {
   let s = p.number;
-  let factors = unpack2x16float(bits_of(p.factors));
+  let factors = unpack_halves(bits_of(p.factors));
   let small = bits_of(p.small);
 #if Q4_0
   return Strip(bits_of_bytes(p.low, 4u * s, 4u), 8.0, factors.x, 0.0);

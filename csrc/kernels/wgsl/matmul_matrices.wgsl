@@ -1,23 +1,19 @@
-// A workgroup computes a tile of outputs on subgroup matrices, with f16 operands and f32 sums. A subgroup takes
-// ROWS_EACH x COLUMNS_EACH matrices. Where CHECKED, a tile whose operands escape f16 stores nothing, and says so.
+// A workgroup computes a tile of outputs on subgroup matrices, with f32 sums. A subgroup takes ROWS_EACH x COLUMNS_EACH
+// matrices. Where CHECKED, a tile whose operands escape f16 stores nothing, and says so.
 
-const ACROSS = LINES_1 / (SIZE * COLUMNS_EACH);
-const DOWN = LINES_0 / (SIZE * ROWS_EACH);
+const ACROSS = LINES_1 / (MATRIX_COLUMNS * COLUMNS_EACH);
+const DOWN = LINES_0 / (MATRIX_ROWS * ROWS_EACH);
 
-alias Left = subgroup_matrix_left<f16, SIZE, SIZE>;
-alias Right = subgroup_matrix_right<f16, SIZE, SIZE>;
-alias Sums = subgroup_matrix_result<f32, SIZE, SIZE>;
-
-// The operands as they lie in memory, eight halves to an item, with an item of padding a row. In the end, the sums.
+// The operands as they lie in memory, ITEM to an item, with an item of padding a row. In the end, the sums.
 var<workgroup> staged: array<vec4u, SHARED_ITEMS>;
 var<workgroup> escaped: atomic<u32>;
 
 #for side in SIDES
-const STRIDE_$side = INNER_$side / 8u + 1u;
+const STRIDE_$side = INNER_$side / ITEM + 1u;
 const SIZE_$side = LINES_$side * STEP / INNER_$side * STRIDE_$side;
 
 fn slot_$side(at: vec2u) -> u32 {
-  return ${side}u * SIZE_0 + at.x * STRIDE_$side + at.y / 8u;
+  return ${side}u * SIZE_0 + at.x * STRIDE_$side + at.y / ITEM;
 }
 
 // The largest magnitudes that the thread has staged: of one line, or of eight.
@@ -35,6 +31,12 @@ fn stage(k: u32, thread: u32) {
 #for l in LOADS_$side
   if has_unit_$side(thread, ${l}u) {
     let at = unit_$side(thread, ${l}u);
+#if F32_OPERANDS
+    let quads = decoded_$side(fetched_${side}_${l}_0);
+#for q in QUADS_$side
+    staged[slot_$side(at) + ${q}u] = select(vec4u(), bitcast<vec4u>(quads[$q]), is_inside_$side(k, at));
+#end
+#else
 #if HALVES_$side
     staged[slot_$side(at)] = select(vec4u(), fetched_${side}_${l}_0, is_inside_$side(k, at));
 #else
@@ -47,6 +49,7 @@ fn stage(k: u32, thread: u32) {
     largest_${side}_$l = max(largest_${side}_$l, max(largest_of(low_$i), largest_of(high_$i)));
 #else
     largest_${side}_$l = array(max(largest_${side}_$l[0], abs(low_$i)), max(largest_${side}_$l[1], abs(high_$i)));
+#end
 #end
 #end
 #end
@@ -70,8 +73,7 @@ fn has_escaped(group: u32, thread: u32) -> bool {
   if seen {
     atomicStore(&escaped, 1u);
   }
-  workgroupBarrier();
-  let any_seen = atomicLoad(&escaped);
+  let any_seen = workgroupUniformLoad(&escaped);
   if thread == 0u {
     store_skipped(group, i32(any_seen));
   }
@@ -79,15 +81,15 @@ fn has_escaped(group: u32, thread: u32) -> bool {
 }
 #end
 
-fn run(group: u32, thread: u32) {
+fn run(group: u32, thread: u32, subgroup: u32) {
   let tile = tile_of(group);
   fetch_step(tile, tile.begin, thread);
   if thread == 0u {
     atomicStore(&escaped, 0u);
   }
   // A subgroup's rows of matrices lie DOWN apart, so that the subgroups' r-th rows make a band of the tile.
-  let row = thread / SUBGROUP / ACROSS * SIZE;
-  let column = thread / SUBGROUP % ACROSS * COLUMNS_EACH * SIZE;
+  let row = subgroup / ACROSS * MATRIX_ROWS;
+  let column = subgroup % ACROSS * COLUMNS_EACH * MATRIX_COLUMNS;
 #for r in ROWS_EACH
 #for c in COLUMNS_EACH
   var sums_${r}_$c = Sums();
@@ -104,7 +106,7 @@ fn run(group: u32, thread: u32) {
 #for s in MATRIX_STEPS
     {
 #for c in COLUMNS_EACH
-      let right_at_$c = vec2u(column + ${c}u * SIZE, ${s}u * SIZE);
+      let right_at_$c = vec2u(column + ${c}u * MATRIX_COLUMNS, ${s}u * MATRIX_DEPTH);
 #if ALONG_DEPTH_1
       let right_$c = subgroupMatrixLoad<Right, col_major>(&staged, slot_1(right_at_$c), STRIDE_1);
 #else
@@ -112,7 +114,7 @@ fn run(group: u32, thread: u32) {
 #end
 #end
 #for r in ROWS_EACH
-      let left_at_$r = vec2u(row + ${r}u * DOWN * SIZE, ${s}u * SIZE);
+      let left_at_$r = vec2u(row + ${r}u * DOWN * MATRIX_ROWS, ${s}u * MATRIX_DEPTH);
 #if ALONG_DEPTH_0
       let left_$r = subgroupMatrixLoad<Left, row_major>(&staged, slot_0(left_at_$r), STRIDE_0);
 #else
@@ -135,11 +137,11 @@ fn run(group: u32, thread: u32) {
   const QUADS = LINES_1 / 4u;
 #for r in ROWS_EACH
 #for c in COLUMNS_EACH
-  subgroupMatrixStore<row_major>(&staged, row * (QUADS + 2u) + (column + ${c}u * SIZE) / 4u, sums_${r}_$c, QUADS + 2u);
+  subgroupMatrixStore<row_major>(&staged, row * (QUADS + 2u) + (column + ${c}u * MATRIX_COLUMNS) / 4u, sums_${r}_$c, QUADS + 2u);
 #end
   workgroupBarrier();
-  for (var quad = thread; quad < DOWN * SIZE * QUADS; quad += THREADS) {
-    let at = vec2u(${r}u * DOWN * SIZE + quad / QUADS, quad % QUADS * 4u);
+  for (var quad = thread; quad < DOWN * MATRIX_ROWS * QUADS; quad += THREADS) {
+    let at = vec2u(${r}u * DOWN * MATRIX_ROWS + quad / QUADS, quad % QUADS * 4u);
     store_quad(tile, at, bitcast<vec4f>(staged[quad + quad / QUADS * 2u]));
   }
   workgroupBarrier();

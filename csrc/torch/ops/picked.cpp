@@ -90,7 +90,7 @@ Picked pick(Call& call, const Tensor& tensor, int64_t dim, IntArrayRef shape, co
 
 Picked pick_each(Call& call, const Tensor& tensor, int64_t dim, IntArrayRef shape, const Expr& index) {
   Picked picked(call.view(tensor, shape, at::DimVector(shape.size(), 0)));
-  for (int64_t d = 0; d < std::min(tensor.dim(), std::ssize(shape)); ++d) {
+  for (int64_t d = 0; d < std::min<int64_t>(tensor.dim(), std::ssize(shape)); ++d) {
     if (d != dim) picked.at(coordinate(shape, d), shape[d], tensor.stride(d));
   }
   return tensor.dim() > 0 ? picked.along(index, tensor.size(dim), tensor.stride(dim)) : picked.along(index, 1, 0);

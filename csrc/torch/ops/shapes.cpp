@@ -6,6 +6,7 @@
 #include <ATen/ops/tril_meta.h>
 #include <ATen/ops/triu_meta.h>
 
+#include "runtime/devices.h"
 #include "torch/ops/pointwise.h"
 
 namespace torchwick::backend {
@@ -17,9 +18,10 @@ using ir::Expr;
 
 // One expression fuses with its neighbours, but reads every part for each element and cannot be cut into windows.
 bool suits_one_expression(const std::vector<Tensor>& parts, const Tensor& out) {
-  constexpr size_t kLargest = 32 * kMiB;
-  const auto small = [](const Tensor& part) {
-    return at::detail::computeStorageNbytes(part.sizes(), part.strides(), part.itemsize()) <= kLargest;
+  const Capabilities& capabilities = runtime::open_device(out.device().index()).capabilities();
+  const size_t largest = std::min(32 * kMiB, capabilities.segment_overlap() / 2);
+  const auto small = [&](const Tensor& part) {
+    return at::detail::computeStorageNbytes(part.sizes(), part.strides(), part.itemsize()) <= largest;
   };
   return parts.size() <= 4 && small(out) && std::ranges::all_of(parts, small);
 }

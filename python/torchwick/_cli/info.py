@@ -8,15 +8,32 @@ import torch
 from torchwick._extension import native
 
 
-def info(_: argparse.Namespace) -> None:
-    print(f"torchwick {version('torchwick')}, torch {torch.__version__}")
-    devices = native.device_adapters()
-    unnamed = {f"webgpu:{index}": device for index, device in enumerate(devices)}
+def _kernels_of(index: int) -> dict[str, str]:
+    try:
+        kernels = native.describe_kernels(index)
+    except RuntimeError as error:
+        return {"cannot be opened": str(error)}
+    return {
+        "profile": kernels["profile"],
+        "f16 conversion": "the GPU's own" if kernels["exact_halves"] else "safe variant",
+        "division and exp": "the GPU's own" if kernels["ieee_math"] else "safe variant",
+        "subgroups": f"{kernels['subgroup_size']} threads" if kernels["subgroup_size"] > 1 else "not used",
+        "tensor cores": kernels["matrices"] or "not used",
+    }
+
+
+def description() -> str:
+    library, reason = native.library_choice()
+    lines = [f"torchwick {version('torchwick')}, torch {torch.__version__}", f"library: {library}, because {reason}"]
+    unnamed = dict(enumerate(native.device_adapters()))
     for position, adapter in enumerate(native.all_adapters()):
-        same = (name for name, each in unnamed.items() if all(each[key] == adapter[key] for key in ("name", "backend")))
-        name = next(same, "not in use")
-        adapter = unnamed.pop(name, adapter)
-        print(f"\nadapter {position} ({name}): {adapter['name']}")
+        same = (n for n, each in unnamed.items() if all(each[key] == adapter[key] for key in ("name", "backend")))
+        index = next(same, None)
+        if index is not None:
+            adapter = unnamed.pop(index)
+        lines.append(
+            f"\nadapter {position} ({'not in use' if index is None else f'webgpu:{index}'}): {adapter['name']}"
+        )
         rows = {
             "kind": f"{adapter['kind']}, through {adapter['backend']}",
             "driver": f"{adapter['vendor']} {adapter['driver']}",
@@ -25,6 +42,11 @@ def info(_: argparse.Namespace) -> None:
             "buffers a shader": adapter["max_storage_buffers"],
             "workgroup memory": f"{adapter['max_workgroup_bytes'] // 2**10} KiB",
             "features": ", ".join(adapter["features"]) or "none",
+            **({} if index is None else _kernels_of(index)),
         }
-        for label, value in rows.items():
-            print(f"  {label:18}{value}")
+        lines += (f"  {label:18}{value}" for label, value in rows.items())
+    return "\n".join(lines)
+
+
+def info(_: argparse.Namespace) -> None:
+    print(description())

@@ -37,6 +37,15 @@ fn order_key(x: f32) -> i32 {
   return select(bits, -(bits & 0x7fffffff), bits < 0);
 }
 
+// These two may drop a NaN.
+fn larger(x: f32, y: f32) -> f32 {
+  return max(x, y);
+}
+
+fn smaller(x: f32, y: f32) -> f32 {
+  return min(x, y);
+}
+
 fn bf16_bits(x: f32) -> u32 {
   let bits = bitcast<u32>(x);
   return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fc0u, is_nan(x));
@@ -53,10 +62,23 @@ fn f16_bits(x: f32) -> u32 {
   return half | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }
 
+fn halves_from_bits(word: u32) -> vec2f {
+  let halves = vec2u(word, word >> 16u);
+  let magnitudes = halves & vec2u(0x7fffu);
+  let bias = select(vec2u(0x38000000u), vec2u(0x70000000u), magnitudes >= vec2u(0x7c00u));
+  let normal = (magnitudes << vec2u(13u)) + bias;
+  let subnormal = bitcast<vec2u>(vec2f(magnitudes) * 0x1p-24f);
+  return bitcast<vec2f>(select(normal, subnormal, magnitudes < vec2u(0x400u)) | ((halves >> vec2u(15u)) << vec2u(31u)));
+}
+
+fn unpack_halves(word: u32) -> vec2f {
+  return unpack2x16float(word);
+}
+
 fn round_to_bf16(x: f32) -> f32 {
   return bitcast<f32>(bf16_bits(x) << 16u);
 }
 
 fn round_to_f16(x: f32) -> f32 {
-  return unpack2x16float(f16_bits(x)).x;
+  return unpack_halves(f16_bits(x)).x;
 }

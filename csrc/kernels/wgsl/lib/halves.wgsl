@@ -1,9 +1,5 @@
 // Operands on their way into subgroup matrices, which hold f16.
 
-fn packed_halves(low: vec4f, high: vec4f) -> vec4u {
-  return vec4u(bitcast<vec2u>(vec4<f16>(low)), bitcast<vec2u>(vec4<f16>(high)));
-}
-
 fn largest_of(quad: vec4f) -> f32 {
   return max(max(abs(quad.x), abs(quad.y)), max(abs(quad.z), abs(quad.w)));
 }

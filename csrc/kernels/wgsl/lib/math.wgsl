@@ -111,8 +111,8 @@ fn angle(y: f32, x: f32) -> f32 {
   if !ordered(x, y) {
     return not_a_number();
   }
-  let larger = max(abs(x), abs(y));
-  let ratio = select(select(divide(min(abs(x), abs(y)), larger), 1.0, abs(x) == abs(y)), 0.0, larger == 0.0);
+  let longer = larger(abs(x), abs(y));
+  let ratio = select(select(divide(smaller(abs(x), abs(y)), longer), 1.0, abs(x) == abs(y)), 0.0, longer == 0.0);
   // Past tan(pi / 8), measuring from the diagonal keeps the series short.
   let far = ratio > 0.41421357;
   let t = select(ratio, (ratio - 1.0) / (ratio + 1.0), far);

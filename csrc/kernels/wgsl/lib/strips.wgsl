@@ -34,8 +34,8 @@ struct PackedStrip {
 
 // Bytes as multiples of LEVEL_UNIT. A byte is a subnormal f16 as it stands, and those convert in pairs at little cost.
 fn small_levels(word: u32) -> vec4f {
-  let even = unpack2x16float(word & 0x00ff00ffu);
-  let odd = unpack2x16float((word >> 8u) & 0x00ff00ffu);
+  let even = unpack_halves(word & 0x00ff00ffu);
+  let odd = unpack_halves((word >> 8u) & 0x00ff00ffu);
   return vec4f(even.x, odd.x, even.y, odd.y);
 }
 
@@ -61,7 +61,7 @@ fn fifth_bits(bits: u32) -> vec4u {
 fn sub_block_factors(head: vec4u, eighth: u32) -> vec2f {
   let low = head.yz & vec2u(0x3f3f3f3fu);
   let high = (vec2u(head.w, head.w >> 4u) & vec2u(0x0f0f0f0fu)) | ((head.yz >> vec2u(2u)) & vec2u(0x30303030u));
-  return unpack2x16float(head.x) * vec2f((select(low, high, eighth >= 4u) >> vec2u(eighth % 4u * 8u)) & vec2u(0xffu));
+  return unpack_halves(head.x) * vec2f((select(low, high, eighth >= 4u) >> vec2u(eighth % 4u * 8u)) & vec2u(0xffu));
 }
 
 // The IQ4 formats' sixteen uneven levels, plus 128, for the codes in the bytes of `codes`.

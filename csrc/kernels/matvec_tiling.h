@@ -1,0 +1,26 @@
+#pragma once
+
+#include "kernels/kernels.h"
+
+// How the mat-vec kernel spreads a product over its threads.
+namespace torchwick::kernels {
+
+struct MatvecTiling {
+  int threads;
+  int lanes;
+  int rows;
+  int columns;
+  int unroll;
+  // Whether a barrier keeps all of a step's loads ahead of its arithmetic.
+  bool fenced = unroll > 1;
+  // Whether the one row passes through workgroup memory. It needs the fence.
+  bool staged = false;
+  // The elements of a weight that a thread loads at once, and the strips that they make if they are quantised.
+  int packet = 0;
+  int strips = 0;
+};
+
+MatvecTiling choose_matvec_tiling(const ir::Node& node, const Lowering& lowering);
+void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowering);
+
+}  // namespace torchwick::kernels

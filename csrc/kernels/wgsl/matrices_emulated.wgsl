@@ -1,0 +1,64 @@
+// For tests: matrices.wgsl in core WGSL, for any shape. An operand is only a view of `staged`.
+// Loads and stores are renamed to the functions here, since those cannot take template arguments.
+
+const PER_ITEM = 8u >> F32_OPERANDS;
+const OWN_SUMS = max(MATRIX_ROWS * MATRIX_COLUMNS / SUBGROUP, 4u);
+
+struct View {
+  first: u32,
+  row_step: u32,
+  column_step: u32,
+}
+
+alias Sums = array<f32, OWN_SUMS>;
+
+var<private> lane: u32;
+
+fn packed_halves(low: vec4f, high: vec4f) -> vec4u {
+  return vec4u(f16_bits(low.x), f16_bits(low.z), f16_bits(high.x), f16_bits(high.z)) |
+         (vec4u(f16_bits(low.y), f16_bits(low.w), f16_bits(high.y), f16_bits(high.w)) << vec4u(16u));
+}
+
+fn load_row_major(at: u32, stride: u32) -> View {
+  return View(at * PER_ITEM, stride * PER_ITEM, 1u);
+}
+
+fn load_col_major(at: u32, stride: u32) -> View {
+  return View(at * PER_ITEM, 1u, stride * PER_ITEM);
+}
+
+fn element_of(view: View, row: u32, column: u32) -> f32 {
+  let at = view.first + row * view.row_step + column * view.column_step;
+#if F32_OPERANDS
+  return bitcast<f32>(staged[at / 4u][at % 4u]);
+#else
+  return unpack_halves(staged[at / 8u][at / 2u % 4u])[at % 2u];
+#end
+}
+
+// A lane has whole items, since a write to part of a vector may write all of it.
+fn place_of_sum(own: u32) -> vec2u {
+  let number = (own / 4u * SUBGROUP + lane) * 4u + own % 4u;
+  return vec2u(number / MATRIX_COLUMNS, number % MATRIX_COLUMNS);
+}
+
+fn subgroupMatrixMultiplyAccumulate(left: View, right: View, sums: Sums) -> Sums {
+  var added = sums;
+  for (var step = 0u; step < OWN_SUMS * MATRIX_DEPTH; step++) {
+    let at = place_of_sum(step / MATRIX_DEPTH);
+    let k = step % MATRIX_DEPTH;
+    added[step / MATRIX_DEPTH] += element_of(left, at.x % MATRIX_ROWS, k) * element_of(right, k, at.y);
+  }
+  return added;
+}
+
+fn store_row_major(first: u32, sums: Sums, stride: u32) {
+  var own_sums = sums;
+  for (var own = 0u; own < OWN_SUMS; own += 4u) {
+    let at = place_of_sum(own);
+    if at.x < MATRIX_ROWS {
+      let quad = vec4f(own_sums[own], own_sums[own + 1u], own_sums[own + 2u], own_sums[own + 3u]);
+      staged[first + at.x * stride + at.y / 4u] = bitcast<vec4u>(quad);
+    }
+  }
+}

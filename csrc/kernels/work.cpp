@@ -1,0 +1,73 @@
+#include "kernels/work.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/kernels.h"
+
+namespace torchwick::kernels {
+namespace {
+
+// GPUs do about so many operations in the time that they move a byte.
+constexpr int64_t kWorkOfAByte = 16;
+constexpr int64_t kWorkOfACheapOp = 4;
+constexpr int64_t kWorkOfACostlyOp = 64;
+constexpr int64_t kMatrixSpeedup = 4;
+
+int64_t bytes_moved(const ir::Node& node) {
+  int64_t bytes = 0;
+  const auto add = [&](const ir::Term& term) { bytes += term.is_load() ? term.count() * size_of(term.dtype) : 0; };
+  node.for_each_term(add);
+  for (const ir::Store& store : node.stores) {
+    if (store.place) add(*store.place);
+  }
+  return bytes;
+}
+
+int64_t pointwise_work(const ir::Expr& expr, int64_t elements) {
+  int64_t each = 0;
+  visit(expr, [&](const ir::Term& term) {
+    if (term.kind == ir::Term::Kind::Apply) each += info(term.op).cheap ? kWorkOfACheapOp : kWorkOfACostlyOp;
+  });
+  return each * elements;
+}
+
+int64_t arithmetic(const ir::Node& node) {
+  const auto& dims = node.dims;
+  int64_t work = 0;
+  switch (node.family) {
+    case ir::Family::Map:
+      for (const ir::Store& store : node.stores) work += pointwise_work(store.value, store.place->count());
+      return work;
+    case ir::Family::Matmul:
+      for (const ir::Store& store : node.stores) work += store.place->count() * std::ssize(weights_of(store));
+      return 2 * work * dims[ir::matmul::kDepth];
+    case ir::Family::Attention: {
+      using namespace ir::attention;
+      return 2 * dims[kBatch] * dims[kHeads] * dims[kGroup] * dims[kQueries] * dims[kKeys] *
+             (dims[kDepth] + dims[kValueDepth]);
+    }
+    default: return pointwise_work(node.inputs[0], dims[ir::rowwise::kRows] * dims[ir::rowwise::kLength]);
+  }
+}
+
+// As in a cache, of which only the data says how much is in use.
+bool has_spare_keys(const ir::Node& node) {
+  using namespace ir::attention;
+  return node.family == ir::Family::Attention && !node.inputs[kMask] && node.inputs[kEndKey] &&
+         contains(node.inputs[kEndKey], &ir::Term::is_load);
+}
+
+}  // namespace
+
+// The first dispatch does nearly all. Those after it join its parts, or do the rare tiles that it skipped.
+void estimate_work(const ir::Node& node, std::span<plan::Dispatch> dispatches) {
+  plan::Dispatch& first = dispatches.front();
+  // A merge searches the other run for each key.
+  const int64_t passes = std::max<int64_t>(std::bit_width(static_cast<uint64_t>(node.run_length)), 1);
+  first.work = arithmetic(node) / (first.shader->uses_tensor_cores ? kMatrixSpeedup : 1) +
+               passes * kWorkOfAByte * bytes_moved(node);
+  first.may_do_far_less = has_spare_keys(node);
+}
+
+}  // namespace torchwick::kernels

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <span>
+
+#include "ir/graph.h"
+#include "plan/plan.h"
+
+namespace torchwick::kernels {
+
+// Sets the work of the dispatches that carry out `node`, from its sizes.
+void estimate_work(const ir::Node& node, std::span<plan::Dispatch> dispatches);
+
+}  // namespace torchwick::kernels
