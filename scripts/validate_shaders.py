@@ -22,7 +22,8 @@ _OPEN_DEVICES = """async () => {
 }"""
 
 _COMPLAINTS = """async (source) => {
-  const [device, code] = /\\bsubgroup[A-Z]/.test(source) ? [withSubgroups, "enable subgroups; " + source] : [core, source];
+  const usesSubgroups = /\\bsubgroup[A-Z]/.test(source);
+  const [device, code] = usesSubgroups ? [withSubgroups, "enable subgroups; " + source] : [core, source];
   device.pushErrorScope("validation");
   const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
   await device.popErrorScope();

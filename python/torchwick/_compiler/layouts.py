@@ -37,7 +37,7 @@ def _inherits_layout(node: Node) -> bool:
 
 def _traced_size(size: Any) -> float:
     """A size that depends on data is taken to be large."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    hint: Any = size.node.hint if isinstance(size, torch.SymInt) else size
     return math.inf if hint is None else float(hint)
 
 
