@@ -40,14 +40,13 @@ Expr replace_loads(const Expr& expr, ir::BufferId buffer, const Expr& value) {
 }
 
 std::optional<Node> with_epilogue(const Node& map, const Node& producer, const Definition& definition) {
-  const bool takes_one = producer.family == Family::Reduce || producer.family == Family::Scan ||
-                         producer.family == Family::Matmul || producer.family == Family::Attention;
   const std::optional<ir::Layout> producer_order = definition.order[0].inverse();
-  if (!takes_one || definition.store != 0 || !producer_order) return std::nullopt;
+  if (!producer.store_rule(definition.store).takes_epilogue || !producer_order) return std::nullopt;
+  const ir::Store& own = producer.stores[definition.store];
   ir::Store store = reindex(map.stores[0], {*producer_order});
-  store.value = replace_loads(store.value, producer.stores[0].place->buffer, producer.stores[0].value);
+  store.value = replace_loads(store.value, own.place->buffer, own.value);
   Node fused = producer;
-  fused.stores[0] = std::move(store);
+  fused.stores[definition.store] = std::move(store);
   return fused;
 }
 

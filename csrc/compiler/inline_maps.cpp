@@ -7,20 +7,15 @@
 namespace torchwick::compiler {
 namespace {
 
+using ir::Budget;
 using ir::Expr;
 using ir::Family;
 using ir::Term;
 
-// What a place in a kernel can afford to compute, given how often it is evaluated for one element.
-enum class Budget : uint8_t { View, Cheap, Any };
-
+// The tiled attention kernels load their queries again for each tile of keys.
 Budget budget_of_input(const ir::Node& node, size_t input, const Target& target) {
-  using namespace ir::attention;
-  if (node.family == Family::Matmul && input == ir::matmul::kRowIsUsed) return Budget::Cheap;
-  if (node.family == Family::Matmul || node.family == Family::Merge) return Budget::View;
-  if (node.family != Family::Attention) return Budget::Any;
-  if (input == kQuery) return kernels::runs_as_tiles(node, target) ? Budget::View : Budget::Any;
-  return input == kKey || input == kValue ? Budget::View : Budget::Cheap;
+  const bool is_query = node.family == Family::Attention && input == ir::attention::kQuery;
+  return is_query && kernels::runs_as_tiles(node, target) ? Budget::View : node.input_rule(input).budget;
 }
 
 bool is_view(const Expr& expr) {

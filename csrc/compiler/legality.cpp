@@ -36,11 +36,14 @@ bool reads_own_element(const Term& load, const ir::Node& node, const ir::Store& 
   return std::ranges::none_of(node.inputs, uses) && std::ranges::none_of(node.stores, used_by);
 }
 
-// The attention kernel orders these two itself.
-bool reads_appended(const Term& load, const ir::Node& node, size_t store) {
-  using namespace ir::attention;
-  if (node.family != ir::Family::Attention || store < kKeyAppend) return false;
-  return &load == node.inputs[store == kKeyAppend ? kKey : kValue].get();
+// A kernel orders the store after the input that its family's rules name, where both are in the same place. An append
+// is at a computed place, which the pass that made it has compared.
+bool is_ordered_by_kernel(const Term& load, const ir::Node& node, size_t store) {
+  const std::optional<uint8_t> input = node.store_rule(store).overwrites;
+  if (!input || &load != node.inputs[*input].get()) return false;
+  const Term& place = *node.stores[store].place;
+  return node.family == ir::Family::Attention ||
+         (load.is_direct_load() && place.is_direct_load() && load.index == place.index && load.dtype == place.dtype);
 }
 
 bool reports_faults(const Term& term) {
@@ -52,8 +55,7 @@ bool reports_faults(const Term& term) {
 size_t count_bindings(const ir::Node& node, const ir::Graph& graph, const Capabilities& capabilities) {
   std::vector<const Term*> packed;
   for (size_t input = 0; input < node.inputs.size(); ++input) {
-    const bool cache = input == ir::attention::kKey || input == ir::attention::kValue;
-    if (node.family != ir::Family::Matmul && !(node.family == ir::Family::Attention && cache)) continue;
+    if (!node.input_rule(input).in_packets) continue;
     visit(node.inputs[input], [&](const Term& term) { packed.push_back(&term); });
   }
 
@@ -80,7 +82,7 @@ std::vector<const Term*> racing_loads(const ir::Node& node, const ir::Graph& gra
       if (!store.place || store.place->buffer != load->buffer) continue;
       const bool apart = load->end_byte() <= store.place->first_byte() || store.place->end_byte() <= load->first_byte();
       if (apart && !has_windows(*load, graph, capabilities)) continue;
-      if (!reads_own_element(*load, node, store) && !reads_appended(*load, node, s)) racing.push_back(load);
+      if (!reads_own_element(*load, node, store) && !is_ordered_by_kernel(*load, node, s)) racing.push_back(load);
     }
   }
   return racing;

@@ -12,13 +12,13 @@ void remove_dead_nodes(ir::Graph& graph) {
     const auto unneeded = [&](const ir::Store& store) {
       return !store.place || !(graph.buffers[store.place->buffer].external || needed[store.place->buffer]);
     };
-    // An attention's stores are known by their positions, and it reads its own appends.
-    if (node->family != ir::Family::Attention) {
+    if (!node->rules().stores_have_roles) {
       std::erase_if(node->stores, unneeded);
     } else if (std::ranges::all_of(node->stores, unneeded)) {
       node->stores.clear();
-    } else if (unneeded(node->stores[ir::attention::kLogSumExp])) {
-      node->stores[ir::attention::kLogSumExp] = {};
+    }
+    for (size_t s = 0; s < node->stores.size(); ++s) {
+      if (node->store_rule(s).is_optional && unneeded(node->stores[s])) node->stores[s] = {};
     }
     if (node->dead()) continue;
     for (const ir::BufferId buffer : node->reads()) needed[buffer] = true;

@@ -28,11 +28,11 @@ struct Cut {
 template <class Visitor>
 void for_each_operand(Node& node, Visitor&& visitor) {
   for (size_t i = 0; i < node.inputs.size(); ++i) {
-    if (node.inputs[i]) visitor(node.inputs[i], node.input_dims(i));
+    if (node.inputs[i]) visitor(node.inputs[i], node.input_rule(i).dims);
   }
   for (size_t s = 0; s < node.stores.size(); ++s) {
     for (Expr* expr : {&node.stores[s].place, &node.stores[s].value, &node.stores[s].guard}) {
-      if (*expr) visitor(*expr, node.store_dims(s));
+      if (*expr) visitor(*expr, node.store_rule(s).dims);
     }
   }
 }
@@ -49,19 +49,12 @@ int64_t place_of(const Node& node, Dims dims, uint8_t dim) {
   return found == dims.end() ? 0 : count_of(node, {found + 1, dims.end()});
 }
 
-bool is_summed(const Node& node, uint8_t dim) {
-  return (node.family == Family::Reduce && dim == ir::rowwise::kLength) ||
-         (node.family == Family::Matmul && dim == ir::matmul::kDepth);
-}
-
 // Cutting only where every operand's own axes part keeps each piece a plain strided view.
 std::vector<Cut> possible_cuts(Node& node) {
   std::vector<Cut> cuts;
   for (size_t d = 0; d < node.dims.size(); ++d) {
     const auto dim = static_cast<uint8_t>(d);
-    const bool whole_rows =
-        (node.family == Family::Scan || node.family == Family::Merge) && dim == ir::rowwise::kLength;
-    if (whole_rows || (node.family == Family::Attention && dim >= ir::attention::kKeys)) continue;
+    if (std::ranges::count(node.rules().whole, dim) > 0) continue;
 
     std::set<int64_t> bounds = {node.dims[dim]};
     for_each_operand(node, [&](const Expr& expr, Dims dims) {
@@ -163,7 +156,7 @@ class Splitter {
     for (int64_t start = 0; start < cut.size; start += length) {
       parts.push_back(narrowed(node, cut, start, std::min(length, cut.size - start)));
     }
-    if (is_summed(node, cut.dim)) pass_sums_on(parts);
+    if (node.rules().summed == cut.dim) pass_sums_on(parts);
     for (Node& part : parts) add(std::move(part));
   }
 

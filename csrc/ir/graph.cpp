@@ -8,39 +8,8 @@
 namespace torchwick::ir {
 namespace {
 
-template <uint8_t... kDims>
-std::span<const uint8_t> dims_of() {
-  static constexpr uint8_t kList[] = {kDims...};
-  return kList;
-}
-
 void add_once(std::vector<BufferId>& buffers, BufferId buffer) {
   if (std::ranges::find(buffers, buffer) == buffers.end()) buffers.push_back(buffer);
-}
-
-std::span<const uint8_t> attention_input_dims(size_t input) {
-  using namespace attention;
-  switch (input) {
-    case kQuery:
-    case kQuerySum: return dims_of<kBatch, kHeads, kGroup, kQueries, kDepth>();
-    case kKey: return dims_of<kBatch, kHeads, kKeys, kDepth>();
-    case kValue: return dims_of<kBatch, kHeads, kKeys, kValueDepth>();
-    case kMask: return dims_of<kBatch, kHeads, kGroup, kQueries, kKeys>();
-    case kFirstKey:
-    case kEndKey: return dims_of<kBatch, kHeads, kGroup, kQueries>();
-    case kNewValue: return dims_of<kBatch, kHeads, kValueDepth>();
-    default: return dims_of<kBatch, kHeads, kDepth>();
-  }
-}
-
-std::span<const uint8_t> attention_store_dims(size_t store) {
-  using namespace attention;
-  switch (store) {
-    case kOutput: return dims_of<kBatch, kHeads, kGroup, kQueries, kValueDepth>();
-    case kLogSumExp: return attention_input_dims(kEndKey);
-    case kKeyAppend: return attention_input_dims(kNewKey);
-    default: return attention_input_dims(kNewValue);
-  }
 }
 
 }  // namespace
@@ -53,22 +22,12 @@ bool Node::dead() const {
   return std::ranges::none_of(stores, [](const Store& store) { return static_cast<bool>(store.place); });
 }
 
-std::span<const uint8_t> Node::input_dims(size_t input) const {
-  using namespace matmul;
-  if (family == Family::Attention) return attention_input_dims(input);
-  if (family != Family::Matmul) return dims_of<rowwise::kRows, rowwise::kLength>();
-  if (input == kRowIsUsed) return dims_of<kBatch, kRows>();
-  return input < kRight ? dims_of<kBatch, kRows, kDepth>() : dims_of<kBatch, kColumns, kDepth>();
+const InputRule& Node::input_rule(size_t input) const {
+  return rules().inputs[std::min(input, rules().inputs.size() - 1)];
 }
 
-std::span<const uint8_t> Node::store_dims(size_t store) const {
-  switch (family) {
-    case Family::Map:
-    case Family::Reduce: return dims_of<rowwise::kRows>();
-    case Family::Matmul: return dims_of<matmul::kBatch, matmul::kRows, matmul::kColumns>();
-    case Family::Attention: return attention_store_dims(store);
-    default: return dims_of<rowwise::kRows, rowwise::kLength>();
-  }
+const StoreRule& Node::store_rule(size_t store) const {
+  return rules().stores[std::min(store, rules().stores.size() - 1)];
 }
 
 void Node::for_each_expr(const std::function<void(Expr&)>& change) {

@@ -2,11 +2,11 @@
 
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <vector>
 
 #include "ir/blocks.h"
 #include "ir/expr.h"
+#include "ir/families.h"
 
 namespace torchwick::ir {
 
@@ -29,49 +29,14 @@ struct Store {
 
 Store reindex(const Store& store, const IndexMap& map);
 
-// The kernel families. Each names its dimensions and its inputs below; `input_dims` and `store_dims` say which
-// dimensions make up the domain of each.
-enum class Family : uint8_t { Map, Reduce, Scan, Merge, Matmul, Attention };
-
-// Reduce folds each row with `Node::combine`, and Scan yields that fold's running values. Merge takes rows made of
-// sorted runs, and yields where in its row each key goes when pairs of runs are merged.
-namespace rowwise {
-enum Dim : uint8_t { kRows, kLength };
-}
-
-// Result k is the product of the left operand with input k, for any k from kRight on. Result kRowSum is the sum of that
-// input, if present, along each row. Each store takes right operands with as many columns as it has itself.
-// kRowIsUsed, if present, holds for some first rows of each batch. A kernel may yield zeros for the others.
+// Such a right operand of a product picks its matrix by an offset, and is zero where that is negative. The offset is
+// the same for all columns, and with several rows, for all of the depth too.
 namespace matmul {
-enum Dim : uint8_t { kBatch, kRows, kColumns, kDepth };
-enum Input : uint8_t { kLeft, kRowSum, kRowIsUsed, kRight };
-// Such a right operand picks its matrix by an offset, and is zero where that is negative. The offset is the same for
-// all columns, and with several rows, for all of the depth too.
 inline bool is_indexed(const Expr& right) { return right->is_load() && !right->args.empty(); }
 }  // namespace matmul
 
-// Query heads come in groups that share one head of keys and values. A query sees the keys from kFirstKey to before
-// kEndKey, with kMask added to its scores. With one query a head, the node can also append a key and a value to the
-// tensors that it reads, and kQuery and kNewKey may use result 0: their head's sum of kQuerySum or kNewKeySum.
-namespace attention {
-enum Dim : uint8_t { kBatch, kHeads, kGroup, kQueries, kKeys, kDepth, kValueDepth };
-enum Input : uint8_t {
-  kQuery,
-  kKey,
-  kValue,
-  kMask,
-  kFirstKey,
-  kEndKey,
-  kQuerySum,
-  kNewKey,
-  kNewKeySum,
-  kNewValue,
-  kInputCount
-};
-enum Output : uint8_t { kOutput, kLogSumExp, kKeyAppend, kValueAppend, kOutputCount };
-// Both depths are multiples of 4, and at most this.
-constexpr int64_t kMaxDepth = 512;
 // Such keys and values lie in pages, which both find by the same offsets. A page is one `step` long.
+namespace attention {
 inline bool is_paged(const Expr& cache) { return cache->is_load() && !cache->args.empty(); }
 }  // namespace attention
 
@@ -88,8 +53,9 @@ struct Node {
   bool may_round = false;
 
   bool dead() const;
-  std::span<const uint8_t> input_dims(size_t input) const;
-  std::span<const uint8_t> store_dims(size_t store) const;
+  const FamilyRules& rules() const { return rules_of(family); }
+  const InputRule& input_rule(size_t input) const;
+  const StoreRule& store_rule(size_t store) const;
 
   void for_each_expr(const std::function<void(Expr&)>& change);
   // Replaces terms as `rewrite` does, in all that the node evaluates.

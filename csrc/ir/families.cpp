@@ -1,0 +1,67 @@
+#include "ir/families.h"
+
+namespace torchwick::ir {
+namespace {
+
+FamilyRules rowwise_rules(Family family) {
+  using namespace rowwise;
+  const Dims all = {kRows, kLength};
+  if (family == Family::Map) return {.inputs = {}, .stores = {{{kRows}}}};
+  if (family == Family::Merge) return {.inputs = {{all, Budget::View}}, .stores = {{all}}, .whole = {kLength}};
+  if (family == Family::Scan) {
+    return {.inputs = {{all, Budget::Any}}, .stores = {{.dims = all, .takes_epilogue = true}}, .whole = {kLength}};
+  }
+  return {.inputs = {{all, Budget::Any}}, .stores = {{.dims = {kRows}, .takes_epilogue = true}}, .summed = kLength};
+}
+
+FamilyRules matmul_rules() {
+  using namespace matmul;
+  const InputRule left = {.dims = {kBatch, kRows, kDepth}, .budget = Budget::View, .in_packets = true};
+  const InputRule row_is_used = {.dims = {kBatch, kRows}, .budget = Budget::Cheap, .in_packets = true};
+  const InputRule right = {.dims = {kBatch, kColumns, kDepth}, .budget = Budget::View, .in_packets = true};
+  return {.inputs = {left, left, row_is_used, right},
+          .stores = {{.dims = {kBatch, kRows, kColumns}, .takes_epilogue = true}},
+          .summed = kDepth};
+}
+
+FamilyRules attention_rules() {
+  using namespace attention;
+  const Dims rows = {kBatch, kHeads, kGroup, kQueries};
+  const Dims queries = {kBatch, kHeads, kGroup, kQueries, kDepth};
+  const Dims new_key = {kBatch, kHeads, kDepth};
+  const Dims new_value = {kBatch, kHeads, kValueDepth};
+  FamilyRules rules{.inputs = std::vector<InputRule>(kInputCount),
+                    .stores = std::vector<StoreRule>(kOutputCount),
+                    .stores_have_roles = true,
+                    .whole = {kKeys, kDepth, kValueDepth}};
+  rules.inputs[kQuery] = {queries, Budget::Any};
+  rules.inputs[kKey] = {.dims = {kBatch, kHeads, kKeys, kDepth}, .budget = Budget::View, .in_packets = true};
+  rules.inputs[kValue] = {.dims = {kBatch, kHeads, kKeys, kValueDepth}, .budget = Budget::View, .in_packets = true};
+  rules.inputs[kMask] = {{kBatch, kHeads, kGroup, kQueries, kKeys}, Budget::Cheap};
+  rules.inputs[kFirstKey] = rules.inputs[kEndKey] = {rows, Budget::Cheap};
+  rules.inputs[kQuerySum] = {queries, Budget::Cheap};
+  rules.inputs[kNewKey] = rules.inputs[kNewKeySum] = {new_key, Budget::Cheap};
+  rules.inputs[kNewValue] = {new_value, Budget::Cheap};
+  rules.stores[kOutput] = {.dims = {kBatch, kHeads, kGroup, kQueries, kValueDepth}, .takes_epilogue = true};
+  rules.stores[kLogSumExp] = {.dims = rows, .is_optional = true};
+  rules.stores[kKeyAppend] = {.dims = new_key, .overwrites = kKey};
+  rules.stores[kValueAppend] = {.dims = new_value, .overwrites = kValue};
+  return rules;
+}
+
+}  // namespace
+
+const FamilyRules& rules_of(Family family) {
+  // In the order of the enum.
+  static const std::vector<FamilyRules> kRules = {
+      rowwise_rules(Family::Map),
+      rowwise_rules(Family::Reduce),
+      rowwise_rules(Family::Scan),
+      rowwise_rules(Family::Merge),
+      matmul_rules(),
+      attention_rules(),
+  };
+  return kRules.at(static_cast<size_t>(family));
+}
+
+}  // namespace torchwick::ir

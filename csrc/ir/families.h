@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace torchwick::ir {
+
+// The kinds of kernel. Each names its dimensions, inputs and stores below, and has a row in the table of `rules_of`.
+enum class Family : uint8_t { Map, Reduce, Scan, Merge, Matmul, Attention };
+
+// Reduce folds each row with `Node::combine`, and Scan yields that fold's running values. Merge takes rows made of
+// sorted runs, and yields where in its row each key goes when pairs of runs are merged.
+namespace rowwise {
+enum Dim : uint8_t { kRows, kLength };
+}
+
+// Result k is the product of the left operand with input k, for any k from kRight on. Result kRowSum is the sum of that
+// input, if present, along each row. Each store takes right operands with as many columns as it has itself.
+// kRowIsUsed, if present, holds for some first rows of each batch. A kernel may yield zeros for the others.
+namespace matmul {
+enum Dim : uint8_t { kBatch, kRows, kColumns, kDepth };
+enum Input : uint8_t { kLeft, kRowSum, kRowIsUsed, kRight };
+}  // namespace matmul
+
+// Query heads come in groups that share one head of keys and values. A query sees the keys from kFirstKey to before
+// kEndKey, with kMask added to its scores. With one query a head, the node can also append a key and a value to the
+// tensors that it reads, and kQuery and kNewKey may use result 0: their head's sum of kQuerySum or kNewKeySum.
+namespace attention {
+enum Dim : uint8_t { kBatch, kHeads, kGroup, kQueries, kKeys, kDepth, kValueDepth };
+enum Input : uint8_t {
+  kQuery,
+  kKey,
+  kValue,
+  kMask,
+  kFirstKey,
+  kEndKey,
+  kQuerySum,
+  kNewKey,
+  kNewKeySum,
+  kNewValue,
+  kInputCount
+};
+enum Output : uint8_t { kOutput, kLogSumExp, kKeyAppend, kValueAppend, kOutputCount };
+// Both depths are multiples of 4, and at most this.
+constexpr int64_t kMaxDepth = 512;
+}  // namespace attention
+
+// Some of a family's dimensions, outermost first. Together they number the elements of an input or a store.
+using Dims = std::vector<uint8_t>;
+
+// What an input can afford to compute, given how often its kernel evaluates it for one element.
+enum class Budget : uint8_t { View, Cheap, Any };
+
+struct InputRule {
+  Dims dims;
+  Budget budget;
+  // Whether the kernel loads it 16 bytes at a time, which takes a binding of its own.
+  bool in_packets = false;
+};
+
+struct StoreRule {
+  Dims dims;
+  // Whether pointwise work that reads its result may move into it.
+  bool takes_epilogue = false;
+  // Whether the kernel can do without it.
+  bool is_optional = false;
+  // An input that may load from the memory that this writes, because the kernel orders the two.
+  std::optional<uint8_t> overwrites = {};
+};
+
+// All that the compiler knows of a family. Where a node has more inputs or stores than rules, the last rule repeats.
+struct FamilyRules {
+  std::vector<InputRule> inputs;
+  std::vector<StoreRule> stores;
+  // Whether a store's position says what it is. Otherwise any may be removed, and the rest close up.
+  bool stores_have_roles = false;
+  // A node that is too large cannot be cut along these.
+  Dims whole = {};
+  // The parts of a cut along this one must be added up.
+  std::optional<uint8_t> summed = {};
+};
+
+const FamilyRules& rules_of(Family family);
+
+}  // namespace torchwick::ir
