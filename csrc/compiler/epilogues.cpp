@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "compiler/legality.h"
+#include "compiler/output_norms.h"
 #include "compiler/passes.h"
 #include "kernels/kernels.h"
 
@@ -73,6 +74,7 @@ std::optional<Node> with_second_product(const Node& first, const Node& second, c
 bool fuse_one(Dataflow& flow, size_t reader, const Target& target) {
   const Node& node = flow.node(reader);
   if (node.stores.size() != 1 || (node.family != Family::Map && node.family != Family::Matmul)) return false;
+  if (fuse_output_norm(flow, reader, target)) return true;
   for (const Term* load : loads_of(node)) {
     const std::optional<Definition> definition = sole_use(flow, *load, reader);
     if (!definition) continue;

@@ -5,8 +5,12 @@
 
 namespace torchwick::engine {
 
-DecodeLoop::DecodeLoop(size_t rows, std::vector<int64_t> end_tokens, std::optional<int64_t> padding)
-    : end_tokens_(std::move(end_tokens)), padding_(padding), ended_(rows), ended_on_device_(rows) {}
+DecodeLoop::DecodeLoop(size_t rows, std::vector<int64_t> end_tokens, std::optional<int64_t> padding, bool runs_ahead)
+    : end_tokens_(std::move(end_tokens)),
+      padding_(padding),
+      runs_ahead_(runs_ahead),
+      ended_(rows),
+      ended_on_device_(rows) {}
 
 bool DecodeLoop::has_ended() const { return std::ranges::count(ended_, 0) == 0; }
 
@@ -22,17 +26,20 @@ void DecodeLoop::accept(std::span<int64_t> tokens, const Observer& observer) {
 void DecodeLoop::run(const Step& step, int64_t steps, const Observer& observer) {
   std::vector<int64_t> tokens(ended_.size());
   const std::span<std::byte> bytes = std::as_writable_bytes(std::span(tokens));
+  const auto submit_step = [&] {
+    step.runtime.run(step.executable, step.arguments, runtime::Submit::Later);
+    return step.runtime.start_download(step.tokens, std::ssize(bytes));
+  };
   runtime::PendingDownload pending = step.runtime.start_download(step.tokens, std::ssize(bytes));
   for (int64_t taken = 0; taken <= steps && !has_ended(); ++taken) {
-    runtime::PendingDownload next;
-    if (taken < steps) {
-      step.runtime.run(step.executable, step.arguments, runtime::Submit::Later);
-      next = step.runtime.start_download(step.tokens, std::ssize(bytes));
-    }
-    // The step that is under way reads a row's last token. The next is the first that must read padding.
+    runtime::PendingDownload next = taken < steps && runs_ahead_ ? submit_step() : runtime::PendingDownload();
     step.runtime.finish_download(std::exchange(pending, std::move(next)), bytes);
     accept(tokens, observer);
-    if (padding_ && taken < steps && ended_ != ended_on_device_ && !has_ended()) {
+    if (taken == steps || has_ended()) return;
+
+    if (!runs_ahead_) pending = submit_step();
+    // The step that is under way reads a row's last token. The next is the first that must read padding.
+    if (padding_ && ended_ != ended_on_device_) {
       ended_on_device_ = ended_;
       step.runtime.upload(step.ended, 0, std::as_bytes(std::span(ended_)));
     }

@@ -25,8 +25,9 @@ class DecodeLoop {
   // Sees each step's tokens, and returns the rows that end with them. An exception stops the loop.
   using Observer = std::function<std::vector<size_t>(std::span<const int64_t>)>;
 
-  // Rows that have ended yield `padding`, if there is one.
-  DecodeLoop(size_t rows, std::vector<int64_t> end_tokens, std::optional<int64_t> padding);
+  // Rows that have ended yield `padding`, if there is one. A loop that does not run ahead waits for each token, so
+  // no step runs after the observer has ended the last row.
+  DecodeLoop(size_t rows, std::vector<int64_t> end_tokens, std::optional<int64_t> padding, bool runs_ahead);
 
   // Takes the tokens that are on the device, and those of up to `steps` steps. One more step than was taken may run.
   void run(const Step& step, int64_t steps, const Observer& observer);
@@ -40,6 +41,7 @@ class DecodeLoop {
 
   std::vector<int64_t> end_tokens_;
   std::optional<int64_t> padding_;
+  bool runs_ahead_;
   std::vector<uint8_t> ended_;
   std::vector<uint8_t> ended_on_device_;
   std::vector<int64_t> tokens_;

@@ -37,8 +37,8 @@ FamilyRules attention_rules() {
   rules.inputs[kQuery] = {queries, Budget::Any};
   rules.inputs[kKey] = {.dims = {kBatch, kHeads, kKeys, kDepth}, .budget = Budget::View, .in_packets = true};
   rules.inputs[kValue] = {.dims = {kBatch, kHeads, kKeys, kValueDepth}, .budget = Budget::View, .in_packets = true};
-  rules.inputs[kMask] = {{kBatch, kHeads, kGroup, kQueries, kKeys}, Budget::Cheap};
-  rules.inputs[kFirstKey] = rules.inputs[kEndKey] = {rows, Budget::Cheap};
+  rules.inputs[kMask] = rules.inputs[kScore] = {{kBatch, kHeads, kGroup, kQueries, kKeys}, Budget::Cheap};
+  rules.inputs[kFirstKey] = rules.inputs[kEndKey] = rules.inputs[kSink] = {rows, Budget::Cheap};
   rules.inputs[kQuerySum] = {queries, Budget::Cheap};
   rules.inputs[kNewKey] = rules.inputs[kNewKeySum] = {new_key, Budget::Cheap};
   rules.inputs[kNewValue] = {new_value, Budget::Cheap};
@@ -47,6 +47,34 @@ FamilyRules attention_rules() {
   rules.stores[kKeyAppend] = {.dims = new_key, .overwrites = kKey};
   rules.stores[kValueAppend] = {.dims = new_value, .overwrites = kValue};
   return rules;
+}
+
+FamilyRules recurrence_rules() {
+  using namespace recurrence;
+  const Dims steps = {kBatch, kSteps, kHeads};
+  const Dims values = {kBatch, kSteps, kHeads, kValueDepth};
+  const Dims state = {kBatch, kHeads, kValueDepth, kDepth};
+  FamilyRules rules{.inputs = std::vector<InputRule>(kInputCount),
+                    .stores = {{.dims = values, .takes_epilogue = true, .is_optional = true},
+                               {.dims = state, .takes_epilogue = true, .is_optional = true, .overwrites = kState}},
+                    .stores_have_roles = true,
+                    .whole = {kSteps, kDepth, kValueDepth}};
+  rules.inputs[kQuery] = rules.inputs[kKey] = {{kBatch, kSteps, kHeads, kDepth}, Budget::Cheap};
+  rules.inputs[kValue] = rules.inputs[kOutputTerm] = {values, Budget::Any};
+  rules.inputs[kLogDecay] = rules.inputs[kErasure] = rules.inputs[kNormEpsilon] = {steps, Budget::Any};
+  rules.inputs[kState] = {.dims = state, .budget = Budget::Cheap, .in_packets = true};
+  return rules;
+}
+
+FamilyRules causal_conv_rules() {
+  using namespace causal_conv;
+  const Dims steps = {kBatch, kSteps, kChannels};
+  const Dims past = {kBatch, kChannels, kPastSteps};
+  return {.inputs = {{steps, Budget::Any}, {{kChannels, kTaps}, Budget::Cheap}, {past, Budget::Cheap}},
+          .stores = {{.dims = steps, .takes_epilogue = true, .is_optional = true},
+                     {.dims = past, .takes_epilogue = true, .is_optional = true, .overwrites = kPast}},
+          .stores_have_roles = true,
+          .whole = {kSteps, kTaps, kPastSteps}};
 }
 
 }  // namespace
@@ -60,6 +88,8 @@ const FamilyRules& rules_of(Family family) {
       rowwise_rules(Family::Merge),
       matmul_rules(),
       attention_rules(),
+      recurrence_rules(),
+      causal_conv_rules(),
   };
   return kRules.at(static_cast<size_t>(family));
 }

@@ -7,7 +7,7 @@
 namespace torchwick::ir {
 
 // The kinds of kernel. Each names its dimensions, inputs and stores below, and has a row in the table of `rules_of`.
-enum class Family : uint8_t { Map, Reduce, Scan, Merge, Matmul, Attention };
+enum class Family : uint8_t { Map, Reduce, Scan, Merge, Matmul, Attention, Recurrence, CausalConv };
 
 // Reduce folds each row with `Node::combine`, and Scan yields that fold's running values. Merge takes rows made of
 // sorted runs, and yields where in its row each key goes when pairs of runs are merged.
@@ -26,6 +26,8 @@ enum Input : uint8_t { kLeft, kRowSum, kRowIsUsed, kRight };
 // Query heads come in groups that share one head of keys and values. A query sees the keys from kFirstKey to before
 // kEndKey, with kMask added to its scores. With one query a head, the node can also append a key and a value to the
 // tensors that it reads, and kQuery and kNewKey may use result 0: their head's sum of kQuerySum or kNewKeySum.
+// kScore, if present, makes a score of result 0, the scaled product. kSink is the score of one more key, whose value is
+// 0.
 namespace attention {
 enum Dim : uint8_t { kBatch, kHeads, kGroup, kQueries, kKeys, kDepth, kValueDepth };
 enum Input : uint8_t {
@@ -39,12 +41,38 @@ enum Input : uint8_t {
   kNewKey,
   kNewKeySum,
   kNewValue,
+  kScore,
+  kSink,
   kInputCount
 };
 enum Output : uint8_t { kOutput, kLogSumExp, kKeyAppend, kValueAppend, kOutputCount };
 // Both depths are multiples of 4, and at most this.
 constexpr int64_t kMaxDepth = 512;
 }  // namespace attention
+
+// Linear attention. Each head has a matrix S as its state, with a row for each element of a value. A step does this:
+//   S *= exp(log_decay);  S += (value - erasure * (S key)) key^T;  output = scale * (S query)
+// The erasure makes it the delta rule. Without a kState, S starts at zero. With a kNormEpsilon, which is a constant,
+// each query and key is first scaled to length 1. A node of one step may have a kOutputTerm, in result 0, the output.
+// kOutput may then use result 1, its head's sum of that term.
+namespace recurrence {
+enum Dim : uint8_t { kBatch, kSteps, kHeads, kDepth, kValueDepth };
+enum Input : uint8_t { kQuery, kKey, kValue, kLogDecay, kErasure, kState, kNormEpsilon, kOutputTerm, kInputCount };
+enum Output : uint8_t { kOutput, kFinalState };
+// The depth is a multiple of 4. The steps keep a thread's loops within lavapipe's limit.
+constexpr int64_t kMaxDepth = 512;
+constexpr int64_t kMaxSteps = 512;
+}  // namespace recurrence
+
+// Each channel's output weighs that channel's latest inputs, with the last tap on the present one. kPast, if present,
+// holds the inputs from before the first step, and kNewPast gets as many from up to the last. Earlier ones are zero.
+namespace causal_conv {
+enum Dim : uint8_t { kBatch, kSteps, kChannels, kTaps, kPastSteps };
+enum Input : uint8_t { kInput, kWeight, kPast };
+enum Output : uint8_t { kOutput, kNewPast };
+// A thread keeps the taps and the past in registers.
+constexpr int64_t kMaxTaps = 16;
+}  // namespace causal_conv
 
 // Some of a family's dimensions, outermost first. Together they number the elements of an input or a store.
 using Dims = std::vector<uint8_t>;

@@ -62,6 +62,8 @@ void AttentionSplits::add_final_stores(Hooks& hooks) const {
   hooks.define("SPLIT", false);
   add("OUTPUT", "store_output", node_.stores[kOutput]);
   add("LOG_SUM_EXP", "store_log_sum_exp", node_.stores[kLogSumExp]);
+  hooks.define("SINK", static_cast<bool>(node_.inputs[kSink]));
+  if (node_.inputs[kSink]) hooks.add_value("sink", node_.inputs[kSink]);
 }
 
 void AttentionSplits::add_stores(Hooks& hooks) const {
@@ -92,6 +94,8 @@ void AttentionSplits::add_dispatch(Hooks& hooks, std::string name) const {
     return node_.inputs[input] ? node_.inputs[input] : absent;
   };
   hooks.add_value("mask", input_or(kMask, ir::constant(0.0F)));
+  const ir::Expr scaled_product = ir::result(0, DType::F32);
+  hooks.add_value("score", input_or(kScore, scaled_product), {scaled_product});
   hooks.add_value("first_key", input_or(kFirstKey, ir::int32(0)));
   hooks.add_value("end_key", input_or(kEndKey, ir::int32(node_.dims[kKeys])));
   hooks.define("GROUP", node_.dims[kGroup]);

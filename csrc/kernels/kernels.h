@@ -36,6 +36,8 @@ void lower_matmul(const ir::Node& node, Lowering& lowering);
 void lower_attention(const ir::Node& node, Lowering& lowering);
 void lower_attention_tiled(const ir::Node& node, Lowering& lowering);
 void lower_attention_decode(const ir::Node& node, Lowering& lowering);
+void lower_recurrence(const ir::Node& node, Lowering& lowering);
+void lower_causal_conv(const ir::Node& node, Lowering& lowering);
 
 // What the compiler must know of those choices, since it may only fuse what the chosen kernel can run.
 
@@ -57,6 +59,9 @@ bool runs_as_decode(const ir::Node& attention, const Target& target);
 bool runs_as_tiles(const ir::Node& attention, const Target& target);
 bool can_append(const ir::Node& attention, const Target& target);
 bool benefits_from_key_bounds(const ir::Node& attention, const Target& target);
+
+// Whether one workgroup can take a whole head, as a sum over its outputs needs.
+bool can_sum_outputs(const ir::Node& recurrence);
 
 // Whether the store can take four elements at once.
 bool holds_quads(const ir::Store& store);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "kernels/kernels.h"
 
@@ -32,6 +33,10 @@ int64_t pointwise_work(const ir::Expr& expr, int64_t elements) {
   return each * elements;
 }
 
+int64_t product_of(std::span<const int64_t> sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+}
+
 int64_t arithmetic(const ir::Node& node) {
   const auto& dims = node.dims;
   int64_t work = 0;
@@ -47,8 +52,14 @@ int64_t arithmetic(const ir::Node& node) {
       return 2 * dims[kBatch] * dims[kHeads] * dims[kGroup] * dims[kQueries] * dims[kKeys] *
              (dims[kDepth] + dims[kValueDepth]);
     }
-    default: return pointwise_work(node.inputs[0], dims[ir::rowwise::kRows] * dims[ir::rowwise::kLength]);
+    // A recurrence has three multiply-adds and a product for each element of its state, and waits on each step.
+    case ir::Family::Recurrence: return 16 * product_of(dims);
+    case ir::Family::CausalConv: return 2 * product_of(std::span(dims).first(ir::causal_conv::kPastSteps));
+    case ir::Family::Reduce:
+    case ir::Family::Scan:
+    case ir::Family::Merge: return pointwise_work(node.inputs[0], product_of(dims));
   }
+  return work;
 }
 
 // As in a cache, of which only the data says how much is in use.

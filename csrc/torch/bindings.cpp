@@ -137,13 +137,19 @@ void bind_decoding(py::module_& module) {
   module.def("reserve_random", [](c10::Device device, int64_t count) { return reserve_random({}, device, count); });
   module.def("return_unused_random", &return_unused_random);
   py::class_<engine::DecodeLoop>(module, "DecodeLoop", py::module_local())
-      .def(py::init<size_t, std::vector<int64_t>, std::optional<int64_t>>())
+      .def(py::init<size_t, std::vector<int64_t>, std::optional<int64_t>, bool>())
       .def("has_ended", &engine::DecodeLoop::has_ended)
       .def("tokens", &engine::DecodeLoop::tokens);
   py::class_<Recording>(module, "Recording", py::module_local())
       .def(py::init(&make_recording))
       .def("run", &Recording::run, py::call_guard<py::gil_scoped_release>())
       .def("repeat", &repeat);
+  py::class_<Scoring>(module, "Scoring", py::module_local())
+      .def(py::init<std::optional<double>, std::optional<double>, std::optional<at::Tensor>>(), py::arg("scale"),
+           py::arg("soft_cap") = py::none(), py::arg("sinks") = py::none());
+  module.def("enter_experts", &enter_experts);
+  module.def("leave_experts", &leave_experts);
+  module.def("most_expert_tokens", &most_expert_tokens);
   module.def("attend_between", &attend_between);
   module.def("attend_paged", &attend_paged);
   module.def("call_on_host", &call_on_host);

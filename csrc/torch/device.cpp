@@ -174,13 +174,20 @@ void register_device() {
   register_profiler();
 
   auto* ops = new Registry;
-  for (auto* define : {define_tensor_ops,     define_copy_ops,      define_factory_ops,       define_pointwise_ops,
-                       define_activation_ops, define_reduction_ops, define_normalization_ops, define_sorting_ops,
-                       define_indexing_ops,   define_shape_ops,     define_matmul_ops,        define_attention_ops,
-                       define_expert_ops,     define_random_ops,    define_function_ops,      define_loss_ops,
-                       define_softmax_ops,    define_scan_ops,      define_selection_ops,     define_scatter_ops,
-                       define_padding_ops,    define_pooling_ops,   define_interpolation_ops, define_convolution_ops,
-                       define_optimizer_ops,  define_recurrent_ops}) {
+  for (auto* define : {define_tensor_ops,        define_copy_ops,
+                       define_factory_ops,       define_pointwise_ops,
+                       define_activation_ops,    define_reduction_ops,
+                       define_normalization_ops, define_sorting_ops,
+                       define_indexing_ops,      define_shape_ops,
+                       define_matmul_ops,        define_attention_ops,
+                       define_expert_ops,        define_linear_attention_ops,
+                       define_random_ops,        define_function_ops,
+                       define_loss_ops,          define_softmax_ops,
+                       define_scan_ops,          define_selection_ops,
+                       define_scatter_ops,       define_padding_ops,
+                       define_pooling_ops,       define_interpolation_ops,
+                       define_convolution_ops,   define_optimizer_ops,
+                       define_recurrent_ops}) {
     define(*ops);
   }
 }

@@ -87,6 +87,7 @@ void define_shape_ops(Registry& ops);
 void define_matmul_ops(Registry& ops);
 void define_attention_ops(Registry& ops);
 void define_expert_ops(Registry& ops);
+void define_linear_attention_ops(Registry& ops);
 void define_random_ops(Registry& ops);
 void define_function_ops(Registry& ops);
 void define_loss_ops(Registry& ops);

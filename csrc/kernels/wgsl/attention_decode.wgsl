@@ -188,7 +188,8 @@ fn run(group: u32, thread: u32) {
 #end
       let visible_$u = wanted_$u >= bounds_$r.x && wanted_$u < min(bounds_$r.y, end) &&
                        !is_minus_infinity(bias_${u}_$r);
-      let score_$u = fma(team_sum(thread, dot(product_$u, vec4f(1.0))), bitcast<f32>(params.scale), bias_${u}_$r);
+      let scaled_$u = team_sum(thread, dot(product_$u, vec4f(1.0))) * bitcast<f32>(params.scale);
+      let score_$u = score(row_$r * params.keys + number_$u, scaled_$u) + bias_${u}_$r;
       largest = select(largest, max(largest, score_$u), visible_$u);
 #end
       let fade = exp(max(largest_$r - largest, -200.0));

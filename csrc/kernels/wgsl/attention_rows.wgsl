@@ -54,10 +54,11 @@ fn find_work(group: u32, thread: u32) -> Work {
 }
 
 fn score_of(work: Work, r: u32, key_number: u32, product: f32) -> f32 {
-  let bias = mask(row_number(work, r) * params.keys + min(key_number, work.end - 1u));
+  let pair = row_number(work, r) * params.keys + min(key_number, work.end - 1u);
+  let bias = mask(pair);
   let visible = key_number >= bounds[r].x && key_number < min(bounds[r].y, work.end) && !is_minus_infinity(bias);
   let bounded = select(bias, LOWEST, bitcast<u32>(bias) == bitcast<u32>(HIDDEN));
-  return select(HIDDEN, fma(product, bitcast<f32>(params.scale), bounded), visible);
+  return select(HIDDEN, score(pair, product * bitcast<f32>(params.scale)) + bounded, visible);
 }
 
 // The scores of four keys in a row.

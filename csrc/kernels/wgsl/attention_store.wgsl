@@ -10,7 +10,13 @@ fn store_split(row: u32, split: u32, d: u32, output: f32, total: f32, largest: f
   // A query that sees no key yields zeros, as in PyTorch.
   let empty = bitcast<u32>(total) == 0u;
 #if OUTPUT
-  store_output(row * VALUE_DEPTH + d, select(output / total, 0.0, empty));
+#if SINK
+  // The limit keeps the sum finite. Past it, the output is as good as zero.
+  let all_weights = total + exp(clamp(sink(row) - largest, -80.0, 80.0));
+#else
+  let all_weights = total;
+#end
+  store_output(row * VALUE_DEPTH + d, select(output / all_weights, 0.0, empty));
 #end
 #if LOG_SUM_EXP
   if d == 0u {

@@ -167,7 +167,14 @@ auto overrideable_backward(const Tensor& gradient, const Tensor& query, const Te
                         std::tuple(Tensor()));
 }
 
-void run_between(Recorder& recorder, ir::Node node, const Tensor& query, const Tensor& first, const Tensor& end) {
+void run_between(Recorder& recorder, ir::Node node, const Tensor& query, const Tensor& first, const Tensor& end,
+                 const Scoring& scoring) {
+  if (const std::optional<double> cap = scoring.soft_cap) {
+    node.inputs[kScore] = real(*cap) * ir::apply(ir::Op::Tanh, {ir::result(0, ir::DType::F32) * real(1 / *cap)});
+  }
+  if (scoring.sinks) {
+    node.inputs[kSink] = widened(recorder.read(scoring.sinks->unsqueeze(-1), query.sizes().slice(0, 3)));
+  }
   node.inputs[kFirstKey] = cast(recorder.read(first, query.sizes().slice(0, 3)), ir::DType::I32);
   node.inputs[kEndKey] = cast(recorder.read(end, query.sizes().slice(0, 3)), ir::DType::I32);
   recorder.add(std::move(node));
@@ -177,22 +184,22 @@ void run_between(Recorder& recorder, ir::Node node, const Tensor& query, const T
 }  // namespace
 
 Tensor attend_between(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& first,
-                      const Tensor& end, std::optional<double> scale) {
+                      const Tensor& end, const Scoring& scoring) {
   Tensor out = new_output(query, value);
   Recorder recorder;
-  run_between(recorder, attention_node(recorder, query, key, value, out, scale), query, first, end);
+  run_between(recorder, attention_node(recorder, query, key, value, out, scoring.scale), query, first, end, scoring);
   return out;
 }
 
 Tensor attend_paged(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& pages,
-                    const Tensor& first, const Tensor& end, double scale) {
+                    const Tensor& first, const Tensor& end, const Scoring& scoring) {
   TORCH_CHECK(keys.dim() == 3 && keys.sizes() == values.sizes() && keys.is_contiguous() && values.is_contiguous() &&
                   pages.dim() == 3 && pages.scalar_type() == at::kInt,
               "paged attention takes two contiguous caches of one shape, and int32 page numbers");
   const auto one_key = [&](const Tensor& cache) { return cache[0][0].expand({pages.size(0), pages.size(1), 1, -1}); };
   Tensor out = new_output(query, values);
   Recorder recorder;
-  ir::Node node = attention_node(recorder, query, one_key(keys), one_key(values), out, scale);
+  ir::Node node = attention_node(recorder, query, one_key(keys), one_key(values), out, scoring.scale);
 
   const int64_t page = keys.size(1) * keys.size(2);
   const ir::Expr starts = reindex(recorder.read(pages), {ir::repeating(pages.numel(), page, 1)}) * ir::int32(page);
@@ -202,7 +209,7 @@ Tensor attend_paged(const Tensor& query, const Tensor& keys, const Tensor& value
   node.dims[kKeys] = pages.size(2) * keys.size(1);
   node.inputs[kKey] = paged(keys);
   node.inputs[kValue] = paged(values);
-  run_between(recorder, std::move(node), query, first, end);
+  run_between(recorder, std::move(node), query, first, end, scoring);
   return out;
 }
 

@@ -7,15 +7,35 @@
 // Ops for the decode loop that ATen lacks.
 namespace torchwick::backend {
 
+// How attention turns the product of a query and a key into a score.
+struct Scoring {
+  std::optional<double> scale;
+  // A score s becomes soft_cap * tanh(s / soft_cap).
+  std::optional<double> soft_cap;
+  // For each head of queries, the score of one more key, whose value is zero.
+  std::optional<at::Tensor> sinks;
+};
+
 // Attention in which each query sees the keys from `first` to before `end`. Those broadcast to (batch, heads, queries).
 at::Tensor attend_between(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                          const at::Tensor& first, const at::Tensor& end, std::optional<double> scale);
+                          const at::Tensor& first, const at::Tensor& end, const Scoring& scoring);
 
 // The same, over caches of shape (pages, page length, depth). `pages` lists, for each batch row and head of keys, the
 // numbers of its pages, which are not checked. With one query a row, no row may see a key that was just written for
 // another.
 at::Tensor attend_paged(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
-                        const at::Tensor& pages, const at::Tensor& first, const at::Tensor& end, double scale);
+                        const at::Tensor& pages, const at::Tensor& first, const at::Tensor& end,
+                        const Scoring& scoring);
+
+// The two products of a mixture of experts, for a model that does its own work between them. A "pair" is a token with
+// one of its `chosen` experts; the number after the last expert's marks a pair that adds nothing. Weights have the
+// shape (experts, outputs, inputs). `enter_experts` gives a row for each pair, and `leave_experts` sums such rows by
+// token.
+at::Tensor enter_experts(const at::Tensor& hidden, const at::Tensor& chosen, const at::Tensor& up);
+at::Tensor leave_experts(const at::Tensor& active, const at::Tensor& chosen, const at::Tensor& shares,
+                         const at::Tensor& down);
+// The tokens that those take at once, where a pair's row is at most `width` long.
+int64_t most_expert_tokens(int64_t chosen, int64_t width);
 
 // Adds Gumbel noise, after which the largest score is a draw from their softmax. `stream` holds a generator's seed and
 // the offset of step 0, on the device.

@@ -54,7 +54,7 @@ class _Pass:
         if self._cache:
             key = self._cache[2 * layer].index_copy_(2, self._slots, key)
             value = self._cache[2 * layer + 1].index_copy_(2, self._slots, value)
-        output: torch.Tensor = native.attend_between(query, key, value, *self._bounds[window], scale)
+        output: torch.Tensor = native.attend_between(query, key, value, *self._bounds[window], native.Scoring(scale))
         return output.transpose(1, 2)
 
 

@@ -111,7 +111,7 @@ class Decoder:
 
     def run(self, observer: Observer | None) -> torch.Tensor:
         """Returns the new tokens, on the CPU."""
-        loop = native.DecodeLoop(self._rows, self._request.end_tokens, self._request.padding)
+        loop = native.DecodeLoop(self._rows, self._request.end_tokens, self._request.padding, True)
         self._sampler.reserve_random_numbers(self._request.max_length - self._request.prompt.shape[1])
         try:
             self._choose_first()

@@ -44,6 +44,6 @@ class Layout:
             self.table[:, None] * count + heads[:, None],
             first.view(batch, 1, -1),
             end.view(batch, 1, -1),
-            scale,
+            native.Scoring(scale),
         )
         return output.transpose(1, 2).flatten(0, 1)

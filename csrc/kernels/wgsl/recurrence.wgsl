@@ -1,0 +1,190 @@
+// Linear attention, a step at a time. The rows of a head's state never mix, so a workgroup takes some of them, and
+// keeps them in registers through all the steps.
+//
+// Defines:
+//   HEADS, DEPTH, VALUE_DEPTH  the node's sizes
+//   LANES, SHUFFLES            the threads of the team that shares a row, and that number's logarithm
+//   QUADS                      the quads of a row that one thread holds
+//   ROWS, PASSES               a team takes ROWS rows at once, PASSES times; more than one only in a single step
+//   STAGED                     the steps whose inputs are in workgroup memory at once
+//   ERASES, NORMALIZES         whether the node has an erasure, and a norm's epsilon
+//   OUTPUT_SUM                 whether outputs need their head's sum; the workgroup then has the whole head
+//   OUTPUT, FINAL_STATE        whether those stores exist
+//   STATE_IN_QUADS             whether store_state takes a quad
+// Hooks: query, key, value, decay, erasure, norm_epsilon, initial_state, output_term, store_output, store_state
+
+const TEAMS = THREADS / LANES;
+// The rows that the workgroup takes.
+const WIDTH = PASSES * ROWS * TEAMS;
+const BLOCKS = (VALUE_DEPTH + WIDTH - 1u) / WIDTH;
+// A staged query or key is padded with zeros to what a team holds. One more quad spreads the steps over the banks.
+const PADDED = QUADS * LANES;
+const STRIDE = PADDED + 1u;
+
+// Each step's query, and then its key.
+var<workgroup> vectors: array<vec4f, 2u * STAGED * STRIDE>;
+// The factor by which each of those is scaled.
+var<workgroup> factors: array<f32, 2u * STAGED>;
+// Each step's decay and erasure.
+var<workgroup> gates: array<vec2f, STAGED>;
+var<workgroup> values: array<f32, STAGED * WIDTH>;
+var<workgroup> outputs: array<f32, STAGED * WIDTH>;
+#if OUTPUT_SUM
+var<workgroup> terms: array<f32, WIDTH>;
+#end
+
+struct Work {
+  batch: u32,
+  head: u32,
+  first_row: u32,
+}
+
+// Steps past the end read the last again, and are not run.
+fn step_number(work: Work, step: u32) -> u32 {
+  return (work.batch * params.steps + min(step, params.steps - 1u)) * HEADS + work.head;
+}
+
+// Rows and quads past the end read the last again, and are not stored.
+fn state_place(work: Work, row: u32, quad: u32) -> u32 {
+  let number = (work.batch * HEADS + work.head) * VALUE_DEPTH + min(work.first_row + row, VALUE_DEPTH - 1u);
+  return number * DEPTH + min(4u * quad, DEPTH - 4u);
+}
+
+fn stage(work: Work, first: u32, thread: u32) {
+  workgroupBarrier();
+  for (var slot = thread; slot < STAGED * PADDED; slot += THREADS) {
+    let s = slot / PADDED;
+    let quad = slot % PADDED;
+    let at = step_number(work, first + s) * DEPTH + min(4u * quad, DEPTH - 4u);
+    vectors[2u * s * STRIDE + quad] = select(vec4f(), query(at)[0], 4u * quad < DEPTH);
+    vectors[(2u * s + 1u) * STRIDE + quad] = select(vec4f(), key(at)[0], 4u * quad < DEPTH);
+  }
+  // Counting down gives this work to other threads than the above, where there are enough.
+  let from_last = THREADS - 1u - thread;
+  for (var slot = from_last; slot < STAGED * WIDTH; slot += THREADS) {
+    let row = min(work.first_row + slot % WIDTH, VALUE_DEPTH - 1u);
+    values[slot] = value(step_number(work, first + slot / WIDTH) * VALUE_DEPTH + row);
+  }
+  let gated = (thread + 3u * THREADS / 4u) % THREADS;
+  if gated < STAGED {
+    let number = step_number(work, first + gated);
+    gates[gated] = vec2f(decay(number), erasure(number));
+  }
+  workgroupBarrier();
+
+  if thread < 2u * STAGED {
+    var factor = select(1.0, bitcast<f32>(params.scale), thread % 2u == 0u);
+#if NORMALIZES
+    var squares = vec4f();
+    for (var quad = thread * STRIDE; quad < thread * STRIDE + PADDED; quad++) {
+      squares = fma(vectors[quad], vectors[quad], squares);
+    }
+    factor *= inverseSqrt(dot(squares, vec4f(1.0)) + norm_epsilon(0u));
+#end
+    factors[thread] = factor;
+  }
+  workgroupBarrier();
+}
+
+fn team_sum(parts: vec4f) -> f32 {
+  var sum = (parts.x + parts.y) + (parts.z + parts.w);
+#for step in SHUFFLES
+  sum += subgroupShuffleXor(sum, 1u << ${step}u);
+#end
+  return sum;
+}
+
+#if OUTPUT
+fn store_outputs(work: Work, first: u32, thread: u32) {
+  workgroupBarrier();
+  var sums = vec4f();
+#if OUTPUT_SUM
+  for (var row = thread; row < WIDTH; row += THREADS) {
+    let at = step_number(work, 0u) * VALUE_DEPTH + min(row, VALUE_DEPTH - 1u);
+    terms[row] = select(0.0, output_term(at, outputs[row]), row < VALUE_DEPTH);
+  }
+  workgroupBarrier();
+  for (var row = 0u; row < WIDTH; row += 4u) {
+    sums += vec4f(terms[row], terms[row + 1u], terms[row + 2u], terms[row + 3u]);
+  }
+#end
+  for (var slot = thread; slot < STAGED * WIDTH; slot += THREADS) {
+    let step = first + slot / WIDTH;
+    let row = work.first_row + slot % WIDTH;
+    if step < params.steps && row < VALUE_DEPTH {
+      store_output(step_number(work, step) * VALUE_DEPTH + row, outputs[slot], dot(sums, vec4f(1.0)));
+    }
+  }
+}
+#end
+
+#if FINAL_STATE
+fn store_quad(work: Work, row: u32, quad: u32, state: vec4f) {
+  if work.first_row + row < VALUE_DEPTH && 4u * quad < DEPTH {
+#if STATE_IN_QUADS
+    store_state(state_place(work, row, quad), state);
+#else
+    for (var j = 0u; j < 4u; j++) {
+      store_state(state_place(work, row, quad) + j, state[j]);
+    }
+#end
+  }
+}
+#end
+
+fn run(group: u32, thread: u32) {
+  let work = Work(group / BLOCKS / HEADS, group / BLOCKS % HEADS, group % BLOCKS * WIDTH);
+  let lane = thread % LANES;
+  for (var turn = 0u; turn < PASSES; turn++) {
+#for r in ROWS
+    let row_$r = (turn * ROWS + ${r}u) * TEAMS + thread / LANES;
+#for q in QUADS
+    var state_${r}_$q = initial_state(state_place(work, row_$r, ${q}u * LANES + lane))[0];
+#end
+#end
+
+    for (var first = 0u; first < params.steps; first += STAGED) {
+      stage(work, first, thread);
+      for (var s = 0u; s < min(STAGED, params.steps - first); s++) {
+        let gate = gates[s];
+        let key_factor = factors[2u * s + 1u];
+#for q in QUADS
+        let query_$q = vectors[2u * s * STRIDE + ${q}u * LANES + lane];
+        let key_$q = vectors[(2u * s + 1u) * STRIDE + ${q}u * LANES + lane];
+#end
+#for r in ROWS
+        var written_$r = values[s * WIDTH + row_$r];
+#if ERASES
+        var recalled_$r = vec4f();
+#for q in QUADS
+        recalled_$r = fma(state_${r}_$q, key_$q, recalled_$r);
+#end
+        written_$r -= gate.y * gate.x * key_factor * team_sum(recalled_$r);
+#end
+        var read_$r = vec4f();
+#for q in QUADS
+        state_${r}_$q = fma(vec4f(written_$r * key_factor), key_$q, state_${r}_$q * gate.x);
+        read_$r = fma(state_${r}_$q, query_$q, read_$r);
+#end
+        let output_$r = team_sum(read_$r) * factors[2u * s];
+        if lane == 0u {
+          outputs[s * WIDTH + row_$r] = output_$r;
+        }
+#end
+      }
+#if OUTPUT
+      if turn == PASSES - 1u {
+        store_outputs(work, first, thread);
+      }
+#end
+    }
+
+#if FINAL_STATE
+#for r in ROWS
+#for q in QUADS
+    store_quad(work, row_$r, ${q}u * LANES + lane, state_${r}_$q);
+#end
+#end
+#end
+  }
+}

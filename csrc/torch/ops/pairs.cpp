@@ -1,0 +1,148 @@
+#include "torch/ops/pairs.h"
+
+#include "torch/ops/pointwise.h"
+
+namespace torchwick::backend {
+namespace {
+
+using ir::DType;
+using ir::Expr;
+using ir::int32;
+using ir::Layout;
+using ir::repeating;
+
+// Below this many tokens, pairs rarely share an expert, so grouping them would save nothing.
+constexpr int64_t kFewestGrouped = 8;
+
+// The rows of a tile: as many as the mat-vec kernel takes at once, or the tiled one. Half of each expert's last is
+// idle.
+int64_t tile_rows(int64_t pairs, int64_t experts) {
+  if (pairs <= 8 * experts) return 8;
+  return pairs <= 128 * experts ? 32 : 128;
+}
+
+// Each element of `table` at `places`, which are counted in rows of `width`.
+Expr rows_at(const Expr& table, const Expr& places, int64_t count, int64_t width) {
+  const Expr offsets = reindex(places, {repeating(count, width, 1)}) * int32(width);
+  return offset_by(reindex(table, {repeating(1, count, width)}), offsets, width, table->count() - width);
+}
+
+}  // namespace
+
+Pairs::Pairs(Recorder& recorder, const Choices& choices)
+    : recorder_(recorder), tokens_(choices.tokens), count_(choices.chosen->count()), held_(choices.held) {
+  const Expr checked =
+      ir::apply(ir::Op::CheckIndex, {cast(choices.chosen, DType::I64), int32(0), int32(choices.total)});
+  const Expr number = checked - int32(choices.first);
+  experts_ = recorder.temporary(DType::I32, count_);
+  recorder.store(experts_, where(less_equal(int32(0), number) & less(number, int32(held_)), number, int32(-1)));
+  tile_experts_ = experts_;
+  if (tokens_ >= kFewestGrouped) assign_slots();
+}
+
+void Pairs::assign_slots() {
+  tile_rows_ = tile_rows(count_, held_);
+  const int64_t tiles = std::min(count_, count_ / tile_rows_ + held_);
+  const Expr takes = equal(reindex(experts_, {repeating(1, held_, count_)}), coordinate({held_, count_}, 0));
+  const Expr ranks = running_sums(cast(takes, DType::I32), held_, count_);
+  const Expr counts = reindex(ranks, {Layout({{held_, count_}}, count_ - 1)});
+  const Expr lengths = (counts + int32(tile_rows_ - 1)) & int32(-tile_rows_);
+  const Expr ends = running_sums(lengths, 1, held_);
+  const Expr starts = recorder_.temporary(DType::I32, held_);
+  recorder_.store(starts, ends - lengths);
+
+  const Expr expert = maximum(experts_, int32(0));
+  const Expr rank =
+      offset_by(reindex(ranks, {Layout::contiguous(count_)}), expert * int32(count_), count_, (held_ - 1) * count_);
+  slots_ = recorder_.temporary(DType::I32, count_);
+  recorder_.store(slots_, maximum(rows_at(starts, expert, count_, 1) + rank - int32(1), int32(0)));
+
+  const Expr is_before =
+      less_equal(reindex(ends, {repeating(1, tiles, held_)}), coordinate({tiles, held_}, 0) * int32(tile_rows_));
+  const Expr before = recorder_.reduce(ir::Op::Add, cast(is_before, DType::I32), tiles, held_);
+  tile_experts_ = recorder_.temporary(DType::I32, tiles);
+  recorder_.store(tile_experts_, where(less(before, int32(held_)), before, int32(-1)));
+}
+
+Expr Pairs::running_sums(const Expr& values, int64_t rows, int64_t length) {
+  Expr sums = recorder_.temporary(DType::I32, rows * length);
+  recorder_.add({.family = ir::Family::Scan,
+                 .dims = {rows, length},
+                 .inputs = {values},
+                 .stores = {{sums, ir::result(0, DType::I32)}}});
+  return sums;
+}
+
+Expr Pairs::gather(const Expr& table, const Expr& source, int64_t width) {
+  const int64_t rows = tile_experts_->count() * tile_rows_;
+  const Expr sources = recorder_.stored(int32(-1), rows);
+  recorder_.store(rows_at(sources, slots_, count_, 1), source, less_equal(int32(0), experts_));
+  is_used_ = less_equal(int32(0), sources);
+  // Idle rows repeat the first: what was left in memory could be too large for tensor cores.
+  const Expr dense = recorder_.stored(table, table->count());
+  return recorder_.stored(rows_at(dense, maximum(sources, int32(0)), rows, width), rows * width);
+}
+
+Expr Pairs::lay_out_tokens(const Expr& hidden, int64_t width) {
+  const int64_t chosen = count_ / tokens_;
+  if (!is_grouped()) return reindex(hidden, {repeating(tokens_, chosen, width)});
+  return gather(hidden, coordinate({tokens_, chosen}, 0), width);
+}
+
+Expr Pairs::lay_out_pairs(const Expr& rows, int64_t width) {
+  return is_grouped() ? gather(rows, coordinate({count_}, 0), width) : rows;
+}
+
+Expr Pairs::project(const Expr& laid_out, const at::Tensor& stack) {
+  const int64_t tiles = tile_experts_->count();
+  const int64_t columns = stack.size(1);
+  const int64_t depth = stack.size(2);
+  const Expr first = recorder_.view(stack, {tiles, columns, depth}, {0, stack.stride(1), 1});
+  const Expr which = reindex(tile_experts_, {repeating(tiles, columns * depth, 1)});
+  return multiply(laid_out, matrices(stack, first, which), {tiles, tile_rows_, columns, depth},
+                  recorder_.temporary(DType::F32, tiles * tile_rows_ * columns));
+}
+
+Expr Pairs::in_order(const Expr& laid_out, int64_t width) const {
+  return is_grouped() ? rows_at(laid_out, slots_, count_, width) : laid_out;
+}
+
+void Pairs::project_and_sum(const Expr& laid_out, const at::Tensor& stack, const Expr& shares, const Expr& out) {
+  const int64_t chosen = count_ / tokens_;
+  const int64_t width = stack.size(1);
+  const int64_t inner = stack.size(2);
+  if (!is_grouped()) {
+    // One product runs over all of a token's experts, which adds them up.
+    const Expr weighed = recorder_.temporary(DType::F32, count_ * inner);
+    recorder_.store(weighed, widened(laid_out) * reindex(shares, {repeating(count_, inner, 1)}));
+    const Expr first = recorder_.view(stack, {tokens_, width, chosen, inner}, {0, stack.stride(1), 0, 1});
+    const Expr which = reindex(experts_, {Layout({{tokens_, chosen}, {width, 0}, {chosen, 1}, {inner, 0}})});
+    multiply(weighed, matrices(stack, first, which), {tokens_, 1, width, chosen * inner}, out);
+    return;
+  }
+
+  const Expr active = recorder_.temporary(out->dtype, tile_experts_->count() * tile_rows_ * inner);
+  recorder_.store(active, laid_out);
+  const auto for_each_column = [&](const Expr& per_pair) { return reindex(per_pair, {repeating(count_, width, 1)}); };
+  const Expr weighed = in_order(project(active, stack), width) * for_each_column(shares);
+  const Expr terms = recorder_.temporary(DType::F32, count_ * width);
+  recorder_.store(terms, where(for_each_column(less_equal(int32(0), experts_)), weighed, ir::constant(0.0F)));
+  const auto term = [&](int64_t choice) { return reindex(terms, {ir::narrowing(tokens_, chosen, width, choice, 1)}); };
+  Expr total = term(0);
+  for (int64_t choice = 1; choice < chosen; ++choice) total = total + term(choice);
+  recorder_.store(out, total);
+}
+
+Expr Pairs::matrices(const at::Tensor& stack, const Expr& first, const Expr& which) const {
+  return offset_by(first, which * int32(stack.stride(0)), stack.stride(0), (held_ - 1) * stack.stride(0));
+}
+
+Expr Pairs::multiply(const Expr& left, const Expr& right, std::vector<int64_t> dims, const Expr& out) {
+  recorder_.add({.family = ir::Family::Matmul,
+                 .dims = std::move(dims),
+                 .inputs = {left, {}, is_used_, right},
+                 .stores = {{out, cast(ir::result(ir::matmul::kRight, DType::F32), out->dtype)}}});
+  return out;
+}
+
+}  // namespace torchwick::backend
