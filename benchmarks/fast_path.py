@@ -40,7 +40,8 @@ def checked_decode(setup: Setup, model: Any, length: int, batch: int = 1, count:
 
     The loop keeps no logits, so its sampler is wrapped in one that does, and that forces this token.
     """
-    from torchwick._hf import recordings, sampling
+    from torchwick._decoding import sampling
+    from torchwick._hf import recordings
 
     tokens = random_tokens(length).repeat(batch, 1).to(setup.device)
     logits = torch.zeros(batch, model.config.vocab_size, device=setup.device)
@@ -88,7 +89,7 @@ def sampled_and_batched(setup: Setup, model: Any, repeats: int = 5) -> Figures:
 
 def deep(setup: Setup, model: Any) -> Figures:
     """One call is both checked and timed, since its prompt takes seconds. That also warms the GPU up."""
-    from torchwick._quantized import stored_bytes
+    from torchwick._weights.quantized import stored_bytes
 
     torch.webgpu.empty_cache()
     torch.webgpu.reset_peak_memory_stats()

@@ -5,8 +5,8 @@ import json
 
 import gguf
 import numpy as np
-from torchwick._gguf.random_blocks import BLOCK_TYPES as BLOCK_TYPES
-from torchwick._gguf.random_blocks import random_blocks as random_blocks
+from torchwick._weights.gguf.random_blocks import BLOCK_TYPES as BLOCK_TYPES
+from torchwick._weights.gguf.random_blocks import random_blocks as random_blocks
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 

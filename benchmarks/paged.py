@@ -20,9 +20,9 @@ def _attend(module: Any, *heads: Any, layout: Any, caches: list, scaling: float,
 
 def paged_decode(setup: Setup) -> Figures:
     """A step is what the runner's is: building and uploading the inputs, the plan, and one readback."""
-    from torchwick._vllm.paging import Layout
+    from torchwick._decoding.paging import Layout
+    from torchwick._decoding.plans import Plans
     from torchwick._vllm.passes import Passes, Span
-    from torchwick._vllm.plans import Plans
 
     transformers.AttentionInterface.register("paged", _attend)
     model, plans, each = setup.model(), Plans(), -(-(PROMPT + NEW_TOKENS) // _BLOCK_SIZE)

@@ -1,11 +1,12 @@
-"""Checks that each folder of csrc includes only the layers that docs/architecture.md allows it."""
+"""Checks that each folder of csrc, and each Python layer, uses only those that docs/architecture.md allows it."""
 
+import ast
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-MAY_USE = {
+MAY_INCLUDE = {
     "base": set(),
     "ir": set(),
     "plan": {"ir"},
@@ -14,8 +15,23 @@ MAY_USE = {
     "gpu": {"webgpu.h"},
     "runtime": {"ir", "plan", "gpu"},
     "engine": {"ir", "plan", "kernels", "compiler", "runtime"},
-    "torch": {"ir", "runtime", "engine", "libtorch"},
+    "generate": {"runtime"},
+    "torch": {"ir", "runtime", "engine", "generate", "libtorch"},
 }
+# Any file may import what has no row here: the device, its ops and other libraries. Those import no row in turn.
+MAY_IMPORT = {
+    "transformers": set(),
+    "vllm": set(),
+    "_compiler": set(),
+    "_decoding": set(),
+    "_weights": {"transformers"},
+    "_hf": {"_decoding", "transformers"},
+    "_vllm": {"_decoding", "_weights", "_patches", "transformers", "vllm"},
+    "_patches": {"_compiler", "_hf", "transformers", "vllm"},
+    "_cli": {"_decoding", "_weights", "_hf", "transformers", "vllm"},
+}
+# These are where users and torch come in.
+ENTRANCES = {"__init__.py", "_registration.py", "vllm.py"}
 
 
 def layer_of(header: str, quoted: bool) -> str:
@@ -27,13 +43,31 @@ def layer_of(header: str, quoted: bool) -> str:
     return "libtorch" if folder in ("ATen", "c10", "torch", "pybind11") else "base"
 
 
-def violations(root: Path) -> Iterator[str]:
+def wrong_includes(root: Path) -> Iterator[str]:
     for path in sorted([*root.rglob("*.h"), *root.rglob("*.cpp")]):
         own = path.relative_to(root).parts[0]
         for opening, header in re.findall(r'^#\s*include\s*([<"])(.+?)[>"]', path.read_text(), re.MULTILINE):
-            if layer_of(header, opening == '"') not in {own, "base", *MAY_USE[own]}:
+            if layer_of(header, opening == '"') not in {own, "base", *MAY_INCLUDE[own]}:
                 yield f"{path}: {own} may not include {header}"
 
 
+def imported_names(path: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{each.name}" for each in node.names)
+
+
+def wrong_imports(root: Path) -> Iterator[str]:
+    for path in sorted(root.rglob("*.py")):
+        own = path.relative_to(root).parts[0]
+        for name in () if own in ENTRANCES else imported_names(path):
+            layer = name.removeprefix("torchwick.").split(".")[0]
+            if layer in MAY_IMPORT and layer not in {own, *MAY_IMPORT.get(own, ())}:
+                yield f"{path}: {own} may not import {name}"
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(violations(Path(__file__).parent.parent / "csrc")) or None)
+    project = Path(__file__).parent.parent
+    sys.exit("\n".join([*wrong_includes(project / "csrc"), *wrong_imports(project / "python/torchwick")]) or None)

@@ -29,9 +29,8 @@ def generate_with_one_layer_of_each_model() -> None:
     import torch
     import torchwick
     import transformers
-    from torchwick import _quantized
     from torchwick._extension import native
-    from torchwick._hf import quantizing
+    from torchwick._weights import quantized, quantizing
 
     sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
     from models import SHAPES
@@ -42,10 +41,10 @@ def generate_with_one_layer_of_each_model() -> None:
         config = type(SHAPES[shape])(**SHAPES[shape].to_dict() | smaller)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        quantized = quantizing.block_types(model, block_type) if block_type else {}
+        types = quantizing.block_types(model, block_type) if block_type else {}
         for name, meta in [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]:
-            if kind := quantized.get(name):
-                memory = torch.empty(_quantized._bytes_for(meta.numel(), kind), dtype=torch.uint8, device="webgpu")
+            if kind := types.get(name):
+                memory = torch.empty(quantized._bytes_for(meta.numel(), kind), dtype=torch.uint8, device="webgpu")
                 tensor = native.as_quantized(memory, kind, meta.shape, meta.dtype)
             else:
                 tensor = torch.empty_like(meta, device="webgpu")

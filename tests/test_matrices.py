@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_same, check, moved, sample
 from kernel_choice import gpu_profile
-from torchwick import _quantized
 from torchwick._extension import native
+from torchwick._weights import quantized
 
 properties = torch.webgpu.get_device_properties()
 
@@ -70,7 +70,7 @@ def test_f32_is_rounded_only_when_allowed(matrices):
 def test_quantised_experts(matrices):
     hidden, weights = sample(40, 64, dtype=torch.bfloat16), torch.rand(40, 2)
     chosen = torch.rand(40, 4).argsort()[:, :2]
-    stacks = [_quantized.quantize(sample(4, 128 // n, 64, dtype=torch.bfloat16).to(DEVICE) / 8, "Q4_0") for n in (1, 2)]
+    stacks = [quantized.quantize(sample(4, 128 // n, 64, dtype=torch.bfloat16).to(DEVICE) / 8, "Q4_0") for n in (1, 2)]
     gate_up, down = (stack.cpu().float()[chosen] for stack in stacks)
     gate, up = torch.einsum("tenk,tk->ten", gate_up, hidden.float()).chunk(2, -1)
     expected = torch.einsum("tenk,tek,te->tn", down, F.silu(gate) * up, weights)

@@ -13,15 +13,15 @@ from gguf_files import BLOCK_TYPES, random_blocks
 from helpers import DEVICE, assert_same, moved, stat, tiny_model
 from test_experts import by_loop, by_op, mixture, problem
 from torch.nn.functional import embedding, linear
-from torchwick import _quantized
 from torchwick._extension import native
+from torchwick._weights import quantized
 
 
 def pair(block_type, *shape, dtype=torch.float32):
     """A quantised tensor, and what `gguf` says that it holds."""
     data = random_blocks(block_type, shape)
     expected = gguf.dequantize(data, gguf.GGMLQuantizationType[block_type])
-    return _quantized.from_blocks(torch.from_numpy(data), block_type, shape, dtype), torch.from_numpy(expected)
+    return quantized.from_blocks(torch.from_numpy(data), block_type, shape, dtype), torch.from_numpy(expected)
 
 
 def rounded(tensor, block_type):
@@ -85,7 +85,7 @@ def test_a_table_larger_than_one_binding():
         pytest.skip("TORCHWICK_LIMITS=core runs this")
     data = random_blocks("Q8_0", (97, 1056))
     expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType.Q8_0))
-    weight = _quantized.from_blocks(torch.from_numpy(np.tile(data, (1300, 1))), "Q8_0", (126100, 1056), torch.float32)
+    weight = quantized.from_blocks(torch.from_numpy(np.tile(data, (1300, 1))), "Q8_0", (126100, 1056), torch.float32)
     ids, x = torch.tensor([0, 63049, 63050, 126099]), torch.randn(1, 1056)
     assert_same(embedding(ids.to(DEVICE), weight), expected[ids % 97], 1e-6)
     assert_same(linear(x.to(DEVICE), weight), linear(x, expected).repeat(1, 1300))
@@ -126,7 +126,7 @@ def test_quantising_rounds_as_gguf_does(block_type):
     """A GPU's division may differ in the last bit, which moves a rare weight by one level."""
     values = torch.randn(50, 96)
     values[7] = 0
-    error = (_quantized.quantize(values, block_type).cpu() - rounded(values, block_type)).abs()
+    error = (quantized.quantize(values, block_type).cpu() - rounded(values, block_type)).abs()
     assert (error > 1e-6).float().mean() < 0.01
     assert error.max() < values.abs().max() / (120 if block_type == "Q8_0" else 7)
 
@@ -166,7 +166,7 @@ def test_bad_requests_to_quantise_change_nothing(monkeypatch):
     with pytest.raises(ValueError, match="'q8_0' or 'q4_0', not 'int4'"):
         torchwick.optimize(model, quantize="int4")
 
-    def run_out(tensor, block_type, quantize=_quantized.quantize):
+    def run_out(tensor, block_type, quantize=quantized.quantize):
         if tensor is model.lm_head.weight:
             raise torch.OutOfMemoryError("full")
         return quantize(tensor, block_type)

@@ -8,7 +8,7 @@ import torchwick
 from checkpoints_on_disk import saved
 from gguf_files import write_gguf
 from helpers import assert_same, tiny_model
-from torchwick._gguf import sources
+from torchwick._weights.gguf import sources
 
 
 @pytest.fixture(scope="module")

@@ -115,7 +115,7 @@ std::unique_ptr<Recording> make_recording(const std::function<void()>& function,
 }
 
 // Taking the interpreter's lock at each step lets Ctrl-C stop the loop.
-void repeat(const Recording& step, const std::vector<at::Tensor>& arguments, engine::DecodeLoop& loop, int64_t steps,
+void repeat(const Recording& step, const std::vector<at::Tensor>& arguments, generate::DecodeLoop& loop, int64_t steps,
             const py::object& observer) {
   const py::gil_scoped_release released;
   step.repeat(arguments, loop, steps, [&](std::span<const int64_t> tokens) {
@@ -128,7 +128,7 @@ void repeat(const Recording& step, const std::vector<at::Tensor>& arguments, eng
 
 void bind_decoding(py::module_& module) {
   py::class_<Description>(module, "Description", py::module_local())
-      .def(py::init<const py::list&, const py::frozenset&, const py::tuple&>())
+      .def(py::init<const py::list&, const py::frozenset&, const py::tuple&, const py::frozenset&>())
       .def("__eq__", &Description::operator==)
       .def_readonly("is_complete", &Description::is_complete);
   py::class_<RandomStream>(module, "RandomStream", py::module_local())
@@ -136,10 +136,10 @@ void bind_decoding(py::module_& module) {
       .def_readonly("offset", &RandomStream::offset);
   module.def("reserve_random", [](c10::Device device, int64_t count) { return reserve_random({}, device, count); });
   module.def("return_unused_random", &return_unused_random);
-  py::class_<engine::DecodeLoop>(module, "DecodeLoop", py::module_local())
+  py::class_<generate::DecodeLoop>(module, "DecodeLoop", py::module_local())
       .def(py::init<size_t, std::vector<int64_t>, std::optional<int64_t>, bool>())
-      .def("has_ended", &engine::DecodeLoop::has_ended)
-      .def("tokens", &engine::DecodeLoop::tokens);
+      .def("has_ended", &generate::DecodeLoop::has_ended)
+      .def("tokens", &generate::DecodeLoop::tokens);
   py::class_<Recording>(module, "Recording", py::module_local())
       .def(py::init(&make_recording))
       .def("run", &Recording::run, py::call_guard<py::gil_scoped_release>())

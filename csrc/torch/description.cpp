@@ -47,8 +47,9 @@ struct NativeTypes {
 
 class Describer {
  public:
-  Describer(Description& description, const py::frozenset& known_packages, const py::tuple& ignored)
-      : description_(description), known_packages_(known_packages), ignored_(ignored) {}
+  Describer(Description& description, const py::frozenset& known_packages, const py::tuple& ignored,
+            const py::frozenset& ignored_names)
+      : description_(description), known_packages_(known_packages), ignored_(ignored), ignored_names_(ignored_names) {}
 
   void add(py::handle value) {
     if (add_if_plain(value.ptr())) return;
@@ -116,7 +117,7 @@ class Describer {
     numbers_.add(PyDict_GET_SIZE(dict.ptr()));
     for (const auto& [key, item] : py::reinterpret_borrow<py::dict>(dict)) {
       add(key);
-      add(item);
+      if (!PyUnicode_CheckExact(key.ptr()) || !ignored_names_.contains(key)) add(item);
     }
   }
 
@@ -218,6 +219,7 @@ class Describer {
   Description& description_;
   const py::frozenset& known_packages_;
   const py::tuple& ignored_;
+  const py::frozenset& ignored_names_;
   const NativeTypes& types_ = NativeTypes::get();
   py::str name_{"__name__"};
   py::str module_{"__module__"};
@@ -229,8 +231,9 @@ class Describer {
 
 }  // namespace
 
-Description::Description(const py::list& roots, const py::frozenset& known_packages, const py::tuple& ignored) {
-  Describer describer(*this, known_packages, ignored);
+Description::Description(const py::list& roots, const py::frozenset& known_packages, const py::tuple& ignored,
+                         const py::frozenset& ignored_names) {
+  Describer describer(*this, known_packages, ignored, ignored_names);
   describer.add(roots);
   numbers = describer.numbers();
 }

@@ -11,8 +11,9 @@ namespace torchwick::backend {
 // tensors. It is taken on every call of `generate()`, where Python would need many milliseconds.
 struct Description {
   // Code in `known_packages` is taken to depend on nothing but its arguments. Objects of the `ignored` classes are
-  // skipped, and so are the methods of those classes.
-  Description(const pybind11::list& roots, const pybind11::frozenset& known_packages, const pybind11::tuple& ignored);
+  // skipped, and so are the methods of those classes, and attributes with the `ignored_names`.
+  Description(const pybind11::list& roots, const pybind11::frozenset& known_packages, const pybind11::tuple& ignored,
+              const pybind11::frozenset& ignored_names);
 
   bool operator==(const Description& other) const;
 

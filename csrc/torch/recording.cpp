@@ -111,8 +111,8 @@ void Recording::run(const std::vector<at::Tensor>& arguments) const {
   }
 }
 
-void Recording::repeat(const std::vector<at::Tensor>& arguments, engine::DecodeLoop& loop, int64_t steps,
-                       const engine::DecodeLoop::Observer& observer) const {
+void Recording::repeat(const std::vector<at::Tensor>& arguments, generate::DecodeLoop& loop, int64_t steps,
+                       const generate::DecodeLoop::Observer& observer) const {
   TORCH_CHECK(calls_.empty(), "a decode loop's step cannot call the host");
   runtime::Runtime& runtime = engine::Engine::of_device(device_.index()).runtime();
   const std::vector<c10::Storage> storages = bind(arguments);

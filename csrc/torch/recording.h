@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/decode_loop.h"
+#include "generate/decode_loop.h"
 #include "torch/trace.h"
 
 namespace torchwick::backend {
@@ -20,8 +20,8 @@ class Recording {
 
   void run(const std::vector<at::Tensor>& arguments) const;
   // Runs as the loop's step. The first two arguments are the loop's tokens and its ended rows.
-  void repeat(const std::vector<at::Tensor>& arguments, engine::DecodeLoop& loop, int64_t steps,
-              const engine::DecodeLoop::Observer& observer) const;
+  void repeat(const std::vector<at::Tensor>& arguments, generate::DecodeLoop& loop, int64_t steps,
+              const generate::DecodeLoop::Observer& observer) const;
 
  private:
   struct Stage {

@@ -28,9 +28,9 @@ def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
 
     `quantize` is "q8_0" or "q4_0".
     """
-    from torchwick._hf import loading
+    from torchwick._weights import placement
 
-    loading.optimize(model, quantize)
+    placement.optimize(model, quantize)
     return model
 
 
@@ -40,14 +40,14 @@ def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None, *, qu
     `source` is a hub name, a folder, a GGUF file, a hub repository of GGUF files such as "owner/name:Q4_K_M", or a PEFT
     adapter for any of those.
     """
-    from torchwick._hf.checkpoint import Checkpoint
+    from torchwick._weights.checkpoint import Checkpoint
 
     return Checkpoint(source).model(dtype, quantize)
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:
     """The tokenizer, with its chat template, of any source that `load` takes."""
-    from torchwick._hf.checkpoint import Checkpoint
+    from torchwick._weights.checkpoint import Checkpoint
 
     return Checkpoint(source).tokenizer()
 

@@ -1,7 +1,5 @@
-"""What the `torchwick::experts` op needs from Python: shapes, a backward pass, and its place in transformers."""
+"""What the `torchwick::experts` op needs from Python: shapes, and a backward pass."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,40 +56,3 @@ def register() -> None:
     torch.library.register_fake(backward, _backward_shapes)
     torch.library.register_fake("torchwick::experts", lambda hidden, *_: hidden.new_empty(hidden.shape))
     torch.library.register_autograd("torchwick::experts", _differentiate, setup_context=_save)
-
-
-def _is_compiling_for_webgpu() -> bool:
-    """A model on the CPU shows no other sign of where it will run."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    backend: Any = InstructionTranslator.current_tx().output.compiler_fn
-    while backend is not None and getattr(backend, "__module__", "") != "torchwick._compiler":
-        backend = getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None)
-    return backend is not None
-
-
-def ours_or(usual: Callable[..., Tensor], default_gate: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """An implementation of transformers' experts that leaves to `usual` those which the op cannot run."""
-    from transformers.activations import SiLUActivation
-
-    is_compiling_for_webgpu = torch.compiler.assume_constant_result(_is_compiling_for_webgpu)
-
-    def is_swiglu(module: Any) -> bool:
-        plain = module.has_gate and not (module.has_bias or module.is_transposed)
-        plain = plain and not getattr(module, "has_post_expert_norm", False)
-        gated = plain and type(module)._apply_gate is default_gate
-        return bool(gated and isinstance(module.act_fn, (torch.nn.SiLU, SiLUActivation)))
-
-    @functools.wraps(usual)
-    def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        on_device = hidden_states.device.type == "webgpu"
-        ours = on_device or (torch.compiler.is_dynamo_compiling() and is_compiling_for_webgpu())
-        if not (ours and is_swiglu(self)):
-            return usual(self, hidden_states, top_k_index, top_k_weights)
-        # Under autocast, the tokens may have another dtype than the weights.
-        tokens = hidden_states.to(self.down_proj.dtype)
-        # The number after the last expert's marks one that another rank holds.
-        experts = self.gate_up_proj, self.down_proj, 0, self.down_proj.shape[0] + 1
-        return torch.ops.torchwick.experts(tokens, top_k_index, top_k_weights, *experts).to(hidden_states.dtype)
-
-    return forward

@@ -12,9 +12,10 @@ import torch
 import transformers
 
 import torchwick
-from torchwick import _device, _quantized
+from torchwick import _device
 from torchwick._cli.progress import ShaderProgress
-from torchwick._hf import quantizing, slow_loop
+from torchwick._hf import slow_loop
+from torchwick._weights import quantized, quantizing
 
 # A GPU that has idled runs at a fraction of its speed until it has been busy for a while.
 _WARM_UP_SECONDS = 2.0
@@ -82,7 +83,7 @@ def _random_model(source: str, dtype: torch.dtype | None, quantize: str | None) 
     for name, parameter in list(model.named_parameters()):
         values = torch.empty_like(parameter, device="webgpu").normal_(float("norm" in name), 0.02)
         path, _, last = name.rpartition(".")
-        stored = _quantized.quantize(values, types[name]) if name in types else values
+        stored = quantized.quantize(values, types[name]) if name in types else values
         setattr(model.get_submodule(path), last, torch.nn.Parameter(stored, requires_grad=False))
     model.tie_weights()
     return torchwick.optimize(model.eval())
@@ -92,10 +93,10 @@ def _bytes_a_step(model: Any, batch: int) -> float:
     """Of weights: all but an untied embedding, and the experts that no row is expected to choose."""
     embedding = model.get_input_embeddings().weight
     chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
-    total = 0.0 if embedding is model.get_output_embeddings().weight else -_quantized.stored_bytes(embedding)
+    total = 0.0 if embedding is model.get_output_embeddings().weight else -quantized.stored_bytes(embedding)
     for name, parameter in model.named_parameters():
         stacked = chosen and ".experts." in name and parameter.dim() == 3
-        total += _quantized.stored_bytes(parameter) * (1 - (1 - chosen / len(parameter)) ** batch if stacked else 1)
+        total += quantized.stored_bytes(parameter) * (1 - (1 - chosen / len(parameter)) ** batch if stacked else 1)
     return total
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import torchwick
-from torchwick import _quantized
-from torchwick._gguf.random_blocks import BLOCK_TYPES, random_blocks
+from torchwick._weights import quantized
+from torchwick._weights.gguf.random_blocks import BLOCK_TYPES, random_blocks
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _ALLOWED = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -104,7 +104,7 @@ def _weight_format(block_type: str) -> float:
     for deviation in (0.05, _TINY):
         blocks = random_blocks(block_type, (40, 256), deviation)
         expected = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[block_type]))
-        weight = _quantized.from_blocks(torch.from_numpy(blocks), block_type, expected.shape, torch.float32)
+        weight = quantized.from_blocks(torch.from_numpy(blocks), block_type, expected.shape, torch.float32)
         for x in (torch.randn(rows, 256) for rows in (1, 5, 70)):
             errors.append(_error(functional.linear(x.to("webgpu"), weight), functional.linear(x, expected)))
     return max(errors)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from torchwick import _gguf
 from torchwick._cli.printer import Printer
 from torchwick._end_tokens import find_end_tokens
 from torchwick._hf.cache import CACHE_ARGUMENT
-from torchwick._hf.checkpoint import Checkpoint
 from torchwick._hf.generation import context_length
+from torchwick._weights import gguf
+from torchwick._weights.checkpoint import Checkpoint
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _USUAL_CONTEXT = 4096
@@ -46,7 +46,7 @@ class Replier:
             raise OSError(f"{options.model} has no tokenizer")
         self._ends = _end_tokens(self.model, self.tokenizer)
         if checkpoint.gguf_file:
-            self.model.generation_config.update(**_gguf.sampling_settings(checkpoint.gguf_file, gguf_sampling))
+            self.model.generation_config.update(**gguf.sampling_settings(checkpoint.gguf_file, gguf_sampling))
         if options.seed is not None:
             torch.manual_seed(options.seed)
         # A terminal that lacks a character should not end the reply.

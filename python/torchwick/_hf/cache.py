@@ -8,20 +8,13 @@ from typing import Any
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from torchwick._decoding.sizes import round_up_coarsely
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 
 # What transformers calls the cache, in `generate()` and in its result.
 CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
 _SMALLEST_CAPACITY = 512
-# Bounds the slots that are reserved and unused, of which each takes 144 KiB in an 8B model.
-_LARGEST_STEP = 1024
-
-
-def round_up_coarsely(count: int, smallest: int) -> int:
-    """To two sizes between powers of two, or more where those are far apart. Each size needs a plan of its own."""
-    step = max(smallest, min(1 << max((count - 1).bit_length() - 2, 0), _LARGEST_STEP))
-    return -(-count // step) * step
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from torchwick._decoding.sampling import Sampler
+from torchwick._decoding.sizes import round_up_coarsely
 from torchwick._extension import native
 from torchwick._hf import attention
-from torchwick._hf.cache import Cache, check_fit, round_up_coarsely
+from torchwick._hf.cache import Cache, check_fit
 from torchwick._hf.recordings import Recordings
 from torchwick._hf.request import Request
-from torchwick._hf.sampling import Sampler
 
 # Over all rows. Longer chunks gain little, and hold up Ctrl-C and the display on a small GPU.
 _CHUNK_TOKENS = 512

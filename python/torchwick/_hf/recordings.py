@@ -5,7 +5,6 @@ import sys
 import threading
 import types
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 import transformers
 from torch.nn.modules import module as torch_modules
 
+from torchwick._decoding.plans import Plans
 from torchwick._extension import native
 from torchwick._hf.cache import LayerShape
 from torchwick._hf.slow_loop import NeedsSlowLoopError
@@ -30,6 +30,8 @@ _KNOWN_PACKAGES = sys.stdlib_module_names | {
 }
 # No forward pass depends on these.
 _IGNORED = (transformers.GenerationMixin, transformers.GenerationConfig, logging.Logger)
+# A vision model keeps this between calls, for when it is given no positions. Recordings always give them.
+_IGNORED_NAMES = frozenset({"rope_deltas"})
 # Recording changes the model's config for a moment.
 _lock = threading.RLock()
 
@@ -49,7 +51,8 @@ def _describe(model: Any) -> Any:
     autocast = torch.is_autocast_enabled("webgpu") and torch.get_autocast_dtype("webgpu")
     settings = [autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision, len(_global_hooks())]
     # The model itself is a GenerationMixin, so its parts are named.
-    return native.Description([type(model), vars(model), _functions_beside(model), settings], _KNOWN_PACKAGES, _IGNORED)
+    roots = [type(model), vars(model), _functions_beside(model), settings]
+    return native.Description(roots, _KNOWN_PACKAGES, _IGNORED, _IGNORED_NAMES)
 
 
 def _check_hooks(model: Any) -> None:
@@ -107,7 +110,7 @@ class Recordings:
         self.kinds = kinds
         self.shapes: list[LayerShape] = []
         self.refusal = ""
-        self._recordings: OrderedDict[Hashable, Any] = OrderedDict()
+        self._plans = Plans(_MOST_RECORDINGS)
 
     def record(self, model: Any, function: Callable[[], None], arguments: list[torch.Tensor], sizes_vary: bool) -> Any:
         with _lock:
@@ -123,15 +126,13 @@ class Recordings:
         self, model: Any, kind: Hashable, sizes: Hashable, function: Callable[[], None], arguments: list[torch.Tensor]
     ) -> Any:
         """The first recording of a kind builds the shaders for all sizes."""
-        key = kind, sizes
         with _lock:
-            if key not in self._recordings:
-                self._recordings[key] = self.record(model, function, arguments, kind not in self.kinds)
-                self.kinds.add(kind)
-                if len(self._recordings) > _MOST_RECORDINGS:
-                    self._recordings.popitem(last=False)
-            self._recordings.move_to_end(key)
-            return self._recordings[key]
+            covers_all_sizes = kind not in self.kinds
+            recording = self._plans.find(
+                (kind, sizes), lambda: self.record(model, function, arguments, covers_all_sizes)
+            )
+            self.kinds.add(kind)
+            return recording
 
 
 by_model: "weakref.WeakKeyDictionary[Any, Recordings]" = weakref.WeakKeyDictionary()

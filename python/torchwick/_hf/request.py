@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import transformers
 
+from torchwick._decoding.sampling import Settings
 from torchwick._extension import native
 from torchwick._hf.attention import is_plain_cache
 from torchwick._hf.cache import CACHE_ARGUMENT
-from torchwick._hf.sampling import Settings
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 
 # In the order in which they are applied, with the setting that each holds.

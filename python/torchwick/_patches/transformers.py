@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchwick import _device, _experts
+from torchwick import _device
 from torchwick._patches.accelerate import is_the_only_gpu
 from torchwick._patches.tools import around, patches
 
@@ -53,9 +53,11 @@ def _mark_a_cache_that_was_passed_in(utilities: Any) -> None:
 @patches("transformers.integrations.moe")
 def _run_experts_as_one_op(moe: Any) -> None:
     """The default implementations copy the chosen weights, or read the routing back."""
+    from torchwick._hf import experts
+
     functions = moe.ALL_EXPERTS_FUNCTIONS
     for name in ("grouped_mm", "batched_mm", *({"auto"} & functions.keys())):
-        functions.register(name, _experts.ours_or(functions[name], moe._default_apply_gate))
+        functions.register(name, experts.ours_or(functions[name], moe._default_apply_gate))
 
 
 @patches("transformers.integrations.hub_kernels")

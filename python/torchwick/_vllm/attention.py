@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from torchwick._vllm.paging import Layout
+from torchwick._decoding.paging import Layout
 
 
 class Attention(AttentionImpl):

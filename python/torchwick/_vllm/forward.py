@@ -12,9 +12,9 @@ from vllm.distributed import get_dp_group, get_pp_group
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.sequence import IntermediateTensors
 
-from torchwick._vllm.paging import Layout
+from torchwick._decoding.paging import Layout
+from torchwick._decoding.plans import Plans
 from torchwick._vllm.passes import Pass, Passes, Span
-from torchwick._vllm.plans import Plans
 
 
 class Forward:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchwick._vllm.plans import SHORTEST_BATCH, size_class, size_classes
+from torchwick._decoding.sizes import SHORTEST_BATCH, size_class, size_classes
 
 # Longer passes gain little.
 _MOST_TOKENS = 512

@@ -14,8 +14,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
-from torchwick import _quantized
 from torchwick._extension import native
+from torchwick._weights import quantized
 
 
 class _Rounding:
@@ -24,7 +24,7 @@ class _Rounding:
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         for weight in layer.parameters(recurse=False):
             if weight.dim() > 1 and weight.shape[-1] % 32 == 0 and native.block_format(weight) is None:
-                weight.data = _quantized.quantize(weight.data, self.block_type)
+                weight.data = quantized.quantize(weight.data, self.block_type)
 
 
 class _RoundingOnArrival(_Rounding):

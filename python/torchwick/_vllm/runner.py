@@ -9,11 +9,11 @@ from vllm import SamplingParams
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.outputs import DraftTokenIds, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
+from torchwick._decoding.plans import Plans
 from torchwick._vllm import failures
 from torchwick._vllm.drafter import Drafter
 from torchwick._vllm.forward import Forward
 from torchwick._vllm.passes import Span
-from torchwick._vllm.plans import Plans
 from torchwick._vllm.requests import Choice, Request
 from torchwick._vllm.sampler import Sampler
 

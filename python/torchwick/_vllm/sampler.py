@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchwick._decoding import scoring
+from torchwick._decoding.plans import Plans
+from torchwick._decoding.sizes import size_class, size_classes
 from torchwick._extension import native
-from torchwick._vllm import scoring
-from torchwick._vllm.plans import Plans, size_class, size_classes
 from torchwick._vllm.requests import Choice
 
 # Bounds the logits' memory, and is the most long rows that `topk` takes without sorting them.

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from torchwick import _device
-from torchwick._hf import quantizing
+from torchwick._weights import quantizing
 
 # Building more would take minutes before any weight could disagree.
 _MOST_LAYERS = 4096

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils.hub import cached_file
 
-from torchwick._hf.pretrained import readable, refusing
+from torchwick._weights.pretrained import readable, refusing
 
 
 def has_file(source: Path | str, name: str) -> bool:

@@ -7,8 +7,8 @@ import numpy as np
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
-from torchwick._gguf.file import GgufFile
-from torchwick._gguf.tokenizer import end_tokens
+from torchwick._weights.gguf.file import GgufFile
+from torchwick._weights.gguf.tokenizer import end_tokens
 
 _MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
 # Each key's name in transformers, and its range.

@@ -1,4 +1,4 @@
-"""Chooses tokens on the device, as transformers' logits processors would."""
+"""Chooses tokens on the device, for a batch whose rows share their settings, without leaving a step's plan."""
 
 import itertools
 import math
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchwick._decoding import scoring
 from torchwick._extension import native
 
 # More than any cache can hold.
@@ -24,14 +25,6 @@ class Settings:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-
-
-def top_p_floor(scores: torch.Tensor, top: torch.Tensor, floor: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
-    """The lowest score that top-p keeps of those from `floor` up. `top` has all of those, in order."""
-    best = top[:, :1]
-    total = (scores - best).exp().masked_fill(scores < floor, 0).sum(-1, keepdim=True)
-    weights = (top - best).exp()
-    return torch.where(weights.cumsum(-1) - weights < top_p * total, top, best).amin(-1, keepdim=True)
 
 
 def _seen_tokens(prompt: torch.Tensor, skipped: Sequence[int], vocabulary: int) -> torch.Tensor:
@@ -80,7 +73,7 @@ class Sampler:
         penalty, temperature, _, _ = self._reals
         scores = logits.float()
         if self._penalizes:
-            scores = torch.where(self._seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
+            scores = torch.where(self._seen, scoring.penalized(scores, penalty), scores)
         if self._delays_end:
             scores = scores.masked_fill(self._ends & (length < self._min_length), -math.inf)
         if self._settings.draws:
@@ -91,22 +84,10 @@ class Sampler:
         return tokens
 
     def _truncated(self, scores: torch.Tensor) -> torch.Tensor:
-        """Each filter is a floor under the scores, so tokens that tie stay or go together."""
         _, _, top_p, log_min_p = self._reals
         has_top_p, has_min_p = self._settings.top_p < 1, self._settings.min_p > 0
-        if not self._top_k and not has_top_p:
-            return (
-                scores.masked_fill(scores < scores.amax(-1, keepdim=True) + log_min_p, -math.inf)
-                if has_min_p
-                else scores
-            )
-        top = scores.topk(self._top_k or scores.shape[1]).values
-        best, floor = top[:, :1], top[:, -1:]
-        if has_top_p:
-            floor = top_p_floor(scores, top, floor, top_p)
-        if has_min_p:
-            floor = floor.maximum(best + log_min_p)
-        return scores.masked_fill(scores < floor, -math.inf)
+        ranked = self._top_k or (scores.shape[1] if has_top_p else 0)
+        return scoring.truncated(scores, ranked, None, top_p if has_top_p else None, log_min_p if has_min_p else None)
 
     def reserve_random_numbers(self, most_steps: int) -> None:
         """All at once, so that other threads draw other numbers."""

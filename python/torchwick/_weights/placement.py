@@ -5,9 +5,8 @@ from typing import Any
 import torch
 import transformers
 
-from torchwick import _quantized
 from torchwick._extension import native
-from torchwick._hf import quantizing
+from torchwick._weights import quantized, quantizing
 
 
 def _to_quantize(model: Any, block_type: str | None) -> dict[torch.nn.Parameter, str]:
@@ -26,7 +25,7 @@ def _move(model: Any, pending: dict[torch.nn.Parameter, str]) -> None:
     home, originals = tensors[0].device, {parameter: parameter.data for parameter in pending}
     try:
         for parameter, block_type in pending.items():
-            parameter.data = _quantized.quantize(parameter, block_type)
+            parameter.data = quantized.quantize(parameter, block_type)
         if any(tensor.device.type != "webgpu" for tensor in tensors):
             model.to("webgpu")
     except BaseException as error:

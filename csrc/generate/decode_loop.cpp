@@ -1,9 +1,9 @@
-#include "engine/decode_loop.h"
+#include "generate/decode_loop.h"
 
 #include <algorithm>
 #include <utility>
 
-namespace torchwick::engine {
+namespace torchwick::generate {
 
 DecodeLoop::DecodeLoop(size_t rows, std::vector<int64_t> end_tokens, std::optional<int64_t> padding, bool runs_ahead)
     : end_tokens_(std::move(end_tokens)),
@@ -30,6 +30,12 @@ void DecodeLoop::run(const Step& step, int64_t steps, const Observer& observer) 
     step.runtime.run(step.executable, step.arguments, runtime::Submit::Later);
     return step.runtime.start_download(step.tokens, std::ssize(bytes));
   };
+  const auto send_ended_rows = [&] {
+    if (!padding_ || ended_ == ended_on_device_) return;
+    ended_on_device_ = ended_;
+    step.runtime.upload(step.ended, 0, std::as_bytes(std::span(ended_)));
+  };
+  send_ended_rows();
   runtime::PendingDownload pending = step.runtime.start_download(step.tokens, std::ssize(bytes));
   for (int64_t taken = 0; taken <= steps && !has_ended(); ++taken) {
     runtime::PendingDownload next = taken < steps && runs_ahead_ ? submit_step() : runtime::PendingDownload();
@@ -39,11 +45,8 @@ void DecodeLoop::run(const Step& step, int64_t steps, const Observer& observer) 
 
     if (!runs_ahead_) pending = submit_step();
     // The step that is under way reads a row's last token. The next is the first that must read padding.
-    if (padding_ && ended_ != ended_on_device_) {
-      ended_on_device_ = ended_;
-      step.runtime.upload(step.ended, 0, std::as_bytes(std::span(ended_)));
-    }
+    send_ended_rows();
   }
 }
 
-}  // namespace torchwick::engine
+}  // namespace torchwick::generate

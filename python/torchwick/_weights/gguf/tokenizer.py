@@ -9,7 +9,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from transformers.tokenization_utils_base import generate_merges
 
 from torchwick._end_tokens import find_end_tokens
-from torchwick._gguf.file import GgufFile
+from torchwick._weights.gguf.file import GgufFile
 
 _QWEN = ("qwen2", "deepseek-r1-qwen")
 _LLAMA_3 = ("llama-bpe", "llama3", "llama-v3")

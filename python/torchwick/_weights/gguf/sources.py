@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from _torchwick_startup.paths import HUB_SOURCE
 
-from torchwick._gguf.file import SHARD_NAME, GgufFile
+from torchwick._weights.gguf.file import SHARD_NAME, GgufFile
 
 _USUAL_QUANTIZATION = "Q4_K_M"
 # Vision projectors, drafters and importance matrices carry the same quantisation names as their model.

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from _torchwick_startup.paths import local_path
 
-from torchwick import _gguf
-from torchwick._hf import adapters, pretrained, quantizing
-from torchwick._hf.loading import optimize
+from torchwick._weights import adapters, gguf, pretrained, quantizing
+from torchwick._weights.placement import optimize
 
 
 class Checkpoint:
@@ -17,7 +16,7 @@ class Checkpoint:
 
     def __init__(self, source: str | os.PathLike[str], may_be_adapter: bool = True) -> None:
         self._source = local_path(source) or os.fspath(source)
-        self.gguf_file = _gguf.open_if_gguf(self._source)
+        self.gguf_file = gguf.open_if_gguf(self._source)
         self._base: Checkpoint | None = None
         if self.gguf_file is None and (base := adapters.base_of(self._source)):
             if not may_be_adapter:
@@ -41,7 +40,7 @@ class Checkpoint:
             if self.gguf_file is None:
                 model = pretrained.load_model(self._source, dtype, block_type)
             else:
-                model = _gguf.load_model(self.gguf_file, dtype, block_type)
+                model = gguf.load_model(self.gguf_file, dtype, block_type)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{self._source} does not fit on the device: {error}") from None
         # PEFT stores this with an adapter, which may be reopened from any folder.
@@ -53,5 +52,5 @@ class Checkpoint:
         if self._base is not None and not adapters.has_file(self._source, "tokenizer_config.json"):
             return self._base.tokenizer()
         if self._base is None and self.gguf_file is not None:
-            return _gguf.load_tokenizer(self.gguf_file)
+            return gguf.load_tokenizer(self.gguf_file)
         return pretrained.load_tokenizer(self._source)

@@ -8,7 +8,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torchwick import _quantized
+from torchwick._weights import quantized
 
 _METHOD = "torchwick"
 
@@ -62,7 +62,7 @@ class _Quantize(ConversionOps):
         for name, value in input_dict.items():
             tensor = value[0] if isinstance(value, list) else value
             if name in self._types:
-                tensor = torch.nn.Parameter(_quantized.quantize(tensor, self._types[name]), requires_grad=False)
+                tensor = torch.nn.Parameter(quantized.quantize(tensor, self._types[name]), requires_grad=False)
             converted[name] = tensor
         return converted
 

@@ -7,10 +7,9 @@ import gguf
 import torch
 import transformers
 
-from torchwick import _quantized
-from torchwick._gguf.config import ROPE_FACTORS, model_config, sampling_settings
-from torchwick._gguf.file import GgufFile
-from torchwick._hf import quantizing
+from torchwick._weights import quantized, quantizing
+from torchwick._weights.gguf.config import ROPE_FACTORS, model_config, sampling_settings
+from torchwick._weights.gguf.file import GgufFile
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _Parts = list[gguf.ReaderTensor]
@@ -77,9 +76,9 @@ def load_model(file: GgufFile, dtype: torch.dtype | None, block_type: str | None
         kind, shape = parts[0].tensor_type.name, model.get_parameter(name).shape
         data = _bytes_of(name, parts, config).reshape(-1)
         if kind not in _FLOATS:
-            tensor = _quantized.from_blocks(data, kind, shape, dtype)
+            tensor = quantized.from_blocks(data, kind, shape, dtype)
         elif name in wanted:
-            tensor = _quantized.quantize(data.view(_FLOATS[kind]).view(shape), wanted[name], dtype)
+            tensor = quantized.quantize(data.view(_FLOATS[kind]).view(shape), wanted[name], dtype)
         else:
             tensor = data.view(_FLOATS[kind]).view(shape).to("webgpu", dtype)
         path, _, last = name.rpartition(".")

@@ -8,7 +8,7 @@
 
 #include "runtime/runtime.h"
 
-namespace torchwick::engine {
+namespace torchwick::generate {
 
 // Runs decode steps one ahead of reading their tokens, so that the device never waits for the host.
 class DecodeLoop {
@@ -47,4 +47,4 @@ class DecodeLoop {
   std::vector<int64_t> tokens_;
 };
 
-}  // namespace torchwick::engine
+}  // namespace torchwick::generate

@@ -1,0 +1,1 @@
+"""Generation, for transformers and for vLLM alike. It imports neither."""
