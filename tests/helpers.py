@@ -60,8 +60,7 @@ def sample(*shape, dtype=torch.float32):
     return torch.randint(0 if dtype == torch.uint8 else -50, 50, shape, dtype=dtype)
 
 
-def tiny_model(family, dtype=torch.float32, **overrides):
-    """A random causal LM whose norms and biases all matter."""
+def tiny_config(family, **overrides):
     sizes = {
         "vocab_size": 211,
         "hidden_size": 64,
@@ -75,7 +74,12 @@ def tiny_model(family, dtype=torch.float32, **overrides):
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    config = getattr(transformers, f"{family}Config")(**(sizes | overrides))
+    return getattr(transformers, f"{family}Config")(**(sizes | overrides))
+
+
+def tiny_model(family, dtype=torch.float32, **overrides):
+    """A random causal LM whose norms and biases all matter."""
+    config = tiny_config(family, **overrides)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for parameter in model.parameters():

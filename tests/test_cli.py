@@ -9,8 +9,8 @@ from checkpoints_on_disk import FIRST_EXTRA, TEMPLATE, WORD, byte_tokenizer, rec
 from helpers import run_python, stat, tiny_model
 from torchwick._cli.printer import Printer
 from torchwick._cli.progress import ShaderProgress
+from torchwick._decoding.decoder import Decoder
 from torchwick._extension import native
-from torchwick._hf.decoder import Decoder
 
 
 @pytest.fixture(scope="module")

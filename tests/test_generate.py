@@ -252,7 +252,7 @@ def test_an_overridden_preparation_of_the_inputs_takes_effect():
 
 def test_a_cache_for_a_shorter_window_goes_to_transformers_loop():
     models, narrow = pair("Mistral", sliding_window=9), tiny_model("Mistral", sliding_window=3).config
-    with pytest.warns(torchwick.SlowLoopWarning, match="another model, window or batch"):
+    with pytest.warns(torchwick.SlowLoopWarning, match="a shorter window"):
         expected, actual = (generate(each, past_key_values=transformers.DynamicCache(config=narrow)) for each in models)
     assert actual.tolist() == expected.tolist()
 
@@ -293,7 +293,7 @@ def test_a_saved_model_is_still_fast_in_another_process(models, tmp_path):
 @pytest.mark.parametrize(
     ("family", "overrides", "reason"),
     [
-        ("Gemma2", {}, "softcap"),
+        ("Jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}, "neither the gated delta"),
         (
             "Llama",
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},

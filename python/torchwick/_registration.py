@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torchwick import _decompositions, _device, _experts, _patches
+from torchwick import _decompositions, _device, _experts, _linear_attention, _patches
 from torchwick._extension import native
 from torchwick._library import find_libraries
 
@@ -36,6 +36,7 @@ def register() -> None:
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     _decompositions.register()
     _experts.register()
+    _linear_attention.register()
     _patches.install()
 
     atexit.register(_finish_work)

@@ -83,7 +83,7 @@ def _random_model(source: str, dtype: torch.dtype | None, quantize: str | None) 
     for name, parameter in list(model.named_parameters()):
         values = torch.empty_like(parameter, device="webgpu").normal_(float("norm" in name), 0.02)
         path, _, last = name.rpartition(".")
-        stored = quantized.quantize(values, types[name]) if name in types else values
+        stored = quantizing.quantize(model, name, types[name], values) if name in types else values
         setattr(model.get_submodule(path), last, torch.nn.Parameter(stored, requires_grad=False))
     model.tie_weights()
     return torchwick.optimize(model.eval())

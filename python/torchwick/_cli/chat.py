@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from torchwick._cli.replies import Messages, Replier, as_typed
-from torchwick._hf.attention import is_plain_cache
+from torchwick._hf.cache import is_known_cache as is_plain_cache
 
 _HELP = "End a line with \\ to continue it. Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves."
 # llama.cpp's, which a file without its own was made for. Greedy chat soon repeats itself.

@@ -12,6 +12,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torchwick._extension import native
 
+# Those that are written in C++.
+_OWN_OPS = {f"torchwick::{name}" for name in ("experts", "recur", "causal_conv", "causal_conv_step")}
+
 
 def _arguments(node: Node, op: OpOverload) -> list[Any]:
     """In the schema's order, with `...` for those left to their defaults."""
@@ -60,7 +63,7 @@ def is_importable(node: Node) -> bool:
     if isinstance(node.target, OpOverload):
         dispatched = torch._C._dispatch_has_kernel(node.target.name())
         effects = draws_random_numbers(node) or node.target is torch.ops.aten._print.default
-        native_op = node.target.namespace in ("aten", "prims") or node.target is torch.ops.torchwick.experts.default
+        native_op = node.target.namespace in ("aten", "prims") or node.target.name() in _OWN_OPS
         return native_op and dispatched and not effects
     numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]

@@ -38,13 +38,19 @@ class Sampler:
     """`structure` is all that shapes a plan. The rest is in `tensors`, so that other values reuse that plan."""
 
     def __init__(
-        self, settings: Settings, prompt: torch.Tensor, end_tokens: list[int], vocabulary: int, device: torch.device
+        self,
+        settings: Settings,
+        prompt: torch.Tensor,
+        length: int,
+        end_tokens: list[int],
+        vocabulary: int,
+        device: torch.device,
     ) -> None:
         self._settings = settings
         self._penalizes = settings.penalty != 1
-        self._delays_end = settings.min_length > prompt.shape[1]
+        self._delays_end = settings.min_length > length
         self._device = device
-        self._prompt_length = prompt.shape[1]
+        self._prompt_length = length
         self._numbers_a_step = len(prompt) * vocabulary
         self._top_k = settings.top_k if settings.top_k < vocabulary else 0
         self.structure = (

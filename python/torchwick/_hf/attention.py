@@ -1,65 +1,21 @@
-"""Runs a model's own `forward` with our attention and our cache in place of its own."""
+"""The attention function that a model uses while a step is recorded."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 import transformers
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from torchwick._extension import native
-from torchwick._hf.cache import LayerShape
+from torchwick._hf.step_cache import StepCache
 
 _NAME = "torchwick"
-_WITHOUT_EFFECT = {"position_ids", "cache_position", "use_cache"}
-
-
-def is_plain_cache(cache: Any) -> bool:
-    """Whether it holds keys and values, and nothing else."""
-    layers = (DynamicLayer, DynamicSlidingWindowLayer)
-    plain = type(cache) is transformers.DynamicCache and not cache.offloading
-    return plain and all(type(layer) in layers for layer in cache.layers)
-
-
-def _windows(config: Any) -> list[int | None]:
-    """Models show what their masks would hide, and any other state that they keep, in the cache that they ask for."""
-    cache = transformers.DynamicCache(config=config)
-    if not is_plain_cache(cache):
-        raise NotImplementedError("it keeps more state than keys and values")
-    return [getattr(layer, "sliding_window", None) for layer in cache.layers]
-
-
-class _Pass:
-    """One forward pass. Without a cache, it only learns the layers' shapes."""
-
-    def __init__(self, config: Any, slots: torch.Tensor, starts: torch.Tensor, cache: Sequence[torch.Tensor]) -> None:
-        self.shapes: list[LayerShape] = []
-        self.windows = _windows(config)
-        self._slots = slots
-        self._cache = cache
-        ends = slots.int() + 1
-        first = starts.int().unsqueeze(1)
-        self._bounds = {size: (first.maximum(ends - size) if size else first, ends) for size in set(self.windows)}
-
-    def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, window: int | None
-    ) -> torch.Tensor:
-        layer = len(self.shapes)
-        if layer >= len(self.windows) or window != self.windows[layer]:
-            raise NotImplementedError("its attention layers are not those of its cache")
-        if torch.is_autocast_enabled("webgpu"):
-            query, key, value = (each.to(torch.get_autocast_dtype("webgpu")) for each in (query, key, value))
-        self.shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3], key.dtype, window))
-        if self._cache:
-            key = self._cache[2 * layer].index_copy_(2, self._slots, key)
-            value = self._cache[2 * layer + 1].index_copy_(2, self._slots, value)
-        output: torch.Tensor = native.attend_between(query, key, value, *self._bounds[window], native.Scoring(scale))
-        return output.transpose(1, 2)
-
+_WITHOUT_EFFECT = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
 
 # Some models do not hand their keyword arguments down to attention.
-_current: ContextVar[_Pass] = ContextVar("torchwick_pass")
+_current: ContextVar[StepCache] = ContextVar("torchwick_cache")
 
 
 def _attend(
@@ -71,6 +27,8 @@ def _attend(
     *,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     dropout: float = 0.0,
     is_causal: bool | None = None,
     **others: Any,
@@ -81,45 +39,27 @@ def _attend(
             raise NotImplementedError(f"its attention takes `{name}`")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise NotImplementedError("its attention is not causal")
-    return _current.get().attend(query, key, value, scaling, sliding_window), None
+    scoring = native.Scoring(scale=scaling, soft_cap=softcap or None, sinks=s_aux)
+    return _current.get().attend(query, key, value, scoring, sliding_window).transpose(1, 2), None
 
 
 transformers.AttentionInterface.register(_NAME, _attend)
 
 
-def forward(
-    model: Any,
-    tokens: torch.Tensor,
-    position: torch.Tensor,
-    starts: torch.Tensor,
-    cache: Sequence[torch.Tensor],
-    last: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, list[LayerShape]]:
-    """Puts `tokens` in the cache from slot `position` on, and returns the logits that follow column `last`.
-
-    `starts` is each row's first slot that is not padding. Columns after `last` only fill the chunk.
-    """
-    slots = position + torch.arange(tokens.shape[1], device=tokens.device)
-    real_slots = slots if last is None else slots.minimum(position + last)
-    current = _Pass(model.config, slots, starts, cache)
-    configs = {
-        id(each.config): each.config for each in model.modules() if isinstance(each, transformers.PreTrainedModel)
-    }
-    usual = [(config, config._attn_implementation) for config in configs.values()]
-    entered = _current.set(current)
+@contextlib.contextmanager
+def attending_through(cache: StepCache, model: Any) -> Iterator[None]:
+    configs = {id(each.config): each.config for each in model.modules() if hasattr(each, "config")}
+    usual = [
+        (config, config._attn_implementation)
+        for config in configs.values()
+        if isinstance(config, transformers.PreTrainedConfig)
+    ]
+    entered = _current.set(cache)
     try:
-        model.config._attn_implementation = _NAME
-        outputs = model(
-            input_ids=tokens,
-            position_ids=(real_slots - starts).clamp(min=0),
-            use_cache=False,
-            return_dict=True,
-            logits_to_keep=1 if last is None else last,
-        )
+        for config, _ in usual:
+            config._attn_implementation_internal = _NAME
+        yield
     finally:
         _current.reset(entered)
         for config, implementation in usual:
-            config._attn_implementation = implementation
-    if len(current.shapes) != len(current.windows):
-        raise NotImplementedError("its layers do not all use transformers' attention interface")
-    return outputs.logits[:, -1], current.shapes
+            config._attn_implementation_internal = implementation

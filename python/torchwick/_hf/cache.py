@@ -1,83 +1,140 @@
-"""The keys and values of one call to `generate()`."""
+"""Moves state between ours and a transformers cache that a caller passes in or gets back."""
 
+import copy
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-import torch
+import transformers
+from transformers import cache_utils
+from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from torchwick._decoding.sizes import round_up_coarsely
+from torchwick._decoding.state import ConvolutionShape, KeysShape, Name, RecurrentShape, Shape, State
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 
 # What transformers calls the cache, in `generate()` and in its result.
 CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
-_SMALLEST_CAPACITY = 512
+# Not every version has all of these.
+_KNOWN_LAYERS = tuple(
+    getattr(cache_utils, name, None)
+    for name in (
+        *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
+        *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+    )
+)
 
 
-@dataclass(frozen=True)
-class LayerShape:
-    heads: int
-    key_depth: int
-    value_depth: int
-    dtype: torch.dtype
-    # How many of the latest slots it attends to, if not all.
-    window: int | None
+def is_known_cache(cache: Any) -> bool:
+    """Whether it holds only the kinds of state that we have."""
+    plain = type(cache) is transformers.DynamicCache and not cache.offloading
+    return plain and all(type(each) in _KNOWN_LAYERS and not getattr(each, "record_past", 0) for each in cache.layers)
 
 
-def _serves(layer: Any, shape: LayerShape, rows: int, length: int) -> bool:
-    """Whether a layer of a transformers cache holds, and will go on holding, every slot that the model attends to."""
-    if getattr(layer, "sliding_window", math.inf) < (shape.window or math.inf) or layer.get_seq_length() != length:
+def length_of(cache: Any) -> int:
+    """Layers of keys know it without asking the device."""
+    return next((int(layer.get_seq_length()) for layer in cache.layers if isinstance(layer, DynamicLayer)), 0)
+
+
+def copy_of_layer(layer: Any) -> Any:
+    """Layers replace their keys when they change, and overwrite any other state."""
+    twin = copy.copy(layer)
+    for name, value in vars(layer).items() if isinstance(layer, LinearAttentionLayer) else ():
+        if name not in ("keys", "values"):
+            setattr(twin, name, copy.deepcopy(value))
+    return twin
+
+
+def copy_of(cache: Any) -> Any:
+    twin = copy.copy(cache)
+    twin.layers = [copy_of_layer(layer) for layer in cache.layers]
+    return twin
+
+
+def _window_of(layer: Any) -> float:
+    return getattr(layer, "sliding_window", math.inf)
+
+
+def keeps_only_windows(cache: Any, shapes: Mapping[Name, Shape]) -> bool:
+    """Whether it wants no keys but those that the model attends to."""
+    return all(
+        name.layer < len(cache.layers) and _window_of(cache.layers[name.layer]) == shape.window
+        for name, shape in shapes.items()
+        if isinstance(shape, KeysShape) and shape.window
+    )
+
+
+def _stored(layer: Any, name: Name) -> Any:
+    return (layer.conv_states if name.kind is ConvolutionShape else layer.recurrent_states).get(name.number)
+
+
+def _holds(layer: Any, name: Name, shape: Shape, rows: int, length: int) -> bool:
+    """Whether the layer is of the state's kind, and has its shape unless it is empty."""
+    if not isinstance(layer, DynamicLayer if isinstance(shape, KeysShape) else LinearAttentionLayer):
         return False
-    if length == 0:
-        return True
-    slots = layer.keys.shape[2]
-    expected = [(rows, shape.heads, slots, depth) for depth in (shape.key_depth, shape.value_depth)]
-    needed = min(length, shape.window - 1) if shape.window else length
-    return needed <= slots <= length and [layer.keys.shape, layer.values.shape] == expected
+    if isinstance(shape, KeysShape):
+        if length == 0 or layer.get_seq_length() != length:
+            return bool(layer.get_seq_length() == length)
+        expected = [(rows, shape.heads, layer.keys.shape[2], depth) for depth in (shape.key_depth, shape.value_depth)]
+        return [layer.keys.shape, layer.values.shape] == expected
+    sizes = shape.sizes if isinstance(shape, RecurrentShape) else (shape.channels, shape.steps)
+    stored = _stored(layer, name)
+    return length == 0 if stored is None else stored.shape == (rows, *sizes)
 
 
-def check_fit(source: Any, shapes: Sequence[LayerShape], rows: int) -> None:
-    length = source.get_seq_length()
-    # An empty cache may add its layers as it fills.
-    has_all_layers = len(source.layers) == len(shapes) or not (length or source.layers)
-    if not has_all_layers or not all(_serves(*pair, rows, length) for pair in zip(source.layers, shapes, strict=False)):
-        raise NeedsSlowLoopError("its cache was made for another model, window or batch")
+def check_fit(cache: Any, shapes: Mapping[Name, Shape], rows: int) -> None:
+    length, layers = length_of(cache), cache.layers
+    # A cache that was made without a config adds layers of keys as it fills.
+    if not layers and all(name.kind is KeysShape for name in shapes):
+        return
+    used = {name.layer for name in shapes}
+    has_more = length and any(getattr(each, "keys", None) is not None for each in layers[max(used) + 1 :])
+    if has_more or not all(
+        name.layer < len(layers) and _holds(layers[name.layer], name, shape, rows, length)
+        for name, shape in shapes.items()
+    ):
+        raise ValueError(
+            "the cache was made for another model or batch; pass none, or a DynamicCache(config=model.config)"
+        )
+    for name, shape in shapes.items():
+        if isinstance(shape, KeysShape):
+            layer, window = layers[name.layer], shape.window or math.inf
+            if _window_of(layer) < window or (length and layer.keys.shape[2] < min(length, window - 1)):
+                raise NeedsSlowLoopError("its cache was made for a shorter window")
 
 
-class Cache:
-    """Two (rows, heads, capacity, depth) tensors a layer. Slots past `length` hold nothing of meaning."""
+def read_from(cache: Any, state: State) -> None:
+    state.length = length_of(cache)
+    for name, part in state.parts.items() if state.length else ():
+        layer = cache.layers[name.layer]
+        if name.kind is not KeysShape:
+            part.tensors[0].copy_(_stored(layer, name))
+            continue
+        kept = part.shape.window if part.shape.window and state.batch.may_forget else state.length
+        part.write(state.length, layer.keys[:, :, -kept:], layer.values[:, :, -kept:])
 
-    def __init__(self, shapes: Sequence[LayerShape], rows: int, device: torch.device) -> None:
-        self.length = 0
-        self.capacity = 0
-        self.tensors = [
-            torch.empty(rows, shape.heads, 0, depth, dtype=shape.dtype, device=device)
-            for shape in shapes
-            for depth in (shape.key_depth, shape.value_depth)
-        ]
 
-    def reserve(self, slots: int) -> None:
-        if slots <= self.capacity:
-            return
-        self.capacity = round_up_coarsely(slots, _SMALLEST_CAPACITY)
-        for number, old in enumerate(self.tensors):
-            self.tensors[number] = old.new_empty(*old.shape[:2], self.capacity, old.shape[3])
-            if self.length:
-                self.tensors[number][:, :, : self.length] = old[:, :, : self.length]
+def _add_keys(cache: Any, layer: int, part: Any, known: int, length: int) -> None:
+    window = _window_of(cache.layers[layer]) if layer < len(cache.layers) else math.inf
+    first = int(max(known, length - window))
+    cache.update(*part.read(first, length), layer)
+    if first > known:
+        cache.layers[layer].cumulative_length = length
 
-    def read_from(self, source: Any) -> None:
-        """A sliding layer of a transformers cache holds only the latest slots, which are all that it attends to."""
-        self.length = source.get_seq_length()
-        if self.length:
-            stored = (tensor for layer in source.layers for tensor in (layer.keys, layer.values))
-            for own, theirs in zip(self.tensors, stored, strict=True):
-                own[:, :, self.length - theirs.shape[2] : self.length] = theirs
 
-    def move_into(self, target: Any) -> None:
-        """Gives a transformers cache the slots that it lacks, freeing each layer on the way."""
-        new = slice(target.get_seq_length(), self.length)
-        for layer in range(len(self.tensors) // 2):
-            target.update(self.tensors.pop(0)[:, :, new], self.tensors.pop(0)[:, :, new], layer)
+def move_into(cache: Any, state: State) -> None:
+    """Gives the cache what it lacks, and frees each part on the way."""
+    known = length_of(cache)
+    for name in sorted(state.parts, key=lambda name: name.layer):
+        part = state.parts.pop(name)
+        if name.kind is KeysShape:
+            _add_keys(cache, name.layer, part, known, state.length)
+        elif name.kind is RecurrentShape:
+            cache.update_recurrent_state(part.tensors[0], name.layer, name.number)
+        else:
+            inputs = part.tensors[0].to(part.shape.dtype)
+            cache.update_conv_state(inputs, name.layer, name.number, conv_kernel_size=part.shape.steps)
+            # Newer versions count tokens by the inputs that they have seen.
+            if (count := getattr(cache.layers[name.layer], "cumulative_length_linear", None)) is not None:
+                count.fill_(state.length)

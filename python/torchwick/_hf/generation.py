@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from torchwick._hf import slow_loop
+from torchwick._decoding.decoder import Decoder, Observer
+from torchwick._hf import cache, slow_loop
 from torchwick._hf.cache import CACHE_ARGUMENT
-from torchwick._hf.decoder import Decoder, Observer
-from torchwick._hf.recordings import recordings_of
-from torchwick._hf.request import Request, read_request
+from torchwick._hf.forward import Forward
+from torchwick._hf.request import Call, read_call
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 
 # The steps of transformers' loop that ours does in its own way.
@@ -53,23 +53,48 @@ def _check_methods(model: Any) -> None:
             raise NeedsSlowLoopError(f"its `{name}` is overridden")
 
 
-def _observer(request: Request, streamer: Any) -> Observer | None:
-    if streamer is None and not request.host_criteria:
+def _observer(call: Call, streamer: Any) -> Observer | None:
+    if streamer is None and not call.host_criteria:
         return None
-    sequences = request.prompt
+    sequences = call.request.prompt
 
     def observe(tokens: list[int]) -> list[int]:
         nonlocal sequences
         column = torch.tensor(tokens, device="cpu")
         if streamer is not None:
             streamer.put(column)
-        if request.host_criteria:
+        if call.host_criteria:
             sequences = torch.cat([sequences, column[:, None]], dim=1)
-        return [
-            row for criterion in request.host_criteria for row in criterion(sequences, None).nonzero()[:, 0].tolist()
-        ]
+        return [row for criterion in call.host_criteria for row in criterion(sequences, None).nonzero()[:, 0].tolist()]
 
     return observe
+
+
+def _start(model: Any, call: Call, read_in_its_own_way: Callable[[Any], Any]) -> Decoder:
+    """Reads the prompt. Raises NeedsSlowLoopError only before anything that a caller could see has happened."""
+    request, forward = call.request, Forward(model, call.request.offsets)
+    if call.keeps_cache or not call.is_plain_text:
+        if not forward.can_share_caches:
+            raise NeedsSlowLoopError("its cache holds something else than the keys that it attends to")
+        cache.check_fit(call.cache, forward.shapes(), len(request.prompt))
+    rereads = forward.rereads_after is not None and call.known <= forward.rereads_after < request.max_length - 1
+    if rereads and (call.keeps_cache or not call.is_plain_text):
+        raise NeedsSlowLoopError("it drops its cache when the text outgrows its short RoPE")
+
+    may_forget = not call.keeps_cache or cache.keeps_only_windows(call.cache, forward.shapes())
+    decoder = Decoder(forward, request, may_forget)
+    decoder.prepare(call.known if call.is_plain_text else request.length)
+    if call.is_plain_text:
+        if call.keeps_cache:
+            cache.read_from(call.cache, decoder.state)
+        decoder.read_prompt(request.prompt[:, call.known :])
+    else:
+        # The caller's cache changes only when the call succeeds.
+        filled = cache.copy_of(call.cache)
+        logits = read_in_its_own_way(filled).logits[:, -1]
+        cache.read_from(filled, decoder.state)
+        decoder.take_logits(logits)
+    return decoder
 
 
 def sample(
@@ -83,14 +108,16 @@ def sample(
     streamer: Any = None,
     **arguments: Any,
 ) -> Any:
+    def read_in_its_own_way(empty_or_known: Any) -> Any:
+        return model._prefill(input_ids, generation_config, arguments | {CACHE_ARGUMENT: empty_or_known})
+
     _check_prompt(model, input_ids, arguments)
     try:
         if synced_gpus:
             raise NeedsSlowLoopError("it was asked for `synced_gpus`")
         _check_methods(model)
-        request = read_request(input_ids, logits_processor, stopping_criteria, generation_config, arguments)
-        decoder = Decoder(model, recordings_of(model), request)
-        decoder.start()
+        call = read_call(model, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
+        decoder = _start(model, call, read_in_its_own_way)
     except NeedsSlowLoopError as error:
         reason = str(error)
         decoder = None
@@ -100,11 +127,14 @@ def sample(
             model, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **arguments
         )
 
-    sequences: Any = torch.cat([request.prompt, decoder.run(_observer(request, streamer))], dim=1).to(input_ids.device)
-    if request.keeps_cache:
-        decoder.cache.move_into(request.past)
+    # The device knows the end tokens, but not what the host's criteria will say.
+    must_wait = call.keeps_cache and call.host_criteria and not decoder.state.can_be_cut_back
+    tokens = decoder.run(_observer(call, streamer), runs_ahead=not must_wait)
+    sequences: Any = torch.cat([call.request.prompt, tokens], dim=1).to(input_ids.device)
+    if call.keeps_cache:
+        cache.move_into(call.cache, decoder.state)
     if streamer is not None:
         streamer.end()
     if generation_config.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_ARGUMENT: request.past})
+        return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_ARGUMENT: call.cache})
     return sequences

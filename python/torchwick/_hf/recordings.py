@@ -14,7 +14,6 @@ from torch.nn.modules import module as torch_modules
 
 from torchwick._decoding.plans import Plans
 from torchwick._extension import native
-from torchwick._hf.cache import LayerShape
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 
 _MOST_RECORDINGS = 128
@@ -108,7 +107,7 @@ class Recordings:
     def __init__(self, description: Any, kinds: set[Hashable]) -> None:
         self.description = description
         self.kinds = kinds
-        self.shapes: list[LayerShape] = []
+        self.facts: Any = None
         self.refusal = ""
         self._plans = Plans(_MOST_RECORDINGS)
 

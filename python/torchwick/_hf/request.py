@@ -1,15 +1,16 @@
 """Reads what transformers prepared for its own loop, to see whether ours can do the same."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 
+from torchwick._decoding.decoder import Request
 from torchwick._decoding.sampling import Settings
 from torchwick._extension import native
-from torchwick._hf.attention import is_plain_cache
-from torchwick._hf.cache import CACHE_ARGUMENT
+from torchwick._hf.cache import CACHE_ARGUMENT, is_known_cache, length_of
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 
 # In the order in which they are applied, with the setting that each holds.
@@ -25,22 +26,27 @@ _PROCESSORS = {
 _HOST_CRITERIA = (transformers.StopStringCriteria, transformers.MaxTimeCriteria)
 # The tokenizer comes with `stop_strings`, and only their criterion uses it.
 _MODEL_ARGUMENTS = {"tokenizer", "attention_mask", "position_ids", CACHE_ARGUMENT, "use_cache", "logits_to_keep"}
+# These matter only to the prompt, which the model then reads in its own way.
+_PROMPT_ARGUMENTS = re.compile(
+    r"inputs_embeds|mm_encoder_outputs|pixel_\w+|(image|video)_(grid_thw|sizes|position_ids)|spatial_shapes"
+    r"|second_per_grid_ts|num_frames_per_video|input_features(_mask)?|(moe_)?mm_token_type_ids"
+)
 _EXTRA_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 
 @dataclass
-class Request:
-    """Its tensors are on the CPU."""
+class Call:
+    """A request, and what else a call of `generate()` asks for."""
 
-    prompt: torch.Tensor
-    starts: torch.Tensor
-    settings: Settings
-    max_length: int
-    end_tokens: list[int]
-    padding: int | None
+    request: Request
     host_criteria: list[Any]
-    past: Any
+    cache: Any
+    # Whether the caller gave the cache, or gets it back.
     keeps_cache: bool
+    # The slots that the cache holds already.
+    known: int
+    # Whether the prompt is only tokens, whose positions count up.
+    is_plain_text: bool
 
 
 def _settings(processors: list[Any], draws: bool, prompt_length: int) -> Settings:
@@ -70,16 +76,13 @@ def _on_host(*tensors: torch.Tensor) -> list[torch.Tensor]:
     return [next(copies) if tensor.device.type == "webgpu" else tensor.cpu() for tensor in tensors]
 
 
-def _row_starts(prompt: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+def _row_starts(mask: torch.Tensor, positions: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
     """Each row's first column that is not padding."""
-    if mask.shape != prompt.shape or positions.shape not in (prompt.shape, prompt[:1].shape):
+    if mask.shape != shape or positions.dim() < 2 or positions.shape[-2:] not in (shape, (1, shape[1])):
         raise NeedsSlowLoopError("its mask or its position ids do not have the prompt's shape")
     starts = (mask == 0).sum(1, keepdim=True)
-    counted = torch.arange(prompt.shape[1], device="cpu") - starts
-    if not (mask.bool().equal(counted >= 0) and mask[:, -1].all()):
+    if not (mask.bool().equal(torch.arange(shape[1], device="cpu") >= starts) and mask[:, -1].all()):
         raise NeedsSlowLoopError("its prompts are not padded on the left")
-    if not positions.expand_as(prompt).equal(counted.clamp(min=0)):
-        raise NeedsSlowLoopError("its position ids do not count from each prompt's start")
     return starts
 
 
@@ -92,55 +95,86 @@ def _check_criteria(criteria: list[Any]) -> None:
         raise NeedsSlowLoopError("it has no maximum length, or several sets of end tokens")
 
 
-def _check_arguments(given: set[str], config: Any) -> None:
-    if others := sorted(given - _MODEL_ARGUMENTS):
+def _prompt_arguments(model: Any, given: dict[str, Any]) -> set[str]:
+    # In a model without a tower, token types have an embedding, which each new token needs too.
+    has_tower = model.config.get_text_config() is not model.config
+    names = {name for name in given if _PROMPT_ARGUMENTS.fullmatch(name) or (name == "token_type_ids" and has_tower)}
+    if others := sorted(given.keys() - names - _MODEL_ARGUMENTS):
         raise NeedsSlowLoopError(f"it was given `{others[0]}`")
+    # Processors give these types for plain text too, where they mark nothing.
+    return {name for name in names if not name.endswith("mm_token_type_ids")}
+
+
+def _check_arguments(given: dict[str, Any], config: Any) -> None:
     if "position_ids" not in given:
         raise NeedsSlowLoopError("its forward pass takes no `position_ids`")
     if config.return_dict_in_generate and (extras := [name for name in _EXTRA_OUTPUTS if getattr(config, name)]):
         raise NeedsSlowLoopError(f"it was asked for `{extras[0]}`")
 
 
-def _check_kept_cache(past: Any, config: Any, prompt_length: int) -> None:
-    if not is_plain_cache(past):
+def _check_cache(cache: Any, config: Any, length: int) -> None:
+    if not is_known_cache(cache):
         raise NeedsSlowLoopError("its cache is not a plain DynamicCache")
-    if not config.use_cache or past.get_seq_length() >= prompt_length:
+    if not config.use_cache or length_of(cache) >= length:
         raise NeedsSlowLoopError("its cache is turned off, or is not for the start of the prompt")
 
 
-def read_request(
-    input_ids: torch.Tensor, processors: list[Any], criteria: list[Any], config: Any, arguments: dict[str, Any]
-) -> Request:
-    given = {name for name, value in arguments.items() if value is not None}
+def read_call(
+    model: Any,
+    input_ids: torch.Tensor,
+    processors: list[Any],
+    criteria: list[Any],
+    config: Any,
+    arguments: dict[str, Any],
+) -> Call:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if not given.get("mm_encoder_outputs", True):
+        del given["mm_encoder_outputs"]
+    has_only_tokens = not _prompt_arguments(model, given)
     _check_arguments(given, config)
     _check_criteria(criteria)
+    rows, length = given.get("inputs_embeds", input_ids).shape[:2]
+    # transformers' lengths leave out a prompt that came as embeddings.
+    uncounted = length - input_ids.shape[1]
     settings = _settings(processors, bool(config.do_sample), input_ids.shape[1])
+    settings.min_length += uncounted
     lengths = [each.max_length for each in criteria if type(each) is transformers.MaxLengthCriteria]
     ends = [each.eos_token_id for each in criteria if type(each) is transformers.EosTokenCriteria]
-    past: Any = arguments.get(CACHE_ARGUMENT)
-    keeps_cache = past is not None and (config.return_dict_in_generate or getattr(past, "_is_user_defined", False))
+    cache: Any = arguments.get(CACHE_ARGUMENT)
+    keeps_cache = cache is not None and (config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
     if keeps_cache:
-        _check_kept_cache(past, config, input_ids.shape[1])
+        _check_cache(cache, config, length)
+    known = length_of(cache) if keeps_cache else 0
 
     delayed = [processor.eos_token_id for processor in processors if hasattr(processor, "eos_token_id")]
     no_tokens = torch.zeros(0, device="cpu")
     padding = config._pad_token_tensor if ends else None
     # Some versions of transformers drop a mask that hides nothing.
-    mask = arguments["attention_mask"] if "attention_mask" in given else torch.ones(input_ids.shape, device="cpu")
+    mask = given["attention_mask"] if "attention_mask" in given else torch.ones(rows, length, device="cpu")
     prompt, mask, positions, padding, end_tokens, *delayed = _on_host(
-        *(input_ids, mask, arguments["position_ids"]),
+        *(input_ids, mask, given["position_ids"]),
         *(no_tokens if padding is None else padding, ends[0] if ends else no_tokens, *delayed),
     )
     if any(each.flatten().tolist() != end_tokens.flatten().tolist() for each in delayed):
         raise NeedsSlowLoopError("its minimum length holds back other tokens than its end tokens")
-    return Request(
+    starts = _row_starts(mask, positions, (rows, length))
+    if positions.is_floating_point():
+        raise NeedsSlowLoopError("its position ids are not whole numbers")
+    offsets = (positions.long() - torch.arange(length, device="cpu")).expand(*positions.shape[:-2], rows, length)
+    counts_up = bool(((offsets == offsets[..., -1:]) | (mask == 0))[..., known:].all())
+    is_plain_text = has_only_tokens and counts_up
+    if not is_plain_text:
+        _check_cache(cache, config, length)
+
+    request = Request(
         prompt=prompt.long(),
-        starts=_row_starts(prompt, mask, positions),
+        length=length,
+        starts=starts,
+        offsets=offsets[..., -1:].contiguous(),
         settings=settings,
-        max_length=min(lengths),
+        max_length=min(lengths) + uncounted,
         end_tokens=end_tokens.flatten().tolist(),
         padding=int(padding) if padding.numel() else None,
-        host_criteria=[each for each in criteria if type(each) in _HOST_CRITERIA],
-        past=past,
-        keeps_cache=keeps_cache,
     )
+    host_criteria = [each for each in criteria if type(each) in _HOST_CRITERIA]
+    return Call(request, host_criteria, cache, keeps_cache, known, is_plain_text)

@@ -1,5 +1,6 @@
 """Applies patches as their targets are imported."""
 
+import fnmatch
 import functools
 import importlib.util
 import sys
@@ -13,14 +14,22 @@ from typing import Any
 Patch = Callable[[Any], None]
 
 _waiting: defaultdict[str, list[Patch]] = defaultdict(list)
+# For all the modules whose names match, by the pattern's fixed start and the pattern.
+_standing: list[tuple[str, str, Patch]] = []
 
 
 def patches(*modules: str) -> Callable[[Patch], Patch]:
-    """Marks a function that is to be called with each of these modules, once that has been imported."""
+    """Marks a function that is to be called with each of these modules, once that has been imported.
+
+    A name may hold wildcards.
+    """
 
     def mark(patch: Patch) -> Patch:
         for module in modules:
-            _waiting[module].append(patch)
+            if "*" in module:
+                _standing.append((module.partition("*")[0], module, patch))
+            else:
+                _waiting[module].append(patch)
         return patch
 
     return mark
@@ -34,8 +43,17 @@ def apply(patch: Patch, module: ModuleType) -> None:
         warnings.warn(f"torchwick could not patch this version of {module.__name__} to {job}: {error!r}", stacklevel=2)
 
 
+def _patches_for(name: str) -> list[Patch]:
+    matching = [
+        patch for start, pattern, patch in _standing if name.startswith(start) and fnmatch.fnmatchcase(name, pattern)
+    ]
+    return _waiting.get(name, []) + matching
+
+
 def _apply_waiting(name: str, module: ModuleType) -> None:
-    for patch in _waiting.pop(name, ()):
+    due = _patches_for(name)
+    _waiting.pop(name, None)
+    for patch in due:
         apply(patch, module)
 
 
@@ -46,7 +64,7 @@ class _AfterImport:
         self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _waiting or name in self._searching:
+        if name in self._searching or not _patches_for(name):
             return None
         self._searching.add(name)
         try:
@@ -66,7 +84,7 @@ class _AfterImport:
 
 def install() -> None:
     sys.meta_path.insert(0, _AfterImport())
-    for name in [name for name in _waiting if name in sys.modules]:
+    for name in [name for name in list(sys.modules) if _patches_for(name)]:
         _apply_waiting(name, sys.modules[name])
 
 

@@ -60,6 +60,31 @@ def _run_experts_as_one_op(moe: Any) -> None:
         functions.register(name, experts.ours_or(functions[name], moe._default_apply_gate))
 
 
+@patches("transformers.models.*.modeling_*")
+def _run_linear_attention_as_kernels(modeling: Any) -> None:
+    """Each hybrid model's file has its own copy of these functions, which transformers marks as replaceable."""
+    if "causal_conv1d_fn" in vars(modeling):
+        from torchwick._hf import linear_attention
+
+        for name in linear_attention.STAND_INS.keys() & vars(modeling).keys():
+            setattr(modeling, name, linear_attention.ours_or(getattr(modeling, name), name))
+
+
+@patches("transformers.generation.utils")
+def _say_that_a_model_sees_no_images(utilities: Any) -> None:
+    """transformers would suspect a typing error."""
+
+    @around(utilities.GenerationMixin, "_validate_model_kwargs")
+    def validate(original: Any, model: Any, arguments: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        has_image = _is_fast(model) and arguments.get("pixel_values") is not None
+        if has_image and model.config.get_text_config() is model.config and "image" not in model.input_modalities:
+            raise ValueError(
+                f"{type(model).__name__} was given an image, and has no vision tower; "
+                "if its checkpoint has one, use torchwick.load(source, vision=True)"
+            )
+        return original(model, arguments, *args, **kwargs)
+
+
 @patches("transformers.integrations.hub_kernels")
 def _use_no_kernels_from_the_hub(hub_kernels: Any) -> None:
     """The hub has none for the device, and its library raises an error for a device that is not on its list."""

@@ -1,31 +1,43 @@
 """Gets a model that is in memory onto the device."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
 from torchwick._extension import native
-from torchwick._weights import quantized, quantizing
+from torchwick._weights import quantizing
+
+# For each parameter, what makes its quantised tensor.
+_Pending = dict[torch.nn.Parameter, Callable[[torch.Tensor], torch.Tensor]]
 
 
-def _to_quantize(model: Any, block_type: str | None) -> dict[torch.nn.Parameter, str]:
-    pending = {}
+def _to_quantize(model: Any, block_type: str | None) -> _Pending:
+    pending: _Pending = {}
     for name, wanted in quantizing.block_types(model, block_type).items() if block_type else ():
         present = native.block_format(model.get_parameter(name))
         if present not in (None, wanted):
             raise ValueError(f"{name} is already quantised, as {present}")
         if present is None:
-            pending[model.get_parameter(name)] = wanted
+            pending[model.get_parameter(name)] = functools.partial(quantizing.quantize, model, name, wanted)
     return pending
 
 
-def _move(model: Any, pending: dict[torch.nn.Parameter, str]) -> None:
+def _turn_experts(model: Any) -> None:
+    """Some experts are stored as (inputs, outputs). They keep that shape, and get the memory order of the others."""
+    for name, parameter in model.named_parameters():
+        if quantizing.is_transposed(model, name) and not parameter.mT.is_contiguous():
+            parameter.data = parameter.data.mT.contiguous().mT
+
+
+def _move(model: Any, pending: _Pending) -> None:
     tensors = [*model.parameters(), *model.buffers()]
     home, originals = tensors[0].device, {parameter: parameter.data for parameter in pending}
     try:
-        for parameter, block_type in pending.items():
-            parameter.data = quantized.quantize(parameter, block_type)
+        for parameter, quantize in pending.items():
+            parameter.data = quantize(parameter)
         if any(tensor.device.type != "webgpu" for tensor in tensors):
             model.to("webgpu")
     except BaseException as error:
@@ -49,5 +61,6 @@ def optimize(model: Any, quantize: str | None = None) -> None:
     if getattr(inner, "use_kernels", False) and hasattr(inner, "reset_kernels"):
         inner.reset_kernels()
     _move(model, _to_quantize(inner, quantizing.block_type_named(quantize)))
+    _turn_experts(inner)
     # `_patches/transformers.py` looks for this. It is saved with the model.
     vars(inner)["_torchwick_optimized"] = True

@@ -1,5 +1,7 @@
 """Quantises an ordinary model: which of its weights, and how to reach each while a checkpoint loads."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +19,25 @@ def block_type_named(quantize: str | None) -> str | None:
     if quantize is not None and str(quantize).lower() not in ("q8_0", "q4_0"):
         raise ValueError(f"quantize takes 'q8_0' or 'q4_0', not {quantize!r}")
     return quantize and quantize.upper()
+
+
+def _is_experts(name: str, parameter: torch.Tensor) -> bool:
+    return name.endswith((".gate_up_proj", ".up_proj", ".down_proj")) and parameter.dim() == 3
+
+
+def is_transposed(model: Any, name: str) -> bool:
+    """Whether a parameter has its inputs before its outputs."""
+    module = model.get_submodule(name.rpartition(".")[0])
+    return getattr(module, "is_transposed", False) is True and _is_experts(name, model.get_parameter(name))
+
+
+def quantize(
+    model: Any, name: str, block_type: str, values: torch.Tensor, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """A block runs along the inputs."""
+    if is_transposed(model, name):
+        return quantized.quantize(values.mT, block_type, dtype).mT
+    return quantized.quantize(values, block_type, dtype)
 
 
 def block_types(model: Any, block_type: str) -> dict[str, str]:
@@ -38,9 +59,10 @@ def block_types(model: Any, block_type: str) -> dict[str, str]:
         path, _, last = name.rpartition(".")
         module = model.get_submodule(path)
         matrix = last == "weight" and isinstance(module, (torch.nn.Linear, torch.nn.Embedding))
-        experts = last in ("gate_up_proj", "down_proj") and parameter.dim() == 3
-        whole_blocks = parameter.numel() > 0 and parameter.dim() > 1 and parameter.shape[-1] % 32 == 0
-        is_router = path.removesuffix(".base_layer").endswith(("gate", "router"))
+        experts = _is_experts(name, parameter)
+        inputs = -2 if experts and is_transposed(model, name) else -1
+        whole_blocks = parameter.numel() > 0 and parameter.dim() > 1 and parameter.shape[inputs] % 32 == 0
+        is_router = path.removesuffix(".base_layer").endswith(("gate", "router", "router.proj"))
         if (matrix or experts) and whole_blocks and not is_router and parameter not in adapters:
             chosen[name] = "Q8_0" if module in heads else block_type
     return chosen
@@ -54,15 +76,15 @@ class WhileLoading(QuantizationConfigMixin):
 
 
 class _Quantize(ConversionOps):
-    def __init__(self, types: dict[str, str]) -> None:
-        self._types = types
+    def __init__(self, quantizers: dict[str, Callable[[torch.Tensor], torch.Tensor]]) -> None:
+        self._quantizers = quantizers
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
         converted = {}
         for name, value in input_dict.items():
             tensor = value[0] if isinstance(value, list) else value
-            if name in self._types:
-                tensor = torch.nn.Parameter(quantized.quantize(tensor, self._types[name]), requires_grad=False)
+            if name in self._quantizers:
+                tensor = torch.nn.Parameter(self._quantizers[name](tensor), requires_grad=False)
             converted[name] = tensor
         return converted
 
@@ -74,14 +96,15 @@ class _Quantizer(HfQuantizer):
     quantization_config: WhileLoading
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        self._types = block_types(model, self.quantization_config.block_type)
+        types = block_types(model, self.quantization_config.block_type)
+        self._quantizers: Any = {name: functools.partial(quantize, model, name, kind) for name, kind in types.items()}
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self._types
+        return param_name in self._quantizers
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Quantize(self._types)
+        return _Quantize(self._quantizers)
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
         HfQuantizer.remove_quantization_config(self, model)

@@ -1,0 +1,227 @@
+"""What a model remembers of the tokens that it has read. Each kind of state has a shape, which makes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchwick._decoding.sizes import round_up_coarsely
+from torchwick._decoding.step import Step
+from torchwick._extension import native
+
+_SMALLEST_CAPACITY = 512
+_PAGE = 64
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: int
+    device: torch.device
+    # The most tokens of a row in one step.
+    widest_step: int
+    # Whether layers with a window may forget what lies before it.
+    may_forget: bool
+
+
+class Part:
+    """One state of one layer. A step changes its `tensors` in place."""
+
+    tensors: list[Tensor]
+
+    def reserve(self, capacity: int, length: int) -> None:
+        """Makes room for `capacity` slots, keeping the first `length`."""
+
+    def clear(self) -> None:
+        for tensor in self.tensors:
+            tensor.zero_()
+
+
+@dataclass(frozen=True)
+class KeysShape:
+    heads: int
+    key_depth: int
+    value_depth: int
+    dtype: torch.dtype
+    # How many of the latest slots it attends to, if not all.
+    window: int | None
+
+    def make(self, batch: Batch) -> "Keys":
+        forgets = self.window and batch.may_forget and self.key_depth == self.value_depth
+        return Window(self, batch) if forgets else Keys(self, batch)
+
+
+class Keys(Part):
+    """A key and a value for each slot, as (rows, heads, slots, depth). Slots past the length hold nothing of meaning."""
+
+    def __init__(self, shape: KeysShape, batch: Batch) -> None:
+        self.shape = shape
+        self.tensors = [
+            torch.empty(batch.rows, shape.heads, 0, depth, dtype=shape.dtype, device=batch.device)
+            for depth in (shape.key_depth, shape.value_depth)
+        ]
+
+    def reserve(self, capacity: int, length: int) -> None:
+        """A tensor at a time, so that the old and the new cache never both exist."""
+        for number, old in enumerate(self.tensors):
+            if old.shape[2] < capacity:
+                self.tensors[number] = old.new_empty(*old.shape[:2], capacity, old.shape[3])
+                if length:
+                    self.tensors[number][:, :, :length] = old[:, :, :length]
+
+    def clear(self) -> None:
+        pass
+
+    def append(self, step: Step, key: Tensor, value: Tensor) -> None:
+        for tensor, new in zip(self.tensors, (key, value), strict=True):
+            tensor.index_copy_(2, step.slots, new)
+
+    def attend(self, step: Step, query: Tensor, scoring: Any) -> Tensor:
+        output: Tensor = native.attend_between(query, *self.tensors, *step.visible_slots(self.shape.window), scoring)
+        return output
+
+    def _places(self, first: int, end: int) -> list[slice]:
+        """Where these slots lie. A window's may run past the end of its tensors, and go on from their start."""
+        size = self.tensors[0].shape[2]
+        start = first % size
+        stop = start + end - first
+        return [slice(start, stop)] if stop <= size else [slice(start, size), slice(0, stop - size)]
+
+    def read(self, first: int, end: int) -> list[Tensor]:
+        parts = [[tensor[:, :, place] for place in self._places(first, end)] for tensor in self.tensors]
+        return [each[0] if len(each) == 1 else torch.cat(each, dim=2) for each in parts]
+
+    def write(self, end: int, key: Tensor, value: Tensor) -> None:
+        """Takes the slots up to before `end`."""
+        places = self._places(end - key.shape[2], end)
+        for tensor, new in zip(self.tensors, (key, value), strict=True):
+            for place, part in zip(places, new.split([each.stop - each.start for each in places], 2), strict=True):
+                tensor[:, :, place] = part
+
+
+class Window(Keys):
+    """Grows as any keys do until it holds its window and a step. From then on it is a ring, where a slot takes the place
+    of one that has left the window. Attention finds its way round through a table of pages."""
+
+    def __init__(self, shape: KeysShape, batch: Batch) -> None:
+        super().__init__(shape, batch)
+        self._ring = -(-((shape.window or 0) + batch.widest_step) // _PAGE) * _PAGE
+        self._capacity = 0
+
+    def reserve(self, capacity: int, length: int) -> None:
+        self._capacity = capacity
+        super().reserve(min(capacity, self._ring), length)
+
+    def _head_numbers(self, tensor: Tensor) -> Tensor:
+        rows, heads = tensor.shape[:2]
+        return torch.arange(rows * heads, dtype=torch.int32, device=tensor.device).view(rows, heads, 1)
+
+    def append(self, step: Step, key: Tensor, value: Tensor) -> None:
+        if self._capacity <= self._ring:
+            return super().append(step, key, value)
+        places = (self._head_numbers(key) * self._ring + step.slots.int() % self._ring).flatten()
+        for tensor, new in zip(self.tensors, (key, value), strict=True):
+            tensor.flatten(0, 2).index_copy_(0, places.long(), new.flatten(0, 2))
+
+    def attend(self, step: Step, query: Tensor, scoring: Any) -> Tensor:
+        if self._capacity <= self._ring:
+            return super().attend(step, query, scoring)
+        first, end = step.visible_slots(self.shape.window)
+        # Counting from the start of an earlier lap keeps the table two laps long, however long the text is.
+        lap = (step.length.int() + 1 - (self.shape.window or 0)).clamp(min=0) // self._ring * self._ring
+        held = self._ring // _PAGE
+        pages = torch.arange(held, dtype=torch.int32, device=query.device).repeat(2)
+        caches = (tensor.view(-1, _PAGE, tensor.shape[3]) for tensor in self.tensors)
+        table = self._head_numbers(self.tensors[0]) * held + pages
+        output: Tensor = native.attend_paged(query, *caches, table, first - lap, end - lap, scoring)
+        return output
+
+
+@dataclass(frozen=True)
+class ConvolutionShape:
+    channels: int
+    steps: int
+    # Of the inputs.
+    dtype: torch.dtype
+
+    def make(self, batch: Batch) -> "Convolution":
+        return Convolution(self, batch)
+
+
+class Convolution(Part):
+    """The latest inputs of a convolution along time, as (rows, channels, steps). f32 gives each a word of its own."""
+
+    def __init__(self, shape: ConvolutionShape, batch: Batch) -> None:
+        self.shape = shape
+        self.tensors = [torch.zeros(batch.rows, shape.channels, shape.steps, dtype=torch.float32, device=batch.device)]
+
+    def extend(self, step: Step, inputs: Tensor) -> Tensor:
+        """Returns a chunk's inputs with the earlier ones ahead of them, and keeps those up to its last token."""
+        assert step.last is not None
+        (past,) = self.tensors
+        joined = torch.cat([past.mT.to(inputs.dtype), inputs.mT.where(step.is_real[..., None], 0)], dim=1)
+        past.copy_(joined.index_select(1, step.last + 1 + torch.arange(self.shape.steps, device=past.device)).mT)
+        return joined.mT
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    # Of one row, as the model sees it.
+    sizes: tuple[int, ...]
+    # Whether the model sees each matrix the other way round than the kernel does.
+    is_transposed: bool
+
+    def make(self, batch: Batch) -> "Recurrent":
+        return Recurrent(self, batch)
+
+
+class Recurrent(Part):
+    """The f32 matrices of linear attention."""
+
+    def __init__(self, shape: RecurrentShape, batch: Batch) -> None:
+        self.shape = shape
+        *heads, rows, columns = shape.sizes
+        matrix = (columns, rows) if shape.is_transposed else (rows, columns)
+        stored = torch.zeros(batch.rows, *heads, *matrix, dtype=torch.float32, device=batch.device)
+        self.tensors = [stored.mT if shape.is_transposed else stored]
+
+
+Shape = KeysShape | ConvolutionShape | RecurrentShape
+
+
+class Name(NamedTuple):
+    """A layer may have several kinds of state, and several of one kind."""
+
+    layer: int
+    kind: type[Shape]
+    number: int = 0
+
+
+class State:
+    """Of all layers. `length` slots are filled, and there is room for `capacity`."""
+
+    def __init__(self, shapes: Mapping[Name, Shape], batch: Batch) -> None:
+        self.batch = batch
+        self.parts: dict[Name, Any] = {name: shape.make(batch) for name, shape in shapes.items()}
+        self.length = 0
+        self.capacity = 0
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self.parts.values() for tensor in part.tensors]
+
+    @property
+    def can_be_cut_back(self) -> bool:
+        return all(isinstance(part, Keys) for part in self.parts.values())
+
+    def reserve(self, slots: int) -> None:
+        if slots > self.capacity:
+            self.capacity = round_up_coarsely(slots, _SMALLEST_CAPACITY)
+            for part in self.parts.values():
+                part.reserve(self.capacity, self.length)
+
+    def clear(self) -> None:
+        self.length = 0
+        for part in self.parts.values():
+            part.clear()

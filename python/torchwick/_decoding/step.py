@@ -1,0 +1,63 @@
+"""One forward pass of a model over its state. Decoding a token and reading a prompt's chunk differ only in width."""
+
+import functools
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Step:
+    """All its tensors are on the device, so one plan serves any of their values.
+
+    A *slot* is a token's place in its row, counting the padding on the left.
+    """
+
+    # (rows, width)
+    tokens: Tensor
+    # (1,): the slots that are filled before the step.
+    length: Tensor
+    # (rows, 1): each row's first slot that is not padding.
+    starts: Tensor
+    # (..., rows, 1): a token's position is its slot plus this. Some models have several positions for each token.
+    offsets: Tensor
+    # (1,): the slots that are filled once the prompt, or else this step, has been read.
+    horizon: Tensor
+    # (1,): in a chunk, the last column that has a token. Later ones only fill its size class.
+    last: Tensor | None = None
+    # (1, 1): in decoding, false for the step that runs past the end of all rows.
+    is_wanted: Tensor | None = None
+    # The recurrent states that were computed with `is_real` in mind. Any other would be corrupted.
+    masked_states: list[Tensor] = field(default_factory=list)
+    _bounds: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def slots(self) -> Tensor:
+        return self.length + torch.arange(self.tokens.shape[1], device=self.tokens.device)
+
+    @property
+    def positions(self) -> Tensor:
+        """Columns without a token get positions that a model's tables are sure to have."""
+        slots = self.slots if self.last is None else self.slots.minimum(self.length + self.last)
+        return (slots + self.offsets).clamp(min=0)
+
+    @functools.cached_property
+    def is_real(self) -> Tensor:
+        """For each token, whether it may change a state that cannot be cut back. It broadcasts to (rows, width)."""
+        if self.is_wanted is not None:
+            return self.is_wanted
+        assert self.last is not None
+        return (self.slots >= self.starts) & (self.slots <= self.length + self.last)
+
+    def visible_slots(self, window: int | None) -> tuple[Tensor, Tensor]:
+        """Each query's first slot, and the one after its last."""
+        if window not in self._bounds:
+            first, ends = self.starts.int().unsqueeze(1), self.slots.int() + 1
+            self._bounds[window] = first.maximum(ends - window) if window else first, ends
+        return self._bounds[window]
+
+
+# For the functions deep inside a model, to which it hands nothing down.
+current_step: ContextVar[Step | None] = ContextVar("torchwick_step", default=None)

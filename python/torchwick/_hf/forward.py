@@ -1,0 +1,84 @@
+"""A transformers model as the decoder sees it: its own `forward`, with our attention and our state."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchwick._decoding.sizes import SHORTEST_BATCH
+from torchwick._decoding.state import Name, Shape, State
+from torchwick._decoding.step import Step, current_step
+from torchwick._hf import long_rope
+from torchwick._hf.attention import attending_through
+from torchwick._hf.cache import CACHE_ARGUMENT
+from torchwick._hf.recordings import recordings_of
+from torchwick._hf.step_cache import StepCache
+
+
+@dataclass
+class _Facts:
+    """What is learned of a model once, and kept with its recordings."""
+
+    long_frequencies: list[Tensor]
+    shapes: Mapping[Name, Shape]
+    can_share_caches: bool = True
+
+
+class Forward:
+    """Raises NeedsSlowLoopError for a model that cannot be recorded."""
+
+    def __init__(self, model: Any, offsets: Tensor) -> None:
+        self._model, self._recordings = model, recordings_of(model)
+        self.device: torch.device = model.device
+        self.vocabulary: int = model.config.get_text_config().vocab_size
+        if self._recordings.facts is None:
+            self._facts = _Facts(long_rope.long_frequencies(model), {})
+            self._learn(offsets)
+            self._recordings.facts = self._facts
+        self._facts = self._recordings.facts
+        self.can_share_caches = self._facts.can_share_caches
+        self.rereads_after = long_rope.rereads_after(model, bool(self._facts.long_frequencies))
+
+    def _learn(self, offsets: Tensor) -> None:
+        """From a recording that never runs."""
+        rows = offsets.shape[-2]
+        sizes = {"tokens": (rows, SHORTEST_BATCH), "starts": (rows, 1), "offsets": offsets.shape}
+        sizes |= dict.fromkeys(("length", "horizon", "last"), (1,))
+        tensors: Any = {name: torch.empty(size, dtype=torch.long, device=self.device) for name, size in sizes.items()}
+
+        def learn() -> None:
+            _, cache = self._run(Step(**tensors), None)
+            self._facts.shapes, self._facts.can_share_caches = cache.shapes, cache.holds_what_is_attended
+
+        self._recordings.record(self._model, learn, list(tensors.values()), False)
+
+    def _run(self, step: Step, state: State | None) -> tuple[Tensor, StepCache]:
+        model, cache = self._model, StepCache(self._model.config, step, state)
+        entered = current_step.set(step)
+        try:
+            with attending_through(cache, model), long_rope.chosen_on_device(model, self._facts.long_frequencies, step):
+                outputs = model(
+                    input_ids=step.tokens,
+                    position_ids=step.positions,
+                    use_cache=True,
+                    return_dict=True,
+                    logits_to_keep=1 if step.last is None else step.last,
+                    **{CACHE_ARGUMENT: cache},
+                )
+        finally:
+            current_step.reset(entered)
+        cache.check_complete()
+        if outputs.logits.shape[1] != 1:
+            raise NotImplementedError("its forward pass takes no `logits_to_keep`")
+        return outputs.logits[:, 0], cache
+
+    def shapes(self) -> Mapping[Name, Shape]:
+        return self._facts.shapes
+
+    def forward(self, step: Step, state: State) -> Tensor:
+        return self._run(step, state)[0]
+
+    def plan(self, kind: Hashable, sizes: Hashable, function: Callable[[], Any], arguments: list[Tensor]) -> Any:
+        return self._recordings.find_or_record(self._model, kind, sizes, function, arguments)

@@ -1,0 +1,187 @@
+"""Stands in for the functions through which transformers' hybrid models run their recurrent layers.
+
+Each stand-in has its original's arguments, and returns None for sizes that our kernels do not take.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers.activations import ACT2FN
+
+from torchwick._decoding.step import Step, current_step
+from torchwick._hf.targets import runs_on_device
+
+# The limits of csrc/ir/families.h.
+_MOST_TAPS = 16
+_LARGEST_DEPTH = 512
+_NORM_EPSILON = 1e-6
+
+
+def _recorded_step() -> Step | None:
+    return None if torch.compiler.is_compiling() else current_step.get()
+
+
+def _activated(outputs: Tensor, activation: str | None) -> Tensor:
+    """Our kernels have the channels last, as the projections before them do."""
+    activated: Tensor = outputs if activation is None else ACT2FN[activation](outputs)
+    return activated.mT
+
+
+def _convolve(
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **_: Any,
+) -> Tensor | None:
+    if dilation != 1 or weight.shape[1] > _MOST_TAPS:
+        return None
+    return _activated(torch.ops.torchwick.causal_conv(hidden_states.mT, weight, bias), activation)
+
+
+def _convolve_one_step(
+    hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor | None:
+    step = _recorded_step()
+    learns = torch.is_grad_enabled() and (hidden_states.requires_grad or weight.requires_grad)
+    if hidden_states.shape[2] != 1 or max(weight.shape[1], conv_state.shape[2]) > _MOST_TAPS or learns:
+        if step is not None:
+            raise NotImplementedError(f"its convolution has more than {_MOST_TAPS} taps")
+        return None
+    outputs, new_past = torch.ops.torchwick.causal_conv_step(hidden_states.mT, weight, bias, conv_state)
+    conv_state.copy_(new_past if step is None else new_past.where(step.is_real[..., None], conv_state))
+    return _activated(outputs, activation)
+
+
+def _fits(key: Tensor, value: Tensor) -> bool:
+    """The backward pass swaps the two."""
+    return all(each.shape[-1] % 4 == 0 and each.shape[-1] <= _LARGEST_DEPTH for each in (key, value))
+
+
+def _only_real(gates: Tensor) -> Tensor:
+    """A token that neither decays the state nor writes to it leaves no trace."""
+    step = _recorded_step()
+    return gates if step is None else gates.where(step.is_real[..., None], 0)
+
+
+def _recur(*arguments: Any) -> tuple[Tensor, Tensor]:
+    outputs, final = torch.ops.torchwick.recur(*arguments)
+    if (step := _recorded_step()) is not None:
+        step.masked_states.append(final)
+    return outputs, final
+
+
+def _delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None] | None:
+    """transformers' state has a row for each element of a key, so it sees ours transposed."""
+    if not _fits(key, value):
+        return None
+    share = _only_real(beta.float())
+    outputs, final = _recur(
+        *(query, key, value * share[..., None], _only_real(g), share),
+        None if initial_state is None else initial_state.mT,
+        key.shape[-1] ** -0.5,
+        _NORM_EPSILON if use_qk_l2norm_in_kernel else None,
+    )
+    return outputs.to(query.dtype), final.mT if output_final_state else None
+
+
+def _delta_rule_in_chunks(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, chunk_size: int = 64, *args: Any, **kwargs: Any
+) -> Any:
+    return _delta_rule(query, key, value, g, beta, *args, **kwargs)
+
+
+def _time_steps(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
+    dt = dt if bias is None else dt + bias.to(dt.dtype)
+    return (functional.softplus(dt) if softplus else dt).float()
+
+
+def _mamba2_scan(
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    **_: Any,
+) -> Any:
+    """Mamba-2 is linear attention without an erasure, whose queries are C and whose keys are B."""
+    if not _fits(B, hidden_states):
+        return None
+    dt = _only_real(_time_steps(dt, dt_bias, dt_softplus).clamp(*dt_limit))
+    outputs, final = _recur(C, B, hidden_states * dt[..., None], A.float() * dt, None, initial_states, 1.0, None)
+    if D is not None:
+        outputs = outputs + D[..., None] * hidden_states.float()
+    return (outputs, final) if return_final_states else outputs
+
+
+def _mamba2_step(
+    state: Tensor,
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    z: Tensor | None = None,
+    **_: Any,
+) -> Tensor | None:
+    """Its callers repeat each head's time step and decay for all of the head's state."""
+    repeats = (dt.stride(2), A.stride(1), A.stride(2), 0 if dt_bias is None else dt_bias.stride(1))
+    if not _fits(B, hidden_states) or any(repeats) or (torch.is_grad_enabled() and hidden_states.requires_grad):
+        if _recorded_step() is not None:
+            raise NotImplementedError("its recurrence has a decay for each element of its state")
+        return None
+    dt = _only_real(_time_steps(dt[:, None, :, 0], None if dt_bias is None else dt_bias[:, 0], dt_softplus))
+    value = hidden_states[:, None] * dt[..., None]
+    outputs, final = _recur(C[:, None], B[:, None], value, A[:, 0, 0].float() * dt, None, state, 1.0, None)
+    state.copy_(final)
+    outputs = outputs[:, 0] if D is None else outputs[:, 0] + hidden_states * D
+    return (outputs if z is None else outputs * functional.silu(z)).to(hidden_states.dtype)
+
+
+STAND_INS: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_fn": _convolve,
+    "causal_conv1d_update": _convolve_one_step,
+    "torch_chunk_gated_delta_rule": _delta_rule_in_chunks,
+    "torch_recurrent_gated_delta_rule": _delta_rule,
+    "mamba2_chunk_scan": _mamba2_scan,
+    "mamba2_selective_state_update": _mamba2_step,
+}
+
+
+def ours_or(usual: Callable[..., Any], name: str) -> Callable[..., Any]:
+    ours = STAND_INS[name]
+
+    @functools.wraps(usual)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else next(iter(kwargs.values()))
+        takes_it = runs_on_device(first) and first.dtype != torch.float64 and first.numel() > 0
+        result = ours(*args, **kwargs) if takes_it else None
+        return usual(*args, **kwargs) if result is None else result
+
+    return choose

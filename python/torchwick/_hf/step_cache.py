@@ -1,0 +1,102 @@
+"""The cache object that a model gets while a step is recorded. Through it, each layer names the state that it means."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from torchwick._decoding.state import ConvolutionShape, KeysShape, Name, RecurrentShape, Shape, State
+from torchwick._decoding.step import Step
+from torchwick._extension import native
+from torchwick._hf.cache import is_known_cache
+
+
+class StepCache(transformers.DynamicCache):
+    """Without a state, it only learns the shapes of one, from a chunk that starts a text."""
+
+    def __init__(self, config: Any, step: Step, state: State | None) -> None:
+        # Models show what their masks would hide, and any other state that they keep, in the cache that they ask for.
+        usual = transformers.DynamicCache(config=config)
+        if not is_known_cache(usual):
+            raise NotImplementedError("it keeps a kind of state that is not keys, a convolution's or a recurrent one")
+        vars(self).update(vars(usual))
+        self.shapes: dict[Name, Shape] = {}
+        # False if a model caches something smaller than its keys, such as a latent, where we keep the keys.
+        self.holds_what_is_attended = True
+        self._step, self._state = step, state
+        self._announced: tuple[int, Tensor] | None = None
+        self._attended: list[tuple[Tensor, Name]] = []
+        for name, part in state.parts.items() if state else ():
+            if name.kind is not KeysShape:
+                layer: Any = self.layers[name.layer]
+                states = layer.conv_states if name.kind is ConvolutionShape else layer.recurrent_states
+                states[name.number], layer.has_previous_state[name.number] = part.tensors[0], True
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        """On the device, so a model that branches on it cannot be recorded."""
+        return self._step.length[0]
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        pass
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        """Attention stores them, which lets one kernel do both."""
+        self._check_attended()
+        self._announced = layer_idx, key_states
+        return key_states, value_states
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Any, window: int | None) -> Tensor:
+        name, is_new = self._name_of(key)
+        if window != getattr(self.layers[name.layer], "sliding_window", None):
+            raise NotImplementedError("its attention layers are not those of its cache")
+        if torch.is_autocast_enabled("webgpu"):
+            query, key, value = (each.to(torch.get_autocast_dtype("webgpu")) for each in (query, key, value))
+        self.shapes[name] = KeysShape(key.shape[1], key.shape[3], value.shape[3], key.dtype, window)
+        if self._state is None:
+            output: Tensor = native.attend_between(query, key, value, *self._step.visible_slots(window), scoring)
+            return output
+        if is_new:
+            self._state.parts[name].append(self._step, key, value)
+        output = self._state.parts[name].attend(self._step, query, scoring)
+        return output
+
+    def _name_of(self, key: Tensor) -> tuple[Name, bool]:
+        """A layer that shares an earlier one's keys attends to that very tensor."""
+        if self._announced is None:
+            if shared := [name for earlier, name in self._attended if earlier is key]:
+                return shared[0], False
+            raise NotImplementedError("it attends to keys that are not those of its cache")
+        (layer, announced), self._announced = self._announced, None
+        if Name(layer, KeysShape) in self.shapes:
+            raise NotImplementedError("several of its layers write to one place in its cache")
+        self.holds_what_is_attended &= announced is key
+        self._attended.append((key, Name(layer, KeysShape)))
+        return Name(layer, KeysShape), True
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **options: Any) -> Any:
+        name = Name(layer_idx, ConvolutionShape, state_idx)
+        if options.get("conv_kernel_size") is None or self._step.last is None:
+            raise NotImplementedError("its convolution does not keep its past in transformers' usual way")
+        self.shapes[name] = ConvolutionShape(conv_states.shape[1], options["conv_kernel_size"], conv_states.dtype)
+        return conv_states if self._state is None else self._state.parts[name].extend(self._step, conv_states)
+
+    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Any:
+        name = Name(layer_idx, RecurrentShape, state_idx)
+        if self._state is not None:
+            return self._state.parts[name].tensors[0].copy_(recurrent_states)
+        if not any(recurrent_states.data_ptr() == ours.data_ptr() for ours in self._step.masked_states):
+            raise NotImplementedError("its recurrent layers are neither the gated delta rule nor Mamba-2")
+        self.shapes[name] = RecurrentShape(tuple(recurrent_states.shape[1:]), not recurrent_states.is_contiguous())
+        return recurrent_states
+
+    def _check_attended(self) -> None:
+        if self._announced is not None:
+            raise NotImplementedError("its layers do not all use transformers' attention interface")
+
+    def check_complete(self) -> None:
+        self._check_attended()
+        of_keys = {number for number, layer in enumerate(self.layers) if isinstance(layer, DynamicLayer)}
+        if not of_keys or of_keys != {name.layer for name in self.shapes if name.kind is KeysShape}:
+            raise NotImplementedError("its layers do not all use transformers' attention interface")

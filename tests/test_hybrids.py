@@ -1,0 +1,180 @@
+"""The fast generate() on models with other state than plain keys, against transformers' own on the CPU."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import torchwick
+import transformers
+from families import TEXT, text_model
+from helpers import DEVICE, assert_same, fuses_whole_layers, stat
+from test_generate import PADDED, PROMPT, Collector, assert_near_the_best, generate
+from torchwick._decoding import decoder
+from torchwick._extension import native
+from torchwick._hf.cache import CACHE_ARGUMENT
+
+RECURRENT = ["qwen3.5", "granite-4", "lfm2"]
+
+
+def pair(name, **overrides):
+    reference = text_model(name, **overrides)
+    return reference, torchwick.optimize(copy.deepcopy(reference))
+
+
+def compare(models, prompt=PROMPT, **options):
+    """A slow loop or a CPU fallback would be an error."""
+    expected = generate(models[0], prompt, **options)
+    torch.webgpu.reset_stats()
+    assert generate(models[1], prompt, **options).tolist() == expected.tolist()
+    assert stat("dispatches") > 0
+    return expected[:, prompt.shape[1] :]
+
+
+def states_of(cache):
+    layers = [vars(layer) for layer in cache.layers]
+    keys = [layer[name] for layer in layers for name in ("keys", "values") if name in layer]
+    others = [each for layer in layers for kind in ("conv", "recurrent") for each in layer.get(f"{kind}_states", {}).values()]
+    return [each for each in keys + others if each is not None]
+
+
+def assert_same_state(actual, expected):
+    assert int(actual.get_seq_length()) == int(expected.get_seq_length())
+    assert_same(states_of(actual), states_of(expected), 2e-4)
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(decoder, "_CHUNK_TOKENS", 8)
+
+
+@pytest.mark.usefixtures("gpu_kernels", "short_chunks")
+@pytest.mark.parametrize("name", TEXT)
+def test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks(name):
+    models = pair(name)
+    compare(models, PADDED)
+    long = torch.randint(1, 211, (3, 21))
+    long[0, :10], long[2, :1] = 0, 0
+    compare(models, long, max_new_tokens=5)
+
+
+@pytest.mark.parametrize("name", [*RECURRENT, "gemma-4"])
+def test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn(name):
+    models = pair(name)
+    end = compare(models)[0, 3].item()
+    caches, prompt = [transformers.DynamicCache(config=models[0].config) for _ in models], PROMPT
+    for _ in range(2):
+        expected, actual = (
+            generate(each, prompt, eos_token_id=end, **{CACHE_ARGUMENT: cache})
+            for each, cache in zip(models, caches, strict=True)
+        )
+        assert actual.tolist() == expected.tolist()
+        assert_same_state(caches[1], caches[0])
+        prompt = torch.cat([expected, PROMPT[:, :3]], dim=1)
+    # transformers' own loop can go on from it too.
+    logits = [each(PROMPT.to(each.device), **{CACHE_ARGUMENT: c}).logits for each, c in zip(models, caches, strict=True)]
+    assert_same(logits[1], logits[0], 1e-3)
+
+
+def test_rows_that_end_early_go_on_reading_padding_as_in_transformers():
+    models, twins = pair("qwen3.5"), torch.tensor([[8, 3, 77, 21, 200, 6, 54], [8, 3, 77, 21, 200, 6, 31]])
+    free = compare(models, twins)
+    options = {"eos_token_id": [free[0, 1].item(), free[1, 5].item()], "return_dict_in_generate": True}
+    expected, actual = (generate(each, twins, **options) for each in models)
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    assert_same_state(actual[CACHE_ARGUMENT], expected[CACHE_ARGUMENT])
+
+
+def test_a_stop_that_the_host_decides_leaves_no_step_in_the_cache():
+    models = pair("qwen3.5")
+    expected, actual = (generate(each, max_time=0.0, return_dict_in_generate=True) for each in models)
+    assert actual.sequences.shape == (1, PROMPT.shape[1] + 1)
+    assert_same_state(actual[CACHE_ARGUMENT], expected[CACHE_ARGUMENT])
+
+
+def test_an_interrupted_call_leaves_the_cache_as_it_was():
+    model = pair("qwen3.5")[1]
+    first = generate(model, return_dict_in_generate=True)
+    cache = first[CACHE_ARGUMENT]
+    before = [each.cpu() for each in states_of(cache)]
+    with pytest.raises(ZeroDivisionError):
+        streamer = Collector(lambda count: 1 / (count < first.sequences.shape[1] + 3))
+        generate(model, first.sequences, streamer=streamer, **{CACHE_ARGUMENT: cache})
+    assert_same(states_of(cache), before, 0)
+
+
+@pytest.mark.parametrize("other", ["lfm2", "gemma-3", "qwen3.5"])
+def test_a_cache_from_another_model_is_refused_and_left_whole(other):
+    models, stranger = pair("qwen3.5"), torchwick.optimize(text_model(other, num_key_value_heads=1))
+    first = generate(stranger, max_new_tokens=2, return_dict_in_generate=True)
+    with pytest.raises(ValueError, match="another model"):
+        generate(models[1], first.sequences, **{CACHE_ARGUMENT: first[CACHE_ARGUMENT]})
+    assert generate(stranger, first.sequences, max_new_tokens=2, **{CACHE_ARGUMENT: first[CACHE_ARGUMENT]}).equal(
+        generate(stranger, max_new_tokens=4)
+    )
+
+
+@pytest.mark.usefixtures("kernels", "short_chunks")
+def test_a_window_holds_only_its_latest_tokens_round_a_ring():
+    models, prompt = pair("gpt-oss", sliding_window=40), torch.randint(1, 211, (2, 150))
+    prompt[0, :70] = 0
+    options = {"max_new_tokens": 50, "return_dict_in_generate": True}
+    expected, actual = (generate(each, prompt, **options) for each in models)
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    assert_same(states_of(actual[CACHE_ARGUMENT])[:2], states_of(expected[CACHE_ARGUMENT])[:2], 2e-4)
+    again = torch.cat([expected.sequences, prompt[:, -9:]], dim=1)
+    mask = torch.cat([prompt != 0, torch.ones(2, 59)], dim=1).long()
+    tokens = [
+        generate(each, again, attention_mask=mask.to(each.device), **{CACHE_ARGUMENT: result[CACHE_ARGUMENT]}).tolist()
+        for each, result in zip(models, (expected, actual), strict=True)
+    ]
+    assert tokens[1] == tokens[0]
+
+
+def test_a_windows_memory_does_not_grow_with_the_text():
+    model, peaks = pair("gemma-3", layer_types=["sliding_attention"] * 2)[1], []
+    for length in (1024, 1024, 2048):
+        torch.webgpu.reset_peak_memory_stats()
+        generate(model, torch.randint(1, 211, (1, length)), max_new_tokens=1)
+        peaks.append(torch.webgpu.max_memory_allocated())
+    all_keys = 2 * 2 * 2 * 16 * 4 * 1024
+    assert peaks[2] - peaks[1] < all_keys / 4
+
+
+@pytest.mark.usefixtures("gpu_kernels")
+@pytest.mark.skipif(not fuses_whole_layers(), reason="needs more than 8 bindings")
+@pytest.mark.parametrize(("name", "most"), [("qwen3.5", 7), ("qwen3.5-moe", 10), ("qwen3-next", 10)])
+def test_the_dispatches_of_a_delta_rule_layer(name, most):
+    def cost_of_a_step(layers):
+        kinds = ["linear_attention"] * layers + ["full_attention"]
+        model = torchwick.optimize(text_model(name, torch.bfloat16, num_hidden_layers=len(kinds), layer_types=kinds))
+        costs = []
+        for count in (2, 3):
+            torch.webgpu.reset_stats()
+            generate(model, max_new_tokens=count, eos_token_id=300)
+            costs.append(stat("dispatches"))
+        return costs[1] - costs[0]
+
+    assert 0 < cost_of_a_step(2) - cost_of_a_step(1) <= most
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "granite-4"])
+def test_16_bit_and_quantised_models_choose_a_token_that_f32_rates_near_the_best(name):
+    model = torchwick.optimize(text_model(name, torch.bfloat16), quantize="q8_0")
+    assert all(native.block_format(each) for each in model.parameters() if each.dim() == 3 and each.shape[1] > 1)
+    exact = text_model(name)
+    exact.load_state_dict({key: value.float().cpu() for key, value in model.state_dict().items()})
+    assert_near_the_best(generate(model).cpu(), exact)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
+def test_lora_gradients_equal_the_cpus(name):
+    settings = peft.LoraConfig(r=4, target_modules=["in_proj_qkv", "in_proj_a", "in_proj_b", "out_proj", "q_proj"])
+    settings.init_lora_weights = False
+    reference = peft.get_peft_model(text_model(name), settings).train()
+    model, gradients = copy.deepcopy(reference).to(DEVICE), []
+    for each in (reference, model):
+        tokens = PADDED.to(each.device)
+        each(input_ids=tokens, attention_mask=(tokens != 0).long(), labels=tokens.masked_fill(tokens == 0, -100)).loss.backward()
+        gradients.append([parameter.grad for parameter in each.parameters() if parameter.requires_grad])
+    assert_same(gradients[1], gradients[0], 1e-3)
