@@ -12,6 +12,13 @@ import numpy as np
 import torch
 import transformers
 
+
+def _qwen_3_5(config, **sizes):
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+    shared = {"vocab_size": 248320, "head_dim": 256, "max_position_embeddings": 262144, "linear_num_key_heads": 16}
+    return config(**shared, rope_parameters=rope, linear_key_head_dim=128, linear_value_head_dim=128, **sizes)
+
+
 SHAPES = {
     "qwen2.5-0.5b": transformers.Qwen2Config(
         hidden_size=896,
@@ -36,6 +43,46 @@ SHAPES = {
         num_experts_per_tok=8,
         norm_topk_prob=True,
     ),
+    "qwen3.5-0.8b": _qwen_3_5(
+        transformers.Qwen3_5TextConfig,
+        hidden_size=1024,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        intermediate_size=3584,
+        tie_word_embeddings=True,
+    ),
+    "qwen3.5-9b": _qwen_3_5(
+        transformers.Qwen3_5TextConfig,
+        hidden_size=4096,
+        num_hidden_layers=32,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        linear_num_value_heads=32,
+        intermediate_size=12288,
+    ),
+    "qwen3.8-27b": _qwen_3_5(
+        transformers.Qwen3_5TextConfig,
+        hidden_size=5120,
+        num_hidden_layers=64,
+        num_attention_heads=24,
+        num_key_value_heads=4,
+        linear_num_value_heads=48,
+        intermediate_size=17408,
+    ),
+    "qwen3.6-35b-a3b": _qwen_3_5(
+        transformers.Qwen3_5MoeTextConfig,
+        hidden_size=2048,
+        num_hidden_layers=40,
+        num_attention_heads=16,
+        num_key_value_heads=2,
+        linear_num_value_heads=32,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+        num_experts=256,
+        num_experts_per_tok=8,
+    ),
 }
 QUANTIZATIONS = ("Q4_0", "Q4_K_M")
 # Drawing billions of numbers takes minutes, so weights are pieces of a pool, from random offsets.
@@ -55,10 +102,19 @@ def _scale(shape: str, name: str) -> float:
     return next((scale for part, scale in scales.items() if part in name), 1)
 
 
+def _norm_weight(shape: str, name: str) -> float:
+    """Hybrids add 1 to most of theirs as they run."""
+    return _scale(shape, name) - (gguf_files.is_hybrid(SHAPES[shape]) and ".linear_attn." not in name)
+
+
+def _is_small(name: str) -> bool:
+    return "norm" in name or name.endswith(("bias", "gate.weight", "A_log", "conv1d.weight"))
+
+
 def _kind(shape: str, name: str, quantization: str | None) -> str:
     """The block type that llama-quantize gives a parameter, or F32."""
     config = SHAPES[shape]
-    if quantization is None or "norm" in name or name.endswith(("bias", "mlp.gate.weight")):
+    if quantization is None or _is_small(name):
         return "F32"
     if ("embed_tokens" if config.tie_word_embeddings else "lm_head") in name:
         return "Q6_K"
@@ -93,7 +149,7 @@ def _pieces(name: str, count: int, block: int = 1) -> Iterator[slice]:
 
 def _filled(tensor: torch.Tensor, shape: str, name: str, kind: str) -> torch.Tensor:
     if "norm" in name:
-        return tensor.fill_(_scale(shape, name))
+        return tensor.fill_(_norm_weight(shape, name))
     for part, piece in zip(tensor.view(-1).split(_PIECE), _pieces(name, tensor.numel()), strict=True):
         part.copy_(_pool_values(kind, tensor.device)[piece])
     return tensor.mul_(_scale(shape, name)) if "mlp.gate.weight" in name else tensor
@@ -125,12 +181,15 @@ def streamed_model(shape: str, dtype: torch.dtype, device: str, quantization: st
     names = {parameter: name for name, parameter in model.named_parameters()}
     empty = {module: dict(module.named_parameters(recurse=False)) for module in model.modules()}
 
-    def fill(module: torch.nn.Module, _: object) -> None:
+    def fill(module: torch.nn.Module, _: object = None) -> None:
         for key, parameter in empty[module].items():
             name, tensor = names[parameter], torch.empty_like(parameter, device=device)
             module._parameters[key] = _filled(tensor, shape, name, _kind(shape, name, quantization))
 
     for module in empty:
+        # A convolution's weights are used without calling it.
+        if isinstance(module, torch.nn.Conv1d):
+            fill(module)
         module.register_forward_pre_hook(fill)
         module.register_forward_hook(lambda module, *_: module._parameters.update(empty[module]))
     return model
@@ -143,12 +202,12 @@ def write_gguf(shape: str, dtype: torch.dtype, quantization: str | None, path: P
 
     def tensors(with_values: bool) -> Iterator[tuple[str, np.ndarray, gguf.GGMLQuantizationType]]:
         for name, size in sizes.items():
-            is_half = quantization is None and dtype != torch.float32 and len(size) > 1 and ".gate." not in name
+            is_half = quantization is None and dtype != torch.float32 and not _is_small(name)
             kind = gguf.GGMLQuantizationType["F16" if is_half else _kind(shape, name, quantization)]
             pool, block = _pool(kind.name), gguf.GGML_QUANT_SIZES[kind][0]
             values = np.empty((size.numel() // block, pool.shape[1]), pool.dtype)
             if "norm" in name:
-                values.fill(_scale(shape, name))
+                values.fill(_norm_weight(shape, name))
             elif with_values:
                 np.concatenate([pool[piece] for piece in _pieces(name, size.numel(), block)], out=values)
                 if "mlp.gate.weight" in name:

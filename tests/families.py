@@ -109,7 +109,9 @@ VISION = {
 def vision_model(name, **overrides):
     family, (text_family, text), tower, tokens = VISION[name]
     text_config = tiny_config(text_family, tie_word_embeddings=False, **text | overrides).to_dict()
-    config = getattr(transformers, f"{family}Config")(text_config=text_config, vision_config=dict(tower), tie_word_embeddings=False, **tokens)
+    config = getattr(transformers, f"{family}Config")(
+        text_config=text_config, vision_config=dict(tower), tie_word_embeddings=False, **tokens
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
     for parameter in model.parameters():

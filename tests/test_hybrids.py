@@ -34,7 +34,9 @@ def compare(models, prompt=PROMPT, **options):
 def states_of(cache):
     layers = [vars(layer) for layer in cache.layers]
     keys = [layer[name] for layer in layers for name in ("keys", "values") if name in layer]
-    others = [each for layer in layers for kind in ("conv", "recurrent") for each in layer.get(f"{kind}_states", {}).values()]
+    others = [
+        each for layer in layers for kind in ("conv", "recurrent") for each in layer.get(f"{kind}_states", {}).values()
+    ]
     return [each for each in keys + others if each is not None]
 
 
@@ -72,7 +74,9 @@ def test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn(name):
         assert_same_state(caches[1], caches[0])
         prompt = torch.cat([expected, PROMPT[:, :3]], dim=1)
     # transformers' own loop can go on from it too.
-    logits = [each(PROMPT.to(each.device), **{CACHE_ARGUMENT: c}).logits for each, c in zip(models, caches, strict=True)]
+    logits = [
+        each(PROMPT.to(each.device), **{CACHE_ARGUMENT: c}).logits for each, c in zip(models, caches, strict=True)
+    ]
     assert_same(logits[1], logits[0], 1e-3)
 
 
@@ -161,7 +165,7 @@ def test_the_dispatches_of_a_delta_rule_layer(name, most):
 @pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "granite-4"])
 def test_16_bit_and_quantised_models_choose_a_token_that_f32_rates_near_the_best(name):
     model = torchwick.optimize(text_model(name, torch.bfloat16), quantize="q8_0")
-    assert all(native.block_format(each) for each in model.parameters() if each.dim() == 3 and each.shape[1] > 1)
+    assert all(native.block_format(each) for key, each in model.named_parameters() if key.endswith("gate_up_proj"))
     exact = text_model(name)
     exact.load_state_dict({key: value.float().cpu() for key, value in model.state_dict().items()})
     assert_near_the_best(generate(model).cpu(), exact)
@@ -175,6 +179,8 @@ def test_lora_gradients_equal_the_cpus(name):
     model, gradients = copy.deepcopy(reference).to(DEVICE), []
     for each in (reference, model):
         tokens = PADDED.to(each.device)
-        each(input_ids=tokens, attention_mask=(tokens != 0).long(), labels=tokens.masked_fill(tokens == 0, -100)).loss.backward()
+        each(
+            input_ids=tokens, attention_mask=(tokens != 0).long(), labels=tokens.masked_fill(tokens == 0, -100)
+        ).loss.backward()
         gradients.append([parameter.grad for parameter in each.parameters() if parameter.requires_grad])
     assert_same(gradients[1], gradients[0], 1e-3)

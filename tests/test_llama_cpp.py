@@ -12,8 +12,9 @@ import pytest
 import torch
 import torchwick
 import transformers
+from families import text_model
 from gguf_files import add_byte_level_tokenizer, write_gguf
-from helpers import DEVICE, stat, tiny_model
+from helpers import DEVICE, assert_same, stat, tiny_model
 from torchwick._cli import main
 from torchwick._extension import native
 
@@ -46,18 +47,46 @@ def quantised(tmp_path_factory, checkpoint, tokenizer):
     return folder / "Q4_K_M.gguf"
 
 
-def test_a_file_from_llama_quantize_scores_as_in_llama_cpp_and_chats(quantised, tokenizer, monkeypatch, capsys):
-    report = run("llama-perplexity", "-m", quantised, "-f", TEXT, "-c", CONTEXT, "--chunks", 2, "--device", "none")
-    expected = float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
+def llama_cpp_perplexity(path):
+    report = run("llama-perplexity", "-m", path, "-f", TEXT, "-c", CONTEXT, "--chunks", 2, "--device", "none")
+    return float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
 
-    model = torchwick.load(quantised, torch.float32)
-    assert {"Q4_K", "Q6_K"} < {*map(native.block_format, model.parameters())}
-    chunks = torch.tensor(torchwick.load_tokenizer(quantised).encode(TEXT.read_text())[: 2 * CONTEXT]).view(2, -1)
+
+def perplexity(model, path):
+    chunks = torch.tensor(torchwick.load_tokenizer(path).encode(TEXT.read_text())[: 2 * CONTEXT]).view(2, -1)
     # llama.cpp scores the second half of each chunk.
     with torch.no_grad():
-        logits = model(chunks[:, :-1].to(DEVICE), logits_to_keep=CONTEXT // 2 - 1).logits.cpu()
-    loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), chunks[:, CONTEXT // 2 + 1 :])
-    assert loss.exp().item() == pytest.approx(expected, rel=0.01)
+        logits = model(chunks[:, :-1].to(model.device), logits_to_keep=CONTEXT // 2 - 1).logits.cpu()
+    return torch.nn.functional.cross_entropy(logits.transpose(1, 2), chunks[:, CONTEXT // 2 + 1 :]).exp().item()
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "qwen3-next"])
+def test_hybrids_score_as_in_llama_cpp(name, tmp_path, tokenizer):
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 256, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    original = text_model(name, **sizes, head_dim=32, intermediate_size=128, initializer_range=0.1)
+    plain, small = tmp_path / "f32.gguf", tmp_path / "small.gguf"
+    write_gguf(plain, original, "F32", lambda writer: add_byte_level_tokenizer(writer, tokenizer, "qwen35"))
+    model = torchwick.load(plain)
+    assert type(model) is type(original)
+    assert_same(list(model.state_dict().values()), list(original.state_dict().values()), 1e-6)
+    assert perplexity(model, plain) == pytest.approx(llama_cpp_perplexity(plain), rel=0.003)
+
+    # Here a block spans several heads, and the two parts of Qwen3-Next's projection have different types.
+    run("llama-quantize", "--tensor-type", "attn_qkv=q6_k", plain, small, "Q4_K_M")
+    model = torchwick.load(small, torch.float32)
+    assert perplexity(model, small) == pytest.approx(llama_cpp_perplexity(small), rel=0.03)
+    original.load_state_dict(model.state_dict())
+    assert perplexity(original, small) == pytest.approx(perplexity(model, small), rel=1e-3)
+    expected = original.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6).tolist()
+    assert model.generate(torch.tensor([[5, 6, 7]], device=DEVICE), max_new_tokens=6).tolist() == expected
+    model.cpu().load_state_dict(original.state_dict())
+    assert model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6).tolist() == expected
+
+
+def test_a_file_from_llama_quantize_scores_as_in_llama_cpp_and_chats(quantised, tokenizer, monkeypatch, capsys):
+    model = torchwick.load(quantised, torch.float32)
+    assert {"Q4_K", "Q6_K"} < {*map(native.block_format, model.parameters())}
+    assert perplexity(model, quantised) == pytest.approx(llama_cpp_perplexity(quantised), rel=0.01)
     assert stat("dispatches") > 0
 
     question = "What is the capital of France?"
@@ -70,7 +99,7 @@ def llama_cpp_tokens(path, text):
     return json.loads(run("llama-tokenize", "-m", path, "-p", text, "--ids", "--no-escape", "--log-disable").stdout)
 
 
-@pytest.mark.parametrize("splitting", ["smollm", "gpt-2", "qwen2", "llama-bpe"])
+@pytest.mark.parametrize("splitting", ["smollm", "gpt-2", "qwen2", "qwen35", "llama-bpe"])
 def test_byte_level_tokenizers(tmp_path, tokenizer, splitting):
     model = tiny_model("Llama", vocab_size=len(tokenizer))
     path = write_gguf(tmp_path / "a.gguf", model, "F16", lambda to: add_byte_level_tokenizer(to, tokenizer, splitting))

@@ -52,13 +52,13 @@ std::optional<Node> with_epilogue(const Node& map, const Node& producer, const D
 }
 
 std::optional<Node> with_second_product(const Node& first, const Node& second, const Definition& definition,
-                                        const Target& target) {
+                                        const ir::Graph& graph, const Target& target) {
   using namespace ir::matmul;
   const auto is_single_matvec = [&](const Node& node) {
     return node.family == Family::Matmul && node.inputs.size() == kRight + 1 && kernels::runs_as_matvec(node, target);
   };
   if (!is_single_matvec(first) || !is_single_matvec(second) || !definition.keeps_order()) return std::nullopt;
-  if (!kernels::can_share_kernel(first, second) || first.dims != second.dims ||
+  if (!kernels::can_share_kernel(first, second, graph) || first.dims != second.dims ||
       !same(first.inputs[kLeft], second.inputs[kLeft]))
     return std::nullopt;
 
@@ -85,8 +85,9 @@ bool fuse_one(Dataflow& flow, size_t reader, const Target& target) {
         1)
       continue;
 
-    std::optional<Node> fused = node.family == Family::Map ? with_epilogue(node, producer, *definition)
-                                                           : with_second_product(node, producer, *definition, target);
+    std::optional<Node> fused = node.family == Family::Map
+                                    ? with_epilogue(node, producer, *definition)
+                                    : with_second_product(node, producer, *definition, flow.graph(), target);
     if (!fused || !fits_one_dispatch(*fused, flow.graph(), target.capabilities)) continue;
     flow.remove(definition->node);
     flow.replace(reader, std::move(*fused));

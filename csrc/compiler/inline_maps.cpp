@@ -77,8 +77,17 @@ class Inliner {
     // Comparing all pairs of keys reads each of them once for every other.
     const bool all_pairs = flow_.node(reader_).family == Family::Reduce && load.count() >= 16 * store.place->count();
     if (all_pairs && tree_size(store.value) > 4) return {};
+    if (budget == Budget::View && narrows_its_own_input(*definition)) return {};
     Expr value = reindex(store.value, definition->order);
     return budget != Budget::View || is_view(value) ? value : Expr();
+  }
+
+  // Such a cast is better moved into what computes its input, which then stores half as much.
+  bool narrows_its_own_input(const Definition& definition) const {
+    const Expr& value = flow_.store(definition).value;
+    if (!value->is(ir::Op::Cast) || !value->args[0]->is_load()) return false;
+    const Term& input = *value->args[0];
+    return size_of(value->dtype) < size_of(input.dtype) && flow_.is_private(input.buffer, definition.node);
   }
 
   Dataflow& flow_;

@@ -27,9 +27,9 @@ bool reads_one_row(const Node& node, const Target& target) {
          constant_along(node.inputs[kLeft], 1, node.dims[kBatch], node.dims[kDepth]);
 }
 
-bool are_siblings(const Node& a, const Node& b) {
+bool are_siblings(const Node& a, const Node& b, const ir::Graph& graph) {
   return a.dims[kBatch] == b.dims[kBatch] && a.dims[kRows] == b.dims[kRows] && a.dims[kDepth] == b.dims[kDepth] &&
-         same(a.inputs[kLeft], b.inputs[kLeft]) && kernels::can_share_kernel(a, b) &&
+         same(a.inputs[kLeft], b.inputs[kLeft]) && kernels::can_share_kernel(a, b, graph) &&
          kernels::weights_of(a.stores[0]).size() == kernels::weights_of(b.stores[0]).size();
 }
 
@@ -76,7 +76,7 @@ void merge_sibling_matvecs(Dataflow& flow, const Target& target) {
       const Node& node = flow.node(first);
       const Node& other = flow.node(second);
       if (second <= first || node.stores.size() == kMostSiblings || !is_matvec(other, target)) continue;
-      if (!are_siblings(node, other) || !flow.can_move(second, first)) continue;
+      if (!are_siblings(node, other, flow.graph()) || !flow.can_move(second, first)) continue;
       Node fused = joined(node, other);
       if (!fits_one_dispatch(fused, flow.graph(), target.capabilities)) continue;
       flow.remove(second);

@@ -58,16 +58,17 @@ bool fuse_output_norm(Dataflow& flow, size_t reader, const kernels::Target& targ
   if (map.family != ir::Family::Map || map.stores[0].guard || !map.stores[0].place->is_direct_load()) return false;
   for (const Term* load : loads_of(map)) {
     const std::optional<Definition> output = flow.definition(*load, reader);
-    if (!output || output->store != kOutput || !output->keeps_order()) continue;
+    if (!output || output->store != kOutput || output->order.size() > 1) continue;
     const Node& node = flow.node(output->node);
     if (node.family != ir::Family::Recurrence || node.inputs[kOutputTerm] || !kernels::can_sum_outputs(node)) continue;
 
     const int64_t heads = node.dims[kBatch] * node.dims[kHeads];
-    if (map.stores[0].place->count() != heads * node.dims[kValueDepth]) continue;
-    const std::optional<RowScale> scale =
-        find_row_scale(flow, map.stores[0].value, reader, heads, node.dims[kValueDepth]);
+    const std::optional<ir::Layout> own_order = output->order[0].inverse();
+    if (!own_order || map.stores[0].place->count() != heads * node.dims[kValueDepth]) continue;
+    const ir::Store normed = reindex(map.stores[0], {*own_order});
+    const std::optional<RowScale> scale = find_row_scale(flow, normed.value, reader, heads, node.dims[kValueDepth]);
     if (!scale || !can_join(flow, output->node, scale->node, reader)) continue;
-    std::optional<Node> fused = with_norm(node, map.stores[0], *scale);
+    std::optional<Node> fused = with_norm(node, normed, *scale);
     if (!fused || !fits_one_dispatch(*fused, flow.graph(), target.capabilities)) continue;
     flow.remove(output->node);
     flow.remove(scale->node);

@@ -44,7 +44,7 @@ void lower_causal_conv(const ir::Node& node, Lowering& lowering);
 // Only the mat-vec kernel takes several stores, several right operands or a row sum.
 bool runs_as_matvec(const ir::Node& matmul, const Target& target);
 // Whether one mat-vec can take the right operands of both.
-bool can_share_kernel(const ir::Node& one, const ir::Node& other);
+bool can_share_kernel(const ir::Node& one, const ir::Node& other, const ir::Graph& graph);
 // The right operands whose products `store` uses.
 std::vector<int> weights_of(const ir::Store& store);
 // Deeper products would pass the 65,535 loop iterations that lavapipe allows a thread.

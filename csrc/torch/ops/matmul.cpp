@@ -58,7 +58,7 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
   }
   if (plain) return call.write(out, value);
   // One column lies in memory as one row does, and the kernels expect the large operand on the right.
-  const bool swapped = columns == 1;
+  const bool swapped = columns == 1 && rows > 1;
   call.add({.family = ir::Family::Matmul,
             .dims = {batch, swapped ? columns : rows, swapped ? rows : columns, depth},
             .inputs = {swapped ? b : a, {}, {}, swapped ? a : b},

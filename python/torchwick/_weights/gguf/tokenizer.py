@@ -6,12 +6,13 @@ import transformers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+from transformers.models.qwen3_5 import tokenization_qwen3_5
 from transformers.tokenization_utils_base import generate_merges
 
 from torchwick._end_tokens import find_end_tokens
 from torchwick._weights.gguf.file import GgufFile
 
-_QWEN = ("qwen2", "deepseek-r1-qwen")
+_QWEN = ("qwen2", "deepseek-r1-qwen", "qwen35")
 _LLAMA_3 = ("llama-bpe", "llama3", "llama-v3")
 _GPT_2 = ("gpt-2", "smollm")
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -47,6 +48,7 @@ def _byte_level(file: GgufFile, vocabulary: dict[str, int], splitting: str) -> T
     if splitting not in _GPT_2:
         # Llama 3 splits as Qwen does, but keeps up to three digits together.
         pattern = PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|") if splitting in _LLAMA_3 else PRETOKENIZE_REGEX
+        pattern = tokenization_qwen3_5.PRETOKENIZE_REGEX if splitting == "qwen35" else pattern
         steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting in _GPT_2))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()

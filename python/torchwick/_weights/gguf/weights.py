@@ -3,59 +3,46 @@
 import warnings
 from typing import Any
 
-import gguf
 import torch
 import transformers
 
 from torchwick._weights import quantized, quantizing
 from torchwick._weights.gguf.config import ROPE_FACTORS, model_config, sampling_settings
 from torchwick._weights.gguf.file import GgufFile
+from torchwick._weights.gguf.layouts import Source, sources_of
+from torchwick._weights.gguf.modules import RegroupingLinear, fit_layers_to_blocks
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_Parts = list[gguf.ReaderTensor]
 
 
-def _match(file: GgufFile, model: Any) -> dict[str, _Parts]:
-    """For each parameter, the tensors that make it up: gate and up, or else just one."""
-    architectures = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(architectures[file.value("general.architecture", str)], len(model.model.layers))
-    matched = {}
-    for name, parameter in model.named_parameters():
-        shape = list(parameter.shape)
-        stored = [
-            names.get_name(name if name.endswith((".weight", ".bias")) else f"{name}.weight", (".weight", ".bias"))
-        ]
-        if name.endswith("experts.gate_up_proj"):
-            stored = [f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight" for part in ("gate", "up")]
-            shape[1] //= 2
-        for each in stored:
-            if each not in file.tensors:
-                raise file.refusal(f"tensor {each} is missing")
-            if (found := file.tensors[each].shape.tolist()[::-1]) != shape:
-                raise file.refusal(f"tensor {each} has shape {found}, and the header asks for {shape}")
-        parts = matched[name] = [file.tensors[str(each)] for each in stored]
-        if parts[0].tensor_type != parts[-1].tensor_type:
+def _check_tensors(file: GgufFile, model: Any, sources: dict[str, Source]) -> None:
+    for source in sources.values():
+        for name, shape in source.shapes.items():
+            if name not in file.tensors:
+                raise file.refusal(f"tensor {name} is missing")
+            found, kind = file.tensors[name].shape.tolist()[::-1], file.tensors[name].tensor_type.name
+            # A matrix of one row may be stored as a vector.
+            if shape not in (found, [1, *found]):
+                raise file.refusal(f"tensor {name} has shape {found}, and the header asks for {shape}")
+            if (source.convert or source.keeps_f32) and kind not in _FLOATS:
+                raise file.refusal(f"tensor {name} is quantised, as {kind}, and must hold floats")
+        if len({file.tensors[name].tensor_type for name in source.shapes}) > 1:
             raise file.refusal(
-                f"tensors {parts[0].name} and {parts[-1].name} have different block types, which is not supported"
+                f"tensors {' and '.join(source.shapes)} have different block types, which is not supported"
             )
-    known = {ROPE_FACTORS, *(part.name for parts in matched.values() for part in parts)}
-    if unknown := sorted(file.tensors.keys() - known):
+    blocks = file.value(f"{file.value('general.architecture', str)}.block_count", int)
+    drafting = tuple(f"blk.{number}." for number in range(model.config.num_hidden_layers, blocks))
+    known = {ROPE_FACTORS, *(name for source in sources.values() for name in source.shapes)}
+    if unknown := sorted(name for name in file.tensors.keys() - known if not name.startswith(drafting)):
         raise file.refusal(
             f"tensor {unknown[0]} has no place in a {type(model).__name__}, so this variant is not supported"
         )
-    return matched
 
 
-def _bytes_of(name: str, parts: _Parts, config: Any) -> torch.Tensor:
+def _bytes_of(file: GgufFile, name: str) -> torch.Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        pieces = [torch.from_numpy(part.data).unsqueeze(-1).view(torch.uint8) for part in parts]
-    if len(pieces) > 1:
-        return torch.cat(pieces, dim=1)
-    if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-        # llama.cpp's RoPE turns neighbouring features together, and transformers' turns a head's two halves.
-        return torch.unflatten(pieces[0], 0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
-    return pieces[0]
+        return torch.from_numpy(file.tensors[name].data).unsqueeze(-1).view(torch.uint8)
 
 
 def load_model(file: GgufFile, dtype: torch.dtype | None, block_type: str | None) -> Any:
@@ -68,20 +55,26 @@ def load_model(file: GgufFile, dtype: torch.dtype | None, block_type: str | None
     )
     with torch.device("meta"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    matched = _match(file, model)
+    fit_layers_to_blocks(file, model)
+    sources = sources_of(file, model)
+    _check_tensors(file, model, sources)
     model.generation_config.update(**sampling_settings(file, {}))
     wanted = quantizing.block_types(model, block_type) if block_type else {}
 
-    for name, parts in transformers.utils.logging.tqdm(matched.items(), desc="Loading weights"):
-        kind, shape = parts[0].tensor_type.name, model.get_parameter(name).shape
-        data = _bytes_of(name, parts, config).reshape(-1)
+    for name, source in transformers.utils.logging.tqdm(sources.items(), desc="Loading weights"):
+        path, _, last = name.rpartition(".")
+        kind, shape = file.tensors[next(iter(source.shapes))].tensor_type.name, model.get_parameter(name).shape
+        stored = [_bytes_of(file, each) for each in source.shapes]
+        keeps_order = isinstance(model.get_submodule(path), RegroupingLinear)
+        data = (stored[0] if keeps_order else source.arrange(*stored)).reshape(-1)
         if kind not in _FLOATS:
             tensor = quantized.from_blocks(data, kind, shape, dtype)
         elif name in wanted:
             tensor = quantized.quantize(data.view(_FLOATS[kind]).view(shape), wanted[name], dtype)
         else:
-            tensor = data.view(_FLOATS[kind]).view(shape).to("webgpu", dtype)
-        path, _, last = name.rpartition(".")
+            values = data.view(_FLOATS[kind]).view(shape)
+            values = source.convert(values.float()) if source.convert else values
+            tensor = values.to("webgpu", torch.float32 if source.keeps_f32 else dtype)
         trains = kind in _FLOATS and name not in wanted
         setattr(model.get_submodule(path), last, torch.nn.Parameter(tensor, requires_grad=trains))
     model.tie_weights()
