@@ -37,7 +37,9 @@ def has_llama_peer(setup: Setup) -> bool:
 
 def peer_figures(work: str, cuda: Setup) -> Figures:
     if work == "fast_generate":
-        return llama_bench.measure(cuda.gguf) if has_llama_peer(cuda) else in_own_process(eager_decode, cuda)
+        return (
+            llama_bench.measure(cuda.gguf, cuda.depth) if has_llama_peer(cuda) else in_own_process(eager_decode, cuda)
+        )
     return {} if work in ("decode_plan", "paged_decode", "first_token") else in_own_process(WORKS[work], cuda)
 
 
@@ -46,6 +48,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of the weights, for fast_generate")
+    parser.add_argument("--depth", type=int, default=Setup.depth, help="of deep decoding; default: %(default)s")
     parser.add_argument("--works", choices=WORKS, nargs="+", default=list(WORKS))
     parser.add_argument("--no-peer", action="store_true", help="use CUDA only for the reference logits")
     parser.add_argument("--json", type=argparse.FileType("a"), metavar="FILE", help="append a line for each figure")
@@ -57,7 +60,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         dtype = getattr(torch, options.dtype)
         ours, cuda = (
-            Setup(options.shape, dtype, options.quantization, name, Path(folder)) for name in ("webgpu", "cuda")
+            Setup(options.shape, dtype, options.quantization, name, Path(folder), options.depth)
+            for name in ("webgpu", "cuda")
         )
         for label, value in in_own_process(write_references, cuda).items():
             print(f"{label}: {value:.2f}")

@@ -10,7 +10,7 @@ from unittest import mock
 import psutil
 import torch
 from models import random_tokens
-from setups import BATCH, DEEP, NEW_TOKENS, PREFILL, PROMPT, Figures, Setup
+from setups import BATCH, NEW_TOKENS, PREFILL, PROMPT, Figures, Setup
 
 
 def measured_load(source: Path, dtype: torch.dtype) -> tuple[Any, Figures]:
@@ -93,10 +93,15 @@ def deep(setup: Setup, model: Any) -> Figures:
 
     torch.webgpu.empty_cache()
     torch.webgpu.reset_peak_memory_stats()
-    _, rate = checked_decode(setup, model, DEEP + 1, count=NEW_TOKENS)
-    config = model.config
-    cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (DEEP + NEW_TOKENS)
-    needed = cache * setup.dtype.itemsize + sum(map(stored_bytes, model.parameters()))
+    depth = setup.depth
+    _, rate = checked_decode(setup, model, depth + 1, count=NEW_TOKENS)
+    config, slots = model.config, depth + NEW_TOKENS
+    linear = getattr(config, "layer_types", []).count("linear_attention")
+    state = 2 * (config.num_hidden_layers - linear) * config.num_key_value_heads * config.head_dim * slots
+    state *= setup.dtype.itemsize
+    if linear:
+        state += 4 * linear * config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    needed = state + sum(map(stored_bytes, model.parameters()))
     over = (torch.webgpu.max_memory_reserved() - needed) / 2**20
     return {"deep decode, tok/s": rate, "deep peak over weights and cache, MiB": over}
 

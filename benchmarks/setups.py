@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from models import SHAPES, random_model, random_tokens, streamed_model
 
-PROMPT, NEW_TOKENS, PREFILL, DEEP, BATCH = 32, 128, 512, 8192, 32
+PROMPT, NEW_TOKENS, PREFILL, BATCH = 32, 128, 512, 32
 Figures = dict[str, float]
 
 
@@ -21,6 +21,8 @@ class Setup:
     quantization: str | None
     device: str
     folder: Path
+    # The tokens before those of deep decoding.
+    depth: int = 8192
 
     @property
     def gguf(self) -> Path:
@@ -62,8 +64,9 @@ class Setup:
         return self.seconds(work)
 
 
-def write_references(setup: Setup, lengths: tuple[int, ...] = (PROMPT, PREFILL + 1, DEEP + 1)) -> Figures:
+def write_references(setup: Setup) -> Figures:
     """For a mixture, returns how far its routing spreads."""
+    lengths = (PROMPT, PREFILL + 1, setup.depth + 1)
     tokens, config = random_tokens(max(lengths)).to(setup.device), SHAPES[setup.shape]
     options = {"logits_to_keep": torch.tensor(lengths, device=setup.device) - 1, "use_cache": False}
     # Without a mask, f32 attention takes memory in the square of the length for every head.

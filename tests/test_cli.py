@@ -67,7 +67,7 @@ def test_a_seed_repeats_a_sampled_reply(command, folder):
 def test_chat_keeps_its_cache_and_survives_a_prompt_that_is_too_long(command, folder, expected, monkeypatch):
     prefilled, prefill = [], Decoder._prefill
     monkeypatch.setattr(
-        Decoder, "_prefill", lambda self, chunk: prefilled.append(chunk.numel()) or prefill(self, chunk)
+        Decoder, "_prefill", lambda self, chunk, *rest: prefilled.append(chunk.numel()) or prefill(self, chunk, *rest)
     )
     typed = ["One\\", "line", "x" * 300, "", "Two", "/clear", "Three", "/exit", "Unread"]
     output = command("chat", folder, "--max-new-tokens", 8, stdin="\n".join(typed))
@@ -228,8 +228,10 @@ def test_chat_samples_as_llama_cpp_where_a_file_does_not_say(command, tmp_path, 
         for key, value in stored.items():
             writer.add_float32(f"general.sampling.{key}", value)
 
-    used, start = [], Decoder.start
-    monkeypatch.setattr(Decoder, "start", lambda self: used.append(vars(self._request.settings)) or start(self))
+    used, prepare = [], Decoder.prepare
+    monkeypatch.setattr(
+        Decoder, "prepare", lambda self, known: used.append(vars(self._request.settings)) or prepare(self, known)
+    )
     path = saved_as_gguf(tmp_path / "a.gguf", reciter([WORD]), adjust=store)
     command(name, path, *["Hi"] * (name == "generate"), "--max-new-tokens", 1, stdin="Hi")
     assert used[0].items() >= settings.items()

@@ -184,3 +184,14 @@ def test_lora_gradients_equal_the_cpus(name):
         ).loss.backward()
         gradients.append([parameter.grad for parameter in each.parameters() if parameter.requires_grad])
     assert_same(gradients[1], gradients[0], 1e-3)
+
+
+@pytest.mark.parametrize("first_length", [3, 9])
+def test_phi_reads_its_text_again_at_the_long_ropes_threshold_with_a_kept_cache_too(first_length):
+    models = pair("phi-3")
+    cache = transformers.DynamicCache(config=models[0].config)
+    first = generate(models[1], PROMPT[:, :2], max_new_tokens=first_length, **{CACHE_ARGUMENT: cache}).cpu()
+    prompt = torch.cat([first, PROMPT[:, :3]], dim=1)
+    expected = generate(models[0], prompt, return_dict_in_generate=True)
+    assert generate(models[1], prompt, **{CACHE_ARGUMENT: cache}).tolist() == expected.sequences.tolist()
+    assert_same_state(cache, expected[CACHE_ARGUMENT])

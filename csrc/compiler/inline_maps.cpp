@@ -73,7 +73,7 @@ class Inliner {
     if (!definition) return {};
     const ir::Store& store = flow_.store(*definition);
     // A broadcast would compute each element many times.
-    if (!cheap && (budget != Budget::Any || load.count() > store.place->count())) return {};
+    if (!cheap && budget < (load.count() > store.place->count() ? Budget::Repeated : Budget::Any)) return {};
     // Comparing all pairs of keys reads each of them once for every other.
     const bool all_pairs = flow_.node(reader_).family == Family::Reduce && load.count() >= 16 * store.place->count();
     if (all_pairs && tree_size(store.value) > 4) return {};

@@ -60,7 +60,8 @@ FamilyRules recurrence_rules() {
                     .stores_have_roles = true,
                     .whole = {kSteps, kDepth, kValueDepth}};
   rules.inputs[kQuery] = rules.inputs[kKey] = {{kBatch, kSteps, kHeads, kDepth}, Budget::Cheap};
-  rules.inputs[kValue] = rules.inputs[kOutputTerm] = {values, Budget::Any};
+  rules.inputs[kValue] = {values, Budget::Repeated};
+  rules.inputs[kOutputTerm] = {values, Budget::Any};
   rules.inputs[kLogDecay] = rules.inputs[kErasure] = rules.inputs[kNormEpsilon] = {steps, Budget::Any};
   rules.inputs[kState] = {.dims = state, .budget = Budget::Cheap, .in_packets = true};
   return rules;

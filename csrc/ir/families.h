@@ -78,7 +78,8 @@ constexpr int64_t kMaxTaps = 16;
 using Dims = std::vector<uint8_t>;
 
 // What an input can afford to compute, given how often its kernel evaluates it for one element.
-enum class Budget : uint8_t { View, Cheap, Any };
+// `Repeated` is any work, even where a broadcast repeats it: the kernel does far more than that with each element.
+enum class Budget : uint8_t { View, Cheap, Any, Repeated };
 
 struct InputRule {
   Dims dims;

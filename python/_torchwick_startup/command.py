@@ -11,6 +11,8 @@ from importlib.metadata import version
 from _torchwick_startup.paths import local_path
 
 _DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
+# By the module that is missing.
+_PACKAGES: dict[str | None, str] = {"peft": "peft", "PIL": "pillow torchvision"}
 
 
 def _number(kind: type[int | float], allows: Callable[[float], bool], description: str) -> Callable[[str], float]:
@@ -31,6 +33,9 @@ _FACTOR = _number(float, lambda value: 0 < value < math.inf, "above 0")
 
 def _add_reply_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="a picture for the first message; may be repeated"
+    )
     parser.add_argument("--think", action=argparse.BooleanOptionalAction, help="for models that can, such as Qwen3")
     parser.add_argument("--max-new-tokens", type=_COUNT, metavar="N", help="default: until the context is full")
     sampling = parser.add_argument_group("sampling", "The model's generation config gives the defaults.")
@@ -94,7 +99,7 @@ def main() -> None:
         sys.exit(141)
     except ModuleNotFoundError as error:
         packages = "vllm==0.34.0" if options.command == "serve" else "transformers accelerate gguf"
-        sys.exit(f"torchwick: {error}; this command needs: pip install {'peft' if error.name == 'peft' else packages}")
+        sys.exit(f"torchwick: {error}; this command needs: pip install {_PACKAGES.get(error.name, packages)}")
     except (OSError, ValueError, IndexError, RuntimeError, ImportError) as error:
         sys.exit(f"torchwick: {error}")
     except Exception as error:  # A model's own code may raise anything.

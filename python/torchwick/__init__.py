@@ -34,15 +34,21 @@ def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
     return model
 
 
-def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None, *, quantize: str | None = None) -> Any:
+def load(
+    source: str | os.PathLike[str],
+    dtype: torch.dtype | None = None,
+    *,
+    quantize: str | None = None,
+    vision: bool = False,
+) -> Any:
     """Loads and optimizes a causal LM, in the checkpoint's dtype unless one is given.
 
     `source` is a hub name, a folder, a GGUF file, a hub repository of GGUF files such as "owner/name:Q4_K_M", or a PEFT
-    adapter for any of those.
+    adapter for any of those. With `vision`, the model keeps its vision tower, and so takes images.
     """
     from torchwick._weights.checkpoint import Checkpoint
 
-    return Checkpoint(source).model(dtype, quantize)
+    return Checkpoint(source).model(dtype, quantize, vision)
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from torchwick._cli.prompts import Message
 from torchwick._cli.replies import Replier, as_typed
 
 
@@ -14,8 +15,11 @@ def generate(options: argparse.Namespace) -> None:
     raw = options.raw or not replier.tokenizer.chat_template
     if raw and options.system is not None:
         raise ValueError("--system needs a chat template")
-    prompt = replier.encode_text(text) if raw else replier.encode([{"role": "user", "content": text}])
-    printer = replier.printer(prompt if raw else None)
+    if raw:
+        prompt = replier.prompter.of_text(text, replier.pictures)
+    else:
+        prompt = replier.prompter.of_messages([Message("user", text, tuple(replier.pictures))])
+    printer = replier.printer(prompt.tokens if raw else None)
     replier.reply(prompt, printer)
     print(flush=True)
     print(printer.speed(), file=sys.stderr)

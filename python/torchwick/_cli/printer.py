@@ -23,6 +23,7 @@ class Printer:
         self._ends = ends
         self._printed = (context or [])[-_CONTEXT_TOKENS:]
         self._waiting: list[int] = []
+        self._start = time.perf_counter()
         self._times: list[float] = []
 
     def put(self, tokens: torch.Tensor) -> None:
@@ -54,6 +55,6 @@ class Printer:
         print(piece, end="", flush=True)
 
     def speed(self) -> str:
-        start, first, *rest = self._times
+        _, first, *rest = self._times
         rate = f", {len(rest) / (rest[-1] - first):.1f} tok/s" if rest else ""
-        return f"[{1 + len(rest)} tokens{rate}, the first after {first - start:.2f} s]"
+        return f"[{1 + len(rest)} tokens{rate}, the first after {first - self._start:.2f} s]"

@@ -56,7 +56,7 @@ class Decoder:
     """Call `prepare`, fill `state` with what is known, give the rest to `read_prompt`, and `run`."""
 
     def __init__(self, model: Model, request: Request, may_forget: bool) -> None:
-        self._model, self._request, self._device = model, request, model.device
+        self.model, self._request, self._device = model, request, model.device
         self._rows = len(request.prompt)
         width = max(_CHUNK_TOKENS // self._rows // SHORTEST_BATCH, 1) * SHORTEST_BATCH
         self.state = State(model.shapes(), Batch(self._rows, self._device, width, may_forget))
@@ -100,7 +100,7 @@ class Decoder:
         self._logits.copy_(logits)
 
     def _plan(self, kind: Hashable, sizes: Hashable, function: Callable[[], Any], arguments: list[Tensor]) -> Any:
-        return self._model.plan((kind, self.state.batch, self._offsets.shape), sizes, function, arguments)
+        return self.model.plan((kind, self.state.batch, self._offsets.shape), sizes, function, arguments)
 
     def _prepare_growth(self) -> None:
         """Builds the shaders that copy full keys into larger ones, so that a long reply never waits for them."""
@@ -110,7 +110,7 @@ class Decoder:
 
     def _forward(self, tokens: Tensor, **others: Any) -> Tensor:
         step = Step(tokens=tokens, length=self._length, starts=self._starts, offsets=self._offsets, **others)
-        return self._model.forward(step, self.state)
+        return self.model.forward(step, self.state)
 
     def _prefill(self, chunk: Tensor, horizon: int) -> None:
         count = chunk.shape[1]
@@ -171,7 +171,7 @@ class Decoder:
 
     def _decode(self, loop: Any, observer: Observer | None) -> None:
         """In stretches, each of which ends when the state is full or must be read again."""
-        final_length, reread = self._request.max_length - 1, self._model.rereads_after
+        final_length, reread = self._request.max_length - 1, self.model.rereads_after
         step, arguments = self._step()
         while True:
             rereads = reread is not None and self.state.length <= reread

@@ -56,6 +56,14 @@ def _window_of(layer: Any) -> float:
     return getattr(layer, "sliding_window", math.inf)
 
 
+def empty(cache: Any) -> None:
+    """For layers of keys."""
+    cache.layers = [
+        type(layer)(sliding_window=layer.sliding_window) if layer.is_sliding else type(layer)()
+        for layer in cache.layers
+    ]
+
+
 def keeps_only_windows(cache: Any, shapes: Mapping[Name, Shape]) -> bool:
     """Whether it wants no keys but those that the model attends to."""
     return all(
@@ -126,7 +134,8 @@ def _add_keys(cache: Any, layer: int, part: Any, known: int, length: int) -> Non
 def move_into(cache: Any, state: State) -> None:
     """Gives the cache what it lacks, and frees each part on the way."""
     known = length_of(cache)
-    for name in sorted(state.parts, key=lambda name: name.layer):
+    # With the keys first, their lengths show whether this was begun.
+    for name in sorted(state.parts, key=lambda name: (name.kind is not KeysShape, name.layer)):
         part = state.parts.pop(name)
         if name.kind is KeysShape:
             _add_keys(cache, name.layer, part, known, state.length)

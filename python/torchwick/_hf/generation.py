@@ -70,6 +70,19 @@ def _observer(call: Call, streamer: Any) -> Observer | None:
     return observe
 
 
+def can_keep_cache(model: Any) -> bool:
+    """Whether the model stays on the fast path when it is given a cache."""
+    try:
+        _check_methods(model)
+        return Forward(model, torch.zeros(1, 1, device="cpu")).can_share_caches
+    except NeedsSlowLoopError:
+        return False
+
+
+def _outgrows(limit: int | None, before: int, after: int) -> bool:
+    return limit is not None and before <= limit < after
+
+
 def _start(model: Any, call: Call, read_in_its_own_way: Callable[[Any], Any]) -> Decoder:
     """Reads the prompt. Raises NeedsSlowLoopError only before anything that a caller could see has happened."""
     request, forward = call.request, Forward(model, call.request.offsets)
@@ -77,17 +90,17 @@ def _start(model: Any, call: Call, read_in_its_own_way: Callable[[Any], Any]) ->
         if not forward.can_share_caches:
             raise NeedsSlowLoopError("its cache holds something else than the keys that it attends to")
         cache.check_fit(call.cache, forward.shapes(), len(request.prompt))
-    rereads = forward.rereads_after is not None and call.known <= forward.rereads_after < request.max_length - 1
-    if rereads and (call.keeps_cache or not call.is_plain_text):
-        raise NeedsSlowLoopError("it drops its cache when the text outgrows its short RoPE")
+    if _outgrows(forward.rereads_after, call.known, request.max_length - 1) and not call.is_plain_text:
+        raise NeedsSlowLoopError("it reads the text again when that outgrows its short RoPE")
+    known = 0 if _outgrows(forward.rereads_after, call.known, request.length) else call.known
 
     may_forget = not call.keeps_cache or cache.keeps_only_windows(call.cache, forward.shapes())
     decoder = Decoder(forward, request, may_forget)
-    decoder.prepare(call.known if call.is_plain_text else request.length)
+    decoder.prepare(known if call.is_plain_text else request.length)
     if call.is_plain_text:
-        if call.keeps_cache:
+        if known:
             cache.read_from(call.cache, decoder.state)
-        decoder.read_prompt(request.prompt[:, call.known :])
+        decoder.read_prompt(request.prompt[:, known:])
     else:
         # The caller's cache changes only when the call succeeds.
         filled = cache.copy_of(call.cache)
@@ -132,6 +145,8 @@ def sample(
     tokens = decoder.run(_observer(call, streamer), runs_ahead=not must_wait)
     sequences: Any = torch.cat([call.request.prompt, tokens], dim=1).to(input_ids.device)
     if call.keeps_cache:
+        if _outgrows(decoder.model.rereads_after, call.known, decoder.state.length):
+            cache.empty(call.cache)
         cache.move_into(call.cache, decoder.state)
     if streamer is not None:
         streamer.end()

@@ -27,18 +27,20 @@ class Checkpoint:
                 raise OSError(f"{source} is an adapter, and needs its base: {error}") from None
             self.gguf_file = self._base.gguf_file
 
-    def model(self, dtype: torch.dtype | None, quantize: str | None) -> Any:
+    def model(self, dtype: torch.dtype | None, quantize: str | None, vision: bool = False) -> Any:
         if self._base is not None:
-            model = adapters.attach(self._base.model(dtype, quantize), self._source)
+            model = adapters.attach(self._base.model(dtype, quantize, vision), self._source)
         else:
-            model = self._own_model(dtype, quantizing.block_type_named(quantize))
+            model = self._own_model(dtype, quantizing.block_type_named(quantize), vision)
         optimize(model)
         return model
 
-    def _own_model(self, dtype: torch.dtype | None, block_type: str | None) -> Any:
+    def _own_model(self, dtype: torch.dtype | None, block_type: str | None, vision: bool) -> Any:
+        if vision:
+            self._refuse_gguf_for_images()
         try:
             if self.gguf_file is None:
-                model = pretrained.load_model(self._source, dtype, block_type)
+                model = pretrained.load_model(self._source, dtype, block_type, vision)
             else:
                 model = gguf.load_model(self.gguf_file, dtype, block_type)
         except torch.OutOfMemoryError as error:
@@ -54,3 +56,14 @@ class Checkpoint:
         if self._base is None and self.gguf_file is not None:
             return gguf.load_tokenizer(self.gguf_file)
         return pretrained.load_tokenizer(self._source)
+
+    def processor(self) -> Any:
+        """What turns text and images into a model's inputs."""
+        if self._base is not None:
+            return self._base.processor()
+        self._refuse_gguf_for_images()
+        return pretrained.load_processor(self._source)
+
+    def _refuse_gguf_for_images(self) -> None:
+        if self.gguf_file is not None:
+            raise self.gguf_file.refusal("a GGUF file has no vision tower; use the model's own checkpoint for images")

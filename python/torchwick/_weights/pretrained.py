@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 from torchwick import _device
 from torchwick._weights import quantizing
@@ -72,18 +73,28 @@ def _check_generation_config(folder: str) -> None:
         raise ValueError(f"its {file.name} is damaged: {error}") from None
 
 
-def load_model(source: Path | str, dtype: torch.dtype | None, block_type: str | None) -> Any:
+def _loader_for(settings: dict[str, Any], vision: bool) -> Any:
+    """Some models have no class without their tower."""
+    kind = settings.get("model_type")
+    has_tower = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if vision and not has_tower:
+        raise ValueError(f"it is a {kind} model, which has no vision tower")
+    needs_tower = has_tower and kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return transformers.AutoModelForImageTextToText if vision or needs_tower else transformers.AutoModelForCausalLM
+
+
+def load_model(source: Path | str, dtype: torch.dtype | None, block_type: str | None, vision: bool) -> Any:
     # A missing GPU is not the checkpoint's fault.
     _device.init()
     options: dict[str, Any] = {"device_map": torch.device("webgpu", _device.current_device()), "dtype": dtype or "auto"}
     if block_type:
         options["quantization_config"] = quantizing.WhileLoading(block_type)
-    loader: Any = transformers.AutoModelForCausalLM
 
     with refusing(source, "it is truncated, damaged or not as its config says"), readable(source) as name:
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
         _check_settings(settings)
         _check_generation_config(name)
+        loader = _loader_for(settings, vision)
         try:
             model, report = loader.from_pretrained(name, output_loading_info=True, **options)
             # transformers would fill these with random numbers.
@@ -103,3 +114,12 @@ def load_model(source: Path | str, dtype: torch.dtype | None, block_type: str | 
 def load_tokenizer(source: Path | str) -> Any:
     with refusing(source, "its tokenizer is damaged"), readable(source) as name:
         return transformers.AutoTokenizer.from_pretrained(name)
+
+
+def load_processor(source: Path | str) -> Any:
+    with refusing(source, "its processor is damaged"), readable(source) as name:
+        _loader_for(transformers.PreTrainedConfig.get_config_dict(name)[0], vision=True)
+        processor = transformers.AutoProcessor.from_pretrained(name)
+        if not hasattr(processor, "image_processor"):
+            raise ValueError("it has no settings for processing images")
+        return processor
