@@ -5,8 +5,8 @@ CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
 tests = $(patsubst %,tests/test_%.py,$(1))
-KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attention layers compile random_graphs models experts quantized)
-GENERATION_TESTS := $(call tests,generate recordings adapters experts)
+KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attention linear_attention layers compile random_graphs models experts quantized)
+GENERATION_TESTS := $(call tests,generate recordings adapters experts linear_attention hybrids images chat)
 QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
 WIDTH_TESTS := $(KERNEL_TESTS) tests/test_generate.py
 WIDTHS := 4 8 16
@@ -16,7 +16,7 @@ OFFLINE := -m 'not slow and not real_checkpoint'
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup setup-vllm driver demo test test-quick test-transformers test-slow test-dawn test-widths test-swiftshader \
-  validate-shaders test-macos registers conformance sanitize lint format
+  validate-shaders test-macos registers conformance models sanitize lint format
 
 setup: driver build/installed
 
@@ -114,6 +114,9 @@ test-dawn: setup .venv/has-test-tools
 conformance: setup .venv/has-test-tools
 	$(PYTEST) tests/conformance --every-op --op-table docs/ops.md
 	$(PYTEST) tests/checkpoints
+
+models: setup
+	$(BIN)/python scripts/model_table.py
 
 sanitize: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja -DTORCHWICK_TESTS=ON \

@@ -205,7 +205,7 @@ def write_gguf(shape: str, dtype: torch.dtype, quantization: str | None, path: P
             is_half = quantization is None and dtype != torch.float32 and not _is_small(name)
             kind = gguf.GGMLQuantizationType["F16" if is_half else _kind(shape, name, quantization)]
             pool, block = _pool(kind.name), gguf.GGML_QUANT_SIZES[kind][0]
-            values = np.empty((size.numel() // block, pool.shape[1]), pool.dtype)
+            values = np.zeros((size.numel() // block, pool.shape[1]), pool.dtype)
             if "norm" in name:
                 values.fill(_norm_weight(shape, name))
             elif with_values:

@@ -88,9 +88,8 @@ def test_paged_keys_with_an_append(kernels, batch, queries, pages, dtype):
 
     def step(output, keys, values, rows, new, query, table, slots):
         append(keys, values, rows, new)
-        output.copy_(
-            native.attend_paged(query, keys, values, table, torch.full_like(slots, 3), slots + 1, native.Scoring(0.25))
-        )
+        pages = keys.view(-1, depth), values.view(-1, depth), table * length, length
+        output.copy_(native.attend_paged(query, *pages, torch.full_like(slots, 3), slots + 1, native.Scoring(0.25)))
 
     tensors = moved([torch.empty_like(query), *caches, rows, new, query, table.int(), slots], DEVICE)
     native.Recording(lambda: step(*tensors), tensors, False).run(tensors)

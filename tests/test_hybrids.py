@@ -10,7 +10,7 @@ import transformers
 from families import TEXT, text_model
 from helpers import DEVICE, assert_same, fuses_whole_layers, stat
 from test_generate import PADDED, PROMPT, Collector, assert_near_the_best, generate
-from torchwick._decoding import decoder
+from torchwick._decoding import decoder, state
 from torchwick._extension import native
 from torchwick._hf.cache import CACHE_ARGUMENT
 
@@ -19,7 +19,10 @@ RECURRENT = ["qwen3.5", "granite-4", "lfm2"]
 
 def pair(name, **overrides):
     reference = text_model(name, **overrides)
-    return reference, torchwick.optimize(copy.deepcopy(reference))
+    model = torchwick.optimize(copy.deepcopy(reference))
+    # Older versions of transformers lose Phi's whole text when they drop its cache.
+    reference.generation_config.use_cache = name != "phi-3"
+    return reference, model
 
 
 def compare(models, prompt=PROMPT, **options):
@@ -192,6 +195,17 @@ def test_phi_reads_its_text_again_at_the_long_ropes_threshold_with_a_kept_cache_
     cache = transformers.DynamicCache(config=models[0].config)
     first = generate(models[1], PROMPT[:, :2], max_new_tokens=first_length, **{CACHE_ARGUMENT: cache}).cpu()
     prompt = torch.cat([first, PROMPT[:, :3]], dim=1)
-    expected = generate(models[0], prompt, return_dict_in_generate=True)
-    assert generate(models[1], prompt, **{CACHE_ARGUMENT: cache}).tolist() == expected.sequences.tolist()
-    assert_same_state(cache, expected[CACHE_ARGUMENT])
+    expected = generate(models[0], prompt)
+    assert generate(models[1], prompt, **{CACHE_ARGUMENT: cache}).tolist() == expected.tolist()
+    assert_same_state(cache, models[0](expected[:, :-1], use_cache=True)[CACHE_ARGUMENT])
+
+
+@pytest.mark.parametrize(("name", "window"), [("qwen3.5", {}), ("gemma-4", {"sliding_window": 50}), ("gpt-oss", {})])
+def test_a_growing_cache_makes_no_new_plan(name, window, monkeypatch):
+    monkeypatch.setattr(state, "_SMALLEST_CAPACITY", 64)
+    monkeypatch.setattr(decoder, "_CHUNK_TOKENS", 32)
+    monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
+    models = pair(name, **window)
+    compare(models, PADDED[:2])
+    compare(models, PADDED[:2], max_new_tokens=200)
+    assert stat("plans_compiled") == 0

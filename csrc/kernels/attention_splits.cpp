@@ -76,6 +76,7 @@ void AttentionSplits::add_keys(Hooks& hooks, int key_packet, int value_packet) c
   const ir::Expr& keys = node_.inputs[kKey];
   const int64_t page = is_paged(keys) ? keys->step / node_.dims[kDepth] : 0;
   hooks.define("PAGE", page);
+  hooks.define("ONE_PAGE", page == node_.dims[kKeys]);
   if (page > 0) {
     hooks.add_value("page_start", reindex(keys->args[0], {ir::Layout({{keys->count() / keys->step, keys->step}})}));
     hooks.add_parameter("pages", node_.dims[kKeys] / page);

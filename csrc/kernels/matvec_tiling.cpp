@@ -23,29 +23,44 @@ constexpr int64_t kTimedBytes = 64 * kMiB;
 constexpr int64_t kMostTimedDispatches = 32;
 
 Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights, const Profile& profile) {
-  if (!profile.threads_cooperate)
-    return rows == 1 ? Tiling{64, 1, 1, 4 / weights, 1} : Tiling{16, 1, 4, 8 / weights, 1};
+  if (!profile.threads_cooperate) {
+    if (rows == 1) return {.threads = 64, .lanes = 1, .columns = 4 / weights};
+    return {.threads = 16, .lanes = 1, .rows = 4, .columns = 8 / weights};
+  }
   const auto lanes_up_to = [&](int most) {
     return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most));
   };
   const int columns_of_rows = profile.matvec_sums >= 32 ? 4 : 2;
-  if (rows > 1) return {128, lanes_up_to(32), profile.matvec_sums / columns_of_rows, columns_of_rows / weights, 1};
+  if (rows > 1) {
+    return {.threads = 128,
+            .lanes = lanes_up_to(32),
+            .rows = profile.matvec_sums / columns_of_rows,
+            .columns = columns_of_rows / weights};
+  }
   // A small matrix is bound by latency, so a team is wide enough to have all of a column in flight at once. Many short
   // columns fill the device anyway, and narrow teams spend less on adding up.
   const bool many_short = columns * weights >= 16384 && packets <= 256;
   const int lanes = lanes_up_to(many_short ? 32 : 256);
   const int columns_at_once = columns * weights >= 4096 ? 4 : 2;
   const auto unroll = static_cast<int>(std::min<int64_t>(ceil_div(packets, lanes), kLoadsInFlight / columns_at_once));
-  return {std::max(lanes, 128), lanes, 1, columns_at_once / weights, unroll};
+  return {.threads = std::max(lanes, 128), .lanes = lanes, .columns = columns_at_once / weights, .unroll = unroll};
 }
 
 // Decoding makes these bound by arithmetic as much as by memory, and by the time to fetch their own code. So a thread
 // takes few columns unless there are very many.
 Tiling choose_strip_tiling(int64_t outputs, int64_t packets, int strips, int weights, const Profile& profile) {
-  const auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, 128));
+  auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, 128));
+  // Lanes past the end of a row work as hard as the others, so half as many are better where that leaves fewer idle.
+  if (packets > lanes && round_up(packets, lanes / 2) < round_up(packets, lanes) &&
+      packets < (getenv("HALVE") ? atoi(getenv("HALVE")) : 0))
+    lanes /= 2;
   const int64_t products = outputs * weights;
-  if (strips == 2) return {256, lanes, 1, (products < 8192 ? 2 : 4) / weights, 1, true, true};
-  return {128, lanes, 1, (products < 4096 ? 2 : products < 16384 ? 4 : profile.strip_sums) / weights, 1, true};
+  if (strips == 2) {
+    return {
+        .threads = 256, .lanes = lanes, .columns = (products < 8192 ? 2 : 4) / weights, .fenced = true, .staged = true};
+  }
+  const int sums = products < 4096 ? 2 : products < 16384 ? 4 : profile.strip_sums;
+  return {.threads = 128, .lanes = lanes, .columns = sums / weights, .fenced = true};
 }
 
 // How many strips a thread takes at once; none unless every right operand is quantised. Two come with a staged row.

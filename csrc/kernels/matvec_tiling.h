@@ -8,9 +8,9 @@ namespace torchwick::kernels {
 struct MatvecTiling {
   int threads;
   int lanes;
-  int rows;
+  int rows = 1;
   int columns;
-  int unroll;
+  int unroll = 1;
   // Whether a barrier keeps all of a step's loads ahead of its arithmetic.
   bool fenced = unroll > 1;
   // Whether the one row passes through workgroup memory. It needs the fence.

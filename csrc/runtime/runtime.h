@@ -72,6 +72,9 @@ class Runtime {
   Block allocate(int64_t bytes);
   // `offset` is a multiple of 4, and the rest of the last word becomes zero.
   void upload(gpu::Buffer& to, int64_t offset, std::span<const std::byte> data);
+  // Copies whole words from each of `rows` rows to the start of a longer one. Neither memory may have segments.
+  void copy_rows(const gpu::BufferRange& first_row, int64_t from_stride, gpu::Buffer& to, int64_t to_stride,
+                 int64_t rows);
   // One wait for all, unless they exceed the staging buffer.
   void download(std::span<const Download> downloads);
   // From the start of `from`, whole words only.

@@ -39,6 +39,15 @@ void Runtime::upload(gpu::Buffer& to, int64_t offset, std::span<const std::byte>
   counters().bytes_uploaded += std::ssize(data);
 }
 
+void Runtime::copy_rows(const gpu::BufferRange& first_row, int64_t from_stride, gpu::Buffer& to, int64_t to_stride,
+                        int64_t rows) {
+  const Session session(*this);
+  for (int64_t row = 0; row < rows; ++row) {
+    queue_.copy({first_row.buffer, first_row.offset + row * from_stride, first_row.bytes}, to, row * to_stride);
+  }
+  queue_.submit();
+}
+
 void Runtime::download(std::span<const Download> downloads) {
   const Session session(*this);
   read_back(downloads);

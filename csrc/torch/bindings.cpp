@@ -152,6 +152,8 @@ void bind_decoding(py::module_& module) {
   module.def("most_expert_tokens", &most_expert_tokens);
   module.def("attend_between", &attend_between);
   module.def("attend_paged", &attend_paged);
+  module.def("write_slots", &write_slots);
+  module.def("grown", &grown);
   module.def("call_on_host", &call_on_host);
   module.def("perturb", &perturb);
 }

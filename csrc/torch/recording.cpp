@@ -84,7 +84,7 @@ std::vector<c10::Storage> Recording::bind(const std::vector<at::Tensor>& argumen
   for (size_t i = 0; i < inputs_.size(); ++i) {
     c10::Storage& storage = storages[inputs_[i].first];
     storage = i < arguments.size() ? arguments[i].storage() : c10::Storage(captured_[i - arguments.size()].lock());
-    TORCH_CHECK(storage && storage.nbytes() == inputs_[i].second,
+    TORCH_CHECK(storage && (i < arguments.size() || storage.nbytes() == inputs_[i].second),
                 "a tensor that the recorded function used has been freed or resized");
   }
   return storages;

@@ -12,8 +12,8 @@
 namespace torchwick::backend {
 
 // The ops that a function ran, as one plan, or one more for each host call. Its results are whatever it wrote to
-// tensors that already existed. A run may swap the `arguments` for others of the same layout. Other tensors that it
-// used, such as weights, stay bound, but are not kept alive.
+// tensors that already existed. A run may swap the `arguments` for others of the same layout, or for paged caches of
+// any size. Other tensors that it used, such as weights, stay bound, but are not kept alive.
 class Recording {
  public:
   Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary);

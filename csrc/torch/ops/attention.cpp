@@ -192,21 +192,25 @@ Tensor attend_between(const Tensor& query, const Tensor& key, const Tensor& valu
 }
 
 Tensor attend_paged(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& pages,
-                    const Tensor& first, const Tensor& end, const Scoring& scoring) {
-  TORCH_CHECK(keys.dim() == 3 && keys.sizes() == values.sizes() && keys.is_contiguous() && values.is_contiguous() &&
+                    int64_t page_length, const Tensor& first, const Tensor& end, const Scoring& scoring) {
+  TORCH_CHECK(keys.dim() == 2 && keys.sizes() == values.sizes() && keys.is_contiguous() && values.is_contiguous() &&
                   pages.dim() == 3 && pages.scalar_type() == at::kInt,
-              "paged attention takes two contiguous caches of one shape, and int32 page numbers");
-  const auto one_key = [&](const Tensor& cache) { return cache[0][0].expand({pages.size(0), pages.size(1), 1, -1}); };
+              "paged attention takes two contiguous caches of one shape, and int32 slots");
+  const auto one_key = [&](const Tensor& cache) { return cache[0].expand({pages.size(0), pages.size(1), 1, -1}); };
   Tensor out = new_output(query, values);
   Recorder recorder;
   ir::Node node = attention_node(recorder, query, one_key(keys), one_key(values), out, scoring.scale);
 
-  const int64_t page = keys.size(1) * keys.size(2);
-  const ir::Expr starts = reindex(recorder.read(pages), {ir::repeating(pages.numel(), page, 1)}) * ir::int32(page);
+  const int64_t page = page_length * keys.size(1);
+  const ir::Expr starts =
+      reindex(recorder.read(pages), {ir::repeating(pages.numel(), page, 1)}) * ir::int32(keys.size(1));
+  // A page may be longer than the cache is as yet.
   const auto paged = [&](const Tensor& cache) {
-    return offset_by(recorder.view(cache, {pages.numel(), page}, {0, 1}), starts, page, cache.numel() - page);
+    const ir::Layout first_page({{pages.numel(), 0}, {page, 1}}, cache.storage_offset());
+    return offset_by(ir::load(recorder.read(cache)->buffer, dtype_of(cache), first_page), starts, page,
+                     std::max<int64_t>(cache.numel() - page, 0));
   };
-  node.dims[kKeys] = pages.size(2) * keys.size(1);
+  node.dims[kKeys] = pages.size(2) * page_length;
   node.inputs[kKey] = paged(keys);
   node.inputs[kValue] = paged(values);
   run_between(recorder, std::move(node), query, first, end, scoring);

@@ -20,12 +20,19 @@ struct Scoring {
 at::Tensor attend_between(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                           const at::Tensor& first, const at::Tensor& end, const Scoring& scoring);
 
-// The same, over caches of shape (pages, page length, depth). `pages` lists, for each batch row and head of keys, the
-// numbers of its pages, which are not checked. With one query a row, no row may see a key that was just written for
-// another.
+// The same, over caches of shape (slots, depth). `pages` lists, for each batch row and head of keys, the first slot of
+// each of its pages. With one query a row, no row may see a key that was just written for another.
+//
+// This and `write_slots` check no slot, and nothing in their plans depends on the size of a cache that fits one
+// binding.
 at::Tensor attend_paged(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
-                        const at::Tensor& pages, const at::Tensor& first, const at::Tensor& end,
+                        const at::Tensor& pages, int64_t page_length, const at::Tensor& first, const at::Tensor& end,
                         const Scoring& scoring);
+// `slots` is an int32 for each of the `rows`.
+void write_slots(const at::Tensor& cache, const at::Tensor& slots, const at::Tensor& rows);
+
+// A contiguous cache of (rows, heads, slots, depth), with more slots. It keeps the first `kept`, and makes no plan.
+at::Tensor grown(const at::Tensor& cache, int64_t slots, int64_t kept);
 
 // The two products of a mixture of experts, for a model that does its own work between them. A "pair" is a token with
 // one of its `chosen` experts; the number after the last expert's marks a pair that adds nothing. Weights have the

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchwick._decoding.sampling import Sampler, Settings
 from torchwick._decoding.sizes import SHORTEST_BATCH, round_up_coarsely
-from torchwick._decoding.state import Batch, Keys, Name, Shape, State
+from torchwick._decoding.state import Batch, Name, Shape, State
 from torchwick._decoding.step import Step
 from torchwick._extension import native
 
@@ -42,6 +42,8 @@ class Model(Protocol):
     vocabulary: int
     # A sequence that grows past this many slots is read again from its start.
     rereads_after: int | None
+    # Whether its plans outlast a call.
+    keeps_plans: bool
 
     def shapes(self) -> Mapping[Name, Shape]: ...
 
@@ -49,7 +51,7 @@ class Model(Protocol):
         """Returns the logits that follow each row's last token."""
 
     def plan(self, kind: Hashable, sizes: Hashable, function: Callable[[], Any], arguments: list[Tensor]) -> Any:
-        """The recording of `function`. The first of each kind builds the shaders for all sizes."""
+        """The recording of `function`. The first of each kind builds the shaders for all sizes, if it has any."""
 
 
 class Decoder:
@@ -67,6 +69,7 @@ class Decoder:
         ends = [] if self.state.can_be_cut_back else request.end_tokens + [-1] * (8 - len(request.end_tokens) % 8)
         self._special = torch.tensor([request.padding or 0, *ends], device=self._device)
         self._length = torch.empty(1, dtype=torch.long, device=self._device)
+        self._capacity = torch.empty(1, dtype=torch.int32, device=self._device)
         self._starts, self._offsets = request.starts.to(self._device), request.offsets.to(self._device)
         self._logits = torch.empty(self._rows, model.vocabulary, dtype=torch.float32, device=self._device)
         self._sampler = Sampler(
@@ -77,12 +80,19 @@ class Decoder:
         """Makes room, for a prompt of which `known` slots need no reading. A model that cannot be recorded fails here."""
         self._reserve_for(known, self._request.length)
         self._step()
-        self._prepare_growth()
+        # So that a long reply never waits for a plan.
+        may_grow = self.model.keeps_plans or self._request.max_length - 1 > self.state.capacity
+        if self.state.is_smallest and self.state.planned_capacity and may_grow:
+            self._step_for(self.state.planned_capacity)
 
     def _reserve_for(self, known: int, length: int) -> None:
         tail = (length - known) % self.state.batch.widest_step
         padded = length - tail + round_up_coarsely(tail, SHORTEST_BATCH)
-        self.state.reserve(max(padded, min(self._request.max_length - 1, length + _SLOTS_AHEAD)))
+        self._reserve(max(padded, min(self._request.max_length - 1, length + _SLOTS_AHEAD)))
+
+    def _reserve(self, slots: int) -> None:
+        self.state.reserve(slots)
+        self._capacity.copy_(torch.tensor([self.state.capacity], dtype=torch.int32, device="cpu"))
 
     def read_prompt(self, tokens: Tensor) -> None:
         """`tokens` are those that the state lacks."""
@@ -102,15 +112,12 @@ class Decoder:
     def _plan(self, kind: Hashable, sizes: Hashable, function: Callable[[], Any], arguments: list[Tensor]) -> Any:
         return self.model.plan((kind, self.state.batch, self._offsets.shape), sizes, function, arguments)
 
-    def _prepare_growth(self) -> None:
-        """Builds the shaders that copy full keys into larger ones, so that a long reply never waits for them."""
-        if keys := [part.tensors[0] for part in self.state.parts.values() if isinstance(part, Keys)]:
-            old, new = (keys[0].new_empty(*keys[0].shape[:2], slots, keys[0].shape[3]) for slots in (8, 16))
-            self._plan("grow", None, lambda: new[:, :, :8].copy_(old), [old, new])
-
     def _forward(self, tokens: Tensor, **others: Any) -> Tensor:
-        step = Step(tokens=tokens, length=self._length, starts=self._starts, offsets=self._offsets, **others)
-        return self.model.forward(step, self.state)
+        return self.model.forward(Step(tokens=tokens, **self._places, **others), self.state)
+
+    @property
+    def _places(self) -> dict[str, Any]:
+        return {"length": self._length, "capacity": self._capacity, "starts": self._starts, "offsets": self._offsets}
 
     def _prefill(self, chunk: Tensor, horizon: int) -> None:
         count = chunk.shape[1]
@@ -122,7 +129,7 @@ class Decoder:
             self._logits.copy_(self._forward(tokens, last=counts[:1], horizon=counts[1:]))
             self._length += counts[:1] + 1
 
-        arguments = [tokens, counts, self._length, self._starts, self._offsets, self._logits, *self.state.tensors]
+        arguments = [tokens, counts, *self._places.values(), self._logits, *self.state.tensors]
         self._plan("prefill", (width, self.state.capacity), prefill, arguments).run(arguments)
         self.state.length += count
 
@@ -134,6 +141,10 @@ class Decoder:
         self._plan(("choose", self._sampler.structure), None, choose, arguments).run(arguments)
 
     def _step(self) -> tuple[Any, list[Tensor]]:
+        """The fewest keys have a plan of their own, whose attention needs one dispatch less."""
+        return self._step_for(None if self.state.is_smallest else self.state.planned_capacity)
+
+    def _step_for(self, largest_capacity: int | None) -> tuple[Any, list[Tensor]]:
         def step() -> None:
             padding, ends = self._special[:1], self._special[1:]
             # The loop submits a step before it has seen the tokens that this step reads.
@@ -141,16 +152,18 @@ class Decoder:
             logits = self._forward(
                 torch.where(self._ended, padding, self._tokens),
                 horizon=self._length + 1,
+                largest_capacity=largest_capacity,
                 is_wanted=None if is_over is None else ~is_over,
             )
             self._tokens.copy_(self._sampler.choose(logits, self._length + 1))
             self._length += 1
 
         # The loop needs the first two there.
-        arguments = [self._tokens, self._ended, self._special, self._length, self._starts, self._offsets]
+        arguments = [self._tokens, self._ended, self._special, *self._places.values()]
         arguments += [*self._sampler.tensors, *self.state.tensors]
-        sizes = self.state.capacity, len(self._special)
-        return self._plan(("step", self._sampler.structure), sizes, step, arguments), arguments
+        kind = "step", self._sampler.structure, len(self._special), largest_capacity is None
+        sizes = largest_capacity or (None if self.state.is_smallest else self.state.capacity)
+        return self._plan(kind, sizes, step, arguments), arguments
 
     def run(self, observer: Observer | None, runs_ahead: bool) -> Tensor:
         """Returns the new tokens, on the CPU. Unless the loop `runs_ahead`, each step waits for the observer."""
@@ -186,7 +199,7 @@ class Decoder:
                 self._read_again(torch.cat([self._request.prompt, self._tokens_of(loop)], dim=1))
                 step, arguments = self._step()
             else:
-                self.state.reserve(self.state.length + 1)
+                self._reserve(self.state.length + 1)
                 step, arguments = self._step()
                 step.run(arguments)
                 self.state.length += 1

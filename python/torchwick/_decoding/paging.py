@@ -30,8 +30,8 @@ class Layout:
         _, count, block_size, depth = caches[0].shape
         heads = torch.arange(count, dtype=torch.int32, device=query.device)
         rows = (self.blocks[:, None] * count + heads) * block_size + (self.positions % block_size)[:, None]
-        # Pooled queries read each other's values with a weight of 0, which a NaN would survive. Keys are masked, so a
-        # NaN there spoils only the queries that should see it.
+        # Masked keys get weight 0, and 0 * NaN is NaN, so one request's bad value would spoil the others in its pass.
+        # It is stored as 0 with a NaN in its key, which reaches only the queries that see it.
         finite = value.abs() < math.inf
         for cache, new in zip(caches, (key.where(finite, math.nan), value.where(finite, 0)), strict=True):
             cache.view(-1, depth).index_copy_(0, rows.flatten().long(), new.reshape(-1, depth))
@@ -40,8 +40,9 @@ class Layout:
         first = self.bases.maximum(end - window) if window else self.bases
         output: Tensor = native.attend_paged(
             query.unflatten(0, (batch, -1)).transpose(1, 2),
-            *(cache.flatten(0, 1) for cache in caches),
-            self.table[:, None] * count + heads[:, None],
+            *(cache.view(-1, depth) for cache in caches),
+            (self.table[:, None] * count + heads[:, None]) * block_size,
+            block_size,
             first.view(batch, 1, -1),
             end.view(batch, 1, -1),
             native.Scoring(scale),

@@ -1,5 +1,6 @@
 """What a model remembers of the tokens that it has read. Each kind of state has a shape, which makes it."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,12 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchwick import _device
 from torchwick._decoding.sizes import round_up_coarsely
 from torchwick._decoding.step import Step
 from torchwick._extension import native
 
 _SMALLEST_CAPACITY = 512
 _PAGE = 64
+# Attention splits its keys over workgroups by how many there may be, so a plan for far more would be slow.
+_PLANNED_CAPACITIES = [2**14, 2**16, 2**18, 2**20]
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,10 @@ class Batch:
     widest_step: int
     # Whether layers with a window may forget what lies before it.
     may_forget: bool
+
+    @functools.cached_property
+    def largest_binding(self) -> int:
+        return _device.get_device_properties(self.device).max_binding_bytes
 
 
 class Part:
@@ -48,15 +56,29 @@ class KeysShape:
     window: int | None
 
     def make(self, batch: Batch) -> "Keys":
-        forgets = self.window and batch.may_forget and self.key_depth == self.value_depth
-        return Window(self, batch) if forgets else Keys(self, batch)
+        ring = -(-((self.window or 0) + batch.widest_step) // _PAGE) * _PAGE
+        ring_bytes = batch.rows * self.heads * ring * self.key_depth * self.dtype.itemsize
+        can_be_paged = self.key_depth == self.value_depth and ring_bytes <= batch.largest_binding
+        return Window(self, batch, ring) if self.window and batch.may_forget and can_be_paged else Keys(self, batch)
+
+
+class _Pages(NamedTuple):
+    """Places count the slots of all rows and heads."""
+
+    # (rows, heads, pages): each page's first place.
+    starts: Tensor
+    length: int
+    # (rows, heads, width): the places of a step's own tokens.
+    new_places: Tensor
+    # The slot at the start of the first page.
+    first_slot: Tensor | int
 
 
 class Keys(Part):
     """A key and a value for each slot, as (rows, heads, slots, depth). Slots past the length hold nothing of meaning."""
 
     def __init__(self, shape: KeysShape, batch: Batch) -> None:
-        self.shape = shape
+        self.shape, self._batch = shape, batch
         self.tensors = [
             torch.empty(batch.rows, shape.heads, 0, depth, dtype=shape.dtype, device=batch.device)
             for depth in (shape.key_depth, shape.value_depth)
@@ -66,19 +88,40 @@ class Keys(Part):
         """A tensor at a time, so that the old and the new cache never both exist."""
         for number, old in enumerate(self.tensors):
             if old.shape[2] < capacity:
-                self.tensors[number] = old.new_empty(*old.shape[:2], capacity, old.shape[3])
-                if length:
-                    self.tensors[number][:, :, :length] = old[:, :, :length]
+                self.tensors[number] = native.grown(old, capacity, length)
 
     def clear(self) -> None:
         pass
 
-    def append(self, step: Step, key: Tensor, value: Tensor) -> None:
-        for tensor, new in zip(self.tensors, (key, value), strict=True):
-            tensor.index_copy_(2, step.slots, new)
+    @property
+    def can_be_paged(self) -> bool:
+        """Keys and values then share their offsets, and each is one binding."""
+        return self.shape.key_depth == self.shape.value_depth and self.tensors[0].nbytes <= self._batch.largest_binding
 
-    def attend(self, step: Step, query: Tensor, scoring: Any) -> Tensor:
-        output: Tensor = native.attend_between(query, *self.tensors, *step.visible_slots(self.shape.window), scoring)
+    def _pages(self, step: Step) -> _Pages | None:
+        """With each head as one page, the capacity is only a number on the device."""
+        if step.largest_capacity is None:
+            return None
+        starts = self._head_starts(step.capacity)
+        return _Pages(starts, step.largest_capacity, starts + step.slots.int(), first_slot=0)
+
+    def _head_starts(self, slots: Tensor) -> Tensor:
+        rows, heads = self.tensors[0].shape[:2]
+        return torch.arange(rows * heads, dtype=torch.int32, device=slots.device).view(rows, heads, 1) * slots
+
+    def attend(self, step: Step, query: Tensor, new: tuple[Tensor, Tensor] | None, scoring: Any) -> Tensor:
+        """First stores the step's `new` keys and values, unless an earlier layer has."""
+        pages, (first, end) = self._pages(step), step.visible_slots(self.shape.window)
+        if pages is None:
+            for tensor, rows in zip(self.tensors, new or (), strict=False):
+                tensor.index_copy_(2, step.slots, rows)
+            output: Tensor = native.attend_between(query, *self.tensors, first, end, scoring)
+            return output
+        caches = [tensor.flatten(0, 2) for tensor in self.tensors]
+        for cache, rows in zip(caches, new or (), strict=False):
+            native.write_slots(cache, pages.new_places, rows)
+        bounds = first - pages.first_slot, end - pages.first_slot
+        output = native.attend_paged(query, *caches, pages.starts, pages.length, *bounds, scoring)
         return output
 
     def _places(self, first: int, end: int) -> list[slice]:
@@ -104,38 +147,24 @@ class Window(Keys):
     """Grows as any keys do until it holds its window and a step. From then on it is a ring, where a slot takes the place
     of one that has left the window. Attention finds its way round through a table of pages."""
 
-    def __init__(self, shape: KeysShape, batch: Batch) -> None:
+    def __init__(self, shape: KeysShape, batch: Batch, ring: int) -> None:
         super().__init__(shape, batch)
-        self._ring = -(-((shape.window or 0) + batch.widest_step) // _PAGE) * _PAGE
+        self._ring = ring
         self._capacity = 0
 
     def reserve(self, capacity: int, length: int) -> None:
         self._capacity = capacity
         super().reserve(min(capacity, self._ring), length)
 
-    def _head_numbers(self, tensor: Tensor) -> Tensor:
-        rows, heads = tensor.shape[:2]
-        return torch.arange(rows * heads, dtype=torch.int32, device=tensor.device).view(rows, heads, 1)
-
-    def append(self, step: Step, key: Tensor, value: Tensor) -> None:
-        if self._capacity <= self._ring:
-            return super().append(step, key, value)
-        places = (self._head_numbers(key) * self._ring + step.slots.int() % self._ring).flatten()
-        for tensor, new in zip(self.tensors, (key, value), strict=True):
-            tensor.flatten(0, 2).index_copy_(0, places.long(), new.flatten(0, 2))
-
-    def attend(self, step: Step, query: Tensor, scoring: Any) -> Tensor:
-        if self._capacity <= self._ring:
-            return super().attend(step, query, scoring)
-        first, end = step.visible_slots(self.shape.window)
-        # Counting from the start of an earlier lap keeps the table two laps long, however long the text is.
+    def _pages(self, step: Step) -> _Pages | None:
+        if step.largest_capacity is None and self._capacity <= self._ring:
+            return None
+        held = step.capacity.clamp(max=self._ring)
+        heads = self._head_starts(held)
+        # Counting from the start of the window's lap keeps the table two laps long, however long the text is.
+        pages = torch.arange(0, 2 * self._ring, _PAGE, dtype=torch.int32, device=held.device)
         lap = (step.length.int() + 1 - (self.shape.window or 0)).clamp(min=0) // self._ring * self._ring
-        held = self._ring // _PAGE
-        pages = torch.arange(held, dtype=torch.int32, device=query.device).repeat(2)
-        caches = (tensor.view(-1, _PAGE, tensor.shape[3]) for tensor in self.tensors)
-        table = self._head_numbers(self.tensors[0]) * held + pages
-        output: Tensor = native.attend_paged(query, *caches, table, first - lap, end - lap, scoring)
-        return output
+        return _Pages(heads + pages % held, _PAGE, heads + step.slots.int() % self._ring, first_slot=lap)
 
 
 @dataclass(frozen=True)
@@ -214,6 +243,16 @@ class State:
     @property
     def can_be_cut_back(self) -> bool:
         return all(isinstance(part, Keys) for part in self.parts.values())
+
+    @property
+    def planned_capacity(self) -> int | None:
+        """A larger capacity, if one plan can serve this one and all up to that."""
+        can_be_paged = all(part.can_be_paged for part in self.parts.values() if isinstance(part, Keys))
+        return next((each for each in _PLANNED_CAPACITIES if each >= self.capacity and can_be_paged), None)
+
+    @property
+    def is_smallest(self) -> bool:
+        return self.capacity == _SMALLEST_CAPACITY
 
     def reserve(self, slots: int) -> None:
         if slots > self.capacity:

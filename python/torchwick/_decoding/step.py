@@ -25,6 +25,10 @@ class Step:
     offsets: Tensor
     # (1,): the slots that are filled once the prompt, or else this step, has been read.
     horizon: Tensor
+    # (1,), int32: the slots that the state has room for.
+    capacity: Tensor
+    # If the plan is to serve any capacity up to this one, and not only the present one.
+    largest_capacity: int | None = None
     # (1,): in a chunk, the last column that has a token. Later ones only fill its size class.
     last: Tensor | None = None
     # (1, 1): in decoding, false for the step that runs past the end of all rows.

@@ -38,6 +38,7 @@ class Forward:
             self._learn(offsets)
             self._recordings.facts = self._facts
         self._facts = self._recordings.facts
+        self.keeps_plans: bool = self._recordings.description.is_complete
         self.can_share_caches = self._facts.can_share_caches
         self.rereads_after = long_rope.rereads_after(model, bool(self._facts.long_frequencies))
 
@@ -45,7 +46,7 @@ class Forward:
         """From a recording that never runs."""
         rows = offsets.shape[-2]
         sizes = {"tokens": (rows, SHORTEST_BATCH), "starts": (rows, 1), "offsets": offsets.shape}
-        sizes |= dict.fromkeys(("length", "horizon", "last"), (1,))
+        sizes |= dict.fromkeys(("length", "horizon", "capacity", "last"), (1,))
         tensors: Any = {name: torch.empty(size, dtype=torch.long, device=self.device) for name, size in sizes.items()}
 
         def learn() -> None:

@@ -1,5 +1,6 @@
 """Stands in for transformers' token loop, after `generate()` has read and checked its arguments."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,8 @@ from torchwick._hf.slow_loop import NeedsSlowLoopError
 
 # The steps of transformers' loop that ours does in its own way.
 _REPLACED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+# In some models, the tokens of an image all see each other.
+_TYPES_FOR_MASKS = {"token_type_ids", "mm_token_type_ids"}
 
 
 def context_length(model: Any) -> int | None:
@@ -83,7 +86,20 @@ def _outgrows(limit: int | None, before: int, after: int) -> bool:
     return limit is not None and before <= limit < after
 
 
-def _start(model: Any, call: Call, read_in_its_own_way: Callable[[Any], Any]) -> Decoder:
+def _read_eagerly(model: Any, input_ids: torch.Tensor, config: Any, arguments: dict[str, Any], filled: Any) -> Any:
+    """The model's own first pass, which knows where its images go and what their tokens may see."""
+    arguments = arguments | {CACHE_ARGUMENT: filled}
+    known, cut = cache.length_of(filled), arguments.keys() & _TYPES_FOR_MASKS
+    if not known or not cut or input_ids.numel() == 0:
+        return model._prefill(input_ids, config, arguments)
+    # transformers cuts the types down to the new tokens, and its mask then looks them up from the first of all.
+    options = {"next_sequence_length": input_ids.shape[1] - known, "is_first_iteration": True}
+    inputs = model.prepare_inputs_for_generation(input_ids, **options, **arguments)
+    whole = {name: arguments[name].to(model.device) for name in cut if arguments[name] is not None}
+    return model(**inputs | whole, return_dict=True)
+
+
+def _start(model: Any, call: Call, read_eagerly: Callable[[Any], Any]) -> Decoder:
     """Reads the prompt. Raises NeedsSlowLoopError only before anything that a caller could see has happened."""
     request, forward = call.request, Forward(model, call.request.offsets)
     if call.keeps_cache or not call.is_plain_text:
@@ -104,7 +120,7 @@ def _start(model: Any, call: Call, read_in_its_own_way: Callable[[Any], Any]) ->
     else:
         # The caller's cache changes only when the call succeeds.
         filled = cache.copy_of(call.cache)
-        logits = read_in_its_own_way(filled).logits[:, -1]
+        logits = read_eagerly(filled).logits[:, -1]
         cache.read_from(filled, decoder.state)
         decoder.take_logits(logits)
     return decoder
@@ -121,16 +137,13 @@ def sample(
     streamer: Any = None,
     **arguments: Any,
 ) -> Any:
-    def read_in_its_own_way(empty_or_known: Any) -> Any:
-        return model._prefill(input_ids, generation_config, arguments | {CACHE_ARGUMENT: empty_or_known})
-
     _check_prompt(model, input_ids, arguments)
     try:
         if synced_gpus:
             raise NeedsSlowLoopError("it was asked for `synced_gpus`")
         _check_methods(model)
         call = read_call(model, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
-        decoder = _start(model, call, read_in_its_own_way)
+        decoder = _start(model, call, functools.partial(_read_eagerly, model, input_ids, generation_config, arguments))
     except NeedsSlowLoopError as error:
         reason = str(error)
         decoder = None

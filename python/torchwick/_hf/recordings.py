@@ -124,9 +124,9 @@ class Recordings:
     def find_or_record(
         self, model: Any, kind: Hashable, sizes: Hashable, function: Callable[[], None], arguments: list[torch.Tensor]
     ) -> Any:
-        """The first recording of a kind builds the shaders for all sizes."""
+        """The first recording of a kind builds the shaders for all sizes, unless `sizes` is None."""
         with _lock:
-            covers_all_sizes = kind not in self.kinds
+            covers_all_sizes = sizes is not None and kind not in self.kinds
             recording = self._plans.find(
                 (kind, sizes), lambda: self.record(model, function, arguments, covers_all_sizes)
             )

@@ -57,9 +57,7 @@ class StepCache(transformers.DynamicCache):
         if self._state is None:
             output: Tensor = native.attend_between(query, key, value, *self._step.visible_slots(window), scoring)
             return output
-        if is_new:
-            self._state.parts[name].append(self._step, key, value)
-        output = self._state.parts[name].attend(self._step, query, scoring)
+        output = self._state.parts[name].attend(self._step, query, (key, value) if is_new else None, scoring)
         return output
 
     def _name_of(self, key: Tensor) -> tuple[Name, bool]:
