@@ -128,7 +128,7 @@ def stored_tensors(config, name, values):
 
 
 def write_gguf(path, model, kind="F32", adjust=lambda writer: None, **options):
-    """Matrices other than routers and convolutions are stored as `kind`. `adjust` may change the writer before it writes."""
+    """Matrices but routers and convolutions are stored as `kind`. `adjust` may change the writer before it writes."""
     writer = start_gguf(path, model.config, **options)
     for source, parameter in model.named_parameters():
         for name, values in stored_tensors(model.config, source, parameter.detach().float().numpy()):

@@ -35,9 +35,10 @@ def generate_with_one_layer_of_each_model() -> None:
     sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
     from models import SHAPES
 
-    weights = [("qwen2.5-0.5b", None), ("qwen3-30b-a3b", "Q4_0")]
+    weights = [("qwen2.5-0.5b", None), ("qwen3-30b-a3b", "Q4_0"), ("qwen3.5-9b", "Q4_0")]
     for shape, block_type in weights + [("qwen3-8b", each) for each in (None, "Q8_0", "Q4_0", "Q4_K", "Q6_K")]:
-        smaller = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 32768}
+        kinds = sorted(set(getattr(SHAPES[shape], "layer_types", ["full_attention"])))
+        smaller = {"num_hidden_layers": len(kinds), "layer_types": kinds, "vocab_size": 32768}
         config = type(SHAPES[shape])(**SHAPES[shape].to_dict() | smaller)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -12,28 +12,32 @@ _SIZES = {
     "shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size intermediate_size_mlp d_inner dff "
     "moe_shared_expert_intermediate_size dense_intermediate_size prefix_dense_intermediate_size",
     16: "head_dim d_head v_head_dim kv_lora_rank q_lora_rank kv_channels linear_key_head_dim linear_value_head_dim "
-    "mamba_d_head mamba_head_dim mamba_chunk_size chunk_size global_head_dim attention_head_dim swa_head_dim index_head_dim",
+    "mamba_d_head mamba_head_dim mamba_chunk_size chunk_size global_head_dim attention_head_dim "
+    "swa_head_dim index_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads n_mamba_heads mamba_d_state "
     "ssm_state_size state_size hidden_size_per_layer_input sliding_window laurel_rank",
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads "
     "num_key_value_heads num_kv_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "linear_num_value_heads linear_num_key_heads swa_num_attention_heads swa_num_key_value_heads",
     2: "num_experts_per_tok moe_topk moe_k top_k_experts zero_expert_num",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace depth encoder_layers",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace depth n_shared_experts",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     128: "mamba_d_ssm",
 }
-_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers")
 _LAYER_KINDS = ("layer_types", "layers_block_type")
 # Defaults that would leave a hybrid with one kind of layer, or that do not follow from the sizes above.
 _SETTINGS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"head_dim": 48, "num_key_value_heads": 2},
     "recurrent_gemma": {"num_hidden_layers": 3},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -43,12 +47,12 @@ def _layers_to_keep(stored: dict[str, Any]) -> list[int]:
     return firsts if len(firsts) > 1 else [0, 1]
 
 
-def _fit_rope(rope: Any) -> Any:
+def _fit_rope(rope: Any, has_sections: bool) -> Any:
     """Sections share out the frequencies of a head, which now has fewer."""
     if not isinstance(rope, dict):
         return rope
-    fitted = {name: _fit_rope(value) for name, value in rope.items()}
-    if "mrope_section" in rope:
+    fitted = {name: _fit_rope(value, False) for name, value in rope.items()}
+    if "mrope_section" in rope or (has_sections and "rope_type" in rope):
         frequencies = int(8 * rope.get("partial_rotary_factor", 1))
         fitted["mrope_section"] = [frequencies - 2 * (frequencies // 3), frequencies // 3, frequencies // 3]
     return fitted
@@ -73,6 +77,8 @@ def shrunk(config: Any) -> Any:
         elif name in config.sub_configs and value is not None:
             settings[name] = shrunk(getattr(config, name))
         elif name == "rope_parameters":
-            settings[name] = _fit_rope(value)
+            settings[name] = _fit_rope(value, "mrope_section" in (config.ignore_keys_at_rope_validation or ()))
+    if "num_key_value_heads" in fields and "num_attention_heads" in fields and "qk_rope_head_dim" not in fields:
+        settings["num_key_value_heads"] = 2
     settings |= _SETTINGS.get(config.model_type, {})
     return type(config)(**{name: value for name, value in settings.items() if name in fields})

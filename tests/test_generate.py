@@ -312,6 +312,19 @@ def test_a_model_that_drops_keyword_arguments_takes_the_fast_path():
     compare(pair("StableLm"), PADDED)
 
 
+@pytest.mark.parametrize(("family", "overrides"), [("OPT", {"ffn_dim": 64, "init_std": 0.2}), ("GPT2", {})])
+def test_models_that_ask_for_the_caches_length_or_look_for_padding_take_the_fast_path(family, overrides):
+    compare(pair(family, tie_word_embeddings=False, **overrides), PADDED)
+
+
+def test_a_model_that_caches_a_latent_keeps_its_cache_on_the_fast_path():
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 12}
+    models = pair("DeepseekV3", **sizes, head_dim=8, num_key_value_heads=4, first_k_dense_replace=2)
+    first = generate(models[1], max_new_tokens=3, return_dict_in_generate=True)
+    rest = generate(models[1], first.sequences, max_new_tokens=9, **{CACHE_ARGUMENT: first[CACHE_ARGUMENT]})
+    assert rest.tolist() == generate(models[0]).tolist()
+
+
 def test_a_model_without_a_context_limit_takes_any_prompt():
     config = transformers.XLNetConfig(vocab_size=211, d_model=32, n_layer=1, n_head=2, d_inner=32)
     reference = transformers.XLNetLMHeadModel(config).eval()

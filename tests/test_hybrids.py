@@ -209,3 +209,11 @@ def test_a_growing_cache_makes_no_new_plan(name, window, monkeypatch):
     compare(models, PADDED[:2])
     compare(models, PADDED[:2], max_new_tokens=200)
     assert stat("plans_compiled") == 0
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("depth", [256, 512])
+def test_a_step_appends_all_of_a_deep_head(depth):
+    models = pair("gemma-3", head_dim=depth, num_attention_heads=2, num_key_value_heads=1)
+    expected, actual = (generate(each, max_new_tokens=4, return_dict_in_generate=True) for each in models)
+    assert_same_state(actual[CACHE_ARGUMENT], expected[CACHE_ARGUMENT])

@@ -62,5 +62,5 @@ def test_more_pictures_than_places_for_them(name):
 
 
 def test_a_picture_for_a_model_without_a_tower():
-    with pytest.raises(ValueError, match="no vision tower.*vision=True"):
+    with pytest.raises(ValueError, match=r"no vision tower.*vision=True"):
         generate(torchwick.optimize(text_model("qwen3.5")), PROMPT, pixel_values=torch.randn(16, 96))

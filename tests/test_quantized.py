@@ -172,7 +172,7 @@ def test_bad_requests_to_quantise_change_nothing(monkeypatch):
         return quantize(tensor, block_type)
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="do not fit"):
-        patch.setattr(_quantized, "quantize", run_out)
+        patch.setattr(quantized, "quantize", run_out)
         torchwick.optimize(model, quantize="q8_0")
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
     with pytest.raises(ValueError, match="already quantised, as Q8_0"):

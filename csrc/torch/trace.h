@@ -38,6 +38,7 @@ class Trace {
 
   static Trace* active();
 
+  bool captures() const { return unknown_ == Unknown::Capture; }
   ir::Graph& graph() { return graph_; }
   std::vector<HostCall>& host_calls() { return host_calls_; }
   std::optional<c10::Device> device() const { return device_; }

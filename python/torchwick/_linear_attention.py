@@ -1,7 +1,7 @@
 """What the ops of linear attention need from Python: their shapes, and their backward passes.
 
-`csrc/ir/families.h` says what they compute. A recurrence's gradient is a few more recurrences, so no state of an earlier
-step is ever stored.
+`csrc/ir/families.h` says what they compute. A recurrence's gradient is a few more recurrences, so no state of an
+earlier step is ever stored.
 """
 
 from typing import Any
@@ -82,7 +82,8 @@ def _save_recurrence(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Te
 
 def _differentiate_recurrence(ctx: Any, to_outputs: Tensor, to_final: Tensor) -> tuple[Tensor | None, ...]:
     *given, outputs, final = ctx.saved_tensors
-    query, key, value, log_decay, erasure, initial = (each if each is None else each.float() for each in given)
+    query, key, value, log_decay = (each.float() for each in given[:4])
+    erasure, initial = (each if each is None else each.float() for each in given[4:])
     sharing = value.shape[2] // key.shape[2]
     to_outputs, to_final = to_outputs.float(), to_final.float()
 

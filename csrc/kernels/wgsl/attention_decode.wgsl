@@ -113,9 +113,11 @@ fn run(group: u32, thread: u32) {
 
 #if APPEND
   // One workgroup writes the new row. All take it from their own copy, so none waits for another.
-  if block == 0u && split == 0u && thread < DEPTH / PACKET {
-    append_key(head * DEPTH + thread * PACKET, staged_packet(KEY_ROW * DEPTH + thread * PACKET));
-    append_value(head * DEPTH + thread * PACKET, staged_packet(VALUE_ROW * DEPTH + thread * PACKET));
+  if block == 0u && split == 0u {
+    for (var d = thread * PACKET; d < DEPTH; d += THREADS * PACKET) {
+      append_key(head * DEPTH + d, staged_packet(KEY_ROW * DEPTH + d));
+      append_value(head * DEPTH + d, staged_packet(VALUE_ROW * DEPTH + d));
+    }
   }
 #end
 #for r in ROWS

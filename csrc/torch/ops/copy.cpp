@@ -9,6 +9,7 @@
 #include "torch/errors.h"
 #include "torch/quantized.h"
 #include "torch/registry.h"
+#include "torch/trace.h"
 #include "torch/transfer.h"
 
 namespace torchwick::backend {
@@ -75,6 +76,9 @@ void copy(Call& call, const Tensor& self, const Tensor& source) {
     copy_on_device(call, self, expanded_if_reinterpreted(source));
   } else if (self.is_cpu()) {
     download(self, expanded_if_reinterpreted(source));
+  } else if (source.is_cpu() && source.numel() == 1 && Trace::active() != nullptr && Trace::active()->captures()) {
+    // A recording fixes the host's values, so one number needs no upload.
+    fill(call, self, source.item());
   } else if (on_webgpu(self)) {
     upload(self, source.cpu());
   } else {

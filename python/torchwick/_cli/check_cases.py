@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 
 import torchwick
 from torchwick._weights import quantized
@@ -99,6 +100,14 @@ def _experts(tokens: int, dtype: torch.dtype) -> float:
     return _error(torch.ops.torchwick.experts(*inputs, 0, 4), expected)
 
 
+def _delta_rule(steps: int) -> float:
+    def rule(query: Tensor, key: Tensor, value: Tensor, gates: Tensor, state: Tensor) -> Any:
+        decay, beta = -gates[0].sigmoid(), gates[1].sigmoid()
+        return qwen3_5.torch_recurrent_gated_delta_rule(query, key, value, decay, beta, state, True, True)
+
+    return _random(rule, *[(1, steps, 2, 128)] * 3, (2, 1, steps, 2), (1, 2, 128, 128))
+
+
 def _weight_format(block_type: str) -> float:
     errors = []
     for deviation in (0.05, _TINY):
@@ -110,11 +119,17 @@ def _weight_format(block_type: str) -> float:
     return max(errors)
 
 
-def _generation(dtype: torch.dtype) -> float:
+def _generation(dtype: torch.dtype, is_hybrid: bool = False) -> float:
     """How far, by the CPU's logits, each generated token is from the best. Rounding may break a near tie."""
     sizes: dict[str, Any] = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 256, "head_dim": 128}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
-    model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3Config(**sizes), dtype=dtype).eval()
+    delta_rule: dict[str, Any] = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    config: Any = transformers.Qwen3Config(**sizes)
+    if is_hybrid:
+        config = transformers.Qwen3_5TextConfig(
+            **sizes, **delta_rule, layer_types=["linear_attention", "full_attention"]
+        )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     reference, prompt = copy.deepcopy(model).float(), torch.randint(320, (1, 40)).to("webgpu")
     options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 16, "do_sample": False}
     tokens = torchwick.optimize(model).generate(prompt, **options).cpu()
@@ -136,6 +151,9 @@ def all_cases() -> Iterator[Case]:
     yield Case("sorting", partial(_random, lambda x: x.sort(stable=True), (3, 3000)))
     yield Case("indexing", _indexing)
     yield Case("convolution", partial(_random, functional.conv2d, (2, 8, 12, 12), (16, 8, 3, 3)))
+    yield Case("causal convolution", partial(_random, qwen3_5.causal_conv1d_fn, (2, 200, 40), (200, 4)))
+    yield Case("delta rule, 1 step", partial(_delta_rule, 1))
+    yield Case("delta rule, 40 steps", partial(_delta_rule, 40))
     for name, dtype in _DTYPES.items():
         for kernel, rows in (("mat-vec", 1), ("mat-vec of 5 rows", 5), ("tiled product", 136)):
             product = partial(_random, functional.linear, (rows, 512), (520, 512), dtype=dtype)
@@ -155,3 +173,4 @@ def all_cases() -> Iterator[Case]:
         yield Case(f"{block_type} weights", partial(_weight_format, block_type))
     yield Case("tiny Qwen3, f32", partial(_generation, torch.float32))
     yield Case("tiny Qwen3, bf16", partial(_generation, torch.bfloat16), 0.1)
+    yield Case("tiny Qwen3.5, f32", partial(_generation, torch.float32, is_hybrid=True))

@@ -77,7 +77,7 @@ class Decoder:
         )
 
     def prepare(self, known: int) -> None:
-        """Makes room, for a prompt of which `known` slots need no reading. A model that cannot be recorded fails here."""
+        """For a prompt whose first `known` slots need no reading. A model that cannot be recorded fails here."""
         self._reserve_for(known, self._request.length)
         self._step()
         # So that a long reply never waits for a plan.

@@ -1,4 +1,4 @@
-"""The steps of sampling, on the device. Scores have a row for each choice, and a setting has one too, or one for all."""
+"""The steps of sampling, on the device. Scores have a row for each choice, and a setting has that or one for all."""
 
 import math
 

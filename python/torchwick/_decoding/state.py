@@ -75,7 +75,7 @@ class _Pages(NamedTuple):
 
 
 class Keys(Part):
-    """A key and a value for each slot, as (rows, heads, slots, depth). Slots past the length hold nothing of meaning."""
+    """A key and a value for each slot, as (rows, heads, slots, depth). Those past the length hold anything."""
 
     def __init__(self, shape: KeysShape, batch: Batch) -> None:
         self.shape, self._batch = shape, batch
@@ -121,8 +121,8 @@ class Keys(Part):
         for cache, rows in zip(caches, new or (), strict=False):
             native.write_slots(cache, pages.new_places, rows)
         bounds = first - pages.first_slot, end - pages.first_slot
-        output = native.attend_paged(query, *caches, pages.starts, pages.length, *bounds, scoring)
-        return output
+        paged: Tensor = native.attend_paged(query, *caches, pages.starts, pages.length, *bounds, scoring)
+        return paged
 
     def _places(self, first: int, end: int) -> list[slice]:
         """Where these slots lie. A window's may run past the end of its tensors, and go on from their start."""
@@ -144,8 +144,10 @@ class Keys(Part):
 
 
 class Window(Keys):
-    """Grows as any keys do until it holds its window and a step. From then on it is a ring, where a slot takes the place
-    of one that has left the window. Attention finds its way round through a table of pages."""
+    """Grows as any keys do, until it holds its window and a step.
+
+    From then on it is a ring, where a slot takes the place of one that has left the window.
+    """
 
     def __init__(self, shape: KeysShape, batch: Batch, ring: int) -> None:
         super().__init__(shape, batch)

@@ -79,7 +79,8 @@ def _stored(layer: Any, name: Name) -> Any:
 
 def _holds(layer: Any, name: Name, shape: Shape, rows: int, length: int) -> bool:
     """Whether the layer is of the state's kind, and has its shape unless it is empty."""
-    if not isinstance(layer, DynamicLayer if isinstance(shape, KeysShape) else LinearAttentionLayer):
+    kind: type = DynamicLayer if isinstance(shape, KeysShape) else LinearAttentionLayer
+    if not issubclass(type(layer), kind):
         return False
     if isinstance(shape, KeysShape):
         if length == 0 or layer.get_seq_length() != length:

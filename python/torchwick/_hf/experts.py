@@ -12,8 +12,12 @@ from torchwick._extension import native
 from torchwick._hf.targets import runs_on_device
 
 
+def _has_norm(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
+
+
 def _is_swiglu(module: Any, default_gate: Callable[..., Tensor]) -> bool:
-    plain = module.has_gate and not (module.has_bias or module.is_transposed)
+    plain = module.has_gate and not (module.has_bias or module.is_transposed or _has_norm(module))
     gated = plain and type(module)._apply_gate is default_gate
     return bool(gated and isinstance(module.act_fn, (torch.nn.SiLU, SiLUActivation)))
 
@@ -35,14 +39,20 @@ def _as_two_products(module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor
     up, down = _weights(module)
     # The number after the last expert's marks one that another rank holds.
     held = chosen.clamp(max=len(up) - 1)
+
+    def summed_by_token(of_pairs: Tensor) -> Tensor:
+        return (of_pairs * shares.masked_fill(held != chosen, 0)[..., None]).sum(1)
+
     rows = native.enter_experts(hidden, chosen, up)
     if module.has_bias:
         rows = rows + (module.gate_up_proj_bias if module.has_gate else module.up_proj_bias)[held.flatten()]
     active = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    if _has_norm(module):
+        rows = native.enter_experts(active.to(down.dtype), chosen.reshape(-1, 1), down)
+        rows = module.post_expert_norm(rows + module.down_proj_bias[held.flatten()] if module.has_bias else rows)
+        return summed_by_token(rows.unflatten(0, chosen.shape))
     output: Tensor = native.leave_experts(active.to(down.dtype), chosen, shares, down)
-    if module.has_bias:
-        output = output + (module.down_proj_bias[held] * shares.masked_fill(held != chosen, 0)[..., None]).sum(1)
-    return output
+    return output + summed_by_token(module.down_proj_bias[held]) if module.has_bias else output
 
 
 def ours_or(usual: Callable[..., Tensor], default_gate: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -50,7 +60,7 @@ def ours_or(usual: Callable[..., Tensor], default_gate: Callable[..., Tensor]) -
 
     @functools.wraps(usual)
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        if runs_on_device(hidden_states) and not getattr(self, "has_post_expert_norm", False):
+        if runs_on_device(hidden_states):
             # Under autocast, the tokens may have another dtype than the weights.
             inputs = hidden_states.to(self.down_proj.dtype), top_k_index, top_k_weights
             if _is_swiglu(self, default_gate):

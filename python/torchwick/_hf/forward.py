@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from torchwick._decoding.sizes import SHORTEST_BATCH
@@ -14,7 +15,11 @@ from torchwick._hf import long_rope
 from torchwick._hf.attention import attending_through
 from torchwick._hf.cache import CACHE_ARGUMENT
 from torchwick._hf.recordings import recordings_of
+from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.step_cache import StepCache
+
+# Long enough for any model that treats long texts differently.
+_LONG_TEXT = 2**17
 
 
 @dataclass
@@ -23,7 +28,9 @@ class _Facts:
 
     long_frequencies: list[Tensor]
     shapes: Mapping[Name, Shape]
-    can_share_caches: bool = True
+    caches_its_keys: bool = True
+    # What the cache gives as its length, for a model that needs a number on the host and makes no use of it.
+    claimed_length: int | None = None
 
 
 class Forward:
@@ -36,10 +43,11 @@ class Forward:
         if self._recordings.facts is None:
             self._facts = _Facts(long_rope.long_frequencies(model), {})
             self._learn(offsets)
+            self._check_preparation(offsets)
             self._recordings.facts = self._facts
         self._facts = self._recordings.facts
         self.keeps_plans: bool = self._recordings.description.is_complete
-        self.can_share_caches = self._facts.can_share_caches
+        self.caches_its_keys = self._facts.caches_its_keys
         self.rereads_after = long_rope.rereads_after(model, bool(self._facts.long_frequencies))
 
     def _learn(self, offsets: Tensor) -> None:
@@ -47,16 +55,47 @@ class Forward:
         rows = offsets.shape[-2]
         sizes = {"tokens": (rows, SHORTEST_BATCH), "starts": (rows, 1), "offsets": offsets.shape}
         sizes |= dict.fromkeys(("length", "horizon", "capacity", "last"), (1,))
-        tensors: Any = {name: torch.empty(size, dtype=torch.long, device=self.device) for name, size in sizes.items()}
+        tensors: Any = {name: torch.zeros(size, dtype=torch.long, device="cpu") for name, size in sizes.items()}
+        tensors["last"] += SHORTEST_BATCH - 1
+        tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
         def learn() -> None:
             _, cache = self._run(Step(**tensors), None)
-            self._facts.shapes, self._facts.can_share_caches = cache.shapes, cache.holds_what_is_attended
+            self._facts.shapes, self._facts.caches_its_keys = cache.shapes, cache.holds_what_is_attended
 
-        self._recordings.record(self._model, learn, list(tensors.values()), False)
+        def logits_if(claimed_length: int) -> Tensor:
+            self._facts.claimed_length = claimed_length
+            return self._run(Step(**tensors), None)[0].cpu()
+
+        try:
+            self._recordings.record(self._model, learn, list(tensors.values()), False)
+        except NeedsSlowLoopError as refusal:
+            self._facts.claimed_length = 0
+            self._recordings.record(self._model, learn, list(tensors.values()), False)
+            longest = min(getattr(self._model.config.get_text_config(), "max_position_embeddings", 0), _LONG_TEXT)
+            with self._recordings.lock, torch.no_grad():
+                if longest <= 2 * SHORTEST_BATCH or not logits_if(longest - 2 * SHORTEST_BATCH).equal(logits_if(0)):
+                    raise refusal from None
+            self._recordings.refusal = ""
+
+    def _check_preparation(self, offsets: Tensor) -> None:
+        """A step gives the model its tokens and positions as they are, so the model's own preparation must too."""
+        model = self._model
+        if type(model).prepare_inputs_for_generation is transformers.GenerationMixin.prepare_inputs_for_generation:
+            return
+        given = {
+            "input_ids": torch.ones(offsets.shape[-2], 1, device="cpu"),
+            "position_ids": torch.full_like(offsets, 5),
+        }
+        given = {name: tensor.long().to(self.device) for name, tensor in given.items()}
+        cache = {CACHE_ARGUMENT: transformers.DynamicCache(config=model.config)}
+        prepared = model.prepare_inputs_for_generation(**given, **cache, use_cache=True)
+        if not all(prepared.get(name) is not None and prepared[name].equal(tensor) for name, tensor in given.items()):
+            self._recordings.refusal = "it changes its tokens or their positions before each step"
+            raise NeedsSlowLoopError(self._recordings.refusal)
 
     def _run(self, step: Step, state: State | None) -> tuple[Tensor, StepCache]:
-        model, cache = self._model, StepCache(self._model.config, step, state)
+        model, cache = self._model, StepCache(self._model.config, step, state, self._facts.claimed_length)
         entered = current_step.set(step)
         try:
             with attending_through(cache, model), long_rope.chosen_on_device(model, self._facts.long_frequencies, step):

@@ -50,7 +50,7 @@ def _is_transformers_own(method: Any) -> bool:
 
 
 def _check_methods(model: Any) -> None:
-    """Those of transformers' own models change nothing about plain text. Any other might, as PEFT's prompts do."""
+    """Any but transformers' own might change the text, as PEFT's prompts do."""
     for name in _REPLACED_METHODS:
         if not _is_transformers_own(getattr(model, name)):
             raise NeedsSlowLoopError(f"its `{name}` is overridden")
@@ -77,9 +77,10 @@ def can_keep_cache(model: Any) -> bool:
     """Whether the model stays on the fast path when it is given a cache."""
     try:
         _check_methods(model)
-        return Forward(model, torch.zeros(1, 1, device="cpu")).can_share_caches
+        Forward(model, torch.zeros(1, 1, device="cpu"))
     except NeedsSlowLoopError:
         return False
+    return True
 
 
 def _outgrows(limit: int | None, before: int, after: int) -> bool:
@@ -99,13 +100,24 @@ def _read_eagerly(model: Any, input_ids: torch.Tensor, config: Any, arguments: d
     return model(**inputs | whole, return_dict=True)
 
 
+def _check_cache(forward: Forward, call: Call) -> None:
+    """A model that caches a latent gets its keys cached in full. Only our loop can go on from those."""
+    refusal = NeedsSlowLoopError("its cache holds something else than the keys that it attends to")
+    if not forward.caches_its_keys and not call.is_plain_text:
+        raise refusal
+    try:
+        cache.check_fit(call.cache, forward.shapes(), len(call.request.prompt))
+    except ValueError:
+        if forward.caches_its_keys:
+            raise
+        raise refusal from None
+
+
 def _start(model: Any, call: Call, read_eagerly: Callable[[Any], Any]) -> Decoder:
     """Reads the prompt. Raises NeedsSlowLoopError only before anything that a caller could see has happened."""
     request, forward = call.request, Forward(model, call.request.offsets)
     if call.keeps_cache or not call.is_plain_text:
-        if not forward.can_share_caches:
-            raise NeedsSlowLoopError("its cache holds something else than the keys that it attends to")
-        cache.check_fit(call.cache, forward.shapes(), len(request.prompt))
+        _check_cache(forward, call)
     if _outgrows(forward.rereads_after, call.known, request.max_length - 1) and not call.is_plain_text:
         raise NeedsSlowLoopError("it reads the text again when that outgrows its short RoPE")
     known = 0 if _outgrows(forward.rereads_after, call.known, request.length) else call.known

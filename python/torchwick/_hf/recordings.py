@@ -104,6 +104,8 @@ def _record(model: Any, function: Callable[[], None], arguments: list[torch.Tens
 class Recordings:
     """`kinds` are those whose shaders have been built for all sizes."""
 
+    lock = _lock
+
     def __init__(self, description: Any, kinds: set[Hashable]) -> None:
         self.description = description
         self.kinds = kinds

@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from torchwick._decoding.state import ConvolutionShape, KeysShape, Name, RecurrentShape, Shape, State
+from torchwick._decoding.state import ConvolutionShape, Keys, KeysShape, Name, RecurrentShape, Shape, State
 from torchwick._decoding.step import Step
 from torchwick._extension import native
 from torchwick._hf.cache import is_known_cache
@@ -16,7 +16,7 @@ from torchwick._hf.cache import is_known_cache
 class StepCache(transformers.DynamicCache):
     """Without a state, it only learns the shapes of one, from a chunk that starts a text."""
 
-    def __init__(self, config: Any, step: Step, state: State | None) -> None:
+    def __init__(self, config: Any, step: Step, state: State | None, claimed_length: int | None) -> None:
         # Models show what their masks would hide, and any other state that they keep, in the cache that they ask for.
         usual = transformers.DynamicCache(config=config)
         if not is_known_cache(usual):
@@ -25,9 +25,9 @@ class StepCache(transformers.DynamicCache):
         self.shapes: dict[Name, Shape] = {}
         # False if a model caches something smaller than its keys, such as a latent, where we keep the keys.
         self.holds_what_is_attended = True
-        self._step, self._state = step, state
-        self._announced: tuple[int, Tensor] | None = None
-        self._attended: list[tuple[Tensor, Name]] = []
+        self._step, self._state, self._claimed_length = step, state, claimed_length
+        self._announced: tuple[int, Tensor, Tensor] | None = None
+        self._attended: list[tuple[Tensor, Tensor, Name]] = []
         for name, part in state.parts.items() if state else ():
             if name.kind is not KeysShape:
                 layer: Any = self.layers[name.layer]
@@ -35,8 +35,7 @@ class StepCache(transformers.DynamicCache):
                 states[name.number], layer.has_previous_state[name.number] = part.tensors[0], True
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        """On the device, so a model that branches on it cannot be recorded."""
-        return self._step.length[0]
+        return self._step.length[0] if self._claimed_length is None else self._claimed_length
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
         pass
@@ -44,11 +43,11 @@ class StepCache(transformers.DynamicCache):
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         """Attention stores them, which lets one kernel do both."""
         self._check_attended()
-        self._announced = layer_idx, key_states
+        self._announced = layer_idx, key_states, value_states
         return key_states, value_states
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Any, window: int | None) -> Tensor:
-        name, is_new = self._name_of(key)
+        name, is_new = self._name_of(key, value)
         if window != getattr(self.layers[name.layer], "sliding_window", None):
             raise NotImplementedError("its attention layers are not those of its cache")
         if torch.is_autocast_enabled("webgpu"):
@@ -57,20 +56,20 @@ class StepCache(transformers.DynamicCache):
         if self._state is None:
             output: Tensor = native.attend_between(query, key, value, *self._step.visible_slots(window), scoring)
             return output
-        output = self._state.parts[name].attend(self._step, query, (key, value) if is_new else None, scoring)
-        return output
+        keys: Keys = self._state.parts[name]
+        return keys.attend(self._step, query, (key, value) if is_new else None, scoring)
 
-    def _name_of(self, key: Tensor) -> tuple[Name, bool]:
-        """A layer that shares an earlier one's keys attends to that very tensor."""
+    def _name_of(self, key: Tensor, value: Tensor) -> tuple[Name, bool]:
+        """A layer that shares an earlier one's keys attends to those very tensors."""
         if self._announced is None:
-            if shared := [name for earlier, name in self._attended if earlier is key]:
+            if shared := [name for keys, values, name in self._attended if keys is key and values is value]:
                 return shared[0], False
             raise NotImplementedError("it attends to keys that are not those of its cache")
-        (layer, announced), self._announced = self._announced, None
+        (layer, cached_key, cached_value), self._announced = self._announced, None
         if Name(layer, KeysShape) in self.shapes:
             raise NotImplementedError("several of its layers write to one place in its cache")
-        self.holds_what_is_attended &= announced is key
-        self._attended.append((key, Name(layer, KeysShape)))
+        self.holds_what_is_attended &= cached_key is key and cached_value is value
+        self._attended.append((key, value, Name(layer, KeysShape)))
         return Name(layer, KeysShape), True
 
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **options: Any) -> Any:

@@ -96,6 +96,15 @@ def _use_no_kernels_from_the_hub(hub_kernels: Any) -> None:
 
 
 @patches("transformers.modeling_utils")
+def _look_for_no_padding_while_recording(modeling: Any) -> None:
+    """A recorded step has no mask, because it has bounds, and no tokens to look at."""
+
+    @around(modeling.PreTrainedModel, "warn_if_padding_and_no_attention_mask")
+    def warn(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if model.config._attn_implementation == "torchwick" else original(model, *args, **kwargs)
+
+
+@patches("transformers.modeling_utils")
 def _skip_the_allocators_warmup(modeling: Any) -> None:
     """from_pretrained allocates one tensor as large as the model, which no WebGPU buffer need hold."""
 

@@ -28,7 +28,7 @@ def regrouped(heads: Tensor, dim: int, outer: int, inner: int) -> Tensor:
     transformers keeps together the heads of values that share a head of keys. A Qwen3.5 file takes one of each in turn.
     """
     dim %= heads.dim()
-    return heads.unflatten(dim, (outer, inner, -1)).transpose(dim, dim + 1).flatten(dim, dim + 2)
+    return torch.unflatten(heads, dim, (outer, inner, -1)).transpose(dim, dim + 1).flatten(dim, dim + 2)
 
 
 def by_head_of_keys(config: Any, queries_keys_values: Tensor, gates: Tensor, dim: int = 0) -> Tensor:
