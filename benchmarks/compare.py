@@ -11,12 +11,14 @@ from typing import Any
 
 import llama_bench
 import torch
+from after_cache import write_cache_references
 from models import QUANTIZATIONS, SHAPES, is_mixture, write_gguf
-from setups import Figures, Setup, write_references
+from setups import DEEP, Figures, Setup, write_references
 from torchwick._extension import native
 from works import WORKS, eager_decode
 
 LIBRARY = native.library_choice()[0]
+GENERATING = {"fast_generate", "decode_after_cache"}
 
 
 def _run(work: Callable[..., Any], setup: Setup, *arguments: Any) -> Any:
@@ -36,10 +38,10 @@ def has_llama_peer(setup: Setup) -> bool:
 
 
 def peer_figures(work: str, cuda: Setup) -> Figures:
-    if work == "fast_generate":
-        return (
-            llama_bench.measure(cuda.gguf, cuda.depth) if has_llama_peer(cuda) else in_own_process(eager_decode, cuda)
-        )
+    if work in GENERATING and has_llama_peer(cuda):
+        return llama_bench.measure(cuda.gguf, DEEP if work == "fast_generate" else cuda.depth)
+    if work in GENERATING:
+        return in_own_process(eager_decode, cuda)
     return {} if work in ("decode_plan", "paged_decode", "first_token") else in_own_process(WORKS[work], cuda)
 
 
@@ -48,13 +50,13 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of the weights, for fast_generate")
-    parser.add_argument("--depth", type=int, default=Setup.depth, help="of deep decoding; default: %(default)s")
+    parser.add_argument("--depth", type=int, default=Setup.depth, help="for decode_after_cache; default: %(default)s")
     parser.add_argument("--works", choices=WORKS, nargs="+", default=list(WORKS))
     parser.add_argument("--no-peer", action="store_true", help="use CUDA only for the reference logits")
     parser.add_argument("--json", type=argparse.FileType("a"), metavar="FILE", help="append a line for each figure")
     options = parser.parse_args()
-    if options.quantization and options.works != ["fast_generate"]:
-        parser.error("--quantization needs --works fast_generate")
+    if options.quantization and not set(options.works) <= GENERATING:
+        parser.error(f"--quantization needs --works among {', '.join(sorted(GENERATING))}")
 
     multiprocessing.set_forkserver_preload(["works"])
     with tempfile.TemporaryDirectory() as folder:
@@ -65,7 +67,9 @@ def main() -> None:
         )
         for label, value in in_own_process(write_references, cuda).items():
             print(f"{label}: {value:.2f}")
-        if "fast_generate" in options.works and has_llama_peer(ours) and (options.quantization or not options.no_peer):
+        if "decode_after_cache" in options.works:
+            in_own_process(write_cache_references, cuda)
+        if GENERATING & set(options.works) and has_llama_peer(ours) and (options.quantization or not options.no_peer):
             write_gguf(options.shape, dtype, options.quantization, ours.gguf)
         weights = options.quantization or options.dtype
         print(f"{f'{options.shape} {weights}':56}{'torchwick':>10}{'peer':>10}{'ratio':>8}")

@@ -10,7 +10,7 @@ from unittest import mock
 import psutil
 import torch
 from models import random_tokens
-from setups import BATCH, NEW_TOKENS, PREFILL, PROMPT, Figures, Setup
+from setups import BATCH, DEEP, NEW_TOKENS, PREFILL, PROMPT, Figures, Setup
 
 
 def measured_load(source: Path, dtype: torch.dtype) -> tuple[Any, Figures]:
@@ -35,16 +35,16 @@ def load(setup: Setup) -> tuple[Any, Figures]:
     return measured_load(setup.gguf, setup.dtype) if setup.quantization else (torchwick.optimize(setup.model()), {})
 
 
-def checked_decode(setup: Setup, model: Any, length: int, batch: int = 1, count: int = 1) -> tuple[float, float]:
-    """The logit error of the step that reads token `length`, and the rate of `count` steps from that one on.
+def decode_with_logits(model: Any, tokens: torch.Tensor, count: int, **options: Any) -> tuple[torch.Tensor, float]:
+    """The logits of the step that reads the last token, and the rate of `count` steps from that one on.
 
     The loop keeps no logits, so its sampler is wrapped in one that does, and that forces this token.
     """
     from torchwick._decoding import sampling
     from torchwick._hf import recordings
 
-    tokens = random_tokens(length).repeat(batch, 1).to(setup.device)
-    logits = torch.zeros(batch, model.config.vocab_size, device=setup.device)
+    batch, length = tokens.shape
+    logits = torch.zeros(batch, model.config.vocab_size, device=tokens.device)
     choose, times = sampling.Sampler.choose, []
 
     def keep(sampler: Any, scores: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
@@ -54,9 +54,15 @@ def checked_decode(setup: Setup, model: Any, length: int, batch: int = 1, count:
     clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
     recordings.by_model.clear()
     with mock.patch.object(sampling.Sampler, "choose", keep):
-        model.generate(tokens[:, :-1], max_new_tokens=count + 1, streamer=clock)
+        model.generate(tokens[:, :-1], max_new_tokens=count + 1, streamer=clock, **options)
     recordings.by_model.clear()
-    return setup.check(logits[-1], length)["mean logit error"], batch * count / (times[-1] - times[-1 - count])
+    return logits[-1], batch * count / (times[-1] - times[-1 - count])
+
+
+def checked_decode(setup: Setup, model: Any, length: int, batch: int = 1, count: int = 1) -> tuple[float, float]:
+    """The logit error of the step that reads token `length`, and the rate of `count` steps from that one on."""
+    logits, rate = decode_with_logits(model, random_tokens(length).repeat(batch, 1).to(setup.device), count)
+    return setup.check(logits, length)["mean logit error"], rate
 
 
 def _dispatches(model: Any, count: int) -> int:
@@ -93,9 +99,8 @@ def deep(setup: Setup, model: Any) -> Figures:
 
     torch.webgpu.empty_cache()
     torch.webgpu.reset_peak_memory_stats()
-    depth = setup.depth
-    _, rate = checked_decode(setup, model, depth + 1, count=NEW_TOKENS)
-    config, slots = model.config, depth + NEW_TOKENS
+    _, rate = checked_decode(setup, model, DEEP + 1, count=NEW_TOKENS)
+    config, slots = model.config, DEEP + NEW_TOKENS
     linear = getattr(config, "layer_types", []).count("linear_attention")
     state = 2 * (config.num_hidden_layers - linear) * config.num_key_value_heads * config.head_dim * slots
     state *= setup.dtype.itemsize

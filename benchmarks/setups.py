@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from models import SHAPES, random_model, random_tokens, streamed_model
 
-PROMPT, NEW_TOKENS, PREFILL, BATCH = 32, 128, 512, 32
+PROMPT, NEW_TOKENS, PREFILL, DEEP, BATCH = 32, 128, 512, 8192, 32
 Figures = dict[str, float]
 
 
@@ -21,8 +21,8 @@ class Setup:
     quantization: str | None
     device: str
     folder: Path
-    # The tokens before those of deep decoding.
-    depth: int = 8192
+    # The tokens in a cache of random keys.
+    depth: int = 32768
 
     @property
     def gguf(self) -> Path:
@@ -31,8 +31,8 @@ class Setup:
     def model(self, device: str | None = None) -> Any:
         return random_model(self.shape, self.dtype, device or self.device)
 
-    def check(self, logits: torch.Tensor, length: int) -> Figures:
-        """`logits` follow the last of `random_tokens(length)`."""
+    def check(self, logits: torch.Tensor, length: int | str) -> Figures:
+        """`logits` follow the last of `random_tokens(length)`, or are those with that label."""
         references = torch.load(self.folder / "logits.pt")
         exact, rounded = references["float32", length], references["bfloat16", length]
         error = (logits.cpu().float().flatten() - exact).abs()
@@ -64,9 +64,8 @@ class Setup:
         return self.seconds(work)
 
 
-def write_references(setup: Setup) -> Figures:
+def write_references(setup: Setup, lengths: tuple[int, ...] = (PROMPT, PREFILL + 1, DEEP + 1)) -> Figures:
     """For a mixture, returns how far its routing spreads."""
-    lengths = (PROMPT, PREFILL + 1, setup.depth + 1)
     tokens, config = random_tokens(max(lengths)).to(setup.device), SHAPES[setup.shape]
     options = {"logits_to_keep": torch.tensor(lengths, device=setup.device) - 1, "use_cache": False}
     # Without a mask, f32 attention takes memory in the square of the length for every head.

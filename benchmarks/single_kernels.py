@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 
 import torch
-from setups import Figures, Setup
+from setups import DEEP, Figures, Setup
 from torch.nn.functional import scaled_dot_product_attention
 
 _SIDE = 4096
@@ -45,12 +45,12 @@ def matmul(setup: Setup) -> Figures:
 def attention(setup: Setup) -> Figures:
     """Causal, so only half of the scores count as work."""
     figures, heads, depth = {}, 32, 128
-    visible = torch.arange(Setup.depth) <= torch.tensor(_CHECKED_ROWS)[:, None]
+    visible = torch.arange(DEEP) <= torch.tensor(_CHECKED_ROWS)[:, None]
     for dtype in (torch.float32, torch.bfloat16):
-        query, key, value = (_random(setup, 1, heads, Setup.depth, depth, dtype=dtype) for _ in range(3))
+        query, key, value = (_random(setup, 1, heads, DEEP, depth, dtype=dtype) for _ in range(3))
         exact = (each.cpu().double() for each in (query[:, :, _CHECKED_ROWS], key, value))
         expected = scaled_dot_product_attention(*exact, visible)
         work = functools.partial(scaled_dot_product_attention, query, key, value, is_causal=True)
         label = f"{str(dtype).removeprefix('torch.')}, TFLOP/s"
-        figures[label] = _teraflops(setup, work, expected, 2 * heads * Setup.depth**2 * depth)
+        figures[label] = _teraflops(setup, work, expected, 2 * heads * DEEP**2 * depth)
     return figures

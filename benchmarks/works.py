@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from after_cache import decode_after_cache
 from fast_path import fast_generate
 from models import random_tokens
 from paged import paged_decode
@@ -106,6 +107,7 @@ WORKS = {
     work.__name__: work
     for work in (
         fast_generate,
+        decode_after_cache,
         paged_decode,
         decode_plan,
         compiled_generate,

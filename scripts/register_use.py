@@ -22,7 +22,7 @@ _GPUS = {
     "Arc A770": (*_INTEL, {"INTEL_STUB_GPU_PLATFORM": "dg2"}),
 }
 # Only prompts and large batches use these.
-_PROMPT_KERNELS = ("matmul", "attention_tiled", "attention_matrices")
+_PROMPT_KERNELS = ("matmul", "attention_tiled", "attention_matrices", "recurrence_chunk")
 
 
 def generate_with_one_layer_of_each_model() -> None:

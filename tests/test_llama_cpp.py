@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gguf
+import peft
 import pytest
 import torch
 import torchwick
@@ -79,6 +80,12 @@ def test_hybrids_score_as_in_llama_cpp(name, tmp_path, tokenizer):
     assert perplexity(original, small) == pytest.approx(perplexity(model, small), rel=1e-3)
     expected = original.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6).tolist()
     assert model.generate(torch.tensor([[5, 6, 7]], device=DEVICE), max_new_tokens=6).tolist() == expected
+    adapted = peft.get_peft_model(
+        torchwick.load(small, torch.float32), peft.LoraConfig(init_lora_weights=False, target_modules="all-linear")
+    )
+    before = perplexity(adapted, small)
+    assert perplexity(adapted.merge_and_unload(), small) == pytest.approx(before, rel=1e-3)
+
     model.cpu().load_state_dict(original.state_dict())
     assert model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6).tolist() == expected
 

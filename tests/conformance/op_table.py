@@ -36,6 +36,15 @@ Floats agree within 1e-4 in f32, 5e-3 in f16 and 2e-2 in bf16, relative plus abs
 or the next wider dtype. [`leeway.py`](../tests/conformance/leeway.py) lists every skip and looser comparison, with its
 reason.
 
+## Differences from the CPU
+
+- Some kernels multiply an input by 0 where the CPU skips it, and 0 × NaN is NaN. So a NaN or an infinity can spoil more
+  outputs: in the image of `grid_sample` or of antialiased interpolation, and in the weight of a transposed convolution.
+- An infinite input may give an infinity where the CPU's norms and `var_mean` give NaN.
+- Attention and `multi_margin_loss` pass on a NaN that the CPU sometimes drops.
+- Nearest interpolation always steps by the `scale_factor` that it is given. On small images the CPU ignores a factor
+  whose output rounds to once or twice the input's size, such as 2.01, and then picks other pixels.
+
 ## Entirely on the device
 
 {whole}

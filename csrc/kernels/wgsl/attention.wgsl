@@ -1,5 +1,12 @@
 // Attention with a running softmax, for a few queries or a small device. It takes THREADS keys at a time. To score, a
 // thread takes a key; to weigh the values, it takes four of their columns for one slice of the keys.
+//
+// Defines, beside those of attention_rows.wgsl:
+//   SLICES                    the parts into which the keys are cut, to weigh the values
+//   FOLDED, SHARED_VALUES     the rows whose slices are added up at once, and the size of `shared_values`
+//   KEY_PACKET, KEY_QUADS     one load of a key, in elements and in quads
+//   KEY_UNROLL, VALUE_UNROLL  the loads that are in flight together
+// Hooks: query, raw_key, decoded_key, raw_value, decoded_value
 
 const VALUE_QUADS = VALUE_DEPTH / 4u;
 const MAXIMA = 8u;

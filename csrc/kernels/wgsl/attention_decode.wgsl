@@ -1,6 +1,17 @@
 // Attention for one query a head, which is bound by latency: short code, and no sharing between keys. A workgroup takes
 // ROWS queries that share a head of keys, and one split of the keys. A team of LANES threads shares the depth of a key,
 // and keeps a running softmax of its own; the teams are joined at the end.
+//
+// Defines:
+//   GROUP, DEPTH                   the node's sizes
+//   ROWS, LANES                    the queries of a workgroup, and the threads of a team
+//   SHUFFLES, SPANS_SUBGROUPS      the shuffles that add up a subgroup's part of a team, and whether a team has several
+//   PACKET, QUADS, PIECES          one load, in elements and in quads, and a thread's loads for one key
+//   UNROLL, FENCE                  the keys that a team loads at once, and whether a barrier keeps those loads together
+//   APPEND                         whether it also writes the step's key and value to the cache
+//   QUERY_SUM, KEY_SUM, HEAD_SUMS  whether the query, the new key, or either needs a sum over its head, for a norm
+// Hooks: query, first_key, end_key, mask, score, and raw_ and decoded_ for key and value. For a norm, query_sum_term and
+//   key_sum_term. To append, new_, append_ and appended_..._offset for key and value.
 
 const LOWEST = -0x1.fffffep127f;
 const TEAMS = THREADS / LANES;

@@ -2,6 +2,14 @@
 // other matrix of its scores and outputs each. The rows of a matrix cannot be scaled one by one, so a first sweep over
 // the keys finds each row's largest score, and a second weighs the values.
 // Where CHECKED, a workgroup whose operands escape f16 stores nothing, and says so.
+//
+// Defines, beside those of attention_rows.wgsl and matrices.wgsl:
+//   SWEEPS                                2
+//   KEY_MATRICES, DEPTH_MATRICES          the matrices across a tile of keys, and along a key
+//   OWN_KEY_MATRICES, OWN_VALUE_MATRICES  a subgroup's matrices of scores, and of outputs
+//   KEY_LOADS, VALUE_LOADS                a thread's loads for a tile
+//   CHECKED                               whether operands are tested against f16's range
+// Hooks: raw_ and decoded_ for each of query, key and value; store_skipped
 
 const SIZE = MATRIX_ROWS;
 const KEYS = KEY_MATRICES * SIZE;

@@ -1,5 +1,9 @@
 // Joins the splits of an attention. Each left a row of unscaled outputs, its largest score and its total weight.
 // A workgroup takes COLUMNS columns of one row; its threads share the splits.
+//
+// Defines, beside those of attention_store.wgsl:
+//   COLUMNS  of one workgroup
+// Hooks: partial
 
 const LOWEST = -0x1.fffffep127f;
 const SLICES = THREADS / COLUMNS;

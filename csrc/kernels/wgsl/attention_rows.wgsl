@@ -1,4 +1,9 @@
 // For kernels whose workgroup takes ROWS queries that share a head of keys, and one split of the keys that they see.
+//
+// Defines:
+//   GROUP, DEPTH, VALUE_DEPTH  the node's sizes
+//   ROWS                       the queries of one workgroup
+// Hooks: first_key, end_key, mask, score
 
 // The score of a key that is not seen, and the least of one that is. Both are finite: WGSL promises no infinity.
 const HIDDEN = -0x1.fffffep127f;

@@ -1,4 +1,13 @@
-// Takes one element of a split's unscaled output, with the split's total weight and its largest score.
+// How every attention kernel ends. `store_split` takes one element of a split's unscaled output, with the split's total
+// weight and its largest score.
+//
+// Defines:
+//   VALUE_DEPTH          the node's
+//   SPLIT                whether the keys are split over workgroups, whose results attention_merge.wgsl then joins
+//   OUTPUT, LOG_SUM_EXP  whether those stores exist
+//   SINK                 whether each query has one more key, with a value of zero
+// Hooks: store_partial, store_output, store_log_sum_exp, sink
+
 fn store_split(row: u32, split: u32, d: u32, output: f32, total: f32, largest: f32) {
 #if SPLIT
   let start = (row * params.splits + split) * (VALUE_DEPTH + 2u);

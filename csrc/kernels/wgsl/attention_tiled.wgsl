@@ -1,5 +1,13 @@
 // Attention with a running softmax, as two tiled products for each KEYS keys. A team of LANES threads takes ROWS_EACH
 // rows. A thread takes a quad of their scores, and then COLUMNS_EACH quads of their outputs.
+//
+// Defines, beside those of attention_rows.wgsl:
+//   ROWS_EACH, COLUMNS_EACH              a thread's rows, and its quads of outputs in each
+//   STEP, VALUE_KEYS                     the depth of keys, and the number of values, that are staged at once
+//   QUERY_LOADS, KEY_LOADS, VALUE_LOADS  a thread's loads for each of those stages
+//   UNROLL                               the quads of depth in one turn of the inner loop
+//   ONLY_SKIPPED                         whether it does only the work that the matrix kernel skipped
+// Hooks: raw_ and decoded_ for each of query, key and value; skipped
 
 const LANES = 16u;
 const KEYS = 4u * LANES;

@@ -1,4 +1,10 @@
 // Reads the quantised weights in binding $B. Addresses are in bytes; ir/blocks.h describes where the fields lie.
+//
+// Defines:
+//   B                      the binding's number, which ends each function's name
+//   Q4_0, Q4_1 and so on   1 for this binding's format, and 0 for the others
+//   ELEMENTS, GROUP_BYTES  the weights in a block, and the bytes in a group of blocks
+//   START_f, BYTES_f       where field f starts in a group, and its size in one block
 
 fn quad_$B(at: u32) -> vec4u {
   return b$B[at / 16u];

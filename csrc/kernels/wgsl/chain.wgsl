@@ -1,4 +1,12 @@
 // Several small maps and reductions, run in turn by one workgroup. A barrier costs far less than a dispatch.
+//
+// Defines, where n numbers the stages and s their stores:
+//   STAGES                     how many there are
+//   FOLDS_n                    whether it is a reduction; otherwise it is a map
+//   ROWS_n, LENGTH_n, LANES_n  a reduction's sizes, and the threads that share a row
+//   STORES_n, COUNT_n_s        a map's stores, and the elements of each
+//   USES_STORAGE_n             whether it touches a buffer that the chain writes
+// Hooks: store_n_s; and for a reduction element_n, identity_n and combine_n
 
 #for n in STAGES
 #if FOLDS_$n

@@ -1,3 +1,12 @@
+// Every shader ends with this. It calls the skeleton's `run`, for the slice of workgroups that a dispatch takes.
+//
+// Defines:
+//   THREADS        in a workgroup; every skeleton has this, and FOUR for loops over a quad
+//   GRID_WIDTH     the workgroups in a row of the dispatch
+//   SUBGROUP       the size of a subgroup, in kernels on subgroup matrices; otherwise 0
+//   SETS_SUBGROUP  whether the shader must ask for that size
+//   EMULATED       whether plain WGSL stands in for the matrices
+
 @compute @workgroup_size(THREADS)
 #if SUBGROUP
 #if SETS_SUBGROUP

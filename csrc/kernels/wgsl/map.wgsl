@@ -1,5 +1,10 @@
 // Pointwise work, gathers and scatters. A thread does one unit of each store: an element, a word of narrow ones,
 // or a quad.
+//
+// Defines, where s numbers the stores:
+//   STORES    how many there are
+//   STRIDE_s  4 if the unit is a quad, or else 1
+// Hooks: store_s
 
 fn run(group: u32, thread: u32) {
   let unit = group * THREADS + thread;

@@ -1,5 +1,14 @@
 // A workgroup computes a tile of outputs in f32. A thread takes ROWS_EACH x COLUMNS_EACH blocks of 4 x 4, spread evenly
 // over the tile. Each sum runs through the depth in order, whatever the tile.
+//
+// Defines, beside those of matmul_tile.wgsl:
+//   ROWS_EACH, COLUMNS_EACH        a thread's blocks
+//   UNROLL                         the quads of depth in one turn of the inner loop
+//   EARLY                          whether the next step's loads come before the barrier
+//   HAS_IDLE_ROWS, EXTENTS         whether a tile may be half empty, and so whether the loop has 2 forms or 1
+//   ONLY_SKIPPED                   whether it does only the tiles that the matrix kernel skipped
+//   SKIPPED_ROWS, SKIPPED_COLUMNS  the size of that kernel's tiles
+// Hooks: decoded_n, row_is_used, skipped
 
 const DOWN = LINES_0 / (4u * ROWS_EACH);
 const ACROSS = LINES_1 / (4u * COLUMNS_EACH);

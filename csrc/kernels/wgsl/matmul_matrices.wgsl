@@ -1,5 +1,14 @@
 // A workgroup computes a tile of outputs on subgroup matrices, with f32 sums. A subgroup takes ROWS_EACH x COLUMNS_EACH
 // matrices. Where CHECKED, a tile whose operands escape f16 stores nothing, and says so.
+//
+// Defines, beside those of matmul_tile.wgsl and matrices.wgsl, where n is the side:
+//   ROWS_EACH, COLUMNS_EACH  a subgroup's matrices
+//   MATRIX_STEPS             the matrices along the depth of a step
+//   ITEM, ITEMS_n            the operands in an item of `staged`, and the items in a packet
+//   SHARED_ITEMS             the size of `staged`
+//   HALVES_n                 whether the operand is f16 already
+//   CHECKED                  whether operands are tested against f16's range
+// Hooks: decoded_n, store_skipped
 
 const ACROSS = LINES_1 / (MATRIX_COLUMNS * COLUMNS_EACH);
 const DOWN = LINES_0 / (MATRIX_ROWS * ROWS_EACH);

@@ -1,5 +1,16 @@
 // What the tiled kernels share: where a workgroup's tile lies, and how a step of each operand reaches its threads.
 // Side 0 is the left operand and side 1 the right; a "line" is a row of the one or a column of the other.
+//
+// Defines, where n is the side:
+//   SIDES, LINES_n     2, and the lines of a tile
+//   STEP, WHOLE_STEPS  the depth that is staged at once, and whether that divides the whole depth
+//   ALONG_DEPTH_n      whether the operand is contiguous in depth; otherwise it is across lines
+//   QUADS_n, HEIGHT_n  the quads in a packet, and the packets in a unit
+//   UNITS_n, LOADS_n   the units in a step, and the most that one thread takes
+//   ALIGNED_n          whether a packet is one load
+//   INDEXED_n          whether an offset picks the matrix
+//   STORE_QUADS        whether `store` takes a quad
+// Hooks: raw_n, place, store
 
 struct Tile {
   // The first line of each side.

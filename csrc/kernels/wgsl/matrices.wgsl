@@ -1,6 +1,10 @@
 // Subgroup matrices, which a subgroup's threads load, multiply and store together. They lie in `staged`, an array of
 // vec4u; places and strides count its items. Kernels call the built-in functions directly: behind functions of
 // ours, NVIDIA's code is a fifth slower.
+//
+// Defines:
+//   MATRIX_ROWS, MATRIX_COLUMNS, MATRIX_DEPTH  the shape of one multiplication
+//   F32_OPERANDS                               otherwise they are f16
 
 #if F32_OPERANDS
 alias Operand = f32;

@@ -1,5 +1,21 @@
 // A few rows times weights that are contiguous in depth: bound by memory. A team of LANES threads shares the depth of
 // ROWS x COLUMNS outputs. Each store has its own range of workgroups, and takes the products with WEIGHTS matrices.
+//
+// Defines:
+//   ROWS, COLUMNS, WEIGHTS  what one team takes: rows, columns, and the matrices that one store joins, as SwiGLU's two
+//   STORES                  the products of one input that share the dispatch, as Q, K and V do
+//   LANES, TEAMWORK         the threads of a team, and whether there are several
+//   SHUFFLED, SHUFFLES      the lanes that share a subgroup, and that number's logarithm
+//   HALF_n, KEPT            the sums that a lane keeps after shuffle n, and after the last
+//   PACKET, QUADS, STRIPS   the weights in one load, as elements, as quads, and as strips if they are quantised
+//   UNROLL                  the packets of a column that a thread loads before it uses any
+//   FENCE                   whether a barrier keeps those loads ahead of the arithmetic
+//   STAGED                  the quads of the one row that each thread puts in workgroup memory; 0 if it is not staged
+//   ROW_SUM                 whether it also sums a term along each row, for a norm
+//   INDEXED, SKIPS          whether an offset picks each matrix, and whether an absent matrix is branched over
+//   SINGLE_ROW              whether there is one row in all
+//   ONE_ROW_BLOCK           whether each batch has one row
+// Hooks, for store s and its matrix w: left, row_sum_term, raw_s_w, decoded_s_w, place_s_w, store_s
 
 const TEAMS = THREADS / LANES;
 const OUTPUTS = ROWS * COLUMNS;

@@ -1,4 +1,8 @@
 // One pass of a stable merge sort. A key's new place is its place in its own run plus its rank in the other.
+//
+// Defines:
+//   STORES  how many there are
+// Hooks: element, precedes, and store_s for each store
 
 fn run(group: u32, thread: u32) {
   let i = group * THREADS + thread;

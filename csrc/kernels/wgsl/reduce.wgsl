@@ -1,5 +1,9 @@
 // A team of `lanes` threads folds one chunk of one row. Neighbouring teams take neighbouring rows, so that teams of one
 // still read together when the rows are interleaved in memory.
+//
+// Defines:
+//   TEAMS  whether a team may have more than one thread
+// Hooks: element, identity, combine, store; and the types Value, and Shared for workgroup memory
 
 #if TEAMS
 var<workgroup> partial: array<Shared, THREADS>;

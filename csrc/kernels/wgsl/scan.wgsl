@@ -1,4 +1,6 @@
 // A team of `lanes` threads scans a row. Each folds its own stretch, learns the total before it, and walks it again.
+//
+// Hooks: element, identity, combine, store; and the types Value, and Shared for workgroup memory
 
 var<workgroup> partial: array<Shared, THREADS>;
 

@@ -25,6 +25,18 @@ def _expand_weights_before_a_merge(tuners: Any) -> None:
         return adapters
 
 
+@patches("peft.tuners.tuners_utils")
+def _give_adapters_ordinary_layers(tuners: Any) -> None:
+    """A few layers of a GGUF model keep the file's order of weights, which an adapter would take for transformers'."""
+
+    @around(tuners.BaseTuner, "inject_adapter")
+    def inject(original: Any, tuner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        for name, module in list(model.named_modules()):
+            if getattr(type(module), "keeps_file_order", False):
+                model.set_submodule(name, module.as_linear())
+        return original(tuner, model, *args, **kwargs)
+
+
 @patches("peft.utils.other")
 def _keep_weights_quantized_for_training(utilities: Any) -> None:
     """It converts every 16-bit parameter to f32 but bitsandbytes', and turns on checkpointing only for those."""

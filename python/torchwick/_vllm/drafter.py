@@ -25,7 +25,8 @@ class Drafter:
             end = min(span.end, len(request.tokens) - 1, self._context)
             if end > span.start:
                 spans[name] = replace(span, tokens=request.tokens[span.start + 1 : end + 1])
-                going_on += [name] * (name in answered and end == len(request.tokens) - 1)
+                if name in answered and end == len(request.tokens) - 1:
+                    going_on.append(name)
         self._forward.run_draft(list(spans.values()))
 
         drafts: dict[str, list[int]] = {name: [] for name in going_on}

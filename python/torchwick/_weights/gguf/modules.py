@@ -11,9 +11,22 @@ from torch import Tensor, nn
 
 from torchwick._weights.gguf.file import GgufFile
 from torchwick._weights.gguf.layouts import by_head_of_keys, regrouped
+from torchwick._weights.quantized import quantize
 
 
-class RegroupingLinear(nn.Linear):
+class InFileOrder(nn.Module):
+    keeps_file_order = True
+
+    def as_linear(self) -> nn.Linear:
+        """Its weights are rounded again, to 8 bits, which loses next to nothing of them."""
+        weight = self.state_dict()["weight"]
+        linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        is_quantized = weight.device.type == "webgpu" and weight.shape[1] % 32 == 0
+        linear.weight = nn.Parameter(quantize(weight, "Q8_0") if is_quantized else weight, requires_grad=False)
+        return linear
+
+
+class RegroupingLinear(InFileOrder, nn.Linear):
     """Its weight has the file's order of heads, because a block spans several."""
 
     def __init__(self, inputs: int, outputs: int, key_heads: int, sharing: int) -> None:
@@ -32,7 +45,7 @@ class RegroupingLinear(nn.Linear):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-class SplitProjection(nn.Module):
+class SplitProjection(InFileOrder):
     """Qwen3-Next's projection as the file's two matrices, which have different block types."""
 
     def __init__(self, config: Any, whole: nn.Linear) -> None:
