@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from fast_path import decode_with_logits, load
-from models import random_tokens, streamed_model
+from models import random_tokens, scale_of, streamed_model
 from setups import NEW_TOKENS, PROMPT, Figures, Setup
 
 _LABEL = "after a cache"
@@ -21,7 +21,7 @@ def _cache(model: Any, setup: Setup) -> Any:
     values = torch.randn(1, heads, setup.depth, depth, generator=torch.Generator().manual_seed(0))
     values = values.bfloat16().to(setup.device, layers[0].keys.dtype)
     for layer in layers:
-        layer.keys, layer.values = _KEY_SCALE * values.flip(2), values
+        layer.keys, layer.values = _KEY_SCALE * values.flip(2), scale_of(setup.shape, "input_layernorm") * values
     return cache
 
 

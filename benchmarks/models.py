@@ -97,14 +97,14 @@ def is_mixture(shape: str) -> bool:
     return hasattr(SHAPES[shape], "num_experts")
 
 
-def _scale(shape: str, name: str) -> float:
+def scale_of(shape: str, name: str) -> float:
     scales = _MIXTURE_SCALES if is_mixture(shape) else {}
     return next((scale for part, scale in scales.items() if part in name), 1)
 
 
 def _norm_weight(shape: str, name: str) -> float:
     """Hybrids add 1 to most of theirs as they run."""
-    return _scale(shape, name) - (gguf_files.is_hybrid(SHAPES[shape]) and ".linear_attn." not in name)
+    return scale_of(shape, name) - (gguf_files.is_hybrid(SHAPES[shape]) and ".linear_attn." not in name)
 
 
 def _is_small(name: str) -> bool:
@@ -152,7 +152,7 @@ def _filled(tensor: torch.Tensor, shape: str, name: str, kind: str) -> torch.Ten
         return tensor.fill_(_norm_weight(shape, name))
     for part, piece in zip(tensor.view(-1).split(_PIECE), _pieces(name, tensor.numel()), strict=True):
         part.copy_(_pool_values(kind, tensor.device)[piece])
-    return tensor.mul_(_scale(shape, name)) if "mlp.gate.weight" in name else tensor
+    return tensor.mul_(scale_of(shape, name)) if "mlp.gate.weight" in name else tensor
 
 
 def random_model(shape: str, dtype: torch.dtype, device: str) -> transformers.PreTrainedModel:
@@ -211,7 +211,7 @@ def write_gguf(shape: str, dtype: torch.dtype, quantization: str | None, path: P
             elif with_values:
                 np.concatenate([pool[piece] for piece in _pieces(name, size.numel(), block)], out=values)
                 if "mlp.gate.weight" in name:
-                    values *= _scale(shape, name)
+                    values *= scale_of(shape, name)
             for stored, part in gguf_files.stored_tensors(config, name, values.reshape(*size[:-1], -1)):
                 yield stored, part, kind
 

@@ -17,7 +17,7 @@ in_small_buffers = functools.partial(
 
 def test_ops_read_and_write_across_the_seams():
     in_small_buffers("""
-        import torch, torch.nn.functional as F
+        import torch, torch.nn.functional as F, torchwick
         from helpers import assert_same, check
         table, ids = torch.randn(9001, 72), torch.arange(9001).flip(0)[::7]
         assert table.nbytes > 2 * torch.webgpu.get_device_properties().max_buffer_bytes

@@ -50,10 +50,8 @@ Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights
 // takes few columns unless there are very many.
 Tiling choose_strip_tiling(int64_t outputs, int64_t packets, int strips, int weights, const Profile& profile) {
   auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, 128));
-  // Lanes past the end of a row work as hard as the others, so half as many are better where that leaves fewer idle.
-  if (packets > lanes && round_up(packets, lanes / 2) < round_up(packets, lanes) &&
-      packets < (getenv("HALVE") ? atoi(getenv("HALVE")) : 0))
-    lanes /= 2;
+  // Lanes past the end of a row work as hard as the others. Half as many pay where they save an eighth of the work.
+  if (packets > lanes && 8 * round_up(packets, lanes / 2) <= 7 * round_up(packets, lanes)) lanes /= 2;
   const int64_t products = outputs * weights;
   if (strips == 2) {
     return {

@@ -120,6 +120,10 @@ fn run(group: u32, thread: u32) {
   let new_key_at = u32(appended_key_offset(head * DEPTH));
   let new_value_at = u32(appended_value_offset(head * DEPTH));
 #end
+#if ONE_PAGE
+  // The driver would load the page's start again after each barrier.
+  let first_place = place_of(head, 0u, DEPTH);
+#end
   stage(head, block, thread);
 
 #if APPEND
@@ -153,7 +157,11 @@ fn run(group: u32, thread: u32) {
 #for u in UNROLL
     let wanted_$u = tile + ${u}u * TEAMS + team;
     let number_$u = min(wanted_$u, end - 1u);
+#if ONE_PAGE
+    let place_$u = first_place + number_$u * DEPTH;
+#else
     let place_$u = place_of(head, number_$u, DEPTH);
+#end
 #for p in PIECES
     let raw_key_${u}_$p = raw_key(place_$u + ${p}u * LANES * PACKET + column);
     let raw_value_${u}_$p = raw_value(place_$u + ${p}u * LANES * PACKET + column);
