@@ -7,6 +7,7 @@ import transformers
 from checkpoints_on_disk import byte_tokenizer, saved, saved_as_gguf
 from families import text_model, vision_model
 from helpers import DEVICE, stat, tiny_model
+from packaging.version import Version
 from PIL import Image, ImageDraw
 from torchwick._cli import chat
 from torchwick._decoding.decoder import Decoder
@@ -81,7 +82,12 @@ def drawn(path, colour, size=(32, 16)):
     return path
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-vl", "gemma-3"])
+FITS_MASKS_TO_WINDOWS = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.20"), reason="its mask for a picture does not fit a full window"
+)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-vl", pytest.param("gemma-3", marks=FITS_MASKS_TO_WINDOWS)])
 def test_pictures_in_several_turns_give_the_replies_of_transformers_alone(command, tmp_path, name):
     folder = saved_with_processor(tmp_path / "model", name)
     red, blue = drawn(tmp_path / "a red.png", "red"), drawn(tmp_path / "blue.png", "blue", (16, 24))

@@ -163,12 +163,22 @@ def generate(model, prompt, count=10):
     return model.generate(prompt, attention_mask=(prompt != 0).long(), max_new_tokens=count).tolist()
 
 
-def test_experts_that_are_not_swiglu_run_through_transformers_own_code():
-    reference = tiny_model("GptOss", num_local_experts=4, num_experts_per_tok=2)
-    model = torchwick.optimize(copy.deepcopy(reference))
-    with pytest.warns(torchwick.SlowLoopWarning):
-        assert generate(model, PROMPT) == generate(reference, PROMPT)
-    assert stat("dispatches") > 0
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("tokens", [3, 45])
+def test_other_experts_run_as_two_products_or_with_gradients_as_transformers_wrote_them(tokens):
+    reference = tiny_model("GptOss", num_local_experts=4, num_experts_per_tok=2).model.layers[0].mlp
+    for bias in (reference.experts.gate_up_proj_bias, reference.experts.down_proj_bias):
+        bias.data.normal_()
+    model = torchwick.optimize(tiny_model("GptOss", num_local_experts=4, num_experts_per_tok=2)).model.layers[0].mlp
+    model.load_state_dict(reference.state_dict())
+    hidden = torch.randn(1, tokens, 64)
+    with torch.no_grad():
+        output = model(hidden.to(DEVICE))[0]
+        assert stat("readbacks") == 0 < stat("dispatches")
+    assert_same(output, reference(hidden)[0], 1e-4)
+    for each in (reference, model):
+        each(hidden.to(each.router.weight.device))[0].sum().backward()
+    assert_same(model.experts.down_proj.grad, reference.experts.down_proj.grad, 1e-4)
 
 
 @pytest.mark.parametrize("name", MIXTURES)

@@ -217,3 +217,34 @@ def test_a_step_appends_all_of_a_deep_head(depth):
     models = pair("gemma-3", head_dim=depth, num_attention_heads=2, num_key_value_heads=1)
     expected, actual = (generate(each, max_new_tokens=4, return_dict_in_generate=True) for each in models)
     assert_same_state(actual[CACHE_ARGUMENT], expected[CACHE_ARGUMENT])
+
+
+def test_growing_never_holds_the_old_and_the_new_cache_whole():
+    shapes = {state.Name(n, state.KeysShape): state.KeysShape(2, 64, 64, torch.float32, None) for n in range(8)}
+    cache = state.State(shapes, state.Batch(1, torch.device(DEVICE, 0), 512, may_forget=True))
+    cache.reserve(512)
+    cache.length, cache.tensors[-1][:] = 512, torch.arange(512, device=DEVICE)[:, None]
+    size = sum(each.nbytes for each in cache.tensors)
+    others = torch.webgpu.memory_allocated() - size
+    torch.webgpu.reset_peak_memory_stats()
+    cache.reserve(513)
+    assert torch.webgpu.max_memory_allocated() - others < 2.2 * size
+    assert cache.tensors[-1][0, 1, :512, 5].tolist() == list(range(512))
+
+
+@pytest.mark.parametrize("place", ["cpu", DEVICE])
+def test_a_compiled_hybrid(place):
+    reference, tokens = text_model("qwen3.5").requires_grad_(False), torch.randint(211, (2, 70))
+    compiled = torch.compile(copy.deepcopy(reference).to(place), backend="webgpu", fullgraph=True)
+    assert_same(compiled(tokens.to(place), use_cache=False).logits, reference(tokens).logits, 2e-4)
+    assert 0 < stat("dispatches") < 60
+
+
+def test_turned_experts_load_quantised_and_save_as_they_were(tmp_path):
+    reference, model = pair("gpt-oss")
+    model.save_pretrained(tmp_path)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(list(saved.state_dict().values()), list(reference.state_dict().values()), 0)
+    assert generate(torchwick.load(tmp_path, quantize="q8_0")).equal(
+        generate(torchwick.optimize(model, quantize="q8_0"))
+    )

@@ -55,8 +55,9 @@ def test_the_delta_rule_at_several_sizes(steps, key_depth, value_depth):
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 def test_16_bit_inputs_keep_an_f32_state(dtype):
     inputs = delta_inputs(20, dtype=dtype)
-    (output, state), (exact_output, exact_state) = delta_rule(*moved(inputs, DEVICE)), delta_rule(*inputs)
-    assert_same(output, exact_output)
+    output, state = delta_rule(*moved(inputs, DEVICE))
+    exact_output, exact_state = delta_rule(*(each.float() for each in inputs))
+    assert_same(output, exact_output.to(dtype))
     assert_same(state, exact_state, 1e-4)
 
 

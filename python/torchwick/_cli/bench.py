@@ -15,7 +15,7 @@ import torchwick
 from torchwick import _device
 from torchwick._cli.progress import ShaderProgress
 from torchwick._hf import slow_loop
-from torchwick._weights import quantized, quantizing
+from torchwick._weights import pretrained, quantized, quantizing
 
 # A GPU that has idled runs at a fraction of its speed until it has been busy for a while.
 _WARM_UP_SECONDS = 2.0
@@ -74,7 +74,7 @@ def _random_model(source: str, dtype: torch.dtype | None, quantize: str | None) 
     """Filled a tensor at a time, so that a quantised model never needs the room of the plain one."""
     config = transformers.AutoConfig.from_pretrained(source)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype)
+        model = pretrained.loader_for(config.model_type, vision=False).from_config(config, dtype=dtype or config.dtype)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
@@ -92,9 +92,11 @@ def _random_model(source: str, dtype: torch.dtype | None, quantize: str | None) 
 def _bytes_a_step(model: Any, batch: int) -> float:
     """Of weights: all but an untied embedding, and the experts that no row is expected to choose."""
     embedding = model.get_input_embeddings().weight
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
+    config = model.config.get_text_config()
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 0)
     total = 0.0 if embedding is model.get_output_embeddings().weight else -quantized.stored_bytes(embedding)
-    for name, parameter in model.named_parameters():
+    used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    for name, parameter in (each for each in model.named_parameters() if each[1] in used):
         stacked = chosen and ".experts." in name and parameter.dim() == 3
         total += quantized.stored_bytes(parameter) * (1 - (1 - chosen / len(parameter)) ** batch if stacked else 1)
     return total

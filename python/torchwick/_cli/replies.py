@@ -122,7 +122,7 @@ class Replier:
         whole = {"attention_mask": torch.ones(1, len(prompt.tokens), dtype=torch.long), **prompt.processed}
         tokens = whole.pop("input_ids", torch.tensor([prompt.tokens]))
         inputs = {"inputs": tokens[:, :end], "attention_mask": whole["attention_mask"][:, :end]}
-        if self._has_tower:
+        if self._has_tower and known:
             # Given a cache, a model would count on from its last call, whatever pictures have come or gone since.
             inputs["position_ids"] = self.model._prepare_position_ids_for_generation(tokens, whole)[..., :end]
         if self.prompter.eyes and (unread := prompt.pictures_in(known, end)):

@@ -32,6 +32,10 @@ def is_known_cache(cache: Any) -> bool:
     return plain and all(type(each) in _KNOWN_LAYERS and not getattr(each, "record_past", 0) for each in cache.layers)
 
 
+def holds_only_keys(cache: Any) -> bool:
+    return is_known_cache(cache) and not any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers)
+
+
 def length_of(cache: Any) -> int:
     """Layers of keys know it without asking the device."""
     return next((int(layer.get_seq_length()) for layer in cache.layers if isinstance(layer, DynamicLayer)), 0)

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from torchwick._decoding.decoder import Decoder, Observer
 from torchwick._hf import cache, slow_loop
 from torchwick._hf.cache import CACHE_ARGUMENT
 from torchwick._hf.forward import Forward
+from torchwick._hf.recordings import Recordings
 from torchwick._hf.request import Call, read_call
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 
@@ -74,12 +76,12 @@ def _observer(call: Call, streamer: Any) -> Observer | None:
 
 
 def can_keep_cache(model: Any) -> bool:
-    """Whether the model stays on the fast path when it is given a cache."""
+    """Whether a later call can go on from a cache. transformers' own loop is trusted only with keys."""
     try:
         _check_methods(model)
         Forward(model, torch.zeros(1, 1, device="cpu"))
     except NeedsSlowLoopError:
-        return False
+        return cache.holds_only_keys(transformers.DynamicCache(config=model.config))
     return True
 
 
@@ -132,7 +134,9 @@ def _start(model: Any, call: Call, read_eagerly: Callable[[Any], Any]) -> Decode
     else:
         # The caller's cache changes only when the call succeeds.
         filled = cache.copy_of(call.cache)
-        logits = read_eagerly(filled).logits[:, -1]
+        # Another thread may be recording, which swaps the model's attention.
+        with Recordings.lock:
+            logits = read_eagerly(filled).logits[:, -1]
         cache.read_from(filled, decoder.state)
         decoder.take_logits(logits)
     return decoder

@@ -36,11 +36,15 @@ def patches(*modules: str) -> Callable[[Patch], Patch]:
 
 
 def apply(patch: Patch, module: ModuleType) -> None:
+    was_imported = "torchwick" in sys.modules
     try:
         patch(module)
     except Exception as error:  # The library must import, whatever has become of the patch's target.
         job = patch.__name__.strip("_").replace("_", " ")
         warnings.warn(f"torchwick could not patch this version of {module.__name__} to {job}: {error!r}", stacklevel=2)
+    # A patch's own imports do not show that the program wants the device: see _presence.py.
+    if not was_imported:
+        sys.modules.pop("torchwick", None)
 
 
 def _patches_for(name: str) -> list[Patch]:

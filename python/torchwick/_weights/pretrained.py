@@ -73,9 +73,8 @@ def _check_generation_config(folder: str) -> None:
         raise ValueError(f"its {file.name} is damaged: {error}") from None
 
 
-def _loader_for(settings: dict[str, Any], vision: bool) -> Any:
+def loader_for(kind: str | None, vision: bool) -> Any:
     """Some models have no class without their tower."""
-    kind = settings.get("model_type")
     has_tower = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     if vision and not has_tower:
         raise ValueError(f"it is a {kind} model, which has no vision tower")
@@ -94,7 +93,7 @@ def load_model(source: Path | str, dtype: torch.dtype | None, block_type: str | 
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
         _check_settings(settings)
         _check_generation_config(name)
-        loader = _loader_for(settings, vision)
+        loader = loader_for(settings.get("model_type"), vision)
         try:
             model, report = loader.from_pretrained(name, output_loading_info=True, **options)
             # transformers would fill these with random numbers.
@@ -118,7 +117,7 @@ def load_tokenizer(source: Path | str) -> Any:
 
 def load_processor(source: Path | str) -> Any:
     with refusing(source, "its processor is damaged"), readable(source) as name:
-        _loader_for(transformers.PreTrainedConfig.get_config_dict(name)[0], vision=True)
+        loader_for(transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_type"), vision=True)
         processor = transformers.AutoProcessor.from_pretrained(name)
         if not hasattr(processor, "image_processor"):
             raise ValueError("it has no settings for processing images")
