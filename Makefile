@@ -98,7 +98,7 @@ test-widths: setup .venv/has-test-tools
 
 test-swiftshader: setup .venv/has-test-tools
 	VK_DRIVER_FILES=/usr/lib/chromium/vk_swiftshader_icd.json $(PYTEST) $(OFFLINE) \
-	  $(call tests,errors reductions matmul) tests/test_generate.py::test_greedy_tokens_equal_the_cpus \
+	  $(call tests,errors reductions matmul) tests/test_generate.py::test_one_token_in_and_one_out \
 	  tests/test_attention.py::test_head_sizes_and_group_sizes tests/test_quantized.py::test_it_reads_as_any_tensor_does
 
 build/gpu_compilers/ready: scripts/gpu_compilers.sh

@@ -99,14 +99,15 @@ def test_bench_reports_json_for_random_weights(command, folder):
     assert figures["path"] == "fast"
 
 
-@pytest.mark.filterwarnings("ignore::torchwick.SlowLoopWarning")
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3-vl"])
-def test_bench_takes_the_config_of_a_vision_model(command, tmp_path, name):
+def test_bench_takes_the_config_of_a_vision_model(command, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("torchwick._cli.bench._WARM_UP_SECONDS", 0)
     vision_model(name).config.save_pretrained(tmp_path)
     sizes = "--prompt-tokens", 8, "--new-tokens", 2, "--repeats", 1
     assert json.loads(command("bench", tmp_path, "--random", *sizes, "--json").out)["path"] == "fast"
 
 
+@pytest.mark.filterwarnings("ignore::torchwick.SlowLoopWarning")
 def test_bench_reports_the_slow_path(command, tmp_path, monkeypatch):
     monkeypatch.setattr("torchwick._cli.bench._WARM_UP_SECONDS", 0)
     tiny_model("Llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}).save_pretrained(

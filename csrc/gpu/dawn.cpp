@@ -134,9 +134,11 @@ class Dawn : public Library {
       if (const auto shape = usable_shape(config); merit_of(shape) > merit_of(best)) best = shape;
     }
     const bool varies = info.subgroupMinSize != info.subgroupMaxSize;
+    const bool is_software = info.adapterType == WGPUAdapterType_CPU;
     free_configs_(offered);
     AdapterInfoFreeMembers(info);
-    if (!best) return best;
+    // lavapipe's compiler crashes on matrices unless a subgroup has exactly a thread for each column.
+    if (!best || (is_software && narrowest != best->columns)) return std::nullopt;
 
     // Where the size varies, Intel's matrices need a thread for each column, and AMD's and Apple's take 32.
     best->subgroup_size = varies ? std::max(narrowest, best->columns) : narrowest;
