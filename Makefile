@@ -54,7 +54,8 @@ test: setup-vllm .venv/has-test-tools
 	rm -rf build/shaders
 	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders $(PYTEST)
 	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders TORCHWICK_LIMITS=core \
-	  $(PYTEST) $(KERNEL_TESTS) tests/test_generate.py::test_greedy_tokens_equal_the_cpus
+	  $(PYTEST) $(KERNEL_TESTS) tests/test_generate.py::test_greedy_tokens_equal_the_cpus \
+	  tests/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks
 	TORCHWICK_CHECKS=0 $(PYTEST) $(OFFLINE) $(KERNEL_TESTS) tests/test_generate.py
 	$(PYTEST) tests/conformance
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/serving

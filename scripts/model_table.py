@@ -82,7 +82,8 @@ def _page(results: dict[str, tuple[str, str]]) -> str:
         "",
         f"`make models` writes this page. It tries each causal LM and each vision-language model of transformers "
         f"{transformers.__version__}, by its `model_type`: a tiny one with random f32 weights, on a padded batch "
-        "of text, against the CPU's greedy tokens. A real checkpoint may turn on a feature that the default config lacks.",
+        "of text, against the CPU's greedy tokens. A real checkpoint may turn on a feature that the default config "
+        "lacks.",
     ]
     for outcome, meaning in _MEANINGS.items():
         by_reason = defaultdict(list)

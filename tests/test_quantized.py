@@ -44,6 +44,13 @@ def test_every_type_in_every_kernel(gpu_kernels, block_type):
         assert stat("dispatches") == (2 if rows > 32 and depth > 256 else 1)
 
 
+@pytest.mark.parametrize(("block_type", "depth"), [("Q4_0", 5120), ("Q4_0", 2080), ("Q6_K", 2560), ("Q4_K", 17408)])
+def test_rows_that_are_no_multiple_of_a_team(gpu_kernels, block_type, depth):
+    weight, expected = pair(block_type, 37, depth)
+    x = 0.1 * torch.randn(1, depth)
+    assert_same(linear(x.to(DEVICE), weight), linear(x, expected), 1e-4)
+
+
 @pytest.mark.parametrize("block_type", BLOCK_TYPES)
 def test_every_type_in_experts(gpu_kernels, block_type):
     stacks, expected = zip(pair(block_type, 3, 512, 256), pair(block_type, 3, 256, 256), strict=True)

@@ -38,7 +38,7 @@ reason.
 
 ## Differences from the CPU
 
-- Some kernels multiply an input by 0 where the CPU skips it, and 0 × NaN is NaN. So a NaN or an infinity can spoil more
+- Some kernels multiply an input by 0 where the CPU skips it, and 0 * NaN is NaN. So a NaN or an infinity can spoil more
   outputs: in the image of `grid_sample` or of antialiased interpolation, and in the weight of a transposed convolution.
 - An infinite input may give an infinity where the CPU's norms and `var_mean` give NaN.
 - Attention and `multi_margin_loss` pass on a NaN that the CPU sometimes drops.
