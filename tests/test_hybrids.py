@@ -8,7 +8,7 @@ import torch
 import torchwick
 import transformers
 from families import TEXT, text_model
-from helpers import DEVICE, assert_same, fuses_whole_layers, stat
+from helpers import DEVICE, assert_same, fuses_whole_layers, stat, tiny_model
 from test_generate import PADDED, PROMPT, Collector, assert_near_the_best, generate
 from torchwick._decoding import decoder, state
 from torchwick._extension import native
@@ -230,6 +230,32 @@ def test_growing_never_holds_the_old_and_the_new_cache_whole():
     cache.reserve(513)
     assert torch.webgpu.max_memory_allocated() - others < 2.2 * size
     assert cache.tensors[-1][0, 1, :512, 5].tolist() == list(range(512))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_kept_cache_is_in_memory_only_once_while_it_grows(monkeypatch, rows):
+    monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
+    reference = tiny_model("Llama", num_hidden_layers=8, head_dim=64, max_position_embeddings=4096)
+    models = reference, torchwick.optimize(copy.deepcopy(reference))
+    # The first reservation ends at 2,048 slots, and the cut leaves keys that are not contiguous.
+    keys, prompt = (
+        torch.randn(8, 2, rows, reference.config.num_key_value_heads, 2050, 64),
+        torch.ones(rows, 2041).long(),
+    )
+    caches = [transformers.DynamicCache(config=reference.config) for _ in models]
+    for model, cache in zip(models, caches, strict=True):
+        for number, layer in enumerate(keys):
+            cache.update(*(each.to(model.device) for each in layer), number)
+        cache.crop(-10)
+    expected = generate(reference, prompt, **{CACHE_ARGUMENT: caches[0]})
+
+    others = torch.webgpu.memory_allocated() - keys.nbytes
+    torch.webgpu.reset_peak_memory_stats()
+    assert generate(models[1], prompt, **{CACHE_ARGUMENT: caches[1]}).tolist() == expected.tolist()
+    # Growing adds half.
+    assert torch.webgpu.max_memory_allocated() - others < 1.8 * keys.nbytes
+    assert caches[1].get_seq_length() > 2048
+    assert_same_state(caches[1], caches[0])
 
 
 @pytest.mark.parametrize("place", ["cpu", DEVICE])

@@ -1,7 +1,7 @@
 """What a model remembers of the tokens that it has read. Each kind of state has a shape, which makes it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -83,12 +83,23 @@ class Keys(Part):
             torch.empty(batch.rows, shape.heads, 0, depth, dtype=shape.dtype, device=batch.device)
             for depth in (shape.key_depth, shape.value_depth)
         ]
+        self.shared_slots = 0
+        self._tell_owner: Callable[..., None] | None = None
+
+    def share(self, key: Tensor, value: Tensor, tell_owner: Callable[..., None]) -> None:
+        """Starts from keys that someone else goes on holding. Call it before `reserve`; never overwrite those slots.
+
+        Whenever they move, the owner gets views of their new place, so that they are in memory only once.
+        """
+        self.tensors, self.shared_slots, self._tell_owner = [key, value], key.shape[2], tell_owner
 
     def reserve(self, capacity: int, length: int) -> None:
         """A tensor at a time, so that the old and the new cache never both exist."""
         for number, old in enumerate(self.tensors):
             if old.shape[2] < capacity:
-                self.tensors[number] = native.grown(old, capacity, length)
+                self.tensors[number] = native.grown(old.contiguous(), capacity, max(length, self.shared_slots))
+        if self._tell_owner:
+            self._tell_owner(*self.read(0, self.shared_slots))
 
     def clear(self) -> None:
         pass

@@ -1,16 +1,18 @@
 """Moves state between ours and a transformers cache that a caller passes in or gets back."""
 
 import copy
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from torchwick._decoding.state import ConvolutionShape, KeysShape, Name, RecurrentShape, Shape, State
+from torchwick._decoding.state import ConvolutionShape, Keys, KeysShape, Name, RecurrentShape, Shape, State
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 
 # What transformers calls the cache, in `generate()` and in its result.
@@ -117,15 +119,29 @@ def check_fit(cache: Any, shapes: Mapping[Name, Shape], rows: int) -> None:
                 raise NeedsSlowLoopError("its cache was made for a shorter window")
 
 
+def _replace_keys(layer: Any, keys: Tensor, values: Tensor) -> None:
+    layer.keys, layer.values = keys, values
+
+
+def share_keys(cache: Any, state: State) -> None:
+    """Spares a second copy of the layers that only ever add keys, which are most of a long text's cache."""
+    for name, part in state.parts.items():
+        layer = cache.layers[name.layer]
+        if type(part) is Keys and _window_of(layer) == math.inf:
+            stored_as = {(each.device, each.dtype) for each in (layer.keys, layer.values, *part.tensors)}
+            if len(stored_as) == 1:
+                part.share(layer.keys, layer.values, functools.partial(_replace_keys, layer))
+
+
 def read_from(cache: Any, state: State) -> None:
     state.length = length_of(cache)
     for name, part in state.parts.items() if state.length else ():
         layer = cache.layers[name.layer]
         if name.kind is not KeysShape:
             part.tensors[0].copy_(_stored(layer, name))
-            continue
-        kept = part.shape.window if part.shape.window and state.batch.may_forget else state.length
-        part.write(state.length, layer.keys[:, :, -kept:], layer.values[:, :, -kept:])
+        elif part.shared_slots < state.length:
+            kept = part.shape.window if part.shape.window and state.batch.may_forget else state.length
+            part.write(state.length, layer.keys[:, :, -kept:], layer.values[:, :, -kept:])
 
 
 def _add_keys(cache: Any, layer: int, part: Any, known: int, length: int) -> None:

@@ -120,12 +120,15 @@ def _start(model: Any, call: Call, read_eagerly: Callable[[Any], Any]) -> Decode
     request, forward = call.request, Forward(model, call.request.offsets)
     if call.keeps_cache or not call.is_plain_text:
         _check_cache(forward, call)
-    if _outgrows(forward.rereads_after, call.known, request.max_length - 1) and not call.is_plain_text:
+    may_reread = _outgrows(forward.rereads_after, call.known, request.max_length - 1)
+    if may_reread and not call.is_plain_text:
         raise NeedsSlowLoopError("it reads the text again when that outgrows its short RoPE")
     known = 0 if _outgrows(forward.rereads_after, call.known, request.length) else call.known
 
     may_forget = not call.keeps_cache or cache.keeps_only_windows(call.cache, forward.shapes())
     decoder = Decoder(forward, request, may_forget)
+    if known and call.is_plain_text and not may_reread:
+        cache.share_keys(call.cache, decoder.state)
     decoder.prepare(known if call.is_plain_text else request.length)
     if call.is_plain_text:
         if known:
