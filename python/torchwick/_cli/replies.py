@@ -17,6 +17,7 @@ from torchwick._cli.prompts import Prompt, Prompter
 from torchwick._end_tokens import find_end_tokens
 from torchwick._hf.cache import CACHE_ARGUMENT, length_of
 from torchwick._hf.generation import context_length
+from torchwick._hf.traits import has_tower
 from torchwick._weights import gguf
 from torchwick._weights.checkpoint import Checkpoint
 
@@ -50,7 +51,7 @@ class Replier:
         self.tokenizer: Any = checkpoint.tokenizer() if tokenizer is None else tokenizer
         if not self.tokenizer.encode("a", add_special_tokens=False):
             raise OSError(f"{options.model} has no tokenizer")
-        if self._has_tower and not self.tokenizer.chat_template:
+        if has_tower(self.model) and not self.tokenizer.chat_template:
             # Older checkpoints keep it with their processor alone.
             with contextlib.suppress(OSError):
                 self.tokenizer.chat_template = checkpoint.processor().chat_template
@@ -72,15 +73,11 @@ class Replier:
         dtype = self._options.dtype and getattr(torch, self._options.dtype)
         self.model: Any = self._checkpoint.model(dtype, self._options.quantize, vision)
 
-    @property
-    def _has_tower(self) -> bool:
-        return self.model.config.get_text_config() is not self.model.config
-
     def _eyes(self, processor: Any = None) -> Eyes:
         """A tower takes memory, so it is loaded only when the first picture comes."""
         if self.prompter.eyes is None:
             processor = processor or self._checkpoint.processor()
-            if not self._has_tower:
+            if not has_tower(self.model):
                 self._load_again_with_tower()
             self.prompter.eyes = Eyes(processor, self.model.config.image_token_id)
         return self.prompter.eyes
@@ -122,7 +119,7 @@ class Replier:
         whole = {"attention_mask": torch.ones(1, len(prompt.tokens), dtype=torch.long), **prompt.processed}
         tokens = whole.pop("input_ids", torch.tensor([prompt.tokens]))
         inputs = {"inputs": tokens[:, :end], "attention_mask": whole["attention_mask"][:, :end]}
-        if self._has_tower and known:
+        if has_tower(self.model) and known:
             # Given a cache, a model would count on from its last call, whatever pictures have come or gone since.
             inputs["position_ids"] = self.model._prepare_position_ids_for_generation(tokens, whole)[..., :end]
         if self.prompter.eyes and (unread := prompt.pictures_in(known, end)):

@@ -17,6 +17,7 @@ from torchwick._hf.cache import CACHE_ARGUMENT
 from torchwick._hf.recordings import recordings_of
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.step_cache import StepCache
+from torchwick._hf.traits import prepares_its_own_inputs
 
 # Long enough for any model that treats long texts differently.
 _LONG_TEXT = 2**17
@@ -81,7 +82,7 @@ class Forward:
     def _check_preparation(self, offsets: Tensor) -> None:
         """A step gives the model its tokens and positions as they are, so the model's own preparation must too."""
         model = self._model
-        if type(model).prepare_inputs_for_generation is transformers.GenerationMixin.prepare_inputs_for_generation:
+        if not prepares_its_own_inputs(model):
             return
         given = {
             "input_ids": torch.ones(offsets.shape[-2], 1, device="cpu"),

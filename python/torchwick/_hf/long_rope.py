@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from torchwick._decoding.step import Step
+from torchwick._hf.traits import prepares_its_own_inputs
 
 _THRESHOLD = "original_max_position_embeddings"
 
@@ -28,9 +28,7 @@ def long_frequencies(model: Any) -> list[torch.Tensor]:
 
 def rereads_after(model: Any, has_long_rope: bool) -> int | None:
     """Phi's preparation of its inputs drops the cache at the threshold, so that all keys have the new frequencies."""
-    usual = transformers.GenerationMixin.prepare_inputs_for_generation
-    prepares_its_own = type(model).prepare_inputs_for_generation is not usual
-    return getattr(model.config, _THRESHOLD, None) if has_long_rope and prepares_its_own else None
+    return getattr(model.config, _THRESHOLD, None) if has_long_rope and prepares_its_own_inputs(model) else None
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torchwick._decoding.sampling import Settings
 from torchwick._extension import native
 from torchwick._hf.cache import CACHE_ARGUMENT, is_known_cache, length_of
 from torchwick._hf.slow_loop import NeedsSlowLoopError
+from torchwick._hf.traits import has_tower
 
 # In the order in which they are applied, with the setting that each holds.
 _PROCESSORS = {
@@ -97,8 +98,8 @@ def _check_criteria(criteria: list[Any]) -> None:
 
 def _prompt_arguments(model: Any, given: dict[str, Any]) -> set[str]:
     # In a model without a tower, token types have an embedding, which each new token needs too.
-    has_tower = model.config.get_text_config() is not model.config
-    names = {name for name in given if _PROMPT_ARGUMENTS.fullmatch(name) or (name == "token_type_ids" and has_tower)}
+    types = {"token_type_ids"} if has_tower(model) else set()
+    names = {name for name in given if _PROMPT_ARGUMENTS.fullmatch(name) or name in types}
     if others := sorted(given.keys() - names - _MODEL_ARGUMENTS):
         raise NeedsSlowLoopError(f"it was given `{others[0]}`")
     # Processors give these types for plain text too, where they mark nothing.
