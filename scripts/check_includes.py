@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "_compiler": set(),
     "_decoding": set(),
     "_weights": {"transformers"},
-    "_hf": {"_decoding", "transformers"},
+    "_hf": {"_decoding", "_weights", "transformers"},
     "_vllm": {"_decoding", "_weights", "_patches", "transformers", "vllm"},
     "_patches": {"_compiler", "_hf", "transformers", "vllm"},
     "_cli": {"_decoding", "_weights", "_hf", "transformers", "vllm"},

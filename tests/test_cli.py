@@ -11,6 +11,7 @@ from helpers import run_python, stat, tiny_model
 from torchwick._cli.printer import Printer
 from torchwick._cli.progress import ShaderProgress
 from torchwick._decoding.decoder import Decoder
+from torchwick._decoding.reader import Reader
 from torchwick._extension import native
 
 
@@ -66,9 +67,9 @@ def test_a_seed_repeats_a_sampled_reply(command, folder):
 
 
 def test_chat_keeps_its_cache_and_survives_a_prompt_that_is_too_long(command, folder, expected, monkeypatch):
-    prefilled, prefill = [], Decoder._prefill
+    prefilled, prefill = [], Reader._prefill
     monkeypatch.setattr(
-        Decoder, "_prefill", lambda self, chunk, *rest: prefilled.append(chunk.numel()) or prefill(self, chunk, *rest)
+        Reader, "_prefill", lambda self, chunk, *rest: prefilled.append(chunk.numel()) or prefill(self, chunk, *rest)
     )
     typed = ["One\\", "line", "x" * 300, "", "Two", "/clear", "Three", "/exit", "Unread"]
     output = command("chat", folder, "--max-new-tokens", 8, stdin="\n".join(typed))

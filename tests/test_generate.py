@@ -14,7 +14,7 @@ import transformers
 from helpers import DEVICE, FAMILIES, assert_same, run_python, stat, tiny_model
 from torchwick._extension import native
 from torchwick._hf.cache import CACHE_ARGUMENT
-from torchwick._hf.generation import context_length
+from torchwick._hf.traits import context_length
 
 PROMPT = torch.tensor([[8, 3, 77, 21, 200, 6, 54]])
 PADDED = torch.tensor([[0, 0, 0, 5, 17, 101, 42], [8, 3, 77, 21, 200, 6, 54], [0, 9, 9, 13, 150, 2, 31]])
@@ -223,7 +223,7 @@ class EvenTokens(transformers.LogitsProcessor):
     ("options", "reason"),
     [
         ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted decoding"),
+        ({"prompt_lookup_num_tokens": 2, "suppress_tokens": [1]}, "SuppressTokens"),
         ({"logits_processor": [EvenTokens()]}, "EvenTokens"),
         ({"prompt": torch.tensor([[5, 0, 7, 9]])}, "not padded on the left"),
     ],

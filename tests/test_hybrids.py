@@ -10,7 +10,7 @@ import transformers
 from families import TEXT, text_model
 from helpers import DEVICE, assert_same, fuses_whole_layers, stat, tiny_model
 from test_generate import PADDED, PROMPT, Collector, assert_near_the_best, generate
-from torchwick._decoding import decoder, state
+from torchwick._decoding import decoder, reader, state
 from torchwick._extension import native
 from torchwick._hf.cache import CACHE_ARGUMENT
 
@@ -50,7 +50,7 @@ def assert_same_state(actual, expected):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(decoder, "_CHUNK_TOKENS", 8)
+    monkeypatch.setattr(reader, "_CHUNK_TOKENS", 8)
 
 
 @pytest.mark.usefixtures("gpu_kernels", "short_chunks")
@@ -203,7 +203,7 @@ def test_phi_reads_its_text_again_at_the_long_ropes_threshold_with_a_kept_cache_
 @pytest.mark.parametrize(("name", "window"), [("qwen3.5", {}), ("gemma-4", {"sliding_window": 50}), ("gpt-oss", {})])
 def test_a_growing_cache_makes_no_new_plan(name, window, monkeypatch):
     monkeypatch.setattr(state, "_SMALLEST_CAPACITY", 64)
-    monkeypatch.setattr(decoder, "_CHUNK_TOKENS", 32)
+    monkeypatch.setattr(reader, "_CHUNK_TOKENS", 32)
     monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
     models = pair(name, **window)
     compare(models, PADDED[:2])

@@ -1,23 +1,29 @@
 """A trained model that llama.cpp's own tools quantise, tokenize for and score."""
 
+import contextlib
 import json
 import re
 import shutil
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import gguf
 import peft
 import pytest
+import requests
 import torch
 import torchwick
 import transformers
 from families import text_model
 from gguf_files import add_byte_level_tokenizer, write_gguf
 from helpers import DEVICE, assert_same, stat, tiny_model
+from mtp_heads import add_to_gguf, with_head
 from torchwick._cli import main
 from torchwick._extension import native
+from torchwick._hf import drafts
 
 pytestmark = [
     pytest.mark.real_checkpoint,
@@ -88,6 +94,47 @@ def test_hybrids_score_as_in_llama_cpp(name, tmp_path, tokenizer):
 
     model.cpu().load_state_dict(original.state_dict())
     assert model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6).tolist() == expected
+
+
+@contextlib.contextmanager
+def llama_server(*flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = map(str, ["llama-server", "--host", "127.0.0.1", "--port", port, "--device", "none", *flags])
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(requests.ConnectionError):
+                    if requests.get(f"http://127.0.0.1:{port}/health").ok:
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def test_a_files_head_has_as_many_drafts_accepted_as_in_llama_cpp(tmp_path, tokenizer):
+    sizes = {"vocab_size": len(tokenizer), "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    original, head = with_head("qwen3.5", **sizes)
+    # The server refuses to send a broken character.
+    words = [token for token in range(1000) if tokenizer.decode(token).strip().isalpha()]
+    original.lm_head.weight.data *= torch.isin(torch.arange(len(tokenizer)), torch.tensor(words))[:, None]
+
+    def add_the_rest(writer):
+        add_byte_level_tokenizer(writer, tokenizer, "qwen35")
+        add_to_gguf(writer, original, head)
+
+    path, prompt = write_gguf(tmp_path / "a.gguf", original, "F32", add_the_rest), list(range(100, 120))
+    drafting = "--spec-type", "draft-mtp", "--spec-draft-n-max", 3, "--spec-draft-p-min", 0
+    with llama_server("-m", path, "-c", 256, "-ctk", "f32", "-ctv", "f32", "-fa", "off", *drafting) as address:
+        request = {"prompt": prompt, "n_predict": 100, "temperature": 0, "return_tokens": True}
+        theirs = requests.post(f"{address}/completion", json=request).json()
+    with drafts.always_the_most():
+        options = {"max_new_tokens": 100, "use_mtp": True, "num_assistant_tokens": 3}
+        ours = torchwick.load(path).generate(torch.tensor([prompt], device=DEVICE), **options)
+    assert ours[0, len(prompt) :].tolist() == theirs["tokens"]
+    # Its first round comes one step earlier.
+    assert 15 < stat("drafts_accepted") == pytest.approx(theirs["timings"]["draft_n_accepted"], abs=2)
 
 
 def test_a_file_from_llama_quantize_scores_as_in_llama_cpp_and_chats(quantised, tokenizer, monkeypatch, capsys):

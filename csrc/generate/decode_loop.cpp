@@ -23,20 +23,21 @@ void DecodeLoop::accept(std::span<int64_t> tokens, const Observer& observer) {
   for (const size_t row : observer(tokens)) ended_.at(row) = 1;
 }
 
-void DecodeLoop::run(const Step& step, int64_t steps, const Observer& observer) {
+void DecodeLoop::run(const Work& step, int64_t steps, const Observer& observer) {
+  runtime::Memory& tokens_on_device = *step.arguments.at(0);
   std::vector<int64_t> tokens(ended_.size());
   const std::span<std::byte> bytes = std::as_writable_bytes(std::span(tokens));
   const auto submit_step = [&] {
     step.runtime.run(step.executable, step.arguments, runtime::Submit::Later);
-    return step.runtime.start_download(step.tokens, std::ssize(bytes));
+    return step.runtime.start_download(tokens_on_device, std::ssize(bytes));
   };
   const auto send_ended_rows = [&] {
     if (!padding_ || ended_ == ended_on_device_) return;
     ended_on_device_ = ended_;
-    step.runtime.upload(step.ended, 0, std::as_bytes(std::span(ended_)));
+    step.runtime.upload(*step.arguments.at(1), 0, std::as_bytes(std::span(ended_)));
   };
   send_ended_rows();
-  runtime::PendingDownload pending = step.runtime.start_download(step.tokens, std::ssize(bytes));
+  runtime::PendingDownload pending = step.runtime.start_download(tokens_on_device, std::ssize(bytes));
   for (int64_t taken = 0; taken <= steps && !has_ended(); ++taken) {
     runtime::PendingDownload next = taken < steps && runs_ahead_ ? submit_step() : runtime::PendingDownload();
     step.runtime.finish_download(std::exchange(pending, std::move(next)), bytes);

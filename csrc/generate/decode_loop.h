@@ -10,18 +10,16 @@
 
 namespace torchwick::generate {
 
+// A plan with its arguments.
+struct Work {
+  runtime::Runtime& runtime;
+  const runtime::Executable& executable;
+  std::vector<runtime::Memory*> arguments;
+};
+
 // Runs decode steps one ahead of reading their tokens, so that the device never waits for the host.
 class DecodeLoop {
  public:
-  struct Step {
-    runtime::Runtime& runtime;
-    const runtime::Executable& executable;
-    std::span<runtime::Memory* const> arguments;
-    // Among the arguments: an i64 for each row, which a step reads and replaces, and a bool for each row that has
-    // ended.
-    runtime::Memory& tokens;
-    runtime::Memory& ended;
-  };
   // Sees each step's tokens, and returns the rows that end with them. An exception stops the loop.
   using Observer = std::function<std::vector<size_t>(std::span<const int64_t>)>;
 
@@ -30,15 +28,18 @@ class DecodeLoop {
   DecodeLoop(size_t rows, std::vector<int64_t> end_tokens, std::optional<int64_t> padding, bool runs_ahead);
 
   // Takes the tokens that are on the device, and those of up to `steps` steps. One more step than was taken may run.
-  void run(const Step& step, int64_t steps, const Observer& observer);
+  // The step's first argument has an i64 for each row, which it reads and replaces. Its second has a bool for each row
+  // that has ended.
+  void run(const Work& step, int64_t steps, const Observer& observer);
+  // Takes a token for each row.
+  void accept(std::span<int64_t> tokens, const Observer& observer);
 
   bool has_ended() const;
+  bool runs_ahead() const { return runs_ahead_; }
   // Step by step, a token for each row.
   const std::vector<int64_t>& tokens() const { return tokens_; }
 
  private:
-  void accept(std::span<int64_t> tokens, const Observer& observer);
-
   std::vector<int64_t> end_tokens_;
   std::optional<int64_t> padding_;
   bool runs_ahead_;

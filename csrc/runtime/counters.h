@@ -20,6 +20,8 @@ struct Counters {
   Counter cpu_fallbacks;
   Counter shaders_compiled;
   Counter plans_compiled;
+  Counter drafts_checked;
+  Counter drafts_accepted;
   // Dispatches that were encoded before they were asked for, and bind groups made. Only tests read these two.
   Counter encoded_ahead;
   Counter bind_groups_made;
@@ -32,7 +34,9 @@ struct Counters {
             {"bytes_downloaded", &bytes_downloaded},
             {"cpu_fallbacks", &cpu_fallbacks},
             {"shaders_compiled", &shaders_compiled},
-            {"plans_compiled", &plans_compiled}};
+            {"plans_compiled", &plans_compiled},
+            {"drafts_checked", &drafts_checked},
+            {"drafts_accepted", &drafts_accepted}};
   }
 };
 

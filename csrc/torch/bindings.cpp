@@ -7,8 +7,10 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "generate/draft_loop.h"
 #include "torch/description.h"
 #include "torch/device_bindings.h"
+#include "torch/errors.h"
 #include "torch/generator.h"
 #include "torch/ops/decoding.h"
 #include "torch/program.h"
@@ -114,16 +116,59 @@ std::unique_ptr<Recording> make_recording(const std::function<void()>& function,
   return std::make_unique<Recording>(function, arguments, sizes_vary);
 }
 
-// Taking the interpreter's lock at each step lets Ctrl-C stop the loop.
-void repeat(const Recording& step, const std::vector<at::Tensor>& arguments, generate::DecodeLoop& loop, int64_t steps,
-            const py::object& observer) {
-  const py::gil_scoped_release released;
-  step.repeat(arguments, loop, steps, [&](std::span<const int64_t> tokens) {
+// Taking the interpreter's lock at each step lets Ctrl-C stop a loop.
+generate::DecodeLoop::Observer observer_from(const py::object& observer) {
+  return [&observer](std::span<const int64_t> tokens) {
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     if (observer.is_none()) return std::vector<size_t>();
     return observer(std::vector(tokens.begin(), tokens.end())).cast<std::vector<size_t>>();
-  });
+  };
+}
+
+// A recording with its arguments.
+using Recorded = std::pair<const Recording*, std::vector<at::Tensor>>;
+
+void run_steps(generate::DecodeLoop& loop, const Recorded& step, int64_t steps, const py::object& observer) {
+  std::vector<c10::Storage> held;
+  const generate::Work work = step.first->as_work(step.second, held);
+  const py::gil_scoped_release released;
+  with_torch_errors([&] { loop.run(work, steps, observer_from(observer)); });
+}
+
+int64_t run_rounds(generate::DraftLoop& loop, const std::vector<Recorded>& round, int drafts, int64_t room,
+                   const py::object& observer) {
+  std::vector<c10::Storage> held;
+  std::vector<generate::Work> works;
+  works.reserve(round.size());
+  for (const auto& [recording, arguments] : round) works.push_back(recording->as_work(arguments, held));
+  const py::gil_scoped_release released;
+  return with_torch_errors([&] { return loop.run(works, drafts, room, observer_from(observer)); });
+}
+
+generate::DraftLoop make_draft_loop(generate::DecodeLoop& reply, int most_drafts, bool adapts,
+                                    const generate::DraftPolicy::Costs& costs,
+                                    const std::optional<std::vector<int64_t>>& prompt) {
+  return {reply,
+          {.most_drafts = most_drafts, .drafts_are_free = prompt.has_value(), .adapts = adapts, .earlier_costs = costs},
+          prompt};
+}
+
+void bind_loops(py::module_& module) {
+  using generate::DecodeLoop;
+  using generate::DraftLoop;
+  py::class_<DecodeLoop>(module, "DecodeLoop", py::module_local())
+      .def(py::init<size_t, std::vector<int64_t>, std::optional<int64_t>, bool>())
+      .def("run", &run_steps)
+      .def("has_ended", &DecodeLoop::has_ended)
+      .def("tokens", &DecodeLoop::tokens);
+  module.attr("MOST_DRAFTS") = generate::DraftPolicy::kMostDrafts;
+  py::class_<DraftLoop>(module, "DraftLoop", py::module_local())
+      .def(py::init(&make_draft_loop), py::keep_alive<1, 2>())
+      .def("costs", &DraftLoop::costs)
+      .def("drafts", &DraftLoop::drafts)
+      .def("run", &run_rounds)
+      .def("last_round", &DraftLoop::last_round);
 }
 
 void bind_decoding(py::module_& module) {
@@ -136,14 +181,9 @@ void bind_decoding(py::module_& module) {
       .def_readonly("offset", &RandomStream::offset);
   module.def("reserve_random", [](c10::Device device, int64_t count) { return reserve_random({}, device, count); });
   module.def("return_unused_random", &return_unused_random);
-  py::class_<generate::DecodeLoop>(module, "DecodeLoop", py::module_local())
-      .def(py::init<size_t, std::vector<int64_t>, std::optional<int64_t>, bool>())
-      .def("has_ended", &generate::DecodeLoop::has_ended)
-      .def("tokens", &generate::DecodeLoop::tokens);
   py::class_<Recording>(module, "Recording", py::module_local())
       .def(py::init(&make_recording))
-      .def("run", &Recording::run, py::call_guard<py::gil_scoped_release>())
-      .def("repeat", &repeat);
+      .def("run", &Recording::run, py::call_guard<py::gil_scoped_release>());
   py::class_<Scoring>(module, "Scoring", py::module_local())
       .def(py::init<std::optional<double>, std::optional<double>, std::optional<at::Tensor>>(), py::arg("scale"),
            py::arg("soft_cap") = py::none(), py::arg("sinks") = py::none());
@@ -189,5 +229,6 @@ PYBIND11_MODULE(_C, module) {
   torchwick::backend::bind_devices(module);
   torchwick::backend::bind_programs(module);
   torchwick::backend::bind_decoding(module);
+  torchwick::backend::bind_loops(module);
   torchwick::backend::bind_quantized(module);
 }

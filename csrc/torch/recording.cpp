@@ -2,6 +2,7 @@
 
 #include <c10/util/strides.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <span>
@@ -111,15 +112,12 @@ void Recording::run(const std::vector<at::Tensor>& arguments) const {
   }
 }
 
-void Recording::repeat(const std::vector<at::Tensor>& arguments, generate::DecodeLoop& loop, int64_t steps,
-                       const generate::DecodeLoop::Observer& observer) const {
+generate::Work Recording::as_work(const std::vector<at::Tensor>& arguments, std::vector<c10::Storage>& held) const {
   TORCH_CHECK(calls_.empty(), "a decode loop's step cannot call the host");
-  runtime::Runtime& runtime = engine::Engine::of_device(device_.index()).runtime();
   const std::vector<c10::Storage> storages = bind(arguments);
-  const std::vector<runtime::Memory*> memory = memory_for(stages_[0], storages);
-  with_torch_errors([&] {
-    loop.run({runtime, *stages_[0].executable, memory, *memory.at(0), *memory.at(1)}, steps, observer);
-  });
+  std::ranges::copy_if(storages, std::back_inserter(held), &c10::Storage::operator bool);
+  return {engine::Engine::of_device(device_.index()).runtime(), *stages_[0].executable,
+          memory_for(stages_[0], storages)};
 }
 
 at::Tensor call_on_host(HostCall::Function function, const at::Tensor& input, at::IntArrayRef sizes) {

@@ -19,9 +19,8 @@ class Recording {
   Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary);
 
   void run(const std::vector<at::Tensor>& arguments) const;
-  // Runs as the loop's step. The first two arguments are the loop's tokens and its ended rows.
-  void repeat(const std::vector<at::Tensor>& arguments, generate::DecodeLoop& loop, int64_t steps,
-              const generate::DecodeLoop::Observer& observer) const;
+  // For a loop to run, with these arguments first. The storages that it uses are added to `held`.
+  generate::Work as_work(const std::vector<at::Tensor>& arguments, std::vector<c10::Storage>& held) const;
 
  private:
   struct Stage {

@@ -26,6 +26,7 @@ def _number(kind: type[int | float], allows: Callable[[float], bool], descriptio
 
 _COUNT = _number(int, lambda value: value > 0, "1 or more")
 _WHOLE = _number(int, lambda value: 0 <= value < 2**63, "0 or more")
+_DRAFTS = _number(int, lambda value: 0 < value < 16, "between 1 and 15")
 _SHARE = _number(float, lambda value: 0 <= value <= 1, "between 0 and 1")
 _TEMPERATURE = _number(float, lambda value: value == 0 or 1e-6 <= value < math.inf, "0, or 1e-6 or more")
 _FACTOR = _number(float, lambda value: 0 < value < math.inf, "above 0")
@@ -69,6 +70,12 @@ def _parser() -> argparse.ArgumentParser:
     for command in (chat, generate, bench):
         command.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
         command.add_argument("--quantize", choices=["q8_0", "q4_0"], type=str.lower, help="quantise while loading")
+        command.add_argument(
+            "--draft",
+            metavar="mtp|lookup|none|MODEL",
+            help="what guesses tokens ahead: the model's own head (the default, if it has one), the text so far, "
+            "nothing, or a smaller model with the same vocabulary",
+        )
     generate.add_argument("prompt", metavar="PROMPT", help="- reads stdin")
     generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     for command in (chat, generate):
@@ -80,6 +87,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--depth", type=_COUNT, default=1, metavar="N", help="tokens before the decoded ones")
     bench.add_argument("--batch", type=_COUNT, default=1, metavar="N")
     bench.add_argument("--repeats", type=_COUNT, default=5, metavar="N", help="default: %(default)s")
+    bench.add_argument(
+        "--round-drafts", type=_DRAFTS, default=3, metavar="N", help="in the round that is timed; default: %(default)s"
+    )
     bench.add_argument("--json", action="store_true")
     return parser
 

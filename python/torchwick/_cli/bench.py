@@ -1,6 +1,8 @@
 """`torchwick bench`."""
 
 import argparse
+import functools
+import itertools
 import json
 import statistics
 import time
@@ -11,11 +13,13 @@ from typing import Any
 import torch
 import transformers
 
-import torchwick
 from torchwick import _device
+from torchwick._cli import random_weights
+from torchwick._cli.drafts import NO_DRAFTS, Tally, switches
 from torchwick._cli.progress import ShaderProgress
-from torchwick._hf import slow_loop
-from torchwick._weights import pretrained, quantized, quantizing
+from torchwick._hf import drafts, slow_loop
+from torchwick._weights import quantized
+from torchwick._weights.checkpoint import Checkpoint
 
 # A GPU that has idled runs at a fraction of its speed until it has been busy for a while.
 _WARM_UP_SECONDS = 2.0
@@ -63,30 +67,43 @@ def decode_rate(model: Any, batch: int, depth: int, count: int, repeats: int, **
     return batch * count / _warm_median(seconds, repeats)
 
 
+def round_seconds(model: Any, depth: int, count: int, repeats: int, **options: Any) -> float | None:
+    """From one round's first token to the next one's, where all have the most drafts. None if there were not two."""
+    tally, rounds = Tally(), []
+    # The time at which each new count of checked drafts was first seen.
+    starts: dict[int, float] = {}
+    clock = SimpleNamespace(put=lambda _: starts.setdefault(tally.checked, time.perf_counter()), end=lambda: None)
+    generate = _generate(model, 1, depth, count + 1, streamer=clock, **options)
+    with drafts.always_the_most():
+        for _ in range(repeats + 1):
+            starts.clear()
+            generate()
+            rounds.append([after - before for before, after in itertools.pairwise(list(starts.values())[1:])])
+    times = list(itertools.chain(*rounds[1:]))
+    return statistics.median(times) if times else None
+
+
+def _draft_figures(model: Any, checkpoint: Checkpoint | None, options: argparse.Namespace, step: float) -> Any:
+    """None without drafts. `step` is the time of a plain one."""
+    choice = options.draft if options.batch == 1 else "none"
+    if options.random and (choice == "mtp" or (choice is None and random_weights.config_has_head(model))):
+        drafts.give_head(model, random_weights.random_head(model))
+    chosen = switches(choice, model, checkpoint)
+    if chosen == NO_DRAFTS:
+        return None
+    tally = Tally()
+    rate = decode_rate(model, 1, options.depth, options.new_tokens, options.repeats, **chosen)
+    figures = {"kind": choice or "mtp", "decode_tokens_per_second": rate, "accepted_share": tally.accepted_share}
+    chosen["prompt_lookup_num_tokens" if choice == "lookup" else "num_assistant_tokens"] = options.round_drafts
+    seconds = round_seconds(model, options.depth, options.new_tokens, options.repeats, **chosen)
+    return figures | {"round_drafts": options.round_drafts, "round_in_steps": seconds and seconds / step}
+
+
 def _bandwidth() -> float:
     """Bytes a second, through a mat-vec on more memory than any cache holds."""
     rows = 2**11 if _device.get_device_properties().kind == "software" else 2**15
     matrix, vector = torch.empty(rows, 4096, device="webgpu").uniform_(), torch.ones(4096, device="webgpu")
     return 16 * matrix.nbytes / _warm_median(lambda: _seconds(lambda: [matrix @ vector for _ in range(16)]), 3)
-
-
-def _random_model(source: str, dtype: torch.dtype | None, quantize: str | None) -> Any:
-    """Filled a tensor at a time, so that a quantised model never needs the room of the plain one."""
-    config = transformers.AutoConfig.from_pretrained(source)
-    with torch.device("meta"):
-        model = pretrained.loader_for(config.model_type, vision=False).from_config(config, dtype=dtype or config.dtype)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-        model._init_weights(module)
-    types = quantizing.block_types(model, quantize.upper()) if quantize else {}
-    for name, parameter in list(model.named_parameters()):
-        values = torch.empty_like(parameter, device="webgpu").normal_(float("norm" in name), 0.02)
-        path, _, last = name.rpartition(".")
-        stored = quantizing.quantize(model, name, types[name], values) if name in types else values
-        setattr(model.get_submodule(path), last, torch.nn.Parameter(stored, requires_grad=False))
-    model.tie_weights()
-    return torchwick.optimize(model.eval())
 
 
 def _bytes_a_step(model: Any, batch: int) -> float:
@@ -103,14 +120,20 @@ def _bytes_a_step(model: Any, batch: int) -> float:
 
 
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
+    if options.batch > 1 and options.draft not in (None, "none"):
+        raise ValueError("--draft needs --batch 1")
     dtype = options.dtype and getattr(torch, options.dtype)
-    model = (_random_model if options.random else torchwick.load)(options.model, dtype, quantize=options.quantize)
+    checkpoint = None if options.random else Checkpoint(options.model)
+    load = checkpoint.model if checkpoint else functools.partial(random_weights.random_model, options.model)
+    model = load(dtype, options.quantize)
     model.generation_config = transformers.GenerationConfig()
     _device.empty_cache()
     _device.reset_peak_memory_stats()
 
     prefill = prefill_rate(model, options.batch, options.prompt_tokens, options.repeats)
     decode = decode_rate(model, options.batch, options.depth, options.new_tokens, options.repeats)
+    peak_memory = _device.max_memory_reserved()
+    with_drafts = _draft_figures(model, checkpoint, options, 1 / decode)
     reasons = slow_loop.reasons_given(getattr(model, "get_base_model", lambda: model)())
     return {
         "model": options.model,
@@ -122,8 +145,17 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decode,
         "weight_bytes_per_second": _bytes_a_step(model, options.batch) * decode / options.batch,
-        "peak_memory_bytes": _device.max_memory_reserved(),
+        "peak_memory_bytes": peak_memory,
+        "drafts": with_drafts,
     }
+
+
+def _print_drafts(figures: dict[str, Any]) -> None:
+    share, steps = figures["accepted_share"], figures["round_in_steps"]
+    accepted = "none was made" if share is None else f"{share:.0%} accepted"
+    print(f"with drafts  {figures['decode_tokens_per_second']:12,.1f} tok/s  ({figures['kind']}, {accepted})")
+    if steps is not None:
+        print(f"a round      {steps:12.2f} steps  ({figures['round_drafts']} drafts and their check)")
 
 
 def bench(options: argparse.Namespace) -> None:
@@ -147,3 +179,5 @@ def bench(options: argparse.Namespace) -> None:
             mebibytes=figures["peak_memory_bytes"] / 2**20,
         )
     )
+    if figures["drafts"]:
+        _print_drafts(figures["drafts"])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchwick._cli.drafts import Tally
 from torchwick._cli.progress import ShaderProgress
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -25,6 +26,7 @@ class Printer:
         self._waiting: list[int] = []
         self._start = time.perf_counter()
         self._times: list[float] = []
+        self._drafts = Tally()
 
     def put(self, tokens: torch.Tensor) -> None:
         self._times.append(time.perf_counter())
@@ -57,4 +59,6 @@ class Printer:
     def speed(self) -> str:
         _, first, *rest = self._times
         rate = f", {len(rest) / (rest[-1] - first):.1f} tok/s" if rest else ""
-        return f"[{1 + len(rest)} tokens{rate}, the first after {first - self._start:.2f} s]"
+        share = self._drafts.accepted_share
+        drafts = "" if share is None else f", {share:.0%} of {self._drafts.checked} drafts accepted"
+        return f"[{1 + len(rest)} tokens{rate}, the first after {first - self._start:.2f} s{drafts}]"

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 import transformers
 
+from torchwick._cli import drafts
 from torchwick._cli.pictures import Eyes, Picture, read_image
 from torchwick._cli.printer import Printer
 from torchwick._cli.progress import ShaderProgress
 from torchwick._cli.prompts import Prompt, Prompter
 from torchwick._end_tokens import find_end_tokens
 from torchwick._hf.cache import CACHE_ARGUMENT, length_of
-from torchwick._hf.generation import context_length
-from torchwick._hf.traits import has_tower
+from torchwick._hf.traits import context_length, has_tower
 from torchwick._weights import gguf
 from torchwick._weights.checkpoint import Checkpoint
 
@@ -60,6 +60,9 @@ class Replier:
             self.model.generation_config.update(**gguf.sampling_settings(checkpoint.gguf_file, gguf_sampling))
         self.prompter = Prompter(self.tokenizer, options)
         self.pictures = [self._eyes(processor).picture_of(image) for image in images]
+        # The count of drafts follows the clock, and can decide between two tokens that tie within rounding.
+        choice = "none" if options.draft is None and options.seed is not None else options.draft
+        self._drafts = drafts.switches(choice, self.model, checkpoint)
         if options.seed is not None:
             torch.manual_seed(options.seed)
         # A terminal that lacks a character should not end the reply.
@@ -136,6 +139,7 @@ class Replier:
             pad_token_id=self.tokenizer.pad_token_id or 0,
             **({} if cache is None else {CACHE_ARGUMENT: cache, "cache_implementation": None}),
             **self._sampling(),
+            **self._drafts,
             **options,
         )
 

@@ -1,5 +1,6 @@
 """Chooses tokens on the device, for a batch whose rows share their settings, without leaving a step's plan."""
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -76,18 +77,48 @@ class Sampler:
 
     def choose(self, logits: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
         """Returns a column of tokens, for sequences that have `length` so far."""
-        penalty, temperature, _, _ = self._reals
-        scores = logits.float()
-        if self._penalizes:
-            scores = torch.where(self._seen, scoring.penalized(scores, penalty), scores)
-        if self._delays_end:
-            scores = scores.masked_fill(self._ends & (length < self._min_length), -math.inf)
+        scores = self._scores(logits, length, self._seen if self._penalizes else None)
         if self._settings.draws:
-            scores = native.perturb(self._truncated(scores / temperature), self._stream, length)
+            scores = native.perturb(scores, self._stream, length)
         tokens = scores.argmax(-1, keepdim=True)
+        self.remember(tokens)
+        return tokens
+
+    def choose_after_each(self, logits: torch.Tensor, length: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """Returns the row that `choose` would give in turn, if one sequence went on with this row of `tokens`.
+
+        The first of those is the latest that was chosen, and `length` counts it. Each place in a sequence has its own
+        random numbers, so that drafts change nothing of what is drawn.
+        """
+        places, seen = torch.arange(len(logits), device=self._device), None
+        if self._penalizes:
+            earlier = tokens.where(places <= places[:, None], tokens[:, :1])
+            seen = self._seen.repeat(len(logits), 1).scatter_(1, earlier, True)
+        scores = self._scores(logits, length + places[:, None], seen)
+        if self._settings.draws:
+            stream = self._stream + length * self._numbers_a_step * torch.arange(2, device=self._device)
+            scores = native.perturb(scores, stream, torch.zeros_like(length))
+        return scores.argmax(-1).unsqueeze(0)
+
+    def remember(self, tokens: torch.Tensor) -> None:
         if self._penalizes:
             self._seen.scatter_(1, tokens, True)
-        return tokens
+
+    def scratch(self) -> "Sampler":
+        """A twin whose choices this one does not remember. From similar logits, it mostly draws the same tokens."""
+        twin = copy.copy(self)
+        if self._penalizes:
+            twin._seen = self._seen.clone()
+        return twin
+
+    def _scores(self, logits: torch.Tensor, length: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:
+        penalty, temperature, _, _ = self._reals
+        scores = logits.float()
+        if seen is not None:
+            scores = torch.where(seen, scoring.penalized(scores, penalty), scores)
+        if self._delays_end:
+            scores = scores.masked_fill(self._ends & (length < self._min_length), -math.inf)
+        return self._truncated(scores / temperature) if self._settings.draws else scores
 
     def _truncated(self, scores: torch.Tensor) -> torch.Tensor:
         _, _, top_p, log_min_p = self._reals

@@ -1,5 +1,6 @@
 """What a model remembers of the tokens that it has read. Each kind of state has a shape, which makes it."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -200,10 +201,17 @@ class Convolution(Part):
 
     def extend(self, step: Step, inputs: Tensor) -> Tensor:
         """Returns a chunk's inputs with the earlier ones ahead of them, and keeps those up to its last token."""
-        assert step.last is not None
         (past,) = self.tensors
-        joined = torch.cat([past.mT.to(inputs.dtype), inputs.mT.where(step.is_real[..., None], 0)], dim=1)
-        past.copy_(joined.index_select(1, step.last + 1 + torch.arange(self.shape.steps, device=past.device)).mT)
+        new = inputs.mT if step.is_tentative else inputs.mT.where(step.is_real[..., None], 0)
+        joined = torch.cat([past.mT.to(inputs.dtype), new], dim=1)
+
+        def keep(count: Tensor) -> None:
+            past.copy_(joined.index_select(1, count + torch.arange(self.shape.steps, device=past.device)).mT)
+
+        if step.last is None:
+            step.commits.append(keep)
+        else:
+            keep(step.last + 1)
         return joined.mT
 
 
@@ -227,6 +235,15 @@ class Recurrent(Part):
         matrix = (columns, rows) if shape.is_transposed else (rows, columns)
         stored = torch.zeros(batch.rows, *heads, *matrix, dtype=torch.float32, device=batch.device)
         self.tensors = [stored.mT if shape.is_transposed else stored]
+
+    def update(self, step: Step, new: Tensor) -> Tensor:
+        """`new` is what the step's latest recurrence gave, as the model sees it."""
+        (held,) = self.tensors
+        if not step.is_tentative:
+            return held.copy_(new)
+        stored, recurrence = held.mT if self.shape.is_transposed else held, step.recurrences[-1]
+        step.commits.append(lambda count: stored.copy_(recurrence.stopped_after(count)))
+        return new
 
 
 Shape = KeysShape | ConvolutionShape | RecurrentShape
@@ -254,8 +271,21 @@ class State:
         return [tensor for part in self.parts.values() for tensor in part.tensors]
 
     @property
+    def uncuttable(self) -> list[Tensor]:
+        """Those that a shorter length does not take back to an earlier slot."""
+        return [tensor for part in self.parts.values() if not isinstance(part, Keys) for tensor in part.tensors]
+
+    @property
     def can_be_cut_back(self) -> bool:
-        return all(isinstance(part, Keys) for part in self.parts.values())
+        return not self.uncuttable
+
+    def scratch(self) -> "State":
+        """A twin for steps that are to leave no trace. Their keys lie past this state's length."""
+        twin = copy.copy(self)
+        twin.parts = {name: copy.copy(part) for name, part in self.parts.items()}
+        for part in twin.parts.values():
+            part.tensors = part.tensors if isinstance(part, Keys) else [tensor.clone() for tensor in part.tensors]
+        return twin
 
     @property
     def planned_capacity(self) -> int | None:

@@ -1,11 +1,21 @@
 """One forward pass of a model over its state. Decoding a token and reading a prompt's chunk differ only in width."""
 
 import functools
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Recurrence(NamedTuple):
+    """A recurrent state that was computed with a step's `is_real` in mind. Any other would be corrupted."""
+
+    final: Tensor
+    # Gives the state after only a count of the step's tokens.
+    stopped_after: Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -33,8 +43,14 @@ class Step:
     last: Tensor | None = None
     # (1, 1): in decoding, false for the step that runs past the end of all rows.
     is_wanted: Tensor | None = None
-    # The recurrent states that were computed with `is_real` in mind. Any other would be corrupted.
-    masked_states: list[Tensor] = field(default_factory=list)
+    # A tentative step reads drafts, which may be wrong. What cannot be cut back stays as it is until `commit`.
+    is_tentative: bool = False
+    commits: list[Callable[[Tensor], object]] = field(default_factory=list)
+    recurrences: list[Recurrence] = field(default_factory=list)
+    # Is given the model's last hidden states, as (rows, width, features).
+    take_hidden: Callable[[Tensor], object] | None = None
+    # For a model's head: the hidden state that came before each token.
+    earlier_hidden: Tensor | None = None
     _bounds: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @functools.cached_property
@@ -54,6 +70,11 @@ class Step:
             return self.is_wanted
         assert self.last is not None
         return (self.slots >= self.starts) & (self.slots <= self.length + self.last)
+
+    def commit(self, count: Tensor) -> None:
+        """Lets the first `count` tokens of a tentative step change the state."""
+        for commit in self.commits:
+            commit(count)
 
     def visible_slots(self, window: int | None) -> tuple[Tensor, Tensor]:
         """Each query's first slot, and the one after its last."""

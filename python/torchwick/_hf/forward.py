@@ -1,6 +1,7 @@
 """A transformers model as the decoder sees it: its own `forward`, with our attention and our state."""
 
-from collections.abc import Callable, Hashable, Mapping
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from torchwick._hf.cache import CACHE_ARGUMENT
 from torchwick._hf.recordings import recordings_of
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.step_cache import StepCache
-from torchwick._hf.traits import prepares_its_own_inputs
+from torchwick._hf.traits import context_length, prepares_its_own_inputs
 
 # Long enough for any model that treats long texts differently.
 _LONG_TEXT = 2**17
@@ -32,6 +33,16 @@ class _Facts:
     caches_its_keys: bool = True
     # What the cache gives as its length, for a model that needs a number on the host and makes no use of it.
     claimed_length: int | None = None
+
+
+@contextlib.contextmanager
+def _handing_over_hidden_states(model: Any, step: Step) -> Iterator[None]:
+    def hand_over(_module: Any, _inputs: Any, outputs: Any) -> None:
+        assert step.take_hidden is not None
+        step.take_hidden(outputs[0])
+
+    with model.get_decoder().register_forward_hook(hand_over) if step.take_hidden else contextlib.nullcontext():
+        yield
 
 
 class Forward:
@@ -49,6 +60,9 @@ class Forward:
         self._facts = self._recordings.facts
         self.keeps_plans: bool = self._recordings.description.is_complete
         self.caches_its_keys = self._facts.caches_its_keys
+        self.draft_costs = self._recordings.draft_costs
+        self.context = context_length(model)
+        self.rope_changes_at = long_rope.changes_at(model, bool(self._facts.long_frequencies))
         self.rereads_after = long_rope.rereads_after(model, bool(self._facts.long_frequencies))
 
     def _learn(self, offsets: Tensor) -> None:
@@ -95,25 +109,33 @@ class Forward:
             self._recordings.refusal = "it changes its tokens or their positions before each step"
             raise NeedsSlowLoopError(self._recordings.refusal)
 
+    def _inputs(self, step: Step) -> dict[str, Tensor]:
+        return {"input_ids": step.tokens}
+
     def _run(self, step: Step, state: State | None) -> tuple[Tensor, StepCache]:
         model, cache = self._model, StepCache(self._model.config, step, state, self._facts.claimed_length)
+        kept = step.tokens.shape[1] if step.is_tentative else 1
         entered = current_step.set(step)
         try:
-            with attending_through(cache, model), long_rope.chosen_on_device(model, self._facts.long_frequencies, step):
+            with (
+                attending_through(cache, model),
+                long_rope.chosen_on_device(model, self._facts.long_frequencies, step),
+                _handing_over_hidden_states(model, step),
+            ):
                 outputs = model(
-                    input_ids=step.tokens,
+                    **self._inputs(step),
                     position_ids=step.positions,
                     use_cache=True,
                     return_dict=True,
-                    logits_to_keep=1 if step.last is None else step.last,
+                    logits_to_keep=kept if step.last is None else step.last,
                     **{CACHE_ARGUMENT: cache},
                 )
         finally:
             current_step.reset(entered)
         cache.check_complete()
-        if outputs.logits.shape[1] != 1:
+        if outputs.logits.shape[1] != kept:
             raise NotImplementedError("its forward pass takes no `logits_to_keep`")
-        return outputs.logits[:, 0], cache
+        return outputs.logits.flatten(0, 1), cache
 
     def shapes(self) -> Mapping[Name, Shape]:
         return self._facts.shapes

@@ -10,31 +10,21 @@ import transformers
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from torchwick._decoding.decoder import Decoder, Observer
+from torchwick._decoding.drafting import DraftingDecoder
+from torchwick._decoding.reader import Reader
 from torchwick._hf import cache, slow_loop
 from torchwick._hf.cache import CACHE_ARGUMENT
+from torchwick._hf.drafts import Assistance, Drafting
 from torchwick._hf.forward import Forward
 from torchwick._hf.recordings import Recordings
 from torchwick._hf.request import Call, read_call
 from torchwick._hf.slow_loop import NeedsSlowLoopError
+from torchwick._hf.traits import context_length
 
 # The steps of transformers' loop that ours does in its own way.
 _REPLACED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 # In some models, the tokens of an image all see each other.
 _TYPES_FOR_MASKS = {"token_type_ids", "mm_token_type_ids"}
-
-
-def context_length(model: Any) -> int | None:
-    """Users who turn on RoPE scaling often leave `max_position_embeddings` as it was."""
-    config = model.config.get_text_config()
-    trained = getattr(config, "max_position_embeddings", None)
-    # A model without a limit gives -1.
-    if trained is None or trained <= 0:
-        return None
-    rope = getattr(config, "rope_parameters", None) or {}
-    # Llama 3's scaling and LongRoPE come with `max_position_embeddings` already extended.
-    if rope.get("rope_type") not in ("linear", "dynamic", "yarn") or not rope.get("factor"):
-        return int(trained)
-    return int(max(trained, rope["factor"] * rope.get("original_max_position_embeddings", trained)))
 
 
 def _check_prompt(model: Any, input_ids: torch.Tensor, arguments: dict[str, Any]) -> None:
@@ -75,14 +65,18 @@ def _observer(call: Call, streamer: Any) -> Observer | None:
     return observe
 
 
-def can_keep_cache(model: Any) -> bool:
-    """Whether a later call can go on from a cache. transformers' own loop is trusted only with keys."""
+def takes_fast_path(model: Any) -> bool:
     try:
         _check_methods(model)
         Forward(model, torch.zeros(1, 1, device="cpu"))
     except NeedsSlowLoopError:
-        return cache.holds_only_keys(transformers.DynamicCache(config=model.config))
+        return False
     return True
+
+
+def can_keep_cache(model: Any) -> bool:
+    """Whether a later call can go on from a cache. transformers' own loop is trusted only with keys."""
+    return takes_fast_path(model) or cache.holds_only_keys(transformers.DynamicCache(config=model.config))
 
 
 def _outgrows(limit: int | None, before: int, after: int) -> bool:
@@ -115,7 +109,16 @@ def _check_cache(forward: Forward, call: Call) -> None:
         raise refusal from None
 
 
-def _start(model: Any, call: Call, read_eagerly: Callable[[Any], Any]) -> Decoder:
+def _decoder(forward: Forward, call: Call, drafting: Drafting | None, known: int) -> Decoder:
+    request = call.request
+    may_forget = not call.keeps_cache or cache.keeps_only_windows(call.cache, forward.shapes())
+    drafts = drafting and drafting.start(forward, call, known)
+    new_reader = drafts.drafter.reader_for if drafts and drafts.drafter else Reader
+    reader = new_reader(forward, request.starts, request.offsets, may_forget)
+    return DraftingDecoder(reader, request, drafts) if drafts else Decoder(reader, request)
+
+
+def _start(model: Any, call: Call, drafting: Drafting | None, read_eagerly: Callable[[Any], Any]) -> Decoder:
     """Reads the prompt. Raises NeedsSlowLoopError only before anything that a caller could see has happened."""
     request, forward = call.request, Forward(model, call.request.offsets)
     if call.keeps_cache or not call.is_plain_text:
@@ -125,8 +128,7 @@ def _start(model: Any, call: Call, read_eagerly: Callable[[Any], Any]) -> Decode
         raise NeedsSlowLoopError("it reads the text again when that outgrows its short RoPE")
     known = 0 if _outgrows(forward.rereads_after, call.known, request.length) else call.known
 
-    may_forget = not call.keeps_cache or cache.keeps_only_windows(call.cache, forward.shapes())
-    decoder = Decoder(forward, request, may_forget)
+    decoder = _decoder(forward, call, drafting, known if call.is_plain_text else request.length)
     if known and call.is_plain_text and not may_reread:
         cache.share_keys(call.cache, decoder.state)
     decoder.prepare(known if call.is_plain_text else request.length)
@@ -147,7 +149,9 @@ def _start(model: Any, call: Call, read_eagerly: Callable[[Any], Any]) -> Decode
 
 def sample(
     transformers_loop: Callable[..., Any],
+    assistance: Assistance | None,
     model: Any,
+    /,
     input_ids: Any,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -156,13 +160,18 @@ def sample(
     streamer: Any = None,
     **arguments: Any,
 ) -> Any:
+    """With `assistance`, it stands in for assisted decoding."""
     _check_prompt(model, input_ids, arguments)
+    if assistance and len(input_ids) > 1:
+        raise ValueError(f"drafts need a batch of one row, and this one has {len(input_ids)}")
     try:
+        drafting = Drafting(model, generation_config, assistance) if assistance else None
         if synced_gpus:
             raise NeedsSlowLoopError("it was asked for `synced_gpus`")
         _check_methods(model)
         call = read_call(model, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
-        decoder = _start(model, call, functools.partial(_read_eagerly, model, input_ids, generation_config, arguments))
+        read_eagerly = functools.partial(_read_eagerly, model, input_ids, generation_config, arguments)
+        decoder = _start(model, call, drafting, read_eagerly)
     except NeedsSlowLoopError as error:
         reason = str(error)
         decoder = None
@@ -172,13 +181,13 @@ def sample(
             model, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **arguments
         )
 
-    # The device knows the end tokens, but not what the host's criteria will say.
-    must_wait = call.keeps_cache and call.host_criteria and not decoder.state.can_be_cut_back
-    tokens = decoder.run(_observer(call, streamer), runs_ahead=not must_wait)
+    tokens = decoder.run(_observer(call, streamer))
     sequences: Any = torch.cat([call.request.prompt, tokens], dim=1).to(input_ids.device)
     if call.keeps_cache:
         if _outgrows(decoder.model.rereads_after, call.known, decoder.state.length):
             cache.empty(call.cache)
+        if drafting:
+            drafting.pause(call, tokens)
         cache.move_into(call.cache, decoder.state)
     if streamer is not None:
         streamer.end()

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from torchwick._decoding.step import Step, current_step
+from torchwick._decoding.step import Recurrence, Step, current_step
 from torchwick._hf.targets import runs_on_device
 
 # The limits of csrc/ir/families.h.
@@ -67,13 +67,22 @@ def _fits(key: Tensor, value: Tensor) -> bool:
 def _only_real(gates: Tensor) -> Tensor:
     """A token that neither decays the state nor writes to it leaves no trace."""
     step = _recorded_step()
-    return gates if step is None else gates.where(step.is_real[..., None], 0)
+    return gates if step is None or step.is_tentative else gates.where(step.is_real[..., None], 0)
 
 
-def _recur(*arguments: Any) -> tuple[Tensor, Tensor]:
-    outputs, final = torch.ops.torchwick.recur(*arguments)
+def _recur(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, erasure: Tensor | None, *others: Any
+) -> tuple[Tensor, Tensor]:
+    def stopped_after(count: Tensor) -> Tensor:
+        counts = (torch.arange(key.shape[1], device=key.device) < count)[:, None]
+        writes = value.where(counts[..., None], 0), log_decay.where(counts, 0)
+        erases = None if erasure is None else erasure.where(counts, 0)
+        state: Tensor = torch.ops.torchwick.recur(query, key, *writes, erases, *others)[1]
+        return state
+
+    outputs, final = torch.ops.torchwick.recur(query, key, value, log_decay, erasure, *others)
     if (step := _recorded_step()) is not None:
-        step.masked_states.append(final)
+        step.recurrences.append(Recurrence(final, stopped_after))
     return outputs, final
 
 

@@ -26,6 +26,10 @@ def long_frequencies(model: Any) -> list[torch.Tensor]:
     ]
 
 
+def changes_at(model: Any, has_long_rope: bool) -> int | None:
+    return int(_modules(model)[0].config.rope_parameters[_THRESHOLD]) if has_long_rope else None
+
+
 def rereads_after(model: Any, has_long_rope: bool) -> int | None:
     """Phi's preparation of its inputs drops the cache at the threshold, so that all keys have the new frequencies."""
     return getattr(model.config, _THRESHOLD, None) if has_long_rope and prepares_its_own_inputs(model) else None

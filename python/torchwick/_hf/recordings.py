@@ -111,6 +111,7 @@ class Recordings:
         self.kinds = kinds
         self.facts: Any = None
         self.refusal = ""
+        self.draft_costs: dict[Hashable, dict[int, float]] = {}
         self._plans = Plans(_MOST_RECORDINGS)
 
     def record(self, model: Any, function: Callable[[], None], arguments: list[torch.Tensor], sizes_vary: bool) -> Any:

@@ -167,6 +167,7 @@ def read_call(
     if not is_plain_text:
         _check_cache(cache, config, length)
 
+    host_criteria = [each for each in criteria if type(each) in _HOST_CRITERIA]
     request = Request(
         prompt=prompt.long(),
         length=length,
@@ -176,6 +177,6 @@ def read_call(
         max_length=min(lengths) + uncounted,
         end_tokens=end_tokens.flatten().tolist(),
         padding=int(padding) if padding.numel() else None,
+        keeps_state_at_any_end=bool(keeps_cache and host_criteria),
     )
-    host_criteria = [each for each in criteria if type(each) in _HOST_CRITERIA]
     return Call(request, host_criteria, cache, keeps_cache, known, is_plain_text)

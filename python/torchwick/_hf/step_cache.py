@@ -74,7 +74,7 @@ class StepCache(transformers.DynamicCache):
 
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **options: Any) -> Any:
         name = Name(layer_idx, ConvolutionShape, state_idx)
-        if options.get("conv_kernel_size") is None or self._step.last is None:
+        if options.get("conv_kernel_size") is None or self._step.tokens.shape[1] == 1:
             raise NotImplementedError("its convolution does not keep its past in transformers' usual way")
         self.shapes[name] = ConvolutionShape(conv_states.shape[1], options["conv_kernel_size"], conv_states.dtype)
         return conv_states if self._state is None else self._state.parts[name].extend(self._step, conv_states)
@@ -82,8 +82,8 @@ class StepCache(transformers.DynamicCache):
     def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Any:
         name = Name(layer_idx, RecurrentShape, state_idx)
         if self._state is not None:
-            return self._state.parts[name].tensors[0].copy_(recurrent_states)
-        if not any(recurrent_states.data_ptr() == ours.data_ptr() for ours in self._step.masked_states):
+            return self._state.parts[name].update(self._step, recurrent_states)
+        if not any(recurrent_states.data_ptr() == ours.final.data_ptr() for ours in self._step.recurrences[-1:]):
             raise NotImplementedError("its recurrent layers are neither the gated delta rule nor Mamba-2")
         self.shapes[name] = RecurrentShape(tuple(recurrent_states.shape[1:]), not recurrent_states.is_contiguous())
         return recurrent_states

@@ -1,5 +1,6 @@
 """Changes to transformers, which mostly goes by fixed lists of devices."""
 
+import copy
 import functools
 import inspect
 import os
@@ -11,6 +12,8 @@ from torchwick import _device
 from torchwick._patches.accelerate import is_the_only_gpu
 from torchwick._patches.tools import around, patches
 
+_ASSISTED_ARGUMENTS = ("inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer")
+
 
 def _is_fast(model: Any) -> bool:
     return bool(vars(model).get("_torchwick_optimized")) and model.device.type == "webgpu"
@@ -20,23 +23,48 @@ def _is_fast(model: Any) -> bool:
 def _take_over_the_token_loop(utilities: Any) -> None:
     """generate() looks its loops up on the class. Its `custom_generate` hook loses the tokenizer and the streamer."""
 
+    usual_sample = utilities.GenerationMixin._sample
+
     @around(utilities.GenerationMixin, "_sample")
     def sample(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_fast(model):
             return original(model, *args, **kwargs)
         from torchwick._hf import generation
 
-        return generation.sample(original, model, *args, **kwargs)
+        return generation.sample(original, None, model, *args, **kwargs)
 
-    def warn_first(reason: str, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    @around(utilities.GenerationMixin, "_assisted_decoding")
+    def draft(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_fast(model):
+            return original(model, *args, **kwargs)
+        from torchwick._hf import drafts, generation
+
+        own = {name: kwargs.pop(name, None) for name in _ASSISTED_ARGUMENTS}
+        assistance = drafts.Assistance(own["assistant_model"], (own["tokenizer"], own["assistant_tokenizer"]))
+        # Where transformers would refuse, its plain loop gives the same text.
+        lacks_head = kwargs["generation_config"].use_mtp and not drafts.transformers_has_head(model)
+        slow_loop = usual_sample if model._is_stateful or lacks_head else functools.partial(original, **own)
+        return generation.sample(slow_loop, assistance, model, *args, **kwargs)
+
+    @around(utilities.GenerationMixin, "_beam_search")
+    def warn_first(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_fast(model):
             from torchwick._hf import slow_loop
 
-            slow_loop.warn(model, reason)
+            slow_loop.warn(model, "it was asked for beam search")
         return original(model, *args, **kwargs)
 
-    for loop, reason in {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}.items():
-        around(utilities.GenerationMixin, loop)(functools.partial(warn_first, f"it was asked for {reason}"))
+
+@patches("transformers.generation.utils")
+def _let_recurrent_models_draft(utilities: Any) -> None:
+    """Older versions refuse, because their own loop cannot take such a state back."""
+
+    @around(utilities.GenerationMixin, "_validate_generation_mode")
+    def validate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_fast(model) and model._is_stateful:
+            model = copy.copy(model)
+            model._is_stateful = False
+        return original(model, *args, **kwargs)
 
 
 @patches("transformers.generation.utils")

@@ -5,24 +5,16 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from transformers.utils.hub import cached_file
-
-from torchwick._weights.pretrained import readable, refusing
+from torchwick._weights.pretrained import find_file, readable, refusing
 
 
 def has_file(source: Path | str, name: str) -> bool:
-    return _find(source, name) is not None
-
-
-def _find(source: Path | str, name: str) -> str | None:
-    quiet = ("missing_entries", "gated_repo", "connection_errors")
-    with refusing(source, "it cannot be reached"):
-        return cached_file(str(source), name, **{f"_raise_exceptions_for_{each}": False for each in quiet})
+    return find_file(source, name) is not None
 
 
 def base_of(source: Path | str) -> str | None:
     """None unless the source is an adapter and nothing else."""
-    config = None if has_file(source, "config.json") else _find(source, "adapter_config.json")
+    config = None if has_file(source, "config.json") else find_file(source, "adapter_config.json")
     if config is None:
         return None
     with refusing(source, "its adapter_config.json is damaged"):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from _torchwick_startup.paths import local_path
 
-from torchwick._weights import adapters, gguf, pretrained, quantizing
+from torchwick._weights import adapters, gguf, heads, pretrained, quantizing
 from torchwick._weights.placement import optimize
 
 
@@ -49,6 +49,12 @@ class Checkpoint:
         name = self._source.absolute() if isinstance(self._source, Path) else self._source
         model.name_or_path = model.config.name_or_path = str(name)
         return model
+
+    def head(self, model: Any) -> Any:
+        """The MTP head of the model that came from here, or None."""
+        if self._base is not None:
+            return self._base.head(model)
+        return heads.load_head(self._source, model) if self.gguf_file is None else gguf.load_head(self.gguf_file, model)
 
     def tokenizer(self) -> Any:
         if self._base is not None and not adapters.has_file(self._source, "tokenizer_config.json"):

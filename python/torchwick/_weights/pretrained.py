@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.utils.hub import cached_file
 
 from torchwick import _device
 from torchwick._weights import quantizing
@@ -32,6 +33,12 @@ def refusing(source: Path | str, what: str) -> Iterator[None]:
         raise OSError(f"cannot load {source}: {error}") from None
     except Exception as error:
         raise OSError(f"cannot load {source}: {what} ({type(error).__name__}: {error})") from None
+
+
+def find_file(source: Path | str, name: str) -> str | None:
+    quiet = ("missing_entries", "gated_repo", "connection_errors")
+    with refusing(source, "it cannot be reached"):
+        return cached_file(str(source), name, **{f"_raise_exceptions_for_{each}": False for each in quiet})
 
 
 @contextlib.contextmanager

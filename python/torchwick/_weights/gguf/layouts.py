@@ -79,10 +79,21 @@ def _delta_rule_source(file: GgufFile, config: Any, name: str, shape: list[int])
     }[part]
 
 
-def sources_of(file: GgufFile, model: Any) -> dict[str, Source]:
-    config = model.config
-    architectures = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(architectures[file.value("general.architecture", str)], config.num_hidden_layers)
+def _conversion(config: Any, name: str) -> Callable[[Tensor], Tensor] | None:
+    """Hybrid models add 1 to a norm's weights as they run, and the converter has done it for them."""
+    is_shifted = name.endswith("norm.weight") and hasattr(config, "linear_num_key_heads")
+    return (lambda weights: weights - 1) if is_shifted else None
+
+
+def _names(file: GgufFile) -> Any:
+    architecture = file.value("general.architecture", str)
+    numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    return gguf.get_tensor_name_map(numbers[architecture], file.value(f"{architecture}.block_count", int))
+
+
+def sources_of(file: GgufFile, config: Any, shapes: dict[str, list[int]]) -> dict[str, Source]:
+    """By the names of the parameters that have these `shapes`."""
+    names = _names(file)
 
     def source_of(name: str, shape: list[int]) -> Source:
         if ".linear_attn." in name:
@@ -95,13 +106,22 @@ def sources_of(file: GgufFile, model: Any) -> dict[str, Source]:
             return Source(halves, lambda *stored: torch.cat(stored, dim=1))
 
         stored = names.get_name(name if name.endswith((".weight", ".bias")) else f"{name}.weight", (".weight", ".bias"))
-        source = Source({str(stored): shape})
+        source = Source({str(stored): shape}, convert=_conversion(config, name))
         if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
             # llama.cpp's RoPE turns neighbouring features together, and transformers' turns a head's two halves.
             source.arrange = lambda rows: rows.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
-        if name.endswith("norm.weight") and hasattr(config, "linear_num_key_heads"):
-            # These models add 1 to a norm's weights as they run, and the converter has done it for them.
-            source.convert = lambda weights: weights - 1
         return source
 
-    return {name: source_of(name, list(parameter.shape)) for name, parameter in model.named_parameters()}
+    return {name: source_of(name, shape) for name, shape in shapes.items()}
+
+
+def head_sources_of(file: GgufFile, config: Any, shapes: dict[str, list[int]]) -> dict[str, Source]:
+    """A head is the block after the model's last, with a few more tensors."""
+    number, sources = config.num_hidden_layers, {}
+    in_block = {name: name.replace(".0.", f".{number}.", 1) for name in shapes if name.startswith("model.layers.")}
+    of_block = sources_of(file, config, {renamed: shapes[name] for name, renamed in in_block.items()})
+    for name, shape in shapes.items():
+        part = name.removeprefix("joiner.").replace("model.norm", "shared_head_norm")
+        own = Source({f"blk.{number}.nextn.{part}": shape}, convert=_conversion(config, name))
+        sources[name] = of_block[in_block[name]] if name in in_block else own
+    return sources

@@ -1,0 +1,157 @@
+"""Reads transformers' switches for assisted decoding, and keeps what drafting needs from one call to the next."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchwick._decoding.drafters import Drafter, HeadDrafter
+from torchwick._decoding.drafting import Drafts, text_of
+from torchwick._decoding.step import Step
+from torchwick._hf.forward import Forward
+from torchwick._hf.request import Call
+from torchwick._hf.slow_loop import NeedsSlowLoopError
+from torchwick._weights import heads
+from torchwick._weights.checkpoint import Checkpoint
+
+# They need the drafter's probabilities, or run the model in another way.
+_UNSUPPORTED_SETTINGS = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type")
+_ONE_ROW = torch.zeros(1, 1, device="cpu")
+
+# Beside their models, so that a model saves and counts its parameters as it did before it drafted.
+_heads: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+# By the cache whose text they have read: the model that drafts, and its state.
+_paused: "weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], Drafter]]" = weakref.WeakKeyDictionary()
+_adapts = ContextVar("torchwick_adapts", default=True)
+
+
+@dataclass
+class Assistance:
+    """The arguments that only assisted decoding has."""
+
+    model: Any = None
+    tokenizers: tuple[Any, Any] = (None, None)
+
+
+@contextlib.contextmanager
+def always_the_most() -> Iterator[None]:
+    """Rounds have all the drafts that they may, whether or not that pays. This is for timing and testing them."""
+    entered = _adapts.set(False)
+    try:
+        yield
+    finally:
+        _adapts.reset(entered)
+
+
+def give_head(model: Any, head: Any) -> None:
+    _heads[model] = head
+
+
+def head_of(model: Any, checkpoint: Checkpoint | None = None) -> Any:
+    """None if it has none. A head takes memory, so it is read from the model's source only now."""
+    head = _heads.get(model)
+    if head is None or not heads.fits(head, model):
+        source = model.config.name_or_path
+        head = _heads[model] = (checkpoint or Checkpoint(source)).head(model) if checkpoint or source else None
+    if head is not None:
+        heads.borrow(head, model)
+    return head
+
+
+def transformers_has_head(model: Any) -> bool:
+    return bool(getattr(model.config.get_text_config(), "num_mtp_layers", None))
+
+
+class _HeadForward(Forward):
+    def _inputs(self, step: Step) -> dict[str, Tensor]:
+        embeddings = self._model.get_input_embeddings()(step.tokens)
+        hidden = embeddings if step.earlier_hidden is None else step.earlier_hidden
+        return {"inputs_embeds": self._model.joiner(embeddings, hidden)}
+
+
+def can_record_head(head: Any) -> bool:
+    try:
+        _HeadForward(head, _ONE_ROW)
+    except NeedsSlowLoopError:
+        return False
+    return True
+
+
+def _needed_head(model: Any) -> Any:
+    try:
+        head = head_of(model)
+    except OSError as error:
+        if transformers_has_head(model):
+            raise NeedsSlowLoopError(f"its MTP head is not one that we can read: {error}") from None
+        raise
+    if head is None and transformers_has_head(model):
+        raise NeedsSlowLoopError("its checkpoint has no MTP head in a layout that we read")
+    if head is None:
+        raise ValueError(f"`use_mtp` needs an MTP head, and {model.config.name_or_path or 'this model'} has none")
+    return head
+
+
+@functools.lru_cache(maxsize=1)
+def share_a_vocabulary(tokenizer: Any, other: Any) -> bool:
+    """One of them may have more tokens at its end."""
+    ours, theirs = ({number: text for text, number in each.get_vocab().items()} for each in (tokenizer, other))
+    return all(theirs.get(number, text) == text for number, text in ours.items())
+
+
+def _checked_assistant(model: Any, assistance: Assistance) -> Any:
+    assistant, (tokenizer, its_tokenizer) = assistance.model, assistance.tokenizers
+    if its_tokenizer is not None and not share_a_vocabulary(tokenizer, its_tokenizer):
+        raise NeedsSlowLoopError("its assistant has another vocabulary")
+    if assistant.device != model.device:
+        raise NeedsSlowLoopError("its assistant is on another device")
+    return assistant.get_base_model() if hasattr(type(assistant), "get_base_model") else assistant
+
+
+def _drafter(model: Any, is_head: bool, call: Call, known: int) -> Drafter:
+    """`known` are the slots that the target will not read itself."""
+    try:
+        forward = (_HeadForward if is_head else Forward)(model, _ONE_ROW)
+    except NeedsSlowLoopError as error:
+        raise NeedsSlowLoopError(f"its drafter cannot take the fast path: {error}") from None
+    request = call.request
+    earlier, drafter = _paused.pop(call.cache, (None, None)) if call.keeps_cache else (None, None)
+    if earlier and earlier() is model and drafter and drafter.resume(forward, text_of(request), known):
+        return drafter
+    first = max(int(request.starts), request.length - request.prompt.shape[1])
+    return HeadDrafter(forward, max(first, known) + 1, model.config.hidden_size) if is_head else Drafter(forward, first)
+
+
+class Drafting:
+    """One call's drafts. The switches rank as they do in transformers."""
+
+    def __init__(self, model: Any, config: Any, assistance: Assistance) -> None:
+        if settings := [name for name in _UNSUPPORTED_SETTINGS if getattr(config, name, None) is not None]:
+            raise NeedsSlowLoopError(f"it was asked for `{settings[0]}`")
+        self._model, self._is_head = None, False
+        counts = [config.num_assistant_tokens]
+        if config.prompt_lookup_num_tokens is not None:
+            counts = [config.prompt_lookup_num_tokens]
+        elif config.use_mtp:
+            self._model, self._is_head = _needed_head(model), True
+        else:
+            self._model = _checked_assistant(model, assistance)
+            counts.append(self._model.generation_config.num_assistant_tokens)
+        self._most = int(min(count for count in counts if count is not None))
+        if self._most < 1:
+            raise ValueError(f"the number of drafts must be 1 or more, not {self._most}")
+
+    def start(self, target: Forward, call: Call, known: int) -> Drafts:
+        self._drafter = None if self._model is None else _drafter(self._model, self._is_head, call, known)
+        costs = target.draft_costs.setdefault(id(self._model), {})
+        return Drafts(self._most, self._drafter, costs, _adapts.get())
+
+    def pause(self, call: Call, reply: Tensor) -> None:
+        """So that the next turn of a chat need not make the drafter read it all again."""
+        if self._drafter and self._drafter.pause(torch.cat([text_of(call.request), reply[:, :-1]], dim=1)):
+            _paused[call.cache] = weakref.ref(self._model), self._drafter
