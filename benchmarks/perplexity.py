@@ -17,7 +17,7 @@ def main() -> None:
 
     tokens = torchwick.load_tokenizer(options.model).encode(options.text.read_text(encoding="utf-8"))
     chunks = torch.tensor(tokens).unfold(0, 512, 512)[: options.chunks, None].to(options.device)
-    for quantize in (None, "q8_0", "q4_0"):
+    for quantize in (None, "q8_0", "q6_k", "q4_k", "q4_0"):
         model = torchwick.load(options.model, torch.float32, quantize=quantize).to(options.device)
         with torch.no_grad():
             losses = [

@@ -173,7 +173,7 @@ def add_ternary(writer):
         (lambda writer: writer.add_value_length(8), "different sizes are not supported"),
         (lambda writer: writer.add_eos_token_id(211), "end token 211"),
         (lambda writer: writer.add_float32("general.sampling.top_p", 7.0), "top_p is 7.0"),
-        (lambda writer: writer.add_expert_count(4), "with experts, such as Mixtral, is not supported"),
+        (lambda writer: writer.add_expert_count(4), "lacks llama.expert_used_count"),
         (lambda writer: writer.add_type("adapter"), "only whole models are supported"),
     ],
 )

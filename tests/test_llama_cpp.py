@@ -1,14 +1,10 @@
 """A trained model that llama.cpp's own tools quantise, tokenize for and score."""
 
 import contextlib
-import json
-import re
-import shutil
 import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import gguf
 import peft
@@ -20,23 +16,15 @@ import transformers
 from families import text_model
 from gguf_files import add_byte_level_tokenizer, write_gguf
 from helpers import DEVICE, assert_same, stat, tiny_model
+from llama_tools import TEXT, llama_cpp_perplexity, llama_cpp_tokens, needs_llama_cpp, perplexity, run, small_tokenizer
 from mtp_heads import add_to_gguf, with_head
 from torchwick._cli import main
 from torchwick._extension import native
 from torchwick._hf import drafts
 
-pytestmark = [
-    pytest.mark.real_checkpoint,
-    pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not on the PATH"),
-]
+pytestmark = [pytest.mark.real_checkpoint, needs_llama_cpp]
 
-TEXT = Path(__file__).parents[1] / "LICENSE"
 AWKWARD = "Hello  wörld, it's 12345.67!\n\n\tIT'S 你好 🙂 <|im_end|> a_b  \n"
-CONTEXT = 128
-
-
-def run(*command):
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, errors="replace")
 
 
 @pytest.fixture(scope="module")
@@ -54,21 +42,9 @@ def quantised(tmp_path_factory, checkpoint, tokenizer):
     return folder / "Q4_K_M.gguf"
 
 
-def llama_cpp_perplexity(path):
-    report = run("llama-perplexity", "-m", path, "-f", TEXT, "-c", CONTEXT, "--chunks", 2, "--device", "none")
-    return float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
-
-
-def perplexity(model, path):
-    chunks = torch.tensor(torchwick.load_tokenizer(path).encode(TEXT.read_text())[: 2 * CONTEXT]).view(2, -1)
-    # llama.cpp scores the second half of each chunk.
-    with torch.no_grad():
-        logits = model(chunks[:, :-1].to(model.device), logits_to_keep=CONTEXT // 2 - 1).logits.cpu()
-    return torch.nn.functional.cross_entropy(logits.transpose(1, 2), chunks[:, CONTEXT // 2 + 1 :]).exp().item()
-
-
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "qwen3-next"])
-def test_hybrids_score_as_in_llama_cpp(name, tmp_path, tokenizer):
+def test_hybrids_score_as_in_llama_cpp(name, tmp_path):
+    tokenizer = small_tokenizer()
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 256, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
     original = text_model(name, **sizes, head_dim=32, intermediate_size=128, initializer_range=0.1)
     plain, small = tmp_path / "f32.gguf", tmp_path / "small.gguf"
@@ -113,11 +89,12 @@ def llama_server(*flags):
             server.kill()
 
 
-def test_a_files_head_has_as_many_drafts_accepted_as_in_llama_cpp(tmp_path, tokenizer):
+def test_a_files_head_has_as_many_drafts_accepted_as_in_llama_cpp(tmp_path):
+    tokenizer = small_tokenizer()
     sizes = {"vocab_size": len(tokenizer), "linear_key_head_dim": 16, "linear_value_head_dim": 16}
     original, head = with_head("qwen3.5", **sizes)
     # The server refuses to send a broken character.
-    words = [token for token in range(1000) if tokenizer.decode(token).strip().isalpha()]
+    words = [token for token in range(len(tokenizer)) if tokenizer.decode(token).strip().isalpha()]
     original.lm_head.weight.data *= torch.isin(torch.arange(len(tokenizer)), torch.tensor(words))[:, None]
 
     def add_the_rest(writer):
@@ -147,10 +124,6 @@ def test_a_file_from_llama_quantize_scores_as_in_llama_cpp_and_chats(quantised, 
     monkeypatch.setattr(sys, "argv", ["torchwick", "generate", str(quantised), question, "--max-new-tokens", "9"])
     main()
     assert "Paris" in capsys.readouterr().out
-
-
-def llama_cpp_tokens(path, text):
-    return json.loads(run("llama-tokenize", "-m", path, "-p", text, "--ids", "--no-escape", "--log-disable").stdout)
 
 
 @pytest.mark.parametrize("splitting", ["smollm", "gpt-2", "qwen2", "qwen35", "llama-bpe"])

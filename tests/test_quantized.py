@@ -51,6 +51,18 @@ def test_rows_that_are_no_multiple_of_a_team(gpu_kernels, block_type, depth):
     assert_same(linear(x.to(DEVICE), weight), linear(x, expected), 1e-4)
 
 
+@pytest.mark.parametrize("block_type", ["Q4_K", "IQ1_S", "MXFP4"])
+def test_a_tensor_of_several_chapters_and_its_way_back_to_blocks(block_type):
+    data, kind = random_blocks(block_type, (97, 512)), gguf.GGMLQuantizationType[block_type]
+    whole, expected = torch.from_numpy(np.tile(data, (350, 1))), torch.from_numpy(gguf.dequantize(data, kind))
+    weight, ids = (
+        quantized.from_blocks(whole, block_type, (33950, 512), torch.float32),
+        torch.tensor([32767, 32768, 33949]),
+    )
+    assert_same(embedding(ids.to(DEVICE), weight), expected[ids % 97], 1e-6)
+    assert quantized.to_blocks(weight).flatten().equal(whole.flatten())
+
+
 @pytest.mark.parametrize("block_type", BLOCK_TYPES)
 def test_every_type_in_experts(gpu_kernels, block_type):
     stacks, expected = zip(pair(block_type, 3, 512, 256), pair(block_type, 3, 256, 256), strict=True)
@@ -87,15 +99,17 @@ def test_a_compiled_graph_tells_formats_apart():
         assert_same(product(x.to(DEVICE), weight), linear(x, expected))
 
 
-def test_a_table_larger_than_one_binding():
+@pytest.mark.parametrize(("block_type", "columns", "copies"), [("Q8_0", 1056, 1300), ("IQ3_S", 1024, 3300)])
+def test_a_table_larger_than_one_binding(block_type, columns, copies):
     if torch.webgpu.get_device_properties().max_binding_bytes > 2**27:
         pytest.skip("TORCHWICK_LIMITS=core runs this")
-    data = random_blocks("Q8_0", (97, 1056))
-    expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType.Q8_0))
-    weight = quantized.from_blocks(torch.from_numpy(np.tile(data, (1300, 1))), "Q8_0", (126100, 1056), torch.float32)
-    ids, x = torch.tensor([0, 63049, 63050, 126099]), torch.randn(1, 1056)
+    data, rows = random_blocks(block_type, (97, columns)), 97 * copies
+    expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[block_type]))
+    whole = torch.from_numpy(np.tile(data, (copies, 1)))
+    weight = quantized.from_blocks(whole, block_type, (rows, columns), torch.float32)
+    ids, x = torch.tensor([0, rows // 2 - 1, rows // 2, rows - 1]), torch.randn(1, columns)
     assert_same(embedding(ids.to(DEVICE), weight), expected[ids % 97], 1e-6)
-    assert_same(linear(x.to(DEVICE), weight), linear(x, expected).repeat(1, 1300))
+    assert_same(linear(x.to(DEVICE), weight), linear(x, expected).repeat(1, copies))
 
 
 def test_it_reads_as_any_tensor_does(kernels):
@@ -128,7 +142,7 @@ def test_it_cannot_be_changed_or_reinterpreted(misuse):
     assert_same(weight, expected, 1e-6)
 
 
-@pytest.mark.parametrize("block_type", ["Q8_0", "Q4_0"])
+@pytest.mark.parametrize("block_type", ["Q8_0", "Q5_0", "Q4_0"])
 def test_quantising_rounds_as_gguf_does(block_type):
     """A GPU's division may differ in the last bit, which moves a rare weight by one level."""
     values = torch.randn(50, 96)

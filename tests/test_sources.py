@@ -1,5 +1,7 @@
 """Folders and names as people have them, whole or damaged."""
 
+import contextlib
+import io
 import json
 
 import huggingface_hub
@@ -8,7 +10,8 @@ import torchwick
 from checkpoints_on_disk import saved
 from gguf_files import write_gguf
 from helpers import assert_same, tiny_model
-from torchwick._weights.gguf import sources
+from test_gguf import ROPES, add_ternary
+from torchwick._weights.gguf import remote, sources
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +57,7 @@ def test_only_the_file_that_llama_cpp_would_choose_is_downloaded(tmp_path, monke
         huggingface_hub, "snapshot_download", lambda _, allow_patterns: asked.extend(allow_patterns) or tmp_path
     )
     monkeypatch.setattr(sources, "GgufFile", lambda path: path)
+    monkeypatch.setattr(sources, "check_on_hub", lambda *_: None)
     assert sources.open_if_gguf(f"owner/m:{name}" if name else "owner/m") == tmp_path / downloads[0]
     assert asked == downloads
 
@@ -84,7 +88,7 @@ def overwritten(name, contents):
         (configured(rms_norm_eps=float("nan")), "rms_norm_eps cannot be nan"),
         (configured(rope_parameters={"rope_type": "default", "rope_theta": -1.0}), "rope_theta cannot be -1"),
         (configured(num_hidden_layers=10**9), "num_hidden_layers cannot be"),
-        (configured(quantization_config={"quant_method": "awq", "bits": 4}), "by awq are not supported"),
+        (configured(quantization_config={"quant_method": "awq", "bits": 3}), "by awq, are not supported"),
         (configured(quantization_config={"bits": 4, "group_size": 32}), "are not supported"),
         (overwritten("config.json", b"[1]"), "cannot load"),
         (overwritten("generation_config.json", b'{"eos_token_id": '), "generation_config.json is damaged"),
@@ -109,3 +113,48 @@ def test_a_damaged_tokenizer_raises_oserror(tmp_path, reference):
 def test_one_file_of_a_folder_points_to_the_folder(tmp_path, reference):
     with pytest.raises(OSError, match="name the checkpoint's folder"):
         torchwick.load(saved(tmp_path, reference) / "model.safetensors")
+
+
+class RemoteFile(io.BytesIO):
+    """As the hub's file system opens one."""
+
+    fetched = 0
+
+    def __init__(self, path):
+        super().__init__(path.read_bytes())
+        self.size = path.stat().st_size
+
+    def read(self, count):
+        RemoteFile.fetched += count
+        return super().read(count)
+
+
+@pytest.mark.parametrize("fault", [None, "architecture", "last shard", "no ranges"])
+def test_a_file_on_the_hub_is_refused_by_its_header_before_it_is_downloaded(tmp_path, monkeypatch, fault):
+    def adjust(writer):
+        if fault in ("architecture", "no ranges"):
+            writer.add_string("general.architecture", "mamba")
+        if fault == "last shard":
+            add_ternary(writer)
+
+    def open_remote(_, name, **options):
+        if fault == "no ranges":
+            raise ConnectionError
+        return RemoteFile(tmp_path / name.removeprefix("owner/m/"))
+
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, **ROPES["llama3"]}
+    write_gguf(
+        tmp_path / "m-Q4_K_M.gguf", tiny_model("Llama", rope_parameters=rope), adjust=adjust, split_max_tensors=12
+    )
+    downloads, names = [], [path.name for path in tmp_path.iterdir()]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: names)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: downloads.append(1) or tmp_path)
+    monkeypatch.setattr(huggingface_hub.HfFileSystem, "open", open_remote)
+    monkeypatch.setattr(remote, "_REQUEST_BYTES", 1024)
+    monkeypatch.setattr(RemoteFile, "fetched", 0)
+    causes = {"architecture": "owner/m/m-Q4_K_M.*is mamba", "last shard": "00002-of.*TQ1_0", "no ranges": "is mamba"}
+    with pytest.raises(OSError, match=causes[fault]) if fault else contextlib.nullcontext():
+        torchwick.load("owner/m")
+    assert bool(downloads) == (fault in (None, "no ranges"))
+    assert RemoteFile.fetched < 8 * 1024

@@ -13,18 +13,18 @@ namespace torchwick::kernels {
 namespace {
 
 constexpr int64_t kWidestItem = 16;
-// A group of blocks is a multiple of 16 bytes long, so a binding can start at every so many.
-constexpr int64_t kAlignedGroups = kBindingAlignment / kWidestItem;
 
 std::string block_decoder(const ir::BlockFormat& format, size_t entry) {
-  Defines defines = {
-      {"B", static_cast<int64_t>(entry)}, {"ELEMENTS", format.elements}, {"GROUP_BYTES", format.group_bytes()}};
-  for (const ir::BlockFormat& each : ir::block_formats()) defines[std::string(each.name)] = &each == &format ? 1 : 0;
+  Defines defines = {{"B", static_cast<int64_t>(entry)},    {"ELEMENTS", format.elements},
+                     {"GROUP_BLOCKS", format.group_blocks}, {"GROUP_BYTES", format.group_bytes()},
+                     {"BOOK_BYTES", format.book_bytes},     {"CHAPTER", ir::BlockFormat::kChapterElements}};
+  for (const ir::BlockFormat& each : ir::block_formats()) defines[std::string(each.decoder())] = 0;
+  defines[std::string(format.decoder())] = 1;
   int64_t start = 0;
   for (size_t field = 0; field < format.field_bytes.size(); ++field) {
     defines[fmt::format("START_{}", field)] = start;
     defines[fmt::format("BYTES_{}", field)] = format.field_bytes[field];
-    start += ir::BlockFormat::kGroupBlocks * format.field_bytes[field];
+    start += format.group_blocks * format.field_bytes[field];
   }
   return expand_template(embedded_wgsl().at("blocks"), defines);
 }
@@ -53,7 +53,8 @@ std::string_view item_type(int words, bool atomic) {
 
 int64_t window_bytes(const ir::Term& access, const ir::Buffer& buffer) {
   if (const ir::BlockFormat* format = buffer.format) {
-    return format->bytes_for(access.end_element() - access.first_element()) + kAlignedGroups * format->group_bytes();
+    return format->bytes_for(access.end_element() - access.first_element()) +
+           format->bytes_for(format->aligned_elements());
   }
   return access.end_byte() - access.first_byte() + kBindingAlignment + kWidestItem;
 }
@@ -111,8 +112,7 @@ ir::DType DispatchBuilder::stored_type(const ir::Term& access) const {
 plan::Binding DispatchBuilder::window(const ir::Term& access) const {
   if (graph_.buffers[access.buffer].bytes <= target_.capabilities.max_binding_bytes) return {access.buffer};
   if (const ir::BlockFormat* format = format_of(access)) {
-    const int64_t start =
-        round_down(access.first_element() / format->group_elements(), kAlignedGroups) * format->group_bytes();
+    const int64_t start = format->bytes_for(round_down(access.first_element(), format->aligned_elements()));
     return {access.buffer, start, format->bytes_for(access.end_element()) - start};
   }
   const int64_t start = round_down(access.first_byte(), kBindingAlignment);
@@ -161,7 +161,7 @@ BoundBuffer DispatchBuilder::bind_blocks(const ir::Term& load) {
   BoundBuffer buffer = bind_for_reading(load, 4);
   if (entries_.size() > known) add_code(block_decoder(format, known));
   buffer.name.erase(0, 1);
-  buffer.base = window(load).offset / format.group_bytes() * format.group_elements();
+  buffer.base = window(load).offset / format.bytes_for(format.aligned_elements()) * format.aligned_elements();
   return buffer;
 }
 

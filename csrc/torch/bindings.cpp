@@ -199,13 +199,15 @@ void bind_decoding(py::module_& module) {
 }
 
 void bind_quantized(py::module_& module) {
-  module.attr("GROUP_BLOCKS") = ir::BlockFormat::kGroupBlocks;
+  module.attr("CHAPTER_ELEMENTS") = ir::BlockFormat::kChapterElements;
   py::dict formats;
   for (const ir::BlockFormat& format : ir::block_formats()) {
-    formats[py::cast(format.name)] = py::make_tuple(format.elements, format.field_bytes);
+    formats[py::cast(format.name)] =
+        py::make_tuple(format.elements, format.field_bytes, format.book_bytes, format.group_blocks);
   }
   module.attr("BLOCK_FORMATS") = formats;
   module.def("as_quantized", &as_quantized);
+  module.def("groups_of", &groups_of);
   module.def("with_decoded_dtype", &with_decoded_dtype);
   module.def("block_format", [](const at::Tensor& tensor) {
     const ir::BlockFormat* format = format_of(tensor);

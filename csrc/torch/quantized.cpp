@@ -47,6 +47,15 @@ at::Tensor with_decoded_dtype(const at::Tensor& tensor, at::ScalarType dtype) {
                      tensor.storage_offset());
 }
 
+at::Tensor groups_of(const at::Tensor& tensor) {
+  TORCH_CHECK(format_of(tensor) != nullptr, "expected a quantised tensor");
+  const Allocation& source = *allocation_of(tensor.storage());
+  TORCH_CHECK(tensor.is_contiguous() && tensor.numel() == source.count(), "expected all of a quantised tensor");
+  const int64_t bytes = source.stored_bytes();
+  Allocation borrowed{.bytes = bytes, .block = runtime::Block(source.block.get(), {}), .lender = tensor.storage()};
+  return tensor_over(storage_over(std::move(borrowed), tensor.device()), at::kByte, {bytes}, {}, 0);
+}
+
 const ir::BlockFormat* format_of(const at::Tensor& tensor) {
   const Allocation* allocation = on_webgpu(tensor) ? allocation_of(tensor.storage()) : nullptr;
   return allocation != nullptr ? allocation->format : nullptr;

@@ -16,6 +16,9 @@ at::Tensor as_quantized(const at::Tensor& groups, std::string_view format, at::I
 // A quantised tensor over the same blocks, which stands for floats of another dtype.
 at::Tensor with_decoded_dtype(const at::Tensor& tensor, at::ScalarType dtype);
 
+// The bytes that `as_quantized` took, which are still the tensor's.
+at::Tensor groups_of(const at::Tensor& tensor);
+
 // Null for any other tensor.
 const ir::BlockFormat* format_of(const at::Tensor& tensor);
 

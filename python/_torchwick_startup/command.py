@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("model", metavar="MODEL", help=source)
     for command in (chat, generate, bench):
         command.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
-        command.add_argument("--quantize", choices=["q8_0", "q4_0"], type=str.lower, help="quantise while loading")
+        command.add_argument(
+            "--quantize", choices=["q8_0", "q6_k", "q4_k", "q4_0"], type=str.lower, help="quantise while loading"
+        )
         command.add_argument(
             "--draft",
             metavar="mtp|lookup|none|MODEL",

@@ -8,7 +8,7 @@ import torch
 
 from torchwick import _registration
 
-__all__ = ["SlowLoopWarning", "enable_trainer", "load", "load_tokenizer", "optimize"]
+__all__ = ["SlowLoopWarning", "enable_trainer", "load", "load_tokenizer", "optimize", "save_gguf"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -26,7 +26,7 @@ class SlowLoopWarning(UserWarning):
 def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
     """Moves a transformers causal LM, or a PEFT model of one, to the device and makes its `generate()` fast.
 
-    `quantize` is "q8_0" or "q4_0".
+    `quantize` is "q8_0", "q6_k", "q4_k" or "q4_0".
     """
     from torchwick._weights import placement
 
@@ -55,7 +55,20 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Any:
     """The tokenizer, with its chat template, of any source that `load` takes."""
     from torchwick._weights.checkpoint import Checkpoint
 
-    return Checkpoint(source).tokenizer()
+    return Checkpoint(source, for_model=False).tokenizer()
+
+
+def save_gguf(
+    model: torch.nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = None, quantize: str | None = None
+) -> None:
+    """Writes a causal LM as one GGUF file, which llama.cpp and `load` open.
+
+    Quantised weights keep their blocks, an adapter is merged, and `quantize` rounds the weights that are floats. The
+    tokenizer is that of the model's source, unless one is given.
+    """
+    from torchwick._weights.gguf import writing
+
+    writing.save(model, path, tokenizer, quantize)
 
 
 def enable_trainer() -> None:

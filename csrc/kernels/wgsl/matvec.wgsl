@@ -58,7 +58,7 @@ fn product(x: Packet, y: Right) -> f32 {
   var levels_$n = 0.0;
   var total_$n = vec4f();
 #for q in FOUR
-  levels_$n = add_dot(levels_$n, x[4 * $n + $q], small_levels(y[$n].levels[$q]));
+  levels_$n = add_dot(levels_$n, x[4 * $n + $q], levels_of(y[$n], y[$n].levels[$q]));
   total_$n += x[4 * $n + $q];
 #end
   let left_sum_$n = (total_$n.x + total_$n.y) + (total_$n.z + total_$n.w);

@@ -18,7 +18,6 @@ from torchwick._hf.forward import Forward
 from torchwick._hf.request import Call
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._weights import heads
-from torchwick._weights.checkpoint import Checkpoint
 
 # They need the drafter's probabilities, or run the model in another way.
 _UNSUPPORTED_SETTINGS = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type")
@@ -53,10 +52,13 @@ def give_head(model: Any, head: Any) -> None:
     _heads[model] = head
 
 
-def head_of(model: Any, checkpoint: Checkpoint | None = None) -> Any:
+def head_of(model: Any, checkpoint: Any = None) -> Any:
     """None if it has none. A head takes memory, so it is read from the model's source only now."""
     head = _heads.get(model)
     if head is None or not heads.fits(head, model):
+        # Only loading needs the `gguf` package.
+        from torchwick._weights.checkpoint import Checkpoint
+
         source = model.config.name_or_path
         head = _heads[model] = (checkpoint or Checkpoint(source)).head(model) if checkpoint or source else None
     if head is not None:

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from torchwick._weights.pretrained import find_file, readable, refusing
+from torchwick._weights.files import find_file, readable, refusing
 
 
 def has_file(source: Path | str, name: str) -> bool:

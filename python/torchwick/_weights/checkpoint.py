@@ -14,9 +14,9 @@ from torchwick._weights.placement import optimize
 class Checkpoint:
     """A GGUF file's header is read once for both the model and its tokenizer."""
 
-    def __init__(self, source: str | os.PathLike[str], may_be_adapter: bool = True) -> None:
+    def __init__(self, source: str | os.PathLike[str], may_be_adapter: bool = True, for_model: bool = True) -> None:
         self._source = local_path(source) or os.fspath(source)
-        self.gguf_file = gguf.open_if_gguf(self._source)
+        self.gguf_file = gguf.open_if_gguf(self._source, for_model)
         self._base: Checkpoint | None = None
         if self.gguf_file is None and (base := adapters.base_of(self._source)):
             if not may_be_adapter:

@@ -4,19 +4,19 @@ Here it is a model of the same class with that one layer. It borrows the embeddi
 """
 
 import copy
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 import transformers
 from torch import Tensor, nn
 
 from torchwick._extension import native
-from torchwick._weights import quantizing
-from torchwick._weights.pretrained import find_file, refusing
+from torchwick._weights import empty, quantized, quantizing
+from torchwick._weights.files import readable, refusing
+from torchwick._weights.packed import packing_of
+from torchwick._weights.shards import Shards
 
 _BORROWED = ("model.embed_tokens.", "lm_head.")
 # How the names of a head's tensors start in a checkpoint: Qwen's, and those of DeepSeek and GLM.
@@ -62,7 +62,7 @@ def empty_head(model: Any) -> Any:
 
 
 def own_shapes(head: Any) -> dict[str, list[int]]:
-    return {name: list(each.shape) for name, each in head.state_dict().items() if not name.startswith(_BORROWED)}
+    return {name: shape for name, shape in empty.shapes_in(head).items() if not name.startswith(_BORROWED)}
 
 
 def borrow(head: Any, model: Any) -> None:
@@ -77,34 +77,24 @@ def fits(head: Any, model: Any) -> bool:
 
 
 def block_types(head: Any, model: Any) -> dict[str, str]:
-    """A model that we quantised gets a head in the same format."""
+    """A quantised model gets a head in the same format, or else in 8 bits."""
     formats = {native.block_format(each) for each in model.get_decoder().layers[-1].parameters()}
-    block_type = next((each for each in ("Q4_0", "Q8_0") if each in formats), None)
-    return quantizing.block_types(head, block_type) if block_type else {}
+    block_type = next((each for each in ("Q4_K", "Q4_0", "Q6_K") if each in formats), "Q8_0")
+    return quantizing.block_types(head, block_type) if formats != {None} else {}
 
 
 def fill(head: Any, model: Any, values_of: Callable[[str], Tensor]) -> Any:
-    types, tensors = block_types(head, model), {}
+    types, places = block_types(head, model), empty.tensors_in(head)
     for name, shape in own_shapes(head).items():
-        values, dtype = values_of(name), head.state_dict()[name].dtype
+        values, dtype = values_of(name), places[name].dtype
         if list(values.shape) != shape:
             raise ValueError(f"its head's {name} has shape {list(values.shape)}, not {shape}")
         if name in types:
-            tensors[name] = quantizing.quantize(head, name, types[name], values, dtype)
+            empty.put(head, name, quantizing.quantize(head, name, types[name], values, dtype))
         else:
-            tensors[name] = values.to(model.device, dtype)
-    head.requires_grad_(False).load_state_dict(tensors, strict=False, assign=True)
+            empty.put(head, name, values.to(model.device, dtype))
     borrow(head, model)
     return head
-
-
-def _files_by_tensor(source: Path | str) -> dict[str, str]:
-    if index := find_file(source, transformers.utils.SAFE_WEIGHTS_INDEX_NAME):
-        return dict(json.loads(Path(index).read_bytes())["weight_map"])
-    if whole := find_file(source, transformers.utils.SAFE_WEIGHTS_NAME):
-        with safetensors.safe_open(whole, "pt") as file:
-            return dict.fromkeys(file.keys(), transformers.utils.SAFE_WEIGHTS_NAME)
-    return {}
 
 
 def _stored_name(name: str, layout: dict[str, str], model: Any) -> str:
@@ -114,19 +104,25 @@ def _stored_name(name: str, layout: dict[str, str], model: Any) -> str:
 
 def load_head(source: Path | str, model: Any) -> Any:
     """None if the checkpoint has none. transformers skips these tensors when it loads the model."""
-    with refusing(source, "its MTP head is damaged, or not as its config says"):
-        files = _files_by_tensor(source)
+    with refusing(source, "its MTP head is damaged, or not as its config says"), readable(source) as folder:
+        shards, settings = Shards(folder), transformers.PreTrainedConfig.get_config_dict(folder)[0]
+        packing = packing_of(settings.get("quantization_config") or {})
+        packed = {packing.weight_of(name) for name in shards.files} if packing else set()
+        files = shards.files.keys() | packed
         layouts = [each for each in _LAYOUTS if _stored_name("joiner.eh_proj.weight", each, model) in files]
         if not layouts:
             return None
         head = empty_head(model)
 
         def read(name: str) -> Tensor:
-            if name not in files:
+            if packing and name in packed:
+                weight = packing.unpack(name, shards.read)
+                if weight.block_type is None:
+                    return weight.rows
+                return quantized.from_blocks(weight.rows, weight.block_type, weight.shape, model.dtype).cpu()
+            if (tensor := shards.read(name)) is None:
                 raise ValueError(f"it lacks its head's tensor {name}")
-            with safetensors.safe_open(find_file(source, files[name]) or files[name], "pt") as file:
-                tensor: Tensor = file.get_tensor(name)
-                return tensor
+            return tensor
 
         def values_of(name: str) -> Tensor:
             stored = _stored_name(name, layouts[0], model)

@@ -52,11 +52,16 @@ def _move(model: Any, pending: _Pending) -> None:
         parameter.requires_grad_(False)
 
 
-def optimize(model: Any, quantize: str | None = None) -> None:
-    # A PEFT model generates through the transformers model inside it.
+def generating_model(model: Any, caller: str) -> Any:
+    """A PEFT model generates through the transformers model inside it."""
     inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model
     if not isinstance(inner, transformers.GenerationMixin) or not isinstance(model, torch.nn.Module):
-        raise TypeError(f"optimize takes a transformers model that can generate, not a {type(inner).__name__}")
+        raise TypeError(f"{caller} takes a transformers model that can generate, not a {type(inner).__name__}")
+    return inner
+
+
+def optimize(model: Any, quantize: str | None = None) -> None:
+    inner = generating_model(model, "optimize")
     # Loading may have swapped in kernels for the device that the model is on now.
     if getattr(inner, "use_kernels", False) and hasattr(inner, "reset_kernels"):
         inner.reset_kernels()

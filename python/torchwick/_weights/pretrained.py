@@ -1,61 +1,21 @@
 """Reads a transformers checkpoint, from a folder or the hub, and says why if it cannot."""
 
-import codecs
-import contextlib
 import json
 import math
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
-from transformers.utils.hub import cached_file
 
 from torchwick import _device
-from torchwick._weights import quantizing
+from torchwick._weights import prequantized, quantizing
+from torchwick._weights.files import readable, refusing
+from torchwick._weights.packed import packing_of
 
 # Building more would take minutes before any weight could disagree.
 _MOST_LAYERS = 4096
-_SETTINGS_FILES = (".json", ".jinja")
-
-
-@contextlib.contextmanager
-def refusing(source: Path | str, what: str) -> Iterator[None]:
-    """The libraries raise errors of many classes for a bad file, and the docs promise one."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
-    except (OSError, ValueError, ImportError) as error:
-        raise OSError(f"cannot load {source}: {error}") from None
-    except Exception as error:
-        raise OSError(f"cannot load {source}: {what} ({type(error).__name__}: {error})") from None
-
-
-def find_file(source: Path | str, name: str) -> str | None:
-    quiet = ("missing_entries", "gated_repo", "connection_errors")
-    with refusing(source, "it cannot be reached"):
-        return cached_file(str(source), name, **{f"_raise_exceptions_for_{each}": False for each in quiet})
-
-
-@contextlib.contextmanager
-def readable(source: Path | str) -> Iterator[str]:
-    """The source, or a stand-in for a folder whose settings have a byte order mark, which transformers refuses."""
-    files = list(source.absolute().iterdir()) if isinstance(source, Path) else []
-    texts = {file: file.read_bytes() for file in files if file.suffix in _SETTINGS_FILES and file.is_file()}
-    if not any(text.startswith(codecs.BOM_UTF8) for text in texts.values()):
-        yield str(source)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        for file in files:
-            if file in texts:
-                Path(folder, file.name).write_bytes(texts[file].removeprefix(codecs.BOM_UTF8))
-            else:
-                Path(folder, file.name).symlink_to(file)
-        yield folder
 
 
 def _check_settings(settings: dict[str, Any]) -> None:
@@ -101,18 +61,23 @@ def load_model(source: Path | str, dtype: torch.dtype | None, block_type: str | 
         _check_settings(settings)
         _check_generation_config(name)
         loader = loader_for(settings.get("model_type"), vision)
+        if packing := packing_of(settings.get("quantization_config") or {}):
+            if block_type:
+                raise ValueError("it is already quantised, so it takes no `quantize`")
+            return prequantized.load_model(name, loader, packing, dtype)
         try:
             model, report = loader.from_pretrained(name, output_loading_info=True, **options)
             # transformers would fill these with random numbers.
             if missing := sorted(report["missing_keys"]):
                 raise ValueError(f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}")
         except Exception as error:
-            packing = settings.get("quantization_config")
-            if not packing or isinstance(error, (OSError, torch.OutOfMemoryError)):
+            other = settings.get("quantization_config")
+            if not other or isinstance(error, (OSError, torch.OutOfMemoryError)):
                 raise
-            method = packing.get("quant_method", "another program")
+            method = other.get("quant_method", "another program")
             raise ValueError(
-                f"weights quantised by {method} are not supported; use a GGUF or an unquantised one"
+                f"these weights, quantised by {method}, are not supported. Those that are: GGUF, MXFP4, FP8, and 4-bit "
+                "AWQ (GEMM), GPTQ and compressed-tensors"
             ) from None
     return model
 

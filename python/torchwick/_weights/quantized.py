@@ -1,72 +1,103 @@
 """Makes quantised tensors: float tensors to torch, whose storage on the device holds GGUF's blocks."""
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchwick._extension import native
-
-# Bounds the temporaries. It is a whole number of groups in every format.
-_PIECE_ELEMENTS = 2**24
+from torchwick._weights.rounding import ROUNDINGS
 
 
-def _grouped(blocks: torch.Tensor, fields: Sequence[int]) -> torch.Tensor:
-    """Reorders rows of block bytes as csrc/ir/blocks.h describes. Every field is an even number of bytes."""
-    if missing := -len(blocks) % native.GROUP_BLOCKS:
+class BlockFormat(NamedTuple):
+    """As csrc/ir/blocks.h describes it."""
+
+    elements: int
+    field_bytes: list[int]
+    book_bytes: int
+    group_blocks: int
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(self.field_bytes)
+
+    def bytes_for(self, count: int) -> int:
+        groups, chapters = -(-count // (self.elements * self.group_blocks)), -(-count // _CHAPTER)
+        return groups * self.group_blocks * self.block_bytes + chapters * self.book_bytes
+
+
+FORMATS = {name: BlockFormat(*facts) for name, facts in native.BLOCK_FORMATS.items()}
+MOST_ELEMENTS = 2**31 - 1
+# Tensors are made a chapter at a time, which bounds the temporaries.
+_CHAPTER: int = native.CHAPTER_ELEMENTS
+
+
+@functools.cache
+def _code_book(block_type: str) -> Tensor:
+    """A byte for each level. The IQ1 types' -1, 0 and 1 become 0, 1 and 2."""
+    import gguf
+
+    decoder = getattr(gguf.quants, block_type)
+    decoder.init_grid()
+    levels = torch.from_numpy(decoder.grid).flatten()
+    return (levels - levels.min().clamp(max=0)).to(torch.uint8)
+
+
+def _word_for(layout: BlockFormat) -> torch.dtype:
+    """Pairs of bytes move twice as fast."""
+    return torch.uint8 if any(size % 2 for size in layout.field_bytes) else torch.int16
+
+
+def _grouped(blocks: Tensor, layout: BlockFormat) -> Tensor:
+    """Reorders rows of block bytes."""
+    if missing := -len(blocks) % layout.group_blocks:
         blocks = torch.cat([blocks, blocks.new_zeros(missing, blocks.shape[1])])
-    groups = blocks.view(torch.int16).unflatten(0, (-1, native.GROUP_BLOCKS))
-    parts = groups.split([size // 2 for size in fields if size], dim=2)
+    groups = blocks.view(_word_for(layout)).unflatten(0, (-1, layout.group_blocks))
+    parts = groups.split([size // groups.itemsize for size in layout.field_bytes if size], dim=2)
     return torch.cat([part.flatten(1) for part in parts], dim=1).view(torch.uint8).flatten()
 
 
-def _bytes_for(count: int, block_type: str) -> int:
-    elements, fields = native.BLOCK_FORMATS[block_type]
-    return int(-(-count // (elements * native.GROUP_BLOCKS)) * native.GROUP_BLOCKS * sum(fields))
-
-
-def _assemble(
-    pieces: Iterable[torch.Tensor], block_type: str, shape: Sequence[int], dtype: torch.dtype
-) -> torch.Tensor:
-    memory = torch.empty(_bytes_for(math.prod(shape), block_type), dtype=torch.uint8, device="webgpu")
-    filled = 0
-    for piece in pieces:
-        groups = _grouped(piece, native.BLOCK_FORMATS[block_type][1])
-        memory[filled : filled + len(groups)].copy_(groups)
-        filled += len(groups)
-    tensor: torch.Tensor = native.as_quantized(memory, block_type, shape, dtype)
+def _assemble(chapters: Iterable[Tensor], block_type: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    layout = FORMATS[block_type]
+    memory, filled = torch.empty(layout.bytes_for(math.prod(shape)), dtype=torch.uint8, device="webgpu"), 0
+    for blocks in chapters:
+        for part in (*([_code_book(block_type)] if layout.book_bytes else []), _grouped(blocks, layout)):
+            memory[filled : filled + len(part)].copy_(part)
+            filled += len(part)
+    tensor: Tensor = native.as_quantized(memory, block_type, shape, dtype)
     return tensor
 
 
-def from_blocks(data: torch.Tensor, block_type: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def from_blocks(data: Tensor, block_type: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """`data` is the bytes that a GGUF file would hold."""
-    elements, fields = native.BLOCK_FORMATS[block_type]
-    blocks = data.reshape(math.prod(shape) // elements, sum(fields))
-    return _assemble(blocks.split(_PIECE_ELEMENTS // elements), block_type, shape, dtype)
+    layout = FORMATS[block_type]
+    blocks = data.reshape(math.prod(shape) // layout.elements, layout.block_bytes)
+    return _assemble(blocks.split(_CHAPTER // layout.elements), block_type, shape, dtype)
 
 
-def _blocks_of(values: torch.Tensor, block_type: str) -> torch.Tensor:
-    """Q8_0 is symmetric. Q4_0 has one more level below zero than above, and gives it to the largest weight."""
-    if block_type == "Q8_0":
-        scale = values.abs().amax(1, keepdim=True) / 127
-    else:
-        scale = values.gather(1, values.abs().argmax(1, keepdim=True)) / -8
-    steps = values * scale.reciprocal().masked_fill(scale == 0, 0)
-    if block_type == "Q8_0":
-        levels = (steps + 0.5 * steps.sign()).to(torch.int8).view(torch.uint8)
-    else:
-        low, high = (steps + 8.5).clamp(0, 15).int().chunk(2, dim=1)
-        levels = (low + 16 * high).to(torch.uint8)
-    return torch.cat([scale.half().view(torch.uint8), levels], dim=1)
+def _ungrouped_chapters(tensor: Tensor, layout: BlockFormat) -> Iterator[Tensor]:
+    for chapter in native.groups_of(tensor).split(layout.bytes_for(_CHAPTER)):
+        groups = chapter[layout.book_bytes :].cpu().view(-1, layout.group_blocks * layout.block_bytes)
+        fields = groups.split([layout.group_blocks * size for size in layout.field_bytes if size], dim=1)
+        yield torch.cat([field.unflatten(1, (layout.group_blocks, -1)) for field in fields], dim=2).flatten(0, 1)
 
 
-def quantize(tensor: torch.Tensor, block_type: str, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """To Q8_0 or Q4_0, on the device and a piece at a time, wherever the tensor is."""
-    pieces = tensor.detach().flatten().split(_PIECE_ELEMENTS)
-    blocks = (_blocks_of(piece.to("webgpu").float().view(-1, 32), block_type) for piece in pieces)
+def to_blocks(tensor: Tensor) -> Tensor:
+    """What `from_blocks` takes, on the CPU."""
+    layout = FORMATS[native.block_format(tensor)]
+    return torch.cat(list(_ungrouped_chapters(tensor.detach(), layout)))[: tensor.numel() // layout.elements]
+
+
+def quantize(tensor: Tensor, block_type: str, dtype: torch.dtype | None = None) -> Tensor:
+    """On the device and a piece at a time, wherever the tensor is."""
+    pieces, elements = tensor.detach().flatten().split(_CHAPTER), FORMATS[block_type].elements
+    blocks = (ROUNDINGS[block_type](piece.to("webgpu").float().view(-1, elements)) for piece in pieces)
     return _assemble(blocks, block_type, tensor.shape, dtype or tensor.dtype)
 
 
-def stored_bytes(tensor: torch.Tensor) -> int:
+def stored_bytes(tensor: Tensor) -> int:
     block_type = native.block_format(tensor)
-    return tensor.nbytes if block_type is None else _bytes_for(tensor.numel(), block_type)
+    return tensor.nbytes if block_type is None else FORMATS[block_type].bytes_for(tensor.numel())

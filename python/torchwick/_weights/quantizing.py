@@ -13,11 +13,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from torchwick._weights import quantized
 
 _METHOD = "torchwick"
+# Where a row is no whole number of long blocks. llama.cpp chooses the same.
+_FOR_SHORT_ROWS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
 
 
 def block_type_named(quantize: str | None) -> str | None:
-    if quantize is not None and str(quantize).lower() not in ("q8_0", "q4_0"):
-        raise ValueError(f"quantize takes 'q8_0' or 'q4_0', not {quantize!r}")
+    if quantize is not None and str(quantize).lower() not in ("q8_0", "q6_k", "q4_k", "q4_0"):
+        raise ValueError(f"quantize takes 'q4_k', 'q6_k', 'q8_0' or 'q4_0', not {quantize!r}")
     return quantize and quantize.upper()
 
 
@@ -64,7 +66,8 @@ def block_types(model: Any, block_type: str) -> dict[str, str]:
         whole_blocks = parameter.numel() > 0 and parameter.dim() > 1 and parameter.shape[inputs] % 32 == 0
         is_router = path.removesuffix(".base_layer").endswith(("gate", "router", "router.proj"))
         if (matrix or experts) and whole_blocks and not is_router and parameter not in adapters:
-            chosen[name] = "Q8_0" if module in heads else block_type
+            is_short = parameter.shape[inputs] % quantized.FORMATS[block_type].elements != 0
+            chosen[name] = "Q8_0" if module in heads else _FOR_SHORT_ROWS[block_type] if is_short else block_type
     return chosen
 
 

@@ -3,44 +3,59 @@
 import itertools
 import math
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+import torch
 
 from torchwick._extension import native
 
-FLOAT_TYPES = ("F32", "F16", "BF16")
+# A file of plain weights gets the last of these dtypes that it has.
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_TYPES = [*FLOATS, *(name for name in native.BLOCK_FORMATS if name in gguf.GGMLQuantizationType.__members__)]
 # The reader makes Python objects for each. A vocabulary of 262,144 tokens with its merges takes a third of these.
 _MOST_ARRAY_ITEMS = 2**22
 SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _REQUIRED: Any = object()
 
+# Fills a range of bytes of a file that has not been downloaded.
+Fetch = Callable[[int, int], None]
+
 
 class _CheckedReader(gguf.GGUFReader):
     """The library's reader trusts every size in the header."""
 
-    def __init__(self, path: Path) -> None:
-        self._size = path.stat().st_size
+    def __init__(self, path: Path, fetch: Fetch | None) -> None:
+        self._size, self._fetch = path.stat().st_size, fetch
         self._array_items = 0
+        if fetch:
+            fetch(0, 4)
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
                 is_part = path.suffix in (".safetensors", ".bin", ".json")
                 raise ValueError("it is not a GGUF file" + ("; name the checkpoint's folder" if is_part else ""))
         super().__init__(path)
 
+    def _check_end(self, end: int) -> None:
+        if end > self._size:
+            raise ValueError("it is truncated or damaged: its header reaches past its end")
+
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if self.byte_order != "I":
             raise ValueError("its byte order is not this machine's, which is not supported")
-        if int(offset) + int(count) * np.dtype(dtype).itemsize > self._size:
-            raise ValueError("it is truncated or damaged: its header reaches past its end")
+        end = int(offset) + int(count) * np.dtype(dtype).itemsize
+        self._check_end(end)
+        if self._fetch:
+            self._fetch(int(offset), end)
         return np.frombuffer(self.data, dtype, int(count), int(offset))
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if int(raw_type) == gguf.GGUFValueType.ARRAY:
             count = int(self._get(orig_offs + 4, np.uint64)[0])
-            self._get(orig_offs, np.uint8, count)
+            self._check_end(int(orig_offs) + count)
             self._array_items += count
             if self._array_items > _MOST_ARRAY_ITEMS:
                 raise ValueError(f"its header's arrays hold more than the limit of {_MOST_ARRAY_ITEMS:,} items")
@@ -52,8 +67,8 @@ class _CheckedReader(gguf.GGUFReader):
         for field in fields:
             sizes, (number,), (offset,) = (part.tolist() for part in field.parts[3:])
             kind = names.get(number, f"number {number}")
-            if kind not in (*FLOAT_TYPES, *native.BLOCK_FORMATS):
-                supported = ", ".join([*FLOAT_TYPES, *native.BLOCK_FORMATS])
+            if kind not in _TYPES:
+                supported = ", ".join(_TYPES)
                 raise ValueError(f"tensor {field.name} has the block type {kind}; the supported ones are {supported}")
             elements, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(number)]
             if not 0 < len(sizes) <= 4 or 0 in sizes or sizes[0] % elements or offset % max(int(self.alignment), 4):
@@ -65,12 +80,17 @@ class _CheckedReader(gguf.GGUFReader):
         for (_, end, name), (start, _, following) in itertools.pairwise(sorted(spans)):
             if start < end:
                 raise ValueError(f"it is damaged: tensors {name} and {following} overlap")
+        # RoPE's tensors are settings too. No others are read with the header.
+        for start, end, name in spans:
+            if self._fetch and name.startswith("rope_"):
+                self._fetch(start, end)
+        self._fetch = None
         super()._build_tensors(int(start_offs), fields)
 
 
-def _read(path: Path) -> gguf.GGUFReader:
+def _read(path: Path, fetch: Fetch | None) -> gguf.GGUFReader:
     try:
-        return _CheckedReader(path)
+        return _CheckedReader(path, fetch)
     except OSError as error:
         raise OSError(f"cannot load {path}: {error.strerror}") from None
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
@@ -80,9 +100,9 @@ def _read(path: Path) -> gguf.GGUFReader:
 class GgufFile:
     """Any shard stands for the whole. Tensors are mapped, not read."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._header = _read(path)
+    def __init__(self, path: Path, fetchers: Mapping[Path, Fetch] | None = None) -> None:
+        self.path, self._fetchers = path, fetchers or {}
+        self._header = _read(path, self._fetchers.get(path))
         self.tensors = {tensor.name: tensor for tensor in self._header.tensors}
         if (count := self.value("split.count", int, 1)) > 1:
             self._add_other_shards(count)
@@ -96,7 +116,7 @@ class GgufFile:
             path = self.path.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf")
             if not path.exists():
                 raise self.refusal(f"its shard {path.name} is missing")
-            shard = given if path == self.path else _read(path)
+            shard = given if path == self.path else _read(path, self._fetchers.get(path))
             self._header = shard if number == 1 else self._header
             if repeated := [tensor.name for tensor in shard.tensors if tensor.name in self.tensors]:
                 raise self.refusal(f"two of its shards hold tensor {repeated[0]}")

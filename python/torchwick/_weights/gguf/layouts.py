@@ -1,6 +1,7 @@
 """Where a GGUF file keeps each parameter of a transformers model, and how llama.cpp's converter has changed it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +9,32 @@ import gguf
 import torch
 from torch import Tensor
 
-from torchwick._weights.gguf.file import GgufFile
+from torchwick._weights.gguf.architectures import Architecture
+from torchwick._weights.gguf.rope import head_of
 
 
 @dataclass
 class Source:
     # The shape of each tensor in the file, by its name.
     shapes: dict[str, list[int]]
-    # Puts the tensors' bytes in the parameter's order. It moves only whole blocks.
+    # Puts the tensors' bytes in the parameter's order. It moves whole rows, or this many equal parts of each.
     arrange: Callable[..., Tensor] = lambda stored: stored
-    # For small parameters, whose values are changed too.
+    row_parts: int = 1
+    # If so, `arrange` moves single weights, and so gets floats.
+    expands: bool = False
+    # The parameter has its inputs before its outputs, and `arrange` gives them the other way round.
+    is_transposed: bool = False
+    # For small parameters, whose values are changed too: from the file's, and back.
     convert: Callable[[Tensor], Tensor] | None = None
+    revert: Callable[[Tensor], Tensor] | None = None
     keeps_f32: bool = False
+
+    def order_in_file(self) -> tuple[Tensor, list[int]]:
+        """Numbers the pieces that `arrange` moves. Returns those of the parameter, and how many each tensor has."""
+        grids = [shape if self.expands else [*(shape[:-1] or shape), self.row_parts] for shape in self.shapes.values()]
+        counts = [math.prod(grid) for grid in grids]
+        numbers = torch.arange(sum(counts), device="cpu").split(counts)
+        return self.arrange(*(each.view(grid) for each, grid in zip(numbers, grids, strict=True))).flatten(), counts
 
 
 def regrouped(heads: Tensor, dim: int, outer: int, inner: int) -> Tensor:
@@ -41,8 +56,7 @@ def by_head_of_keys(config: Any, queries_keys_values: Tensor, gates: Tensor, dim
     )
 
 
-def _delta_rule_source(file: GgufFile, config: Any, name: str, shape: list[int]) -> Source:
-    block, part = f"blk.{name.split('.')[2]}", name.partition(".linear_attn.")[2].removesuffix(".weight")
+def _delta_rule_source(present: Container[str], config: Any, block: str, part: str, shape: list[int]) -> Source:
     key_heads, values = config.linear_num_key_heads, config.linear_num_value_heads * config.linear_value_head_dim
     sharing = 1 if config.model_type == "qwen3_next" else config.linear_num_value_heads // key_heads
 
@@ -55,7 +69,7 @@ def _delta_rule_source(file: GgufFile, config: Any, name: str, shape: list[int])
     def columns(stored: Tensor) -> Tensor:
         return regrouped(stored.flatten(1), 1, sharing, key_heads) if sharing > 1 else stored
 
-    if part == "in_proj_qkvz" and f"{block}.ssm_in.weight" not in file.tensors:
+    if part == "in_proj_qkvz" and f"{block}.ssm_in.weight" not in present:
         shapes = {
             f"{block}.attn_qkv.weight": [shape[0] - values, shape[1]],
             f"{block}.attn_gate.weight": [values, shape[1]],
@@ -70,58 +84,133 @@ def _delta_rule_source(file: GgufFile, config: Any, name: str, shape: list[int])
         "in_proj_ba": Source({f"{block}.ssm_ba.weight": shape}),
         "conv1d": Source({f"{block}.ssm_conv1d.weight": [shape[0], shape[-1]]}, last_rows),
         "dt_bias": Source({f"{block}.ssm_dt.bias": shape}, rows, keeps_f32=True),
-        "A_log": Source({f"{block}.ssm_a": shape}, rows, lambda rates: rates.neg().log(), keeps_f32=True),
+        "A_log": Source(
+            {f"{block}.ssm_a": shape},
+            rows,
+            convert=lambda rates: rates.neg().log(),
+            revert=lambda logarithms: logarithms.exp().neg(),
+            keeps_f32=True,
+        ),
         "norm": Source({f"{block}.ssm_norm.weight": shape}),
-        "out_proj": Source({f"{block}.ssm_out.weight": shape}, columns),
+        "out_proj": Source(
+            {f"{block}.ssm_out.weight": shape}, columns, config.linear_num_value_heads if sharing > 1 else 1
+        ),
         # Those of the layers in modules.py.
         "in_proj_qkvz.qkv": Source({f"{block}.attn_qkv.weight": shape}),
         "in_proj_qkvz.gate": Source({f"{block}.attn_gate.weight": shape}),
     }[part]
 
 
-def _conversion(config: Any, name: str) -> Callable[[Tensor], Tensor] | None:
-    """Hybrid models add 1 to a norm's weights as they run, and the converter has done it for them."""
-    is_shifted = name.endswith("norm.weight") and hasattr(config, "linear_num_key_heads")
-    return (lambda weights: weights - 1) if is_shifted else None
+def _gate_and_up_source(present: Container[str], block: str, shape: list[int]) -> Source:
+    if f"{block}.ffn_gate_up_exps.weight" in present:
+        return Source({f"{block}.ffn_gate_up_exps.weight": shape})
+    halves = {f"{block}.ffn_{part}_exps.weight": [shape[0], shape[1] // 2, shape[2]] for part in ("gate", "up")}
+    return Source(halves, lambda *stored: torch.cat(stored, dim=1))
 
 
-def _names(file: GgufFile) -> Any:
-    architecture = file.value("general.architecture", str)
-    numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-    return gguf.get_tensor_name_map(numbers[architecture], file.value(f"{architecture}.block_count", int))
+def _gpt_oss_source(block: str, part: str, shape: list[int]) -> Source:
+    """Its gates and ups take turns."""
+    if part == "down_proj":
+        return Source({f"{block}.ffn_down_exps.weight": [shape[0], shape[2], shape[1]]}, is_transposed=True)
+    is_bias = len(shape) == 2
+    half = [shape[0], shape[-1] // 2, *shape[1:-1]]
+    halves = {f"{block}.ffn_{each}_exps.{'bias' if is_bias else 'weight'}": half for each in ("gate", "up")}
+    return Source(
+        halves, lambda *stored: torch.stack(stored, dim=2), half[1] if is_bias else 1, is_transposed=not is_bias
+    )
 
 
-def sources_of(file: GgufFile, config: Any, shapes: dict[str, list[int]]) -> dict[str, Source]:
-    """By the names of the parameters that have these `shapes`."""
-    names = _names(file)
+def _latent_source(config: Any, block: str) -> Source:
+    """llama.cpp multiplies queries by the keys' half of this matrix, and so stores that half turned."""
+    heads, rank = config.num_attention_heads, config.kv_lora_rank
+    halves = {
+        f"{block}.attn_k_b.weight": [heads, rank, config.qk_nope_head_dim],
+        f"{block}.attn_v_b.weight": [heads, config.v_head_dim, rank],
+    }
+    return Source(halves, lambda keys, values: torch.cat([keys.mT, values], dim=1), expands=True)
 
-    def source_of(name: str, shape: list[int]) -> Source:
-        if ".linear_attn." in name:
-            return _delta_rule_source(file, config, name, shape)
-        if name.endswith("experts.gate_up_proj"):
-            block = f"blk.{name.split('.')[2]}"
-            if f"{block}.ffn_gate_up_exps.weight" in file.tensors:
-                return Source({f"{block}.ffn_gate_up_exps.weight": shape})
-            halves = {f"{block}.ffn_{part}_exps.weight": [shape[0], shape[1] // 2, shape[2]] for part in ("gate", "up")}
-            return Source(halves, lambda *stored: torch.cat(stored, dim=1))
 
-        stored = names.get_name(name if name.endswith((".weight", ".bias")) else f"{name}.weight", (".weight", ".bias"))
-        source = Source({str(stored): shape}, convert=_conversion(config, name))
-        if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-            # llama.cpp's RoPE turns neighbouring features together, and transformers' turns a head's two halves.
-            source.arrange = lambda rows: rows.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
+def _rows_of(stored: str, shape: list[int], first: int, total: int) -> Source:
+    return Source({stored: [total, *shape[1:]]}, lambda rows: rows[first : first + shape[0]])
+
+
+class Layout:
+    """`present` has the names of a file's tensors, which choose among its variants. It is empty for a new file."""
+
+    def __init__(self, architecture: Architecture, config: Any, present: Container[str]) -> None:
+        self._architecture, self._config, self._present = architecture, config, present
+        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+        self._names = gguf.get_tensor_name_map(numbers[architecture.name], config.num_hidden_layers + 1)
+
+    def sources(self, shapes: Mapping[str, list[int]], modules: Mapping[str, Any]) -> dict[str, Source]:
+        """For the parameters that have these `shapes`. `modules` may hold some of those in modules.py."""
+        sources = {}
+        for name, shape in shapes.items():
+            path = name.rpartition(".")[0]
+            whole, _, number = path.rpartition(".parts.")
+            if table := modules.get(whole) if whole else None:
+                stored = self._stored_name(f"{whole}.weight")
+                sources[name] = _rows_of(stored, shape, int(number) * table.rows_of_a_part, table.num_embeddings)
+            elif getattr(modules.get(path), "regroups_its_inputs", False):
+                sources[name] = Source(self._source(name, shape).shapes)
+            else:
+                sources[name] = self._source(name, shape)
+        return sources
+
+    def head_sources(self, shapes: Mapping[str, list[int]]) -> dict[str, Source]:
+        """A head is the block after the model's last, with a few more tensors."""
+        number, sources = self._config.num_hidden_layers, {}
+        for name, shape in shapes.items():
+            if name.startswith("model.layers."):
+                sources[name] = self._source(name.replace(".0.", f".{number}.", 1), shape)
+            else:
+                part = name.removeprefix("joiner.").replace("model.norm", "shared_head_norm")
+                sources[name] = self._plain_source(f"blk.{number}.nextn.{part}", name, shape)
+        return sources
+
+    def _stored_name(self, name: str) -> str:
+        suffixes = ".weight", ".bias"
+        if name.endswith(suffixes):
+            return str(self._names.get_name(name, suffixes) or name)
+        return f"{self._names.get_name(name) or name}.weight"
+
+    def _source(self, name: str, shape: list[int]) -> Source:
+        if not name.startswith("model.layers."):
+            return self._plain_source(self._stored_name(name), name, shape)
+        _, _, number, part = name.split(".", 3)
+        block, module, last = f"blk.{number}", *part.rpartition(".")[::2]
+        if renamed := self._architecture.renamed.get(part):
+            return Source({f"{block}.{renamed}": shape}, keeps_f32=last == "e_score_correction_bias")
+        if part.startswith("linear_attn."):
+            part = part.removeprefix("linear_attn.").removesuffix(".weight")
+            return _delta_rule_source(self._present, self._config, block, part, shape)
+        if module.endswith("experts") and self._config.model_type == "gpt_oss":
+            return _gpt_oss_source(block, last, shape)
+        if module.endswith("experts") and len(shape) == 3:
+            alone = Source({f"{block}.ffn_{last.removesuffix('_proj')}_exps.weight": shape})
+            return _gate_and_up_source(self._present, block, shape) if last == "gate_up_proj" else alone
+        if module.endswith("kv_b_proj") and f"{block}.attn_kv_b.weight" not in self._present:
+            return _latent_source(self._config, block)
+        if module in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"):
+            return self._projection_source(block, module[-6], last, shape)
+        return self._plain_source(self._stored_name(name), name, shape)
+
+    def _projection_source(self, block: str, kind: str, last: str, shape: list[int]) -> Source:
+        source, fused = Source({f"{block}.attn_{kind}.{last}": shape}), f"{block}.attn_qkv.{last}"
+        if fused in self._present:
+            config = self._config
+            heads = config.num_attention_heads * (2 if hasattr(config, "linear_num_key_heads") else 1)
+            counts = {"q": heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
+            head, before = shape[0] // counts[kind], sum(list(counts.values())[: "qkv".index(kind)])
+            source = _rows_of(fused, shape, before * head, sum(counts.values()) * head)
+        if self._architecture.turns_neighbours and kind != "v":
+            pick, half = source.arrange, head_of(self._config) // 2
+            source.arrange = lambda rows: pick(rows).unflatten(0, (-1, half, 2)).transpose(1, 2)
         return source
 
-    return {name: source_of(name, shape) for name, shape in shapes.items()}
-
-
-def head_sources_of(file: GgufFile, config: Any, shapes: dict[str, list[int]]) -> dict[str, Source]:
-    """A head is the block after the model's last, with a few more tensors."""
-    number, sources = config.num_hidden_layers, {}
-    in_block = {name: name.replace(".0.", f".{number}.", 1) for name in shapes if name.startswith("model.layers.")}
-    of_block = sources_of(file, config, {renamed: shapes[name] for name, renamed in in_block.items()})
-    for name, shape in shapes.items():
-        part = name.removeprefix("joiner.").replace("model.norm", "shared_head_norm")
-        own = Source({f"blk.{number}.nextn.{part}": shape}, convert=_conversion(config, name))
-        sources[name] = of_block[in_block[name]] if name in in_block else own
-    return sources
+    def _plain_source(self, stored: str, name: str, shape: list[int]) -> Source:
+        # A convolution over each channel alone is stored without its dimension of 1.
+        source = Source({stored: [shape[0], shape[2]] if ".conv." in name and len(shape) == 3 else shape})
+        if self._architecture.shifts_norms and name.endswith("norm.weight"):
+            source.convert, source.revert = (lambda weights: weights - 1), (lambda weights: weights + 1)
+        return source

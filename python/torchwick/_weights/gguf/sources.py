@@ -10,6 +10,7 @@ import huggingface_hub
 from _torchwick_startup.paths import HUB_SOURCE
 
 from torchwick._weights.gguf.file import SHARD_NAME, GgufFile
+from torchwick._weights.gguf.remote import check_on_hub
 
 _USUAL_QUANTIZATION = "Q4_K_M"
 # Vision projectors, drafters and importance matrices carry the same quantisation names as their model.
@@ -44,7 +45,7 @@ def _cached_files(repository: str) -> tuple[Path, set[str]]:
     return cache, set()
 
 
-def _download(repository: str, quantization: str | None) -> Path | None:
+def _download(repository: str, quantization: str | None, for_model: bool) -> Path | None:
     """None if no quantisation is named and the repository is not one of GGUF files."""
     folder, cached = _cached_files(repository)
     if quantization is None and _has_other_weights(cached):
@@ -65,6 +66,8 @@ def _download(repository: str, quantization: str | None) -> Path | None:
     if chosen is None:
         offered = ", ".join(_models_among(listed or cached)) or "none"
         raise OSError(f"{repository} has no {wanted} file. Its GGUF files are: {offered}")
+    if for_model and listed and not cached.issuperset(models[chosen]):
+        check_on_hub(repository, models[chosen])
     if listed:
         try:
             patterns = [glob.escape(name) for name in models[chosen]]
@@ -84,11 +87,14 @@ def _only_model_in(folder: Path) -> Path | None:
     return folder / next(iter(models.values()))[0]
 
 
-def open_if_gguf(source: Path | str) -> GgufFile | None:
-    """Text is a name on the hub. Any file is taken for GGUF, since other checkpoints are folders."""
+def open_if_gguf(source: Path | str, for_model: bool = True) -> GgufFile | None:
+    """Text is a name on the hub. Any file is taken for GGUF, since other checkpoints are folders.
+
+    Unless it is `for_model`, a file is downloaded whatever its architecture.
+    """
     if isinstance(source, Path):
         path = _only_model_in(source) if source.is_dir() else source
     else:
         hub = HUB_SOURCE.fullmatch(source)
-        path = _download(hub["repository"], hub["quantization"]) if hub else None
+        path = _download(hub["repository"], hub["quantization"], for_model) if hub else None
     return None if path is None else GgufFile(path)

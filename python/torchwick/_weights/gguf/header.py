@@ -1,0 +1,64 @@
+"""An architecture's own keys in a GGUF header."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torchwick._weights.gguf.file import GgufFile
+
+# By transformers' names, or by those of a header's keys without their architecture.
+Settings = dict[str, Any]
+
+
+class Header:
+    """Each value is checked against its range."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self.file, self.tensors, self.refusal = file, file.tensors, file.refusal
+        self.architecture: str = file.value("general.architecture", str)
+
+    def value(self, key: str, kind: type, *default: Any) -> Any:
+        return self.file.value(f"{self.architecture}.{key}", kind, *default)
+
+    def size(self, key: str, *default: int | None, least: int = 1, most: int = 2**20) -> Any:
+        return self.file.number(f"{self.architecture}.{key}", int, least, most, *default)
+
+    def real(self, key: str, *default: float | None, least: float = 0, most: float = 1e6) -> Any:
+        return self.file.number(f"{self.architecture}.{key}", float, least, most, *default)
+
+    def by_layer(self, key: str, layers: int) -> list[int]:
+        """One number stands for all layers."""
+        value = self.value(key, object)
+        values = value if isinstance(value, list) else [value] * layers
+        if len(values) != layers or not all(isinstance(each, int) and 0 <= each <= 2**20 for each in values):
+            raise self.refusal(f"its {key} is not a size for each of its {layers} layers")
+        return values
+
+
+@dataclass(frozen=True)
+class Topic:
+    """Some settings, as a header and as transformers' config have them. `read` sees what earlier topics have read."""
+
+    read: Callable[[Header, Settings], Settings]
+    write: Callable[[Any], Settings]
+
+
+def sizes(**keys: str) -> Topic:
+    """Whole numbers that only change their names."""
+    return Topic(
+        lambda header, _: {name: header.size(key) for name, key in keys.items()},
+        lambda config: {key: getattr(config, name) for name, key in keys.items()},
+    )
+
+
+def factor(name: str, key: str, default: float | None) -> Topic:
+    """A header may leave it out, or give 0, for its default."""
+    return Topic(
+        lambda header, _: {name: header.real(key, None) or default},
+        lambda config: {key: float(value)} if (value := getattr(config, name)) else {},
+    )
+
+
+def fixed(**settings: Any) -> Topic:
+    """What llama.cpp takes for granted of an architecture."""
+    return Topic(lambda *_: settings, lambda _: {})

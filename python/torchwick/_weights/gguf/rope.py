@@ -1,0 +1,219 @@
+"""RoPE's settings. Some of them are small tensors in a GGUF file."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from torchwick._weights.gguf.header import Header, Settings, Topic
+
+_DIVISORS = "rope_freqs.weight"
+_LONG_ROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
+TENSORS = (_DIVISORS, *_LONG_ROPE.values())
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL_CONTEXT: 8192}
+# A frequency that is divided by this turns nothing.
+_NO_TURN = 1e30
+
+
+def _theta(header: Header, key: str = "rope.freq_base") -> Settings:
+    return {"rope_theta": header.real(key, 10000.0, least=1.001, most=1e30), "rope_type": "default"}
+
+
+def _divisors(header: Header, name: str, turned: int) -> Any:
+    tensor = header.tensors.get(name)
+    is_whole = tensor is not None and tensor.tensor_type.name == "F32" and tensor.data.shape == (turned // 2,)
+    if tensor is None or not is_whole or not np.all(tensor.data > 0):
+        raise header.refusal(f"tensor {name} does not hold RoPE's scaling for {turned // 2} frequencies")
+    return tensor.data
+
+
+def _llama_3_divisors(rope: Settings, turned: int) -> Any:
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    frequencies = rope["rope_theta"] ** -np.linspace(0, 1, turned // 2, endpoint=False)
+    kept = ((rope[_ORIGINAL_CONTEXT] * frequencies / (2 * math.pi) - low) / (high - low)).clip(0, 1)
+    return (1 / (kept + (1 - kept) / rope["factor"])).astype("f4")
+
+
+def _read_scaling(header: Header, turned: int) -> Settings:
+    rope = _theta(header)
+    factor = header.real("rope.scaling.factor", header.real("rope.scale_linear", 1.0))
+    kind = header.value("rope.scaling.type", str, "linear")
+    is_scaled = kind != "none" and factor not in (0, 1)
+    if header.value("rope.scaling.attn_factor", float, 1.0) != 1:
+        raise header.refusal("its RoPE scaling has an attention factor, which is not supported")
+    if _DIVISORS in header.tensors:
+        if is_scaled:
+            raise header.refusal(f"{kind} RoPE scaling on top of tensor {_DIVISORS} is not supported")
+        # The file has a divisor for each frequency, and transformers the formula that made them.
+        divisors = _divisors(header, _DIVISORS, turned)
+        rope |= {"rope_type": "llama3", "factor": float(divisors.max()), **_LLAMA_3}
+        if rope["factor"] < 1 or not np.allclose(divisors, _llama_3_divisors(rope, turned), rtol=1e-3):
+            raise header.refusal(f"tensor {_DIVISORS} does not hold Llama 3's RoPE scaling, the only one supported")
+    elif is_scaled and kind in ("linear", "yarn"):
+        rope |= {"rope_type": kind, "factor": factor}
+    elif is_scaled:
+        raise header.refusal(f"its {kind} RoPE scaling is not supported")
+    if rope["rope_type"] == "yarn":
+        rope[_ORIGINAL_CONTEXT] = _original_context(header)
+        for name, usual in {"beta_fast": 32.0, "beta_slow": 1.0}.items():
+            rope[name] = header.real(f"rope.scaling.yarn_{name}", usual, least=1e-6)
+    return rope
+
+
+def _original_context(header: Header) -> int:
+    return int(header.size("rope.scaling.original_context_length", header.value("context_length", int), most=2**31 - 1))
+
+
+def _write_scaling(rope: Settings, turned: int) -> Settings:
+    keys: Settings = {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": turned}
+    kind = rope.get("rope_type", "default")
+    if kind == "llama3":
+        keys[_DIVISORS] = _llama_3_divisors(rope, turned)
+    elif kind in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
+    elif kind != "default":
+        raise ValueError(f"a GGUF file of this architecture cannot hold {kind} RoPE scaling")
+    if kind == "yarn":
+        keys["rope.scaling.original_context_length"] = rope[_ORIGINAL_CONTEXT]
+        keys |= {
+            f"rope.scaling.yarn_{name}": float(rope[name]) for name in ("beta_fast", "beta_slow") if rope.get(name)
+        }
+    return keys
+
+
+def head_of(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def _read_whole(header: Header, settings: Settings) -> Settings:
+    head = settings["head_dim"]
+    if header.size("rope.dimension_count", head, least=2, most=head) != head:
+        raise header.refusal("RoPE over part of a head is not supported")
+    return {"rope_parameters": _read_scaling(header, head)}
+
+
+def _turned(header: Header, settings: Settings) -> tuple[int, Settings]:
+    head = settings["head_dim"]
+    turned = header.size("rope.dimension_count", head, least=2, most=head)
+    return turned, {"partial_rotary_factor": turned / head}
+
+
+def _turned_by(config: Any) -> int:
+    return int(head_of(config) * config.rope_parameters.get("partial_rotary_factor", 1))
+
+
+def _read_part(header: Header, settings: Settings) -> Settings:
+    turned, share = _turned(header, settings)
+    return {"rope_parameters": _read_scaling(header, turned) | share}
+
+
+def _write(config: Any) -> Settings:
+    return _write_scaling(config.rope_parameters, _turned_by(config))
+
+
+def _adding(settings: Settings, **more: Any) -> Settings:
+    return {"rope_parameters": settings["rope_parameters"] | more}
+
+
+def _read_sections(header: Header, settings: Settings) -> Settings:
+    sections = header.value("rope.dimension_sections", list)[:3]
+    if len(sections) < 3 or not all(isinstance(each, int) and each >= 0 for each in sections):
+        raise header.refusal("its rope.dimension_sections are damaged")
+    return _adding(settings, mrope_section=sections, mrope_interleaved=True)
+
+
+def _write_sections(config: Any) -> Settings:
+    return {"rope.dimension_sections": [*config.rope_parameters.get("mrope_section", [11, 11, 10]), 0]}
+
+
+def _read_long(header: Header, settings: Settings) -> Settings:
+    if _LONG_ROPE["long_factor"] not in header.tensors:
+        return _read_part(header, settings)
+    (turned, share), context = _turned(header, settings), {_ORIGINAL_CONTEXT: _original_context(header)}
+    rope = {name: _divisors(header, tensor, turned).tolist() for name, tensor in _LONG_ROPE.items()}
+    rope |= {"rope_type": "longrope", "attention_factor": header.real("rope.scaling.attn_factor", 1.0)}
+    rope["factor"] = settings["max_position_embeddings"] / context[_ORIGINAL_CONTEXT]
+    return {"rope_parameters": _theta(header) | rope | share | context, **context}
+
+
+def _write_long(config: Any) -> Settings:
+    rope, context = config.rope_parameters, config.original_max_position_embeddings
+    if rope["rope_type"] != "longrope":
+        return _write(config)
+    stretch = rope.get("factor") or config.max_position_embeddings / context
+    usual = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(context))
+    return {
+        **_write_scaling(rope | {"rope_type": "default"}, _turned_by(config)),
+        **{tensor: np.array(rope[name], "f4") for name, tensor in _LONG_ROPE.items()},
+        "rope.scaling.original_context_length": context,
+        "rope.scaling.attn_factor": float(rope.get("attention_factor") or usual),
+    }
+
+
+def _read_gemma(header: Header, settings: Settings) -> Settings:
+    """Layers with a window have their own frequencies. Gemma 4's other layers turn only their first few."""
+    if "global_head_dim" in settings:
+        divisors = _divisors(header, _DIVISORS, settings["global_head_dim"])
+        turned = int((divisors == 1).sum())
+        if not np.all(divisors[turned:] > _NO_TURN / 2):
+            raise header.refusal(f"tensor {_DIVISORS} does not hold Gemma 4's RoPE")
+        full = _theta(header) | {"rope_type": "proportional", "partial_rotary_factor": turned / len(divisors)}
+    else:
+        full = _read_whole(header, settings)["rope_parameters"]
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": _theta(header, "rope.freq_base_swa")}}
+
+
+def _write_gemma(config: Any) -> Settings:
+    full, sliding = (config.rope_parameters[f"{kind}_attention"] for kind in ("full", "sliding"))
+    keys = {"rope.freq_base_swa": float(sliding["rope_theta"])}
+    if full["rope_type"] != "proportional":
+        return keys | _write_scaling(full, head_of(config))
+    head = config.per_layer_config[config.num_hidden_layers - 1].head_dim
+    divisors = np.where(np.arange(head // 2) < head * full["partial_rotary_factor"] // 2, 1, _NO_TURN).astype("f4")
+    return keys | _write_scaling(full | {"rope_type": "default"}, head) | {_DIVISORS: divisors}
+
+
+def _read_mistral_3(header: Header, settings: Settings) -> Settings:
+    more = {"llama_4_scaling_beta": header.real("attention.temperature_scale", 0.0)}
+    if multiplier := header.real("rope.scaling.yarn_log_multiplier", 0.0):
+        more |= {"mscale": 1.0, "mscale_all_dim": multiplier}
+    return _adding(settings, **more, original_max_position_embeddings=_original_context(header))
+
+
+def _write_mistral_3(config: Any) -> Settings:
+    rope = config.rope_parameters
+    return {
+        "attention.temperature_scale": float(rope["llama_4_scaling_beta"]),
+        "rope.scaling.yarn_log_multiplier": float(rope.get("mscale_all_dim") or 0),
+        "rope.scaling.original_context_length": rope[_ORIGINAL_CONTEXT],
+    }
+
+
+def _read_deepseek(header: Header, settings: Settings) -> Settings:
+    rope = _read_scaling(header, settings["qk_rope_head_dim"])
+    multiplier = 10 * header.real("rope.scaling.yarn_log_multiplier", 0.0)
+    is_used = multiplier and rope["rope_type"] == "yarn"
+    return {"rope_parameters": rope | ({"mscale": multiplier, "mscale_all_dim": multiplier} if is_used else {})}
+
+
+def _write_deepseek(config: Any) -> Settings:
+    multiplier = {"rope.scaling.yarn_log_multiplier": (config.rope_parameters.get("mscale_all_dim") or 0) / 10}
+    return _write_scaling(config.rope_parameters, config.qk_rope_head_dim) | multiplier
+
+
+def _read_exact_bands(_: Header, settings: Settings) -> Settings:
+    return _adding(settings, truncate=False) if settings["rope_parameters"]["rope_type"] == "yarn" else {}
+
+
+WHOLE_HEAD = Topic(_read_whole, _write)
+PART_OF_A_HEAD = Topic(_read_part, _write)
+LONG = Topic(_read_long, _write_long)
+GEMMA = Topic(_read_gemma, _write_gemma)
+DEEPSEEK = Topic(_read_deepseek, _write_deepseek)
+# These add to one of the above. Sections share the frequencies among a picture's positions, which text does not need.
+SECTIONS = Topic(_read_sections, _write_sections)
+UNUSED_SECTIONS = Topic(lambda *_: {}, _write_sections)
+MISTRAL_3 = Topic(_read_mistral_3, _write_mistral_3)
+# gpt-oss was trained with YaRN's bands where they fall, and not rounded to whole frequencies.
+EXACT_BANDS = Topic(_read_exact_bands, lambda _: {})

@@ -1,0 +1,56 @@
+"""AWQ and GPTQ checkpoints, whose words vLLM's own functions pack. They are here because they import vLLM."""
+
+import pytest
+import torch
+import torchwick
+from helpers import assert_same, tiny_model
+from test_gguf import compare
+from test_packed import WIDE, formats_of, repacked
+from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.scalar_type import scalar_types
+
+
+def rounded(weight, group):
+    """The weight, its levels, scales and zeros, each with a row for each input or group."""
+    values, levels, scales, zeros = quant_utils.quantize_weights(weight.T.half(), scalar_types.uint4, group, True)
+    exact = (levels - zeros.repeat_interleave(group, 0)) * scales.float().repeat_interleave(group, 0)
+    assert_same(exact.half(), values)
+    return exact.T, levels, scales, zeros
+
+
+def packer(method, group):
+    def pack(weight):
+        _, levels, scales, zeros = rounded(weight, group)
+        if method == "awq":
+            words = [quant_utils.awq_pack(each, 4, *each.shape) for each in (levels, zeros)]
+            return {"qweight": words[0], "qzeros": words[1], "scales": scales}
+        return {
+            "qweight": quant_utils.gptq_pack(levels, 4, *levels.shape),
+            "qzeros": quant_utils.pack_cols((zeros - 1) % 16, 4, *zeros.shape),
+            "scales": scales,
+            "g_idx": torch.arange(len(levels), dtype=torch.int32) // group,
+        }
+
+    return pack
+
+
+@pytest.mark.parametrize(("method", "group"), [("awq", 128), ("gptq", 64)])
+def test_weights_keep_their_values(method, group, tmp_path):
+    reference = tiny_model("Qwen2", **WIDE)
+    settings = {"quant_method": method, "bits": 4, "group_size": group}
+    model = torchwick.load(repacked(tmp_path, reference, settings, packer(method, group)))
+    for name, weight in reference.named_parameters():
+        if name.endswith("_proj.weight"):
+            weight.data = rounded(weight.detach(), group)[0].contiguous()
+    assert formats_of(model) == {"INT4/128" if group == 128 else "INT4/32"}
+    assert_same(list(model.state_dict().values()), list(reference.state_dict().values()), 1e-6)
+    compare(model, reference)
+
+
+def test_inputs_that_are_grouped_out_of_order_are_refused(tmp_path):
+    def pack(weight):
+        parts = packer("gptq", 64)(weight)
+        return parts | {"g_idx": parts["g_idx"].flip(0)}
+
+    with pytest.raises(OSError, match="desc_act"):
+        torchwick.load(repacked(tmp_path, tiny_model("Qwen2", **WIDE), {"quant_method": "gptq", "bits": 4}, pack))

@@ -1,0 +1,166 @@
+"""Each GGUF architecture. A model is written, and then llama.cpp and `load` must both find that model in the file."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import torchwick
+from families import EXPERTS, GEMMA_4, LONG_ROPE, SHARED_EXPERT, TEXT, vision_model
+from gguf_files import write_gguf
+from helpers import DEVICE, assert_same, tiny_model
+from llama_tools import llama_cpp_perplexity, needs_llama_cpp, perplexity, run, small_tokenizer
+from test_gguf import PROMPT, ROPES, compare
+from torchwick._extension import native
+from torchwick._weights import quantized
+from torchwick._weights.gguf.architectures import ARCHITECTURES
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.4, "logits_scaling": 0.7}
+DEEPSEEK = {
+    **{"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32, "num_key_value_heads": 4},
+    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1},
+    "routed_scaling_factor": 1.5,
+}
+GEMMA_3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e2},
+}
+MODELS = {
+    "llama": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **ROPES["llama3"]}}),
+    "mixtral": ("Mixtral", LOCAL_EXPERTS),
+    "ministral3": (
+        "Ministral3",
+        {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.8}},
+    ),
+    "qwen2": ("Qwen2", {"rope_parameters": YARN}),
+    "qwen2_moe": ("Qwen2Moe", SHARED_EXPERT),
+    "qwen3": ("Qwen3", {"tie_word_embeddings": True}),
+    "qwen3_moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_next": (TEXT["qwen3-next"][0], TEXT["qwen3-next"][1] | DELTA),
+    "qwen3_5_text": (TEXT["qwen3.5"][0], TEXT["qwen3.5"][1] | DELTA),
+    "qwen3_5_moe_text": (TEXT["qwen3.5-moe"][0], TEXT["qwen3.5-moe"][1] | DELTA),
+    # llama.cpp rounds YaRN's bands, which the model was trained without.
+    "gpt_oss": ("GptOss", TEXT["gpt-oss"][1] | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
+    "gemma3_text": ("Gemma3Text", TEXT["gemma-3"][1] | {"query_pre_attn_scalar": 16, "rope_parameters": GEMMA_3_ROPE}),
+    "gemma4_text": ("Gemma4Text", GEMMA_4 | {"vocab_size_per_layer_input": 512, "use_double_wide_mlp": True}),
+    "gemma4_text with experts": ("Gemma4Text", TEXT["gemma-4-moe"][1] | {"hidden_size_per_layer_input": 0}),
+    "phi3": (
+        "Phi3",
+        TEXT["phi-3"][1] | {"rope_parameters": LONG_ROPE | {"long_factor": [1.0 + n * n for n in range(8)]}},
+    ),
+    "granite": ("Granite", GRANITE),
+    "granitemoe": ("GraniteMoe", GRANITE | LOCAL_EXPERTS),
+    "lfm2": TEXT["lfm2"],
+    "deepseek_v3": (
+        "DeepseekV3",
+        DEEPSEEK
+        | {"q_lora_rank": 32, "n_group": 2, "topk_group": 1}
+        | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    ),
+    "deepseek_v2": ("DeepseekV2", DEEPSEEK | {"q_lora_rank": 32}),
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return small_tokenizer()
+
+
+def model_named(name, **overrides):
+    family, settings = MODELS[name]
+    sizes = {"vocab_size": 512, "intermediate_size": 96, "max_position_embeddings": 256, "tie_word_embeddings": False}
+    model = tiny_model(family, **sizes | settings | overrides)
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith(("layer_scalar", "correction_bias")):
+            buffer += 0.2 * torch.rand_like(buffer)
+    for bias_name, bias in model.named_parameters():
+        if bias_name.endswith("proj_bias"):
+            bias.data += 0.2 * torch.randn_like(bias)
+    return model
+
+
+def test_every_row_has_a_model_here():
+    assert {row.model_type for row in ARCHITECTURES} == {name.split()[0] for name in MODELS}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_cpp_and_load_find_the_model_in_its_file(name, tokenizer, tmp_path):
+    original, path = model_named(name), tmp_path / "a.gguf"
+    torchwick.save_gguf(original, path, tokenizer=tokenizer)
+    expected = perplexity(original, path)
+    assert llama_cpp_perplexity(path, "-ctk", "f32", "-ctv", "f32", "-fa", "off") == pytest.approx(expected, rel=1e-3)
+    model = torchwick.load(path)
+    assert type(model) is type(original)
+    assert perplexity(model.cpu(), path) == pytest.approx(expected, rel=1e-4)
+
+
+@needs_llama_cpp
+def test_the_text_of_a_model_with_a_tower(tokenizer, tmp_path):
+    original, path = vision_model("qwen3-vl", vocab_size=512), tmp_path / "a.gguf"
+    torchwick.save_gguf(original, path, tokenizer=tokenizer)
+    assert gguf.GGUFReader(path).fields["general.architecture"].contents() == "qwen3vl"
+    assert llama_cpp_perplexity(path) == pytest.approx(perplexity(original, path), rel=3e-3)
+    assert_same(torchwick.load(path)(PROMPT.to(DEVICE)).logits, original(PROMPT).logits, 1e-4)
+
+
+def quantised_by_llama_cpp(original, tokenizer, folder, *flags):
+    """The model, and its twin on the CPU, which has the same weights expanded."""
+    torchwick.save_gguf(original, folder / "plain.gguf", tokenizer=tokenizer)
+    run("llama-quantize", *flags[:-1], folder / "plain.gguf", folder / "small.gguf", flags[-1])
+    model = torchwick.load(folder / "small.gguf", torch.float32)
+    original.load_state_dict(model.state_dict())
+    original.generation_config = model.generation_config
+    assert perplexity(original, folder / "small.gguf") == pytest.approx(
+        llama_cpp_perplexity(folder / "small.gguf"), rel=0.03
+    )
+    return model, original
+
+
+def blocks_in(path):
+    return {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in gguf.GGUFReader(path).tensors}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("name", "flags", "formats"),
+    [
+        ("gpt_oss", ["MXFP4_MOE"], {"MXFP4", "Q8_0"}),
+        ("qwen3_moe", ["--tensor-type", "ffn_up_exps=q5_1", "Q4_0"], {"Q4_0", "Q5_1", "Q8_0"}),
+        ("gemma4_text", ["--pure", "Q8_0"], {"Q8_0"}),
+    ],
+)
+def test_quantised_files_take_the_fast_path_and_are_written_back_as_they_were(
+    name, flags, formats, tokenizer, tmp_path, monkeypatch
+):
+    # Gemma 4's table for all layers then needs two tensors.
+    monkeypatch.setattr(quantized, "MOST_ELEMENTS", 150 * 128)
+    sizes = {"hidden_size_per_layer_input": 32} if name == "gemma4_text" else {}
+    model, reference = quantised_by_llama_cpp(model_named(name, **sizes), tokenizer, tmp_path, *flags)
+    assert {*map(native.block_format, model.parameters())} == {None, *formats}
+    compare(model, reference)
+    torchwick.save_gguf(model, tmp_path / "again.gguf")
+    assert blocks_in(tmp_path / "again.gguf") == blocks_in(tmp_path / "small.gguf")
+
+    model.cpu().load_state_dict(reference.state_dict())
+    assert_same(model(PROMPT).logits, reference(PROMPT).logits, 1e-4)
+
+
+@needs_llama_cpp
+def test_a_quantised_latent(tokenizer, tmp_path):
+    compare(*quantised_by_llama_cpp(model_named("deepseek_v3"), tokenizer, tmp_path, "--pure", "Q8_0"))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_queries_keys_and_values_in_one_tensor(name, tmp_path):
+    def fuse(writer):
+        tensors = writer.tensors[0]
+        for first in [each for each in tensors if ".attn_q." in each]:
+            parts = [tensors.pop(first.replace("_q.", f"_{kind}.")).tensor for kind in "qkv"]
+            writer.add_tensor(first.replace("_q.", "_qkv."), np.concatenate(parts))
+
+    original = model_named(name, rope_parameters=None)
+    model = torchwick.load(write_gguf(tmp_path / "a.gguf", original, adjust=fuse))
+    assert_same(list(model.state_dict().values()), list(original.state_dict().values()), 0)

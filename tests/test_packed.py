@@ -1,0 +1,132 @@
+"""Quantised safetensors checkpoints, against what transformers and their own libraries make of them on the CPU."""
+
+import copy
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import torchwick
+import transformers
+from checkpoints_on_disk import saved
+from families import EXPERTS, text_model, vision_model
+from helpers import assert_same, stat, tiny_model
+from test_gguf import compare
+from torchwick._extension import native
+
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_hidden_layers": 1}
+
+
+def repacked(folder, model, settings, pack):
+    """`pack` gives the tensors that stand for a layer's matrix, by the ends of their names."""
+    file, tensors = saved(folder, model) / "model.safetensors", {}
+    for name, values in safetensors.torch.load_file(file).items():
+        is_packed = name.endswith("_proj.weight") and "visual" not in name and "in_proj" not in name
+        parts = {name.removesuffix("weight") + end: each for end, each in pack(values).items()} if is_packed else None
+        tensors |= parts or {name: values}
+    safetensors.torch.save_file({name: each.clone().contiguous() for name, each in tensors.items()}, file)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return folder
+
+
+def formats_of(model):
+    return {native.block_format(each) for each in model.parameters()} - {None}
+
+
+def as_fp8(tile):
+    def pack(values):
+        scales = (0.5 + torch.rand(-(-len(values) // tile), -(-values.shape[1] // tile))) / 400
+        whole = scales.repeat_interleave(tile, 0).repeat_interleave(tile, 1)[: len(values), : values.shape[1]]
+        return {"weight": (values / whole).clamp(-448, 448).to(torch.float8_e4m3fn), "weight_scale_inv": scales}
+
+    return pack
+
+
+@pytest.mark.usefixtures("gpu_kernels")
+@pytest.mark.parametrize(("family", "tile"), [("Qwen3", 128), ("Qwen3Moe", 32)])
+def test_block_scaled_fp8(family, tile, tmp_path):
+    original = tiny_model(family, **WIDE | {"num_key_value_heads": 4} | (EXPERTS if "Moe" in family else {}))
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [tile, tile]}
+    folder = repacked(tmp_path, original, settings, as_fp8(tile))
+    expanded = transformers.FineGrainedFP8Config(dequantize=True, weight_block_size=(tile, tile))
+    reference = type(original).from_pretrained(folder, quantization_config=expanded, dtype=torch.float32)
+    model = torchwick.load(folder)
+    assert stat("bytes_uploaded") < 1.1 * (folder / "model.safetensors").stat().st_size
+    assert formats_of(model) == {f"FP8/{tile}"}
+    assert_same(list(model.state_dict().values()), list(reference.state_dict().values()), 1e-6)
+    compare(model, reference)
+
+
+def test_a_checkpoint_with_a_tower_gives_its_text_model_or_all_of_it(tmp_path):
+    original = vision_model("qwen3.5")
+    folder = repacked(tmp_path, original, {"quant_method": "fp8", "weight_block_size": [32, 32]}, as_fp8(32))
+    text, whole = torchwick.load(folder), torchwick.load(folder, vision=True)
+    assert_same(list(whole.state_dict().values()), list(original.state_dict().values()), 0.05)
+    assert_same(list(text.model.state_dict().values()), list(whole.get_decoder().cpu().state_dict().values()), 0)
+    assert formats_of(text) == {"FP8/32"}
+
+
+def test_mxfp4(tmp_path):
+    file = saved(tmp_path, text_model("gpt-oss")) / "model.safetensors"
+    tensors = {name: each.clone() for name, each in safetensors.torch.load_file(file).items()}
+    for name in [each for each in tensors if each.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 123, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    safetensors.torch.save_file(tensors, file)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expanded = transformers.Mxfp4Config(dequantize=True)
+    reference = transformers.GptOssForCausalLM.from_pretrained(tmp_path, quantization_config=expanded).float()
+    model = torchwick.load(tmp_path)
+    assert formats_of(model) == {"MXFP4"}
+    compare(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "block_type"), [("W4A16", "INT4/128"), ("W4A16_ASYM", "INT4/128"), ("FP8_DYNAMIC", "FP8/128")]
+)
+def test_compressed_tensors(scheme, block_type, tmp_path):
+    library = pytest.importorskip("compressed_tensors")
+    from compressed_tensors import quantization
+
+    original = tiny_model("Llama", torch.bfloat16, **WIDE)
+    settings = quantization.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    reference = copy.deepcopy(original).float()
+    quantization.apply_quantization_config(original, settings)
+    for name, layer in original.named_modules():
+        if hasattr(layer, "weight_scale"):
+            rules, groups = (
+                layer.quantization_scheme.weights,
+                layer.weight.unflatten(1, (layer.weight_scale.shape[1], -1)),
+            )
+            scale, zero = quantization.utils.calculate_qparams(groups.amin(-1), groups.amax(-1), rules)
+            layer.weight_scale.data.copy_(scale)
+            layer.weight_zero_point.data.copy_(zero)
+            levels = quantization.quantize(layer.weight, layer.weight_scale, layer.weight_zero_point, rules)
+            exact = quantization.dequantize(levels.float(), layer.weight_scale.float(), zero.float(), rules)
+            reference.get_submodule(name).weight.data = exact
+    compressor = library.ModelCompressor.from_pretrained_model(original)
+    compressor.compress_model(original)
+    compressor.update_config(saved(tmp_path, original))
+    model = torchwick.load(tmp_path, torch.float32)
+    assert formats_of(model) == {block_type}
+    assert_same(list(model.state_dict().values()), list(reference.state_dict().values()), 1e-6)
+
+
+def without_scales(values):
+    return {"weight": values.to(torch.float8_e4m3fn)}
+
+
+def with_few_scales(values):
+    return without_scales(values) | {"weight_scale_inv": torch.ones(1, 1)}
+
+
+def test_damage_and_a_second_quantisation_are_refused(tmp_path):
+    original, settings = tiny_model("Qwen3"), {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    for pack, cause in [(without_scales, "without their scales"), (with_few_scales, "q_proj.weight: its scales have")]:
+        with pytest.raises(OSError, match=cause):
+            torchwick.load(repacked(tmp_path / pack.__name__, original, settings, pack))
+    with pytest.raises(OSError, match="already quantised"):
+        torchwick.load(repacked(tmp_path / "whole", original, settings, as_fp8(32)), quantize="q4_0")
