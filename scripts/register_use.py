@@ -45,7 +45,9 @@ def generate_with_one_layer_of_each_model() -> None:
         types = quantizing.block_types(model, block_type) if block_type else {}
         for name, meta in [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]:
             if kind := types.get(name):
-                memory = torch.empty(quantized._bytes_for(meta.numel(), kind), dtype=torch.uint8, device="webgpu")
+                memory = torch.empty(
+                    quantized.FORMATS[kind].bytes_for(meta.numel()), dtype=torch.uint8, device="webgpu"
+                )
                 tensor = native.as_quantized(memory, kind, meta.shape, meta.dtype)
             else:
                 tensor = torch.empty_like(meta, device="webgpu")

@@ -160,6 +160,7 @@ def test_the_hubs_layouts_load_with_and_without_their_towers(tmp_path, name, wit
 
 
 @pytest.mark.real_checkpoint
+@pytest.mark.slow
 def test_a_trained_model_names_the_colour_in_a_picture(tmp_path):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False)

@@ -38,6 +38,7 @@ def test_both_import_paths_name_one_back_end():
 
 @pytest.mark.real_checkpoint
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_real_checkpoint_compiles_matches_the_cpu_and_generates(checkpoint):
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)

@@ -66,7 +66,7 @@ class Registry {
       define_boxed(name, [typed](Call& call) {
         apply_arguments<Parameters...>(call, [&](const auto&... arguments) { typed(call, arguments...); });
       });
-    }(std::function(body));
+    }(std::function(std::move(body)));
   }
 
  private:

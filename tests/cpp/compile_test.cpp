@@ -9,7 +9,7 @@ using ir::DType;
 using ir::Expr;
 using ir::Layout;
 
-const kernels::Target kCoreLimits{};
+const kernels::Target kCoreLimits{};  // NOLINT(bugprone-throwing-static-initialization): a test may stop there.
 
 Expr add_argument(ir::Graph& graph, int64_t count) {
   return ir::load(graph.add_buffer(4 * count, true), DType::F32, Layout::contiguous(count));

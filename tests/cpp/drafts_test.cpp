@@ -34,7 +34,7 @@ struct World {
   // What a model needs before its first round after plain steps.
   double catching_up = 0;
 
-  double speedup(int64_t length, DraftPolicy::Options options) const {
+  double speedup(int64_t length, const DraftPolicy::Options& options) const {
     std::mt19937 random(1);
     DraftPolicy policy(options);
     double time = 0;

@@ -46,7 +46,7 @@ void set_layout(const Tensor& tensor, const c10::Storage& storage, int64_t offse
 const Tensor& resize(const Tensor& self, IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
   if (self.sizes() != sizes) set_layout(self, self.storage(), self.storage_offset(), sizes, {});
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the schema fixes the signature.
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the schema fixes the signature.
