@@ -16,7 +16,7 @@ GENERATION_TESTS := $(call tests,generate recordings) $(lastword $(GREEDY_TESTS)
   tests/test_hybrids.py::test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn \
   tests/test_heads.py::test_a_checkpoints_head_drafts_as_on_the_cpu_and_stays_out_of_the_model
 ALL_GENERATION_TESTS := $(call tests,generate recordings adapters experts linear_attention hybrids images chat drafts heads \
-  gguf architectures save_gguf packed)
+  gguf architectures save_gguf packed mmproj)
 QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
 WIDTH_TESTS := $(KERNEL_TESTS) $(MORE_KERNEL_TESTS) tests/test_generate.py
 WIDTHS := 4 8 16

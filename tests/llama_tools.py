@@ -1,12 +1,16 @@
 """Runs llama.cpp's own tools."""
 
+import contextlib
 import json
 import re
 import shutil
+import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
+import requests
 import tokenizers
 import torch
 import torchwick
@@ -25,8 +29,10 @@ def run(*command):
 
 
 def llama_cpp_perplexity(path, *flags):
-    report = run("llama-perplexity", "-m", path, "-f", TEXT, "-c", CONTEXT, "--chunks", 2, "--device", "none", *flags)
-    return float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
+    """It logs from another thread, and may exit before the last lines are out."""
+    command = "llama-perplexity", "-m", path, "-f", TEXT, "-c", CONTEXT, "--chunks", 2, "--device", "none", *flags
+    reports = (run(*command) for _ in range(10))
+    return float(next(filter(None, (re.search(r"PPL = ([\d.]+)", each.stdout + each.stderr) for each in reports)))[1])
 
 
 def perplexity(model, path):
@@ -41,13 +47,30 @@ def llama_cpp_tokens(path, text):
     return json.loads(run("llama-tokenize", "-m", path, "-p", text, "--ids", "--no-escape", "--log-disable").stdout)
 
 
-def small_tokenizer(size=512, texts=None, words=None):
+@contextlib.contextmanager
+def llama_server(*flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = map(str, ["llama-server", "--host", "127.0.0.1", "--port", port, "--device", "none", *flags])
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(requests.ConnectionError):
+                    if requests.get(f"http://127.0.0.1:{port}/health").ok:
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def small_tokenizer(size=512, texts=None, words=None, marks=()):
     """It is trained on `words`, which GPT-2's splitting gives unless others are named."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = words or tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     options = {"initial_alphabet": tokenizers.pre_tokenizers.ByteLevel.alphabet(), "show_progress": False}
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, special_tokens=["<|endoftext|>"], **options)
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, special_tokens=["<|endoftext|>", *marks], **options)
     backend.train_from_iterator(texts or [TEXT.read_text()], trainer)
     roles = dict.fromkeys(("bos_token", "eos_token"), "<|endoftext|>")
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template="{{ messages }}", **roles)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchwick
 from families import EXPERTS, GEMMA_4, LONG_ROPE, SHARED_EXPERT, TEXT, vision_model
-from gguf_files import write_gguf
+from gguf_files import add_byte_level_tokenizer, random_blocks, write_gguf
 from helpers import DEVICE, assert_same, tiny_model
 from llama_tools import llama_cpp_perplexity, needs_llama_cpp, perplexity, run, small_tokenizer
 from test_gguf import PROMPT, ROPES, compare
@@ -151,6 +151,22 @@ def test_quantised_files_take_the_fast_path_and_are_written_back_as_they_were(
 @needs_llama_cpp
 def test_a_quantised_latent(tokenizer, tmp_path):
     compare(*quantised_by_llama_cpp(model_named("deepseek_v3"), tokenizer, tmp_path, "--pure", "Q8_0"))
+
+
+@needs_llama_cpp
+def test_nvfp4_with_a_factor_for_each_matrix(tokenizer, tmp_path):
+    def pack(writer):
+        add_byte_level_tokenizer(writer, tokenizer, "gpt-2")
+        for name in [each for each in writer.tensors[0] if each.endswith(("attn_output.weight", "_exps.weight"))]:
+            shape = writer.tensors[0].pop(name).shape
+            writer.add_tensor(name, random_blocks("NVFP4", shape, 1.0), raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+            factors = np.linspace(0.05, 0.3, shape[0] if len(shape) == 3 else 1, dtype="f4")
+            writer.add_tensor(name.replace("weight", "scale"), factors)
+
+    original = model_named("qwen3_moe", moe_intermediate_size=64)
+    model = torchwick.load(path := write_gguf(tmp_path / "a.gguf", original, adjust=pack), torch.float32)
+    assert native.block_format(model.model.layers[0].mlp.experts.gate_up_proj) == "NVFP4/scaled"
+    assert perplexity(model, path) == pytest.approx(llama_cpp_perplexity(path), rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])

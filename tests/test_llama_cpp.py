@@ -1,10 +1,6 @@
 """A trained model that llama.cpp's own tools quantise, tokenize for and score."""
 
-import contextlib
-import socket
-import subprocess
 import sys
-import time
 
 import gguf
 import peft
@@ -16,7 +12,16 @@ import transformers
 from families import text_model
 from gguf_files import add_byte_level_tokenizer, write_gguf
 from helpers import DEVICE, assert_same, stat, tiny_model
-from llama_tools import TEXT, llama_cpp_perplexity, llama_cpp_tokens, needs_llama_cpp, perplexity, run, small_tokenizer
+from llama_tools import (
+    TEXT,
+    llama_cpp_perplexity,
+    llama_cpp_tokens,
+    llama_server,
+    needs_llama_cpp,
+    perplexity,
+    run,
+    small_tokenizer,
+)
 from mtp_heads import add_to_gguf, with_head
 from torchwick._cli import main
 from torchwick._extension import native
@@ -70,23 +75,6 @@ def test_hybrids_score_as_in_llama_cpp(name, tmp_path):
 
     model.cpu().load_state_dict(original.state_dict())
     assert model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6).tolist() == expected
-
-
-@contextlib.contextmanager
-def llama_server(*flags):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = map(str, ["llama-server", "--host", "127.0.0.1", "--port", port, "--device", "none", *flags])
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(requests.ConnectionError):
-                    if requests.get(f"http://127.0.0.1:{port}/health").ok:
-                        break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
 
 
 def test_a_files_head_has_as_many_drafts_accepted_as_in_llama_cpp(tmp_path):

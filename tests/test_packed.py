@@ -11,6 +11,7 @@ import transformers
 from checkpoints_on_disk import saved
 from families import EXPERTS, text_model, vision_model
 from helpers import assert_same, stat, tiny_model
+from packaging.version import Version
 from test_gguf import compare
 from torchwick._extension import native
 
@@ -43,6 +44,7 @@ def as_fp8(tile):
     return pack
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.20"), reason="it cannot expand them on the CPU")
 @pytest.mark.usefixtures("gpu_kernels")
 @pytest.mark.parametrize(("family", "tile"), [("Qwen3", 128), ("Qwen3Moe", 32)])
 def test_block_scaled_fp8(family, tile, tmp_path):

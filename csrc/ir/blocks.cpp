@@ -36,7 +36,8 @@ constexpr BlockFormat kFormats[] = {
     {"IQ4_XS",  256,     {4, 4, 128}},
     {"MXFP4",   32,      {1, 16},          0,     16},
     {"NVFP4",   64,      {4, 32}},
-    // Not GGUF's. They hold the weights of safetensors checkpoints exactly, and share a decoder up to the slash.
+    // Not GGUF's. They hold exactly what other files store in several tensors, and share a decoder up to the slash.
+    {"NVFP4/scaled", 64, {4, 32, 4}},
     {"FP8/32",   32,     {4, 32}},
     {"FP8/128",  128,    {4, 128}},
     {"INT4/32",  32,     {4, 16}},

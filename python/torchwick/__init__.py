@@ -8,7 +8,7 @@ import torch
 
 from torchwick import _registration
 
-__all__ = ["SlowLoopWarning", "enable_trainer", "load", "load_tokenizer", "optimize", "save_gguf"]
+__all__ = ["SlowLoopWarning", "enable_trainer", "load", "load_processor", "load_tokenizer", "optimize", "save_gguf"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -56,6 +56,13 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Any:
     from torchwick._weights.checkpoint import Checkpoint
 
     return Checkpoint(source, for_model=False).tokenizer()
+
+
+def load_processor(source: str | os.PathLike[str]) -> Any:
+    """What turns text and images into the inputs of `load(source, vision=True)`."""
+    from torchwick._weights.checkpoint import Checkpoint
+
+    return Checkpoint(source).processor()
 
 
 def save_gguf(

@@ -145,6 +145,9 @@ fn packed_$B(element: u32) -> PackedStrip {
 #if NVFP4
   p.low = quad_$B(at[1] + s / 2u * 16u);
   p.small = field_$B(at[0] + s);
+#if BYTES_2
+  p.other = field_$B(at[2]);
+#end
 #end
 #if FP8
   p.low = quad_$B(at[1] + 16u * s);
@@ -250,7 +253,12 @@ fn unpacked_$B(p: PackedStrip) -> Strip {
 #if NVFP4
   let codes = (select(p.low.xy, p.low.zw, s % 2u == 1u).xyxy >> vec4u(0u, 0u, 4u, 4u)) & vec4u(0x0f0f0f0fu);
   // An 8-bit float, whose bits are those of an f16 that is 256 times smaller. Its NaN counts as 0.
-  return four_bit_floats(codes, select(128.0 * unpack_halves((small & 0x7fu) << 7u).x, 0.0, (small & 0xffu) == 0x7fu));
+  let half_scale = select(128.0 * unpack_halves((small & 0x7fu) << 7u).x, 0.0, (small & 0xffu) == 0x7fu);
+#if BYTES_2
+  return four_bit_floats(codes, half_scale * bitcast<f32>(p.other.word));
+#else
+  return four_bit_floats(codes, half_scale);
+#end
 #end
 #if FP8
   return Strip(p.low, 0.0, bitcast<f32>(p.small.word) * (256.0 * LEVEL_UNIT), 0.0, true);

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
+from transformers.cache_utils import LinearAttentionLayer
 
 from torchwick._decoding.drafters import Drafter, HeadDrafter
 from torchwick._decoding.drafting import Drafts, text_of
@@ -66,8 +68,15 @@ def head_of(model: Any, checkpoint: Any = None) -> Any:
     return head
 
 
-def transformers_has_head(model: Any) -> bool:
+def _transformers_has_head(model: Any) -> bool:
     return bool(getattr(model.config.get_text_config(), "num_mtp_layers", None))
+
+
+def transformers_can_draft(model: Any, config: Any) -> bool:
+    is_recurrent = getattr(model, "_is_stateful", False) or any(
+        isinstance(layer, LinearAttentionLayer) for layer in transformers.DynamicCache(config=model.config).layers
+    )
+    return not is_recurrent and (not config.use_mtp or _transformers_has_head(model))
 
 
 class _HeadForward(Forward):
@@ -89,10 +98,10 @@ def _needed_head(model: Any) -> Any:
     try:
         head = head_of(model)
     except OSError as error:
-        if transformers_has_head(model):
+        if _transformers_has_head(model):
             raise NeedsSlowLoopError(f"its MTP head is not one that we can read: {error}") from None
         raise
-    if head is None and transformers_has_head(model):
+    if head is None and _transformers_has_head(model):
         raise NeedsSlowLoopError("its checkpoint has no MTP head in a layout that we read")
     if head is None:
         raise ValueError(f"`use_mtp` needs an MTP head, and {model.config.name_or_path or 'this model'} has none")

@@ -41,9 +41,9 @@ def _take_over_the_token_loop(utilities: Any) -> None:
 
         own = {name: kwargs.pop(name, None) for name in _ASSISTED_ARGUMENTS}
         assistance = drafts.Assistance(own["assistant_model"], (own["tokenizer"], own["assistant_tokenizer"]))
-        # Where transformers would refuse, its plain loop gives the same text.
-        lacks_head = kwargs["generation_config"].use_mtp and not drafts.transformers_has_head(model)
-        slow_loop = usual_sample if model._is_stateful or lacks_head else functools.partial(original, **own)
+        # Where transformers cannot draft, its plain loop gives the same text.
+        can_draft = drafts.transformers_can_draft(model, kwargs["generation_config"])
+        slow_loop = functools.partial(original, **own) if can_draft else usual_sample
         return generation.sample(slow_loop, assistance, model, *args, **kwargs)
 
     @around(utilities.GenerationMixin, "_beam_search")
@@ -61,7 +61,7 @@ def _let_recurrent_models_draft(utilities: Any) -> None:
 
     @around(utilities.GenerationMixin, "_validate_generation_mode")
     def validate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_fast(model) and model._is_stateful:
+        if _is_fast(model) and getattr(model, "_is_stateful", False):
             model = copy.copy(model)
             model._is_stateful = False
         return original(model, *args, **kwargs)

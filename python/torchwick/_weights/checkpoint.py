@@ -36,13 +36,13 @@ class Checkpoint:
         return model
 
     def _own_model(self, dtype: torch.dtype | None, block_type: str | None, vision: bool) -> Any:
-        if vision:
-            self._refuse_gguf_for_images()
         try:
             if self.gguf_file is None:
                 model = pretrained.load_model(self._source, dtype, block_type, vision)
             else:
-                model = gguf.load_model(self.gguf_file, dtype, block_type)
+                model = gguf.load_model(
+                    self.gguf_file, dtype, block_type, self._sight(self.gguf_file) if vision else None
+                )
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{self._source} does not fit on the device: {error}") from None
         # PEFT stores this with an adapter, which may be reopened from any folder.
@@ -67,9 +67,11 @@ class Checkpoint:
         """What turns text and images into a model's inputs."""
         if self._base is not None:
             return self._base.processor()
-        self._refuse_gguf_for_images()
+        if self.gguf_file is not None:
+            return self._sight(self.gguf_file).processor(self.tokenizer())
         return pretrained.load_processor(self._source)
 
-    def _refuse_gguf_for_images(self) -> None:
-        if self.gguf_file is not None:
-            raise self.gguf_file.refusal("a GGUF file has no vision tower; use the model's own checkpoint for images")
+    def _sight(self, file: Any) -> gguf.Sight:
+        # It says so first if no tower would be of use.
+        gguf.tower_of(file)
+        return gguf.Sight(file, gguf.open_projector(self._source, file))

@@ -3,23 +3,31 @@
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from torchwick._extension import native
+
+
+def _compute_buffers(module: Any, owner: Any, device: torch.device | str) -> None:
+    """A model inside another, such as a vision tower, knows its own modules."""
+    owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+    names = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
+    for name in names:
+        module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
+    if names:
+        owner._init_weights(module)
+    for name in names:
+        module._buffers[name] = module._buffers[name].to(device)
+    for child in module.children():
+        _compute_buffers(child, owner, device)
 
 
 def empty_model(loader: Any, config: Any, dtype: torch.dtype | None, device: torch.device | str) -> Any:
     """What no checkpoint holds, such as RoPE's frequencies, is made on `device`."""
     with torch.device("meta"):
         model = loader.from_config(config, dtype=dtype)
-    for module in model.modules():
-        computed = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
-        for name in computed:
-            module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
-        if computed:
-            model._init_weights(module)
-        for name in computed:
-            module._buffers[name] = module._buffers[name].to(device)
+    _compute_buffers(model, model, device)
     return model.eval()
 
 

@@ -76,7 +76,7 @@ def _nibbles(words: Tensor) -> Tensor:
 
 def _halves_paired(levels: Tensor) -> Tensor:
     """As GGUF has them: of each 32, the first 16 lie in the low bits."""
-    runs = levels.unflatten(-1, (-1, 2, 16))
+    runs: Tensor = levels.unflatten(-1, (-1, 2, 16))
     return (runs[..., 0, :] + 16 * runs[..., 1, :]).flatten(-2)
 
 

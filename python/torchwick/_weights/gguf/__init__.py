@@ -1,8 +1,18 @@
 """Opens GGUF files as transformers models and tokenizers."""
 
 from torchwick._weights.gguf.config import sampling_settings
-from torchwick._weights.gguf.sources import open_if_gguf
+from torchwick._weights.gguf.sources import open_if_gguf, open_projector
 from torchwick._weights.gguf.tokenizer import load_tokenizer
+from torchwick._weights.gguf.towers import Sight, tower_of
 from torchwick._weights.gguf.weights import load_head, load_model
 
-__all__ = ["load_head", "load_model", "load_tokenizer", "open_if_gguf", "sampling_settings"]
+__all__ = [
+    "Sight",
+    "load_head",
+    "load_model",
+    "load_tokenizer",
+    "open_if_gguf",
+    "open_projector",
+    "sampling_settings",
+    "tower_of",
+]

@@ -66,7 +66,12 @@ ARCHITECTURES = [
     Architecture("qwen3", "qwen3", _DENSE),
     Architecture("qwen3moe", "qwen3_moe", (*_ATTENTION, *_QWEN_3_EXPERTS)),
     Architecture("qwen3vl", "qwen3", (*_DENSE, rope.UNUSED_SECTIONS), relatives=("qwen3_vl_text",)),
-    Architecture("qwen3vlmoe", "qwen3_moe", (*_ATTENTION, *_QWEN_3_EXPERTS)),
+    Architecture(
+        "qwen3vlmoe",
+        "qwen3_moe",
+        (*_ATTENTION, *_QWEN_3_EXPERTS, rope.UNUSED_SECTIONS),
+        relatives=("qwen3_vl_moe_text",),
+    ),
     Architecture("qwen3next", "qwen3_next", (*_HYBRID, *_QWEN_3_EXPERTS, _SHARED_EXPERT), shifts_norms=True),
     Architecture("qwen35", "qwen3_5_text", (*_HYBRID, rope.SECTIONS, _WIDTH), shifts_norms=True),
     Architecture(

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from _torchwick_startup.paths import HUB_SOURCE
 
+from torchwick._weights.files import refusing
 from torchwick._weights.gguf.file import SHARD_NAME, GgufFile
 from torchwick._weights.gguf.remote import check_on_hub
 
@@ -98,3 +99,33 @@ def open_if_gguf(source: Path | str, for_model: bool = True) -> GgufFile | None:
         hub = HUB_SOURCE.fullmatch(source)
         path = _download(hub["repository"], hub["quantization"], for_model) if hub else None
     return None if path is None else GgufFile(path)
+
+
+def _projector_among(names: Iterable[str], model: str) -> str | None:
+    """One that names another model is not for this one."""
+
+    def words(name: str) -> str:
+        return re.sub(r"mmproj|model|gguf|b?f(p?16|p?32)|q8_0|[^a-z0-9]", "", PurePosixPath(name).name.lower())
+
+    def rank(name: str) -> tuple[int, bool, str]:
+        return -len(words(name)), "16" not in name.lower().removesuffix(".gguf")[-4:], name
+
+    projectors = [name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf")]
+    return min((name for name in projectors if words(name) in words(model)), key=rank, default=None)
+
+
+def open_projector(source: Path | str, file: GgufFile) -> GgufFile:
+    """The `mmproj` file that lies beside a model's, or in its repository."""
+    if isinstance(source, Path):
+        folder, names = file.path.parent, {path.name for path in file.path.parent.iterdir()}
+    else:
+        repository = source.partition(":")[0]
+        folder, names = _cached_files(repository)
+        if _projector_among(names, file.path.name) is None:
+            with refusing(source, "its mmproj file cannot be downloaded"):
+                names = set(huggingface_hub.list_repo_files(repository))
+                if chosen := _projector_among(names, file.path.name):
+                    return GgufFile(Path(huggingface_hub.hf_hub_download(repository, chosen)))
+    if (chosen := _projector_among(names, file.path.name)) is None:
+        raise file.refusal("it has no vision tower: that is in an mmproj file, and none for this model lies beside it")
+    return GgufFile(folder / chosen)

@@ -1,7 +1,9 @@
 """Fills a transformers model from a GGUF file's tensors, once all of them are known to fit it."""
 
+import math
 import re
 import warnings
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,7 @@ from torchwick._weights.gguf.config import model_config, sampling_settings
 from torchwick._weights.gguf.file import FLOATS, GgufFile
 from torchwick._weights.gguf.layouts import Layout, Source
 from torchwick._weights.gguf.modules import fit_layers_to_blocks
+from torchwick._weights.gguf.towers import Sight
 
 
 @dataclass
@@ -43,9 +46,26 @@ def _check_tensors(file: GgufFile, sources: dict[str, Source]) -> None:
             )
 
 
+def _scale_of(file: GgufFile, name: str, taken: Container[str]) -> str | None:
+    """An NVFP4 tensor may have a factor for each of its matrices."""
+    scale, tensor = name.replace(".weight", ".scale"), file.tensors.get(name)
+    if tensor is None or tensor.tensor_type.name != "NVFP4" or scale not in file.tensors or scale in taken:
+        return None
+    factors = file.tensors[scale]
+    if factors.tensor_type.name != "F32" or factors.n_elements != math.prod(tensor.shape.tolist()[2:]):
+        raise file.refusal(f"tensor {scale} does not hold a factor for each matrix of {name}")
+    return scale
+
+
 def _check_for_other_tensors(file: GgufFile, model: Any, sources: dict[str, Source]) -> None:
-    config, blocks = model.config, file.value(f"{file.value('general.architecture', str)}.block_count", int)
+    config, blocks = (
+        model.config.get_text_config(),
+        file.value(f"{file.value('general.architecture', str)}.block_count", int),
+    )
     known = {*rope.TENSORS, *(name for source in sources.values() for name in source.shapes)}
+    known |= {scale for name in known if (scale := _scale_of(file, name, known))}
+    # Those are for rounding activations, which we do not.
+    known |= {name.replace(".weight", ".input_scale") for name in known}
     first_sharing = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
     for name in sorted(file.tensors.keys() - known):
         found = re.match(r"blk\.(\d+)\.(attn_[kv])?", name)
@@ -56,19 +76,36 @@ def _check_for_other_tensors(file: GgufFile, model: Any, sources: dict[str, Sour
             )
 
 
-def plan_loading(file: GgufFile, dtype: torch.dtype = torch.float32) -> Loading:
+def _text_part(model: Any) -> Any:
+    """Its names are those of the plain causal LM."""
+    text: Any = torch.nn.Module()
+    text.model, text.lm_head, text.config = model.get_decoder(), model.lm_head, model.config.get_text_config()
+    return text
+
+
+def plan_loading(file: GgufFile, dtype: torch.dtype = torch.float32, sight: Sight | None = None) -> Loading:
     """Needs only the header, and refuses all that can be refused."""
     architecture, config = model_config(file)
+    loader = transformers.AutoModelForImageTextToText if sight else transformers.AutoModelForCausalLM
     try:
-        model = empty.empty_model(transformers.AutoModelForCausalLM, config, dtype, "cpu")
+        model = empty.empty_model(loader, sight.config(config) if sight else config, dtype, "cpu")
     except (ValueError, RuntimeError, LookupError, ArithmeticError) as error:
         raise file.refusal(f"its header describes no valid model: {error}") from None
-    fit_layers_to_blocks(file, model, 0)
-    sources = Layout(architecture, config, file.tensors).sources(empty.shapes_in(model), dict(model.named_modules()))
+    text = _text_part(model)
+    fit_layers_to_blocks(file, text, 0)
+    sources = Layout(architecture, config, file.tensors).sources(empty.shapes_in(text), dict(text.named_modules()))
     _check_tensors(file, sources)
     _check_for_other_tensors(file, model, sources)
     model.generation_config.update(**sampling_settings(file, {}))
-    return Loading(model, sources)
+    names, places = {tensor: name for name, tensor in empty.tensors_in(model).items()}, empty.tensors_in(text)
+    return Loading(model, {names[places[name]]: source for name, source in sources.items()})
+
+
+def _plan_tower(sight: Sight, text: Loading) -> Loading:
+    shapes = {name: shape for name, shape in empty.shapes_in(text.model).items() if name not in text.sources}
+    tower = Loading(text.model, sight.sources(shapes))
+    _check_tensors(sight.header.file, tower.sources)
+    return tower
 
 
 def _bytes_of(file: GgufFile, name: str) -> Tensor:
@@ -77,19 +114,39 @@ def _bytes_of(file: GgufFile, name: str) -> Tensor:
         return torch.from_numpy(file.tensors[name].data).unsqueeze(-1).view(torch.uint8)
 
 
+def _with_factors(file: GgufFile, name: str, scale: str | None) -> Tensor:
+    """Each block of an NVFP4 tensor is followed by its matrix's factor."""
+    stored = _bytes_of(file, name)
+    blocks = stored.view(math.prod(stored.shape[:-3]), -1, quantized.FORMATS["NVFP4"].block_bytes)
+    factors = _bytes_of(file, scale) if scale else torch.ones(len(blocks), device="cpu").view(torch.uint8)
+    joined = torch.cat([blocks, factors.view(len(blocks), 1, -1).expand(-1, blocks.shape[1], -1)], dim=2)
+    return joined.view(*stored.shape[:-2], -1, 1)
+
+
+def _stored(file: GgufFile, source: Source, taken: Container[str]) -> tuple[str, list[Tensor]]:
+    """The block type, and the bytes of each tensor."""
+    scales = {name: _scale_of(file, name, taken) for name in source.shapes}
+    if any(scales.values()):
+        return "NVFP4/scaled", [_with_factors(file, *each) for each in scales.items()]
+    return file.tensors[next(iter(scales))].tensor_type.name, [_bytes_of(file, name) for name in scales]
+
+
 def _floats_of(file: GgufFile, name: str, shape: list[int]) -> Tensor:
-    kind, data = file.tensors[name].tensor_type.name, _bytes_of(file, name).flatten()
+    kind, (stored,) = _stored(file, Source({name: shape}), ())
+    data = stored.flatten()
     if kind in FLOATS:
         return data.view(FLOATS[kind]).view(shape).to("webgpu", torch.float32)
     return quantized.from_blocks(data, kind, shape, torch.float32)
 
 
-def _tensor_from(file: GgufFile, source: Source, shape: torch.Size, dtype: torch.dtype, wanted: str | None) -> Tensor:
+def _tensor_from(
+    file: GgufFile, source: Source, shape: torch.Size, dtype: torch.dtype, wanted: str | None, taken: Container[str]
+) -> Tensor:
     """`wanted` is the block type for it, if it holds floats."""
     if source.expands:
         return source.arrange(*(_floats_of(file, *each) for each in source.shapes.items())).to(dtype).view(shape)
-    kind = file.tensors[next(iter(source.shapes))].tensor_type.name
-    data = source.arrange(*(_bytes_of(file, each) for each in source.shapes)).reshape(-1)
+    kind, stored = _stored(file, source, taken)
+    data = source.arrange(*stored).reshape(-1)
     if kind not in FLOATS:
         return quantized.from_blocks(data, kind, shape, dtype)
     values = data.view(FLOATS[kind]).view(shape)
@@ -101,32 +158,38 @@ def _tensor_from(file: GgufFile, source: Source, shape: torch.Size, dtype: torch
 
 def _fill(file: GgufFile, loading: Loading, dtype: torch.dtype, wanted: dict[str, str], title: str) -> None:
     places = empty.tensors_in(loading.model)
+    taken = {name for source in loading.sources.values() for name in source.shapes}
     for name, source in transformers.utils.logging.tqdm(loading.sources.items(), desc=title):
         shape = (places[name].mT if source.is_transposed else places[name]).shape
-        tensor = _tensor_from(file, source, shape, dtype, wanted.get(name))
+        tensor = _tensor_from(file, source, shape, dtype, wanted.get(name), taken)
         empty.put(loading.model, name, tensor.mT if source.is_transposed else tensor)
 
 
-def load_model(file: GgufFile, dtype: torch.dtype | None, block_type: str | None) -> Any:
+def load_model(file: GgufFile, dtype: torch.dtype | None, block_type: str | None, sight: Sight | None) -> Any:
     kinds = {tensor.tensor_type.name for tensor in file.tensors.values()}
     is_plain = kinds <= FLOATS.keys()
     dtype = dtype or (FLOATS[max(kinds, key=list(FLOATS).index, default="F32")] if is_plain else torch.bfloat16)
-    loading = plan_loading(file, dtype)
+    loading = plan_loading(file, dtype, sight)
+    tower = sight and _plan_tower(sight, loading)
     if block_type and not is_plain:
         raise ValueError(f"{file.path} is already quantised")
     model = loading.model
-    _fill(file, loading, dtype, quantizing.block_types(model, block_type) if block_type else {}, "Loading weights")
+    wanted = quantizing.block_types(model, block_type) if block_type else {}
+    _fill(file, loading, dtype, wanted, "Loading weights")
+    if sight and tower:
+        _fill(sight.header.file, tower, dtype, wanted, "Loading the tower")
     model.tie_weights()
     return model.to("webgpu")
 
 
 def load_head(file: GgufFile, model: Any) -> Any:
     """None if the file has none."""
-    if f"blk.{model.config.num_hidden_layers}.nextn.eh_proj.weight" not in file.tensors:
+    config = model.config.get_text_config()
+    if f"blk.{config.num_hidden_layers}.nextn.eh_proj.weight" not in file.tensors:
         return None
     head = heads.empty_head(model)
-    fit_layers_to_blocks(file, head, model.config.num_hidden_layers)
-    layout = Layout(architecture_for(model.config.model_type), model.config, file.tensors)
+    fit_layers_to_blocks(file, head, config.num_hidden_layers)
+    layout = Layout(architecture_for(config.model_type), config, file.tensors)
     loading = Loading(head, layout.head_sources(heads.own_shapes(head)))
     _check_tensors(file, loading.sources)
     _fill(file, loading, model.dtype, heads.block_types(head, model), "Loading the head")

@@ -107,6 +107,9 @@ def _write(path: Path, architecture: Architecture, text: TextModel, tokenizer: A
         for name, source in sources.items()
     ]
     own = header_keys(architecture, text.config)
+    # So that the file goes with the model's own mmproj.
+    if stacked := getattr(getattr(text.model.config, "vision_config", None), "deepstack_visual_indexes", None):
+        own["n_deepstack_layers"] = len(stacked)
     small = {name: own.pop(name) for name, value in list(own.items()) if isinstance(value, np.ndarray)}
     keys = {f"{architecture.name}.{key}": value for key, value in own.items()}
     keys |= sampling_keys(text.model.generation_config) | tokenizer_keys(tokenizer, text, architecture.name)

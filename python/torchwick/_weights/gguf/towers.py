@@ -1,0 +1,252 @@
+"""Vision towers, which llama.cpp keeps in a second file, the `mmproj`. A row for each kind."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+import torch
+import transformers
+from tokenizers import AddedToken
+
+from torchwick._weights.gguf import rope
+from torchwick._weights.gguf.file import GgufFile
+from torchwick._weights.gguf.header import Header, Settings
+from torchwick._weights.gguf.layouts import Source
+
+# llama.cpp's, in tokens. transformers' would let one photo take 16,384.
+_SIZES_OF_QWENS_PICTURES = {"shortest_edge": 8, "longest_edge": 4096}
+
+
+def _tensor_shape(header: Header, name: str) -> list[int]:
+    if name not in header.tensors:
+        raise header.refusal(f"tensor {name} is missing")
+    return list(header.tensors[name].shape.tolist()[::-1])
+
+
+def _shared(header: Header) -> Settings:
+    keys = {"hidden_size": "embedding_length", "intermediate_size": "feed_forward_length", "patch_size": "patch_size"}
+    return {name: header.size(f"vision.{key}") for name, key in keys.items()}
+
+
+def _blocks(header: Header) -> int:
+    return int(header.size("vision.block_count", most=len(header.tensors)))
+
+
+def _colours(header: Header) -> Settings:
+    return {name: header.value(f"vision.{name}", list) for name in ("image_mean", "image_std")}
+
+
+def _usual_source(header: Header, name: str, shape: list[int]) -> Source:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, _blocks(header))
+    stem, _, last = name.rpartition(".")
+    return Source({f"{names.get_name(stem) or stem}.{last}": shape or [1]})
+
+
+def _qwen_settings(header: Header, text: Any) -> Settings:
+    tower = _shared(header) | {
+        "depth": _blocks(header),
+        "num_heads": header.size("vision.attention.head_count"),
+        "spatial_merge_size": header.size("vision.spatial_merge_size", 2),
+        "out_hidden_size": text.hidden_size,
+        "num_position_embeddings": _tensor_shape(header, "v.position_embd.weight")[0],
+        "deepstack_visual_indexes": _stacked_blocks(header),
+    }
+    return {"vision_config": tower}
+
+
+def _stacked_blocks(header: Header) -> list[int]:
+    """Those whose outputs also go straight into the text model's first layers."""
+    return [number for number, is_used in enumerate(header.value("vision.is_deepstack_layers", list, [])) if is_used]
+
+
+def _qwen_source(header: Header, name: str, shape: list[int]) -> Source:
+    name = name.removeprefix("model.")
+    if name == "visual.patch_embed.proj.weight":
+        frames = dict.fromkeys(("v.patch_embd.weight", "v.patch_embd.weight.1"), shape[:2] + shape[3:])
+        return Source(frames, lambda *each: torch.stack(each, dim=2), expands=True)
+    if merger := re.fullmatch(r"visual\.merger\.(\w+)\.(\w+)", name):
+        stem = {"norm": "v.post_ln", "linear_fc1": "mm.0", "linear_fc2": "mm.2"}[merger[1]]
+        return Source({f"{stem}.{merger[2]}": shape})
+    if stacked := re.fullmatch(r"visual\.deepstack_merger_list\.(\d+)\.(?:linear_)?(.*)", name):
+        return Source({f"v.deepstack.{_stacked_blocks(header)[int(stacked[1])]}.{stacked[2]}": shape})
+    return _usual_source(header, name, shape)
+
+
+def _qwen_processor(header: Header, tokenizer: Any) -> Any:
+    patch, merged = header.size("vision.patch_size"), header.size("vision.spatial_merge_size", 2)
+    size = {name: tokens * (patch * merged) ** 2 for name, tokens in _SIZES_OF_QWENS_PICTURES.items()}
+    images = transformers.Qwen2VLImageProcessor(patch_size=patch, merge_size=merged, size=size, **_colours(header))
+    videos = transformers.Qwen3VLVideoProcessor(patch_size=patch, merge_size=merged, **_colours(header))
+    return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=tokenizer.chat_template)
+
+
+def _gemma_3_tokens(header: Header) -> int:
+    side = header.size("vision.image_size") // header.size("vision.patch_size")
+    return int(side // header.size("vision.projector.scale_factor", 4)) ** 2
+
+
+def _gemma_3_settings(header: Header, _: Any) -> Settings:
+    tower = _shared(header) | {
+        "num_hidden_layers": _blocks(header),
+        "num_attention_heads": header.size("vision.attention.head_count"),
+        "image_size": header.size("vision.image_size"),
+        "layer_norm_eps": header.real("vision.attention.layer_norm_epsilon", most=1),
+        "vision_use_head": False,
+    }
+    return {"vision_config": tower, "mm_tokens_per_image": _gemma_3_tokens(header)}
+
+
+def _gemma_3_source(header: Header, name: str, shape: list[int]) -> Source:
+    if name.endswith("mm_input_projection_weight"):
+        return Source({"mm.input_projection.weight": shape})
+    if name.endswith("mm_soft_emb_norm.weight"):
+        shifts: Any = {"convert": lambda weights: weights - 1, "revert": lambda weights: weights + 1}
+        return Source({"mm.soft_emb_norm.weight": shape}, **shifts)
+    # The first converters mixed up these two names.
+    down, width = header.tensors.get("v.blk.0.ffn_down.bias"), header.size("vision.embedding_length")
+    if down is not None and down.shape.tolist() != [width]:
+        name = re.sub(r"\.fc([12])\.", lambda found: f".fc{3 - int(found[1])}.", name)
+    return _usual_source(
+        header, re.sub(r"^model\.vision_tower(\.vision_model)?", "vision_tower.vision_model", name), shape
+    )
+
+
+def _gemma_3_processor(header: Header, tokenizer: Any) -> Any:
+    size = dict.fromkeys(("height", "width"), header.size("vision.image_size"))
+    images = transformers.Gemma3ImageProcessor(size=size, **_colours(header))
+    return transformers.Gemma3Processor(images, tokenizer, tokenizer.chat_template, _gemma_3_tokens(header))
+
+
+def _gemma_4_settings(header: Header, text: Any) -> Settings:
+    heads = header.size("vision.attention.head_count")
+    tower = _shared(header) | {
+        "num_hidden_layers": _blocks(header),
+        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), heads),
+        "head_dim": header.size("vision.embedding_length") // heads,
+        "rms_norm_eps": header.real("vision.attention.layer_norm_epsilon", most=1),
+        "pooling_kernel_size": header.size("vision.projector.scale_factor", 3),
+        "position_embedding_size": _tensor_shape(header, "v.position_embd.weight")[1],
+        "use_clipped_linears": "v.blk.0.attn_q.input_max" in header.tensors,
+        "standardize": "v.std_scale" in header.tensors,
+    }
+    # The tokens of a picture all see each other, but in the small models, which have an embedding for each layer.
+    text.use_bidirectional_attention = None if text.hidden_size_per_layer_input else "vision"
+    return {"vision_config": tower}
+
+
+def _gemma_4_source(header: Header, name: str, shape: list[int]) -> Source:
+    if name.endswith("patch_embedder.input_proj.weight"):
+        patch = header.size("vision.patch_size")
+        planes = {"v.patch_embd.weight": [shape[0], 3, patch, patch]}
+        return Source(planes, lambda stored: stored.permute(0, 2, 3, 1).flatten(1), expands=True)
+    if name.endswith(("position_embedding_table", "std_bias", "std_scale")):
+        return Source({"v.position_embd.weight" if len(shape) > 1 else f"v.{name.rpartition('.')[2]}": shape})
+    name = name.replace("model.vision_tower.encoder.", "vision_model.model.").replace(".linear.", ".")
+    return _usual_source(header, name, shape)
+
+
+def _gemma_4_processor(header: Header, tokenizer: Any) -> Any:
+    patch, pooled = header.size("vision.patch_size"), header.size("vision.projector.scale_factor", 3)
+    images, videos = (
+        kind(patch_size=patch, pooling_kernel_size=pooled)
+        for kind in (transformers.Gemma4ImageProcessor, transformers.Gemma4VideoProcessor)
+    )
+    sounds = transformers.Gemma4AudioFeatureExtractor()
+    return transformers.Gemma4Processor(sounds, images, tokenizer, videos, tokenizer.chat_template)
+
+
+@dataclass(frozen=True)
+class Tower:
+    projector: str
+    # By the architecture of the text's file, the model type that has both.
+    model_types: dict[str, str]
+    # The tokens that mark a picture, by their roles.
+    tokens: dict[str, str]
+    settings: Callable[[Header, Any], Settings]
+    source: Callable[[Header, str, list[int]], Source]
+    processor: Callable[[Header, Any], Any]
+
+
+_QWENS_TOKENS = {
+    **{kind: f"<|{kind}_pad|>" for kind in ("image", "video")},
+    **{kind: f"<|{kind}|>" for kind in ("vision_start", "vision_end")},
+}
+_TOWERS = [
+    Tower(
+        "qwen3vl_merger",
+        {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl_moe", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"},
+        *(_QWENS_TOKENS, _qwen_settings, _qwen_source, _qwen_processor),
+    ),
+    Tower(
+        "gemma3",
+        {"gemma3": "gemma3"},
+        {"image": "<image_soft_token>", "boi": "<start_of_image>", "eoi": "<end_of_image>"},
+        *(_gemma_3_settings, _gemma_3_source, _gemma_3_processor),
+    ),
+    Tower(
+        "gemma4v",
+        {"gemma4": "gemma4"},
+        {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>", "video": "<|video|>"}
+        | {"audio": "<|audio|>", "boa": "<|audio>", "eoa": "<audio|>"},
+        *(_gemma_4_settings, _gemma_4_source, _gemma_4_processor),
+    ),
+]
+
+
+def tower_of(file: GgufFile) -> Tower:
+    """The kind that a text model's file takes."""
+    architecture = file.value("general.architecture", str)
+    found = next((each for each in _TOWERS if architecture in each.model_types), None)
+    if found is None:
+        supported = ", ".join(name for each in _TOWERS for name in each.model_types)
+        raise file.refusal(f"a {architecture} file has no vision tower that is supported; those of {supported} are")
+    return found
+
+
+class Sight:
+    """A text model's file, with its `mmproj`."""
+
+    def __init__(self, file: GgufFile, mmproj: GgufFile) -> None:
+        self.file, self.header, self._tower = file, Header(mmproj), tower_of(file)
+        projector = self.header.value("vision.projector_type", str, self.header.value("projector_type", str, "none"))
+        if projector != self._tower.projector:
+            raise mmproj.refusal(f"its projector is {projector}, and {file.path.name} needs {self._tower.projector}")
+
+    def _token_numbers(self) -> dict[str, int]:
+        """A converter may have dropped those that have no embedding. They then follow the others."""
+        tokens = self.file.value("tokenizer.ggml.tokens", list, [])
+        tokens = tokens + [text for text in self._tower.tokens.values() if text not in tokens]
+        return {role: tokens.index(text) for role, text in self._tower.tokens.items()}
+
+    def config(self, text: Any) -> Any:
+        header = Header(self.file)
+        own, model_type = self._tower.settings(self.header, text), self._tower.model_types[header.architecture]
+        settings = {name: value for name, value in text.to_dict().items() if name != "model_type"}
+        # Gemma 4 reads this in place of a picture's tokens.
+        settings["pad_token_id"] = self.file.value("tokenizer.ggml.padding_token_id", int, 0)
+        if header.architecture.startswith("qwen3vl"):
+            settings |= rope.SECTIONS.read(header, settings)
+        config = transformers.AutoConfig.for_model(
+            model_type, text_config=settings, tie_word_embeddings=text.tie_word_embeddings, **own
+        )
+        for role, number in self._token_numbers().items():
+            setattr(config, f"{role}_token_id", number)
+        return config
+
+    def sources(self, shapes: dict[str, list[int]]) -> dict[str, Source]:
+        return {name: self._tower.source(self.header, name, shape) for name, shape in shapes.items()}
+
+    def processor(self, tokenizer: Any) -> Any:
+        marks = {f"{role}_token": text for role, text in self._tower.tokens.items()}
+        tokenizer.add_tokens([AddedToken(text, special=True, normalized=False) for text in marks.values()])
+        options = {
+            "chat_template": tokenizer.chat_template,
+            "pad_token": tokenizer.eos_token,
+            **tokenizer.special_tokens_map,
+        }
+        marked = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizer.backend_tokenizer, extra_special_tokens=marks, **options
+        )
+        return self._tower.processor(self.header, marked)

@@ -1,0 +1,189 @@
+"""GGUF models with a vision tower. llama.cpp and `load` must both find the original model in the two files."""
+
+import base64
+import math
+from types import SimpleNamespace
+from unittest import mock
+
+import gguf
+import pytest
+import requests
+import torch
+import torchwick
+import transformers
+from families import VISION, vision_model
+from helpers import DEVICE, assert_same
+from llama_tools import llama_server, needs_llama_cpp, small_tokenizer
+from test_architectures import DELTA
+from test_chat import SEEING, drawn
+from torchwick._weights import empty
+from torchwick._weights.gguf import sources, towers
+from torchwick._weights.gguf.file import GgufFile
+from torchwick._weights.gguf.header import Header
+
+QWENS_MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+# The settings of the text model, the projector, and the tokens before, in and after a picture.
+KINDS = {
+    "qwen3.5": (DELTA, "qwen3vl_merger", QWENS_MARKS),
+    "qwen3-vl": ({}, "qwen3vl_merger", QWENS_MARKS),
+    "gemma-3": (
+        {"query_pre_attn_scalar": 16, "sliding_window": 64},
+        "gemma3",
+        ["<start_of_image>", "<image_soft_token>", "<end_of_image>"],
+    ),
+    "gemma-4": (
+        {"hidden_size_per_layer_input": 0, "sliding_window": 64},
+        "gemma4v",
+        ["<|image>", "<|image|>", "<image|>"],
+    ),
+}
+
+
+def header_of(projector, config):
+    tower = config.vision_config
+    keys = {
+        "embedding_length": tower.hidden_size,
+        "feed_forward_length": tower.intermediate_size,
+        "block_count": 1,
+        "attention.head_count": 2,
+        "attention.layer_norm_epsilon": 1e-6,
+        "projection_dim": config.text_config.hidden_size,
+        "patch_size": tower.patch_size,
+        "image_size": 16,
+        "image_mean": [0.0 if projector == "gemma4v" else 0.5] * 3,
+        "image_std": [1.0 if projector == "gemma4v" else 0.5] * 3,
+        "spatial_merge_size": 2,
+        "projector.scale_factor": 2,
+        "is_deepstack_layers": [bool(getattr(tower, "deepstack_visual_indexes", None))],
+    }
+    flags = {"clip.has_vision_encoder": True, "clip.use_gelu": True, "clip.projector_type": projector}
+    return flags | {f"clip.vision.{key}": value for key, value in keys.items()}
+
+
+def write_mmproj(path, model, projector, rename=lambda name: name):
+    def write(tensors):
+        writer = gguf.GGUFWriter(path, "clip")
+        for key, value in header_of(projector, model.config).items():
+            is_count = type(value) is int
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            )
+        for name, values in tensors.items():
+            writer.add_tensor(rename(name), values.numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+    write({"first": torch.zeros(1)})
+    header, tower = Header(GgufFile(path)), next(each for each in towers._TOWERS if each.projector == projector)
+    tensors = {}
+    for name, values in empty.tensors_in(model).items():
+        if not any(part in name for part in ("language_model", "lm_head", ".head.")):
+            source = tower.source(header, name, list(values.shape))
+            order, counts = source.order_in_file()
+            pieces = (source.revert or torch.clone)(values.detach()).reshape(len(order), -1)[order.argsort()]
+            for (stored, shape), part in zip(source.shapes.items(), pieces.split(counts), strict=True):
+                tensors[stored] = part.view(shape)
+    del header
+    write(tensors)
+
+
+def two_files(folder, name):
+    settings, projector, marks = KINDS[name]
+    # llama.cpp tells a tower's two matrices apart by their sizes.
+    with mock.patch.dict(VISION[name][2], intermediate_size=48, position_embedding_size=64):
+        model, tokenizer = vision_model(name, vocab_size=512, **settings), small_tokenizer(marks=marks)
+    if name == "gemma-4":
+        # Older versions of llama.cpp have the norm after this projection. For this matrix, that is the same.
+        torch.nn.init.orthogonal_(model.model.embed_vision.embedding_projection.weight, math.sqrt(2))
+    model.config.update(
+        {"image_token_id": 2, "vision_start_token_id": 1, "vision_end_token_id": 3, "video_token_id": 4}
+    )
+    placeholder = {"gemma-3": marks[0], "gemma-4": marks[1]}.get(name, "".join(marks[:3]))
+    tokenizer.chat_template = SEEING.replace("PLACEHOLDER", repr(placeholder))
+    torchwick.save_gguf(model, folder / "tiny-F32.gguf", tokenizer=tokenizer)
+    write_mmproj(folder / "mmproj-tiny-f32.gguf", model, projector)
+    return SimpleNamespace(model=model, path=folder / "tiny-F32.gguf", mmproj=folder / "mmproj-tiny-f32.gguf")
+
+
+def inputs_for(name, processor, picture):
+    """Without resizing, where each library has its own way."""
+    image, marks = transformers.image_utils.load_image(str(picture)), KINDS[name][2]
+    pixels = dict(processor.image_processor([image], do_resize=False, return_tensors="pt"))
+    pixels = {key: value for key, value in pixels.items() if key not in ("num_crops", "num_soft_tokens_per_image")}
+    tokens = processor.tokenizer(f"Look{marks[0]}{marks[1] * 4}{marks[2]} at this", return_tensors="pt").input_ids
+    types = {"token_type_ids" if name == "gemma-3" else "mm_token_type_ids": (tokens == 2).long()}
+    return {"input_ids": tokens, **pixels, **types}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", KINDS)
+def test_llama_cpp_and_load_see_what_the_original_sees(name, tmp_path, monkeypatch):
+    files, picture = two_files(tmp_path, name), drawn(tmp_path / "red.png", "red", (16, 16))
+    inputs = inputs_for(name, torchwick.load_processor(files.path), picture)
+    with torch.no_grad():
+        expected = files.model(**inputs).logits[0, -1]
+        model = torchwick.load(files.path, vision=True)
+        assert type(model) is type(files.model)
+        assert_same(model.cpu()(**inputs).logits[0, -1], expected, 1e-4)
+
+    monkeypatch.setenv("LLAMA_MEDIA_MARKER", "<picture>")
+    flags = "--image-min-tokens", 4, "--image-max-tokens", 64, "--no-mmproj-offload", "--no-warmup", "-fa", "off"
+    with llama_server("-m", files.path, "--mmproj", files.mmproj, "-c", 256, *flags) as address:
+        prompt = {
+            "prompt_string": "Look<picture> at this",
+            "multimodal_data": [base64.b64encode(picture.read_bytes()).decode()],
+        }
+        request = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "logit_bias": [["a", 100]]}
+        reply = requests.post(f"{address}/completion", json=request).json()
+    theirs = reply["completion_probabilities"][0]["top_logprobs"]
+    for each in theirs:
+        assert math.isclose(each["logprob"], expected.log_softmax(0)[each["id"]], abs_tol=0.02)
+    assert len(theirs) == 20
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma-3", "gemma-4"])
+def test_the_command_line_takes_a_picture_on_the_fast_path(name, command, tmp_path):
+    files = two_files(tmp_path, name)
+    replies = [
+        command(
+            "generate", files.path, "Hi", "--image", drawn(tmp_path / "a.png", colour, (24, 24)), "--max-new-tokens", 6
+        ).out
+        for colour in ("red", "black")
+    ]
+    assert replies[0] != replies[1]
+
+
+def test_the_first_converters_names_for_gemma_3(tmp_path):
+    files = two_files(tmp_path, "gemma-3")
+    model = files.model
+    swapped = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
+    write_mmproj(
+        files.mmproj, model, "gemma3", lambda name: ".".join(swapped.get(each, each) for each in name.split("."))
+    )
+    loaded = torchwick.load(files.path, vision=True).model.vision_tower.state_dict()
+    assert_same(list(loaded.values()), [model.model.vision_tower.state_dict()[name] for name in loaded], 0)
+    assert next(iter(loaded.values())).device.type == DEVICE
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        (["mmproj-F32.gguf", "mmproj-F16.gguf", "mmproj-Q8_0.gguf"], "mmproj-F16.gguf"),
+        (["mmproj-model-f16.gguf", "Qwen3.5-9B.mmproj-Q8_0.gguf"], "Qwen3.5-9B.mmproj-Q8_0.gguf"),
+        (["mmproj-Qwen3.5-27B-BF16.gguf", "other.gguf"], None),
+    ],
+)
+def test_a_projector_that_names_another_model_is_passed_over(names, chosen):
+    assert sources._projector_among(names, "Qwen3.5-9B-Q4_K_M.gguf") == chosen
+
+
+def test_a_missing_or_foreign_projector_is_refused(tmp_path):
+    files = two_files(tmp_path, "qwen3.5")
+    write_mmproj(files.mmproj, vision_model("gemma-3"), "gemma3")
+    with pytest.raises(OSError, match=r"its projector is gemma3.*needs qwen3vl_merger"):
+        torchwick.load(files.path, vision=True)
+    files.mmproj.unlink()
+    with pytest.raises(OSError, match="no vision tower: that is in an mmproj file"):
+        torchwick.load(files.path, vision=True)
