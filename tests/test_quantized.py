@@ -187,8 +187,8 @@ def test_bad_requests_to_quantise_change_nothing(monkeypatch):
     with pytest.raises(ValueError, match="'q8_0' or 'q4_0', not 'int4'"):
         torchwick.optimize(model, quantize="int4")
 
-    def run_out(tensor, block_type, dtype, quantize=quantized.quantize):
-        if tensor is model.lm_head.weight:
+    def run_out(tensor, block_type, *_, quantize=quantized.quantize):
+        if tensor.data_ptr() == model.lm_head.weight.data_ptr():
             raise torch.OutOfMemoryError("full")
         return quantize(tensor, block_type)
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <new>
 #include <set>
 #include <span>
 #include <tuple>
@@ -17,8 +18,10 @@ namespace {
 
 // The package ships no header, so Dawn's extensions are declared here. They hold for the version that we pin.
 constexpr auto kTogglesType = static_cast<WGPUSType>(0x5000a);
+constexpr auto kHostPointerType = static_cast<WGPUSType>(0x50012);
 constexpr auto kMatrixConfigsType = static_cast<WGPUSType>(0x5003b);
 constexpr auto kImplicitSynchronization = static_cast<WGPUFeatureName>(0x50004);
+constexpr auto kHostPointers = static_cast<WGPUFeatureName>(0x5000f);
 constexpr auto kSubgroupMatrices = static_cast<WGPUFeatureName>(0x50034);
 constexpr auto kSubgroupSizeControl = static_cast<WGPUFeatureName>(0x17);
 
@@ -31,6 +34,18 @@ struct Toggles {
   const char* const* on;
   size_t off_count;
   const char* const* off;
+};
+
+// Of a host pointer, and of its buffer's size: the largest page of any system.
+constexpr int64_t kHostAlignment = 16 * kKiB;
+
+struct HostPointer {
+  explicit HostPointer(void* memory) : pointer(memory), disposed(memory) {}
+
+  WGPUChainedStruct chain{nullptr, kHostPointerType};
+  void* pointer;
+  void (*dispose)(void*) = [](void* memory) { ::operator delete (memory, std::align_val_t{kHostAlignment}); };
+  void* disposed;
 };
 
 enum class Component : uint32_t { F32 = 1, F16 = 2 };  // NOLINT(performance-enum-size): Dawn's layout.
@@ -119,6 +134,16 @@ class Dawn : public Library {
   }
 
   WGPUFeatureName subgroups() const override { return WGPUFeatureName_Subgroups; }
+
+  WGPUFeatureName host_memory() const override { return kHostPointers; }
+
+  // Dawn frees the memory once the GPU is done with the buffer.
+  WGPUBuffer create_host_buffer(WGPUDevice device, WGPUBufferDescriptor descriptor) const override {
+    descriptor.size = round_up(static_cast<int64_t>(descriptor.size), kHostAlignment);
+    HostPointer host(::operator new (descriptor.size, std::align_val_t{kHostAlignment}, std::nothrow));
+    descriptor.nextInChain = &host.chain;
+    return host.pointer == nullptr ? nullptr : DeviceCreateBuffer(device, &descriptor);
+  }
 
   std::optional<MatrixShape> matrix_shape(WGPUAdapter adapter, int narrowest) const override {
     if (AdapterHasFeature(adapter, kSubgroupMatrices) == 0 ||

@@ -10,6 +10,7 @@ namespace {
 
 WGPUBufferUsage flags_of(Usage usage) {
   switch (usage) {
+    case Usage::HostStorage:
     case Usage::Storage: return WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc | WGPUBufferUsage_CopyDst;
     case Usage::Uniform: return WGPUBufferUsage_Uniform | WGPUBufferUsage_CopyDst;
     case Usage::Readback: return WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst;
@@ -54,6 +55,7 @@ Device::Device(const Adapter& adapter, const Settings& settings)
       shader_checks_(settings.shader_checks) {
   std::vector<WGPUFeatureName> features;
   if (capabilities_.min_subgroup_size > 1) features.push_back(wgpu().subgroups());
+  if (wgpu().AdapterHasFeature(adapter.handle, wgpu().host_memory()) != 0) features.push_back(wgpu().host_memory());
   // A profiler may start at any time.
   const bool may_time = settings.show_times || !settings.kernels.core_limits;
   if (may_time && wgpu().AdapterHasFeature(adapter.handle, WGPUFeatureName_TimestampQuery) != 0)
@@ -123,6 +125,10 @@ Buffer Device::try_create_buffer(int64_t bytes, Usage usage) {
   WGPUBufferDescriptor descriptor{};
   descriptor.size = bytes;
   descriptor.usage = flags_of(usage);
+  const bool is_hosts = usage == Usage::HostStorage;
+  if (is_hosts && wgpu().DeviceHasFeature(handle(), wgpu().host_memory()) == 0) {
+    fail<OutOfMemory>("\"{}\" cannot read the host's memory through this WebGPU library; use a smaller model", name_);
+  }
 
   // A failed creation still returns a handle, so only an error scope tells.
   bool out_of_memory = false;
@@ -133,7 +139,10 @@ Buffer Device::try_create_buffer(int64_t bytes, Usage usage) {
     *static_cast<bool*>(flag) = type != WGPUErrorType_NoError;
   };
   wgpu().DevicePushErrorScope(handle(), WGPUErrorFilter_OutOfMemory);
-  Buffer buffer{Handle<WGPUBufferImpl>(wgpu().DeviceCreateBuffer(handle(), &descriptor)), bytes, next_id_++};
+  WGPUBuffer made =
+      is_hosts ? wgpu().create_host_buffer(handle(), descriptor) : wgpu().DeviceCreateBuffer(handle(), &descriptor);
+  Buffer buffer{
+      .handle = Handle<WGPUBufferImpl>(made), .bytes = bytes, .id = next_id_++, .is_in_host_memory = is_hosts};
   wgpu().settle(wgpu().DevicePopErrorScope(handle(), scope));
   {
     // wgpu-native files this under validation.
@@ -144,7 +153,7 @@ Buffer Device::try_create_buffer(int64_t bytes, Usage usage) {
     }
   }
   raise_errors("create a buffer");
-  return out_of_memory ? Buffer{} : std::move(buffer);
+  return out_of_memory || made == nullptr ? Buffer{} : std::move(buffer);
 }
 
 Buffer Device::create_buffer(int64_t bytes, Usage usage) {

@@ -22,9 +22,11 @@ struct Buffer {
   uint64_t last_use = 0;
   // For more memory than one buffer holds, these take the place of `handle`. See runtime/segments.h.
   std::vector<Buffer> segments = {};
+  bool is_in_host_memory = false;
 };
 
-enum class Usage : uint8_t { Storage, Uniform, Readback, Timestamps };
+// `HostStorage` lies in the host's memory, and kernels read it there.
+enum class Usage : uint8_t { Storage, HostStorage, Uniform, Readback, Timestamps };
 
 struct Pipeline {
   Handle<WGPUBindGroupLayoutImpl> layout;

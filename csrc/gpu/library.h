@@ -58,6 +58,9 @@ class Library : protected LoadedFile {
 
   virtual std::vector<WGPUAdapter> adapters() const = 0;
   virtual WGPUFeatureName subgroups() const = 0;
+  virtual WGPUFeatureName host_memory() const = 0;
+  // Needs that feature. Null if the host has no room.
+  virtual WGPUBuffer create_host_buffer(WGPUDevice device, WGPUBufferDescriptor descriptor) const = 0;
   // The best that the kernels can use. `narrowest` is the adapter's narrowest subgroup.
   virtual std::optional<MatrixShape> matrix_shape(WGPUAdapter adapter, int narrowest) const = 0;
   // Adds the library's own options and features, and returns once the callback has run.

@@ -33,6 +33,16 @@ class WgpuNative : public Library {
 
   WGPUFeatureName subgroups() const override { return static_cast<WGPUFeatureName>(WGPUNativeFeature_Subgroup); }
 
+  WGPUFeatureName host_memory() const override {
+    return static_cast<WGPUFeatureName>(WGPUNativeFeature_MappablePrimaryBuffers);
+  }
+
+  // It puts a buffer that the host may read into the host's memory.
+  WGPUBuffer create_host_buffer(WGPUDevice device, WGPUBufferDescriptor descriptor) const override {
+    descriptor.usage |= WGPUBufferUsage_MapRead;
+    return DeviceCreateBuffer(device, &descriptor);
+  }
+
   // It lists cooperative matrices, but refuses every device that asks for them.
   std::optional<MatrixShape> matrix_shape(WGPUAdapter /*adapter*/, int /*narrowest*/) const override { return {}; }
 

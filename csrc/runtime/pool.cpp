@@ -16,6 +16,9 @@ constexpr int64_t kSlack = 64 * kMiB;
 // As many of the widest elements as a kernel can index.
 constexpr int64_t kLargestMemory = int64_t{8} << 31;
 
+constexpr std::string_view kWaysOut =
+    "use a shorter text or a smaller batch, or load the model with `quantize` or a lower `max_memory`";
+
 // Coarse for small buffers, so that growing tensors find one; fine for large ones, so that weights waste little.
 int64_t size_class(int64_t bytes) {
   return round_up(bytes, std::clamp<int64_t>(next_power_of_two(bytes) / 8, 512, 64 * kKiB));
@@ -50,8 +53,8 @@ std::unique_ptr<gpu::Buffer> Pool::take(int64_t bytes) {
 
 std::unique_ptr<gpu::Buffer> Pool::create(int64_t bytes) {
   if (use_.allocated + bytes > budget_) {
-    fail<OutOfMemory>("out of memory: {} more, with {} in use, would pass the {} of TORCHWICK_MEMORY_LIMIT",
-                      format_bytes(bytes), format_bytes(use_.allocated), format_bytes(budget_));
+    fail<OutOfMemory>("out of memory: {} more, with {} in use, would pass the {} of TORCHWICK_MEMORY_LIMIT; {}",
+                      format_bytes(bytes), format_bytes(use_.allocated), format_bytes(budget_), kWaysOut);
   }
   const int64_t bound = std::min(std::max(high_water_, use_.allocated + bytes) + kSlack, budget_);
   // Each shrinking may force a submission, so it makes room for more than this one buffer.
@@ -59,16 +62,20 @@ std::unique_ptr<gpu::Buffer> Pool::create(int64_t bytes) {
 
   const auto try_create = [&] {
     const bool fits = bytes <= device_.capabilities().max_buffer_bytes;
-    return fits ? device_.try_create_buffer(bytes, usage_) : try_create_segments(device_, bytes);
+    return fits ? device_.try_create_buffer(bytes, usage_) : try_create_segments(device_, bytes, usage_);
   };
   gpu::Buffer buffer = try_create();
   if (buffer.bytes == 0) {
     release_idle();
     buffer = try_create();
   }
+  if (buffer.bytes == 0 && usage_ == gpu::Usage::HostStorage) {
+    fail<OutOfMemory>("\"{}\" is given no more of the host's memory than {}; use a smaller quantisation",
+                      device_.name(), format_bytes(use_.allocated));
+  }
   if (buffer.bytes == 0) {
-    fail<OutOfMemory>("\"{}\" is out of memory: {} more could not be allocated, with {} in use", device_.name(),
-                      format_bytes(bytes), format_bytes(use_.allocated));
+    fail<OutOfMemory>("\"{}\" is out of memory: {} more could not be allocated, with {} in use; {}", device_.name(),
+                      format_bytes(bytes), format_bytes(use_.allocated), kWaysOut);
   }
   use_.reserved += bytes;
   use_.peak_reserved = std::max(use_.peak_reserved, use_.reserved);

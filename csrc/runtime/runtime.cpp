@@ -27,6 +27,7 @@ Runtime::Runtime(const gpu::Adapter& adapter, const Settings& settings)
       device_(adapter, settings),
       queue_(device_, settings),
       tensors_(device_, queue_, gpu::Usage::Storage, settings.memory_limit),
+      host_tensors_(device_, queue_, gpu::Usage::HostStorage),
       uniforms_(device_, queue_, gpu::Usage::Uniform),
       readbacks_(device_, queue_, gpu::Usage::Readback),
       pacer_(adapter.capabilities.kind) {}
@@ -34,6 +35,11 @@ Runtime::Runtime(const gpu::Adapter& adapter, const Settings& settings)
 Block Runtime::allocate(int64_t bytes) {
   const Session session(*this);
   return {tensors_.take(bytes).release(), {this, &tensors_}};
+}
+
+Block Runtime::allocate_in_host_memory(int64_t bytes) {
+  const Session session(*this);
+  return {host_tensors_.take(bytes).release(), {this, &host_tensors_}};
 }
 
 void Runtime::flush() {
@@ -82,6 +88,7 @@ void Runtime::release_idle_memory() {
   bind_groups_.clear();
   staging_ = {};
   uniforms_.release_idle();
+  host_tensors_.release_idle();
   tensors_.release_idle();
 }
 

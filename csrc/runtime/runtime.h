@@ -70,6 +70,8 @@ class Runtime {
   const Capabilities& capabilities() const { return device_.capabilities(); }
 
   Block allocate(int64_t bytes);
+  // Kernels read it more slowly, and it counts toward none of the device's figures.
+  Block allocate_in_host_memory(int64_t bytes);
   // `offset` is a multiple of 4, and the rest of the last word becomes zero.
   void upload(gpu::Buffer& to, int64_t offset, std::span<const std::byte> data);
   // Copies whole words from each of `rows` rows to the start of a longer one. Neither memory may have segments.
@@ -145,6 +147,7 @@ class Runtime {
   gpu::Device device_;
   gpu::Queue queue_;
   Pool tensors_;
+  Pool host_tensors_;
   Pool uniforms_;
   Pool readbacks_;
   gpu::Buffer staging_;

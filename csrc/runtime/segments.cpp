@@ -12,14 +12,15 @@ int64_t step_of(const Capabilities& capabilities) {
 
 }  // namespace
 
-gpu::Buffer try_create_segments(gpu::Device& device, int64_t bytes) {
+gpu::Buffer try_create_segments(gpu::Device& device, int64_t bytes, gpu::Usage usage) {
   const Capabilities& capabilities = device.capabilities();
   gpu::Buffer whole{.handle = {}, .bytes = bytes};
   for (int64_t start = 0; start + capabilities.segment_overlap() < bytes; start += step_of(capabilities)) {
     const int64_t size = std::min(bytes - start, capabilities.max_buffer_bytes);
-    if (!whole.segments.emplace_back(device.try_create_buffer(size, gpu::Usage::Storage)).handle) return {};
+    if (!whole.segments.emplace_back(device.try_create_buffer(size, usage)).handle) return {};
   }
   whole.id = whole.segments[0].id;
+  whole.is_in_host_memory = whole.segments[0].is_in_host_memory;
   return whole;
 }
 

@@ -9,7 +9,7 @@
 namespace torchwick::runtime {
 
 // It has no segments if there is no memory for them.
-gpu::Buffer try_create_segments(gpu::Device& device, int64_t bytes);
+gpu::Buffer try_create_segments(gpu::Device& device, int64_t bytes, gpu::Usage usage);
 
 // The same bytes in a real buffer. A range that leaves its segment is cut short.
 gpu::BufferRange locate(const gpu::BufferRange& range, const Capabilities& capabilities);

@@ -207,6 +207,8 @@ void bind_quantized(py::module_& module) {
   }
   module.attr("BLOCK_FORMATS") = formats;
   module.def("as_quantized", &as_quantized);
+  module.def("bytes_in_host_memory", &bytes_in_host_memory);
+  module.def("is_in_host_memory", &is_in_host_memory);
   module.def("groups_of", &groups_of);
   module.def("with_decoded_dtype", &with_decoded_dtype);
   module.def("block_format", [](const at::Tensor& tensor) {

@@ -162,6 +162,19 @@ at::Tensor new_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::Scalar
   return tensor_over(new_storage(static_cast<int64_t>(bytes), device), dtype, sizes, strides, 0);
 }
 
+at::Tensor bytes_in_host_memory(int64_t bytes) {
+  TORCH_CHECK(bytes > 0, "expected a positive number of bytes, not ", bytes);
+  const c10::Device device(kWebGpu, current_device());
+  runtime::Block block = with_torch_errors(
+      [&] { return engine::Engine::of_device(device.index()).runtime().allocate_in_host_memory(bytes); });
+  return as_bytes(storage_over({bytes, std::move(block)}, device), bytes);
+}
+
+bool is_in_host_memory(const at::Tensor& tensor) {
+  const Allocation* allocation = on_webgpu(tensor) ? allocation_of(tensor.storage()) : nullptr;
+  return allocation != nullptr && allocation->block && allocation->block->is_in_host_memory;
+}
+
 void resize_storage(const c10::Storage& storage, int64_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const c10::Storage resized = new_storage(bytes, storage.device());

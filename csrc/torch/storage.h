@@ -33,6 +33,10 @@ c10::Allocator* device_allocator();
 // Null for a storage of no bytes.
 Allocation* allocation_of(const c10::Storage& storage);
 void check_has_memory(const Allocation& allocation);
+
+// A tensor of the current device, whose memory is the host's. To every op it is like any other.
+at::Tensor bytes_in_host_memory(int64_t bytes);
+bool is_in_host_memory(const at::Tensor& tensor);
 // The memory behind a tensor, for ops that need its contents now.
 runtime::Memory& memory_of(const at::Tensor& tensor);
 

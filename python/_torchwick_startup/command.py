@@ -73,6 +73,12 @@ def _parser() -> argparse.ArgumentParser:
             "--quantize", choices=["q8_0", "q6_k", "q4_k", "q4_0"], type=str.lower, help="quantise while loading"
         )
         command.add_argument(
+            "--max-memory",
+            metavar="SIZE",
+            help="such as 8GiB: the most that weights take on the GPU, with the rest in host memory; "
+            "default: what is free, less room for the cache",
+        )
+        command.add_argument(
             "--draft",
             metavar="mtp|lookup|none|MODEL",
             help="what guesses tokens ahead: the model's own head (the default, if it has one), the text so far, "

@@ -23,14 +23,15 @@ class SlowLoopWarning(UserWarning):
     """An optimized model generates through transformers' own loop, for the reason given."""
 
 
-def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
+def optimize(model: _Model, *, quantize: str | None = None, max_memory: int | str | None = None) -> _Model:
     """Moves a transformers causal LM, or a PEFT model of one, to the device and makes its `generate()` fast.
 
-    `quantize` is "q8_0", "q6_k", "q4_k" or "q4_0".
+    `quantize` is "q8_0", "q6_k", "q4_k" or "q4_0". Weights take at most `max_memory` of the GPU, in bytes or as text
+    such as "8GiB", and the rest go into host memory. The default is what is free, less room for the cache.
     """
     from torchwick._weights import placement
 
-    placement.optimize(model, quantize)
+    placement.optimize(model, quantize, max_memory)
     return model
 
 
@@ -40,6 +41,7 @@ def load(
     *,
     quantize: str | None = None,
     vision: bool = False,
+    max_memory: int | str | None = None,
 ) -> Any:
     """Loads and optimizes a causal LM, in the checkpoint's dtype unless one is given.
 
@@ -48,7 +50,7 @@ def load(
     """
     from torchwick._weights.checkpoint import Checkpoint
 
-    return Checkpoint(source).model(dtype, quantize, vision)
+    return Checkpoint(source).model(dtype, quantize, vision, max_memory)
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:

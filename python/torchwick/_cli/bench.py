@@ -18,7 +18,7 @@ from torchwick._cli import random_weights
 from torchwick._cli.drafts import NO_DRAFTS, Tally, switches
 from torchwick._cli.progress import ShaderProgress
 from torchwick._hf import drafts, slow_loop
-from torchwick._weights import quantized
+from torchwick._weights import fitting, quantized
 from torchwick._weights.checkpoint import Checkpoint
 
 # A GPU that has idled runs at a fraction of its speed until it has been busy for a while.
@@ -125,7 +125,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     dtype = options.dtype and getattr(torch, options.dtype)
     checkpoint = None if options.random else Checkpoint(options.model)
     load = checkpoint.model if checkpoint else functools.partial(random_weights.random_model, options.model)
-    model = load(dtype, options.quantize)
+    model = load(dtype, options.quantize, max_memory=fitting.bytes_in(options.max_memory))
     model.generation_config = transformers.GenerationConfig()
     _device.empty_cache()
     _device.reset_peak_memory_stats()

@@ -5,7 +5,16 @@ from importlib.metadata import version
 
 import torch
 
+from torchwick import _device
 from torchwick._extension import native
+
+
+def _memory_of(index: int) -> str:
+    try:
+        free, total = _device.mem_get_info(index)
+    except RuntimeError as error:
+        return str(error)
+    return f"{total / 2**20:,.0f} MiB, of which {free / 2**20:,.0f} are free"
 
 
 def _kernels_of(index: int) -> dict[str, str]:
@@ -14,6 +23,7 @@ def _kernels_of(index: int) -> dict[str, str]:
     except RuntimeError as error:
         return {"cannot be opened": str(error)}
     return {
+        "memory": _memory_of(index),
         "profile": kernels["profile"],
         "f16 conversion": "the GPU's own" if kernels["exact_halves"] else "safe variant",
         "division and exp": "the GPU's own" if kernels["ieee_math"] else "safe variant",

@@ -74,7 +74,7 @@ class Replier:
 
     def _load(self, vision: bool) -> None:
         dtype = self._options.dtype and getattr(torch, self._options.dtype)
-        self.model: Any = self._checkpoint.model(dtype, self._options.quantize, vision)
+        self.model: Any = self._checkpoint.model(dtype, self._options.quantize, vision, self._options.max_memory)
 
     def _eyes(self, processor: Any = None) -> Eyes:
         """A tower takes memory, so it is loaded only when the first picture comes."""

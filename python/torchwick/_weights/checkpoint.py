@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from _torchwick_startup.paths import local_path
 
-from torchwick._weights import adapters, gguf, heads, pretrained, quantizing
+from torchwick._weights import adapters, fitting, gguf, heads, pretrained, quantizing
 from torchwick._weights.placement import optimize
 
 
@@ -27,22 +27,25 @@ class Checkpoint:
                 raise OSError(f"{source} is an adapter, and needs its base: {error}") from None
             self.gguf_file = self._base.gguf_file
 
-    def model(self, dtype: torch.dtype | None, quantize: str | None, vision: bool = False) -> Any:
+    def model(
+        self, dtype: torch.dtype | None, quantize: str | None, vision: bool = False, max_memory: int | str | None = None
+    ) -> Any:
         if self._base is not None:
-            model = adapters.attach(self._base.model(dtype, quantize, vision), self._source)
+            model = adapters.attach(self._base.model(dtype, quantize, vision, max_memory), self._source)
         else:
-            model = self._own_model(dtype, quantizing.block_type_named(quantize), vision)
+            model = self._own_model(dtype, quantizing.block_type_named(quantize), vision, fitting.bytes_in(max_memory))
         optimize(model)
         return model
 
-    def _own_model(self, dtype: torch.dtype | None, block_type: str | None, vision: bool) -> Any:
+    def _own_model(
+        self, dtype: torch.dtype | None, block_type: str | None, vision: bool, max_memory: int | None
+    ) -> Any:
         try:
             if self.gguf_file is None:
-                model = pretrained.load_model(self._source, dtype, block_type, vision)
+                model = pretrained.load_model(self._source, dtype, block_type, vision, max_memory)
             else:
-                model = gguf.load_model(
-                    self.gguf_file, dtype, block_type, self._sight(self.gguf_file) if vision else None
-                )
+                sight = self._sight(self.gguf_file) if vision else None
+                model = gguf.load_model(self.gguf_file, dtype, block_type, sight, max_memory)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{self._source} does not fit on the device: {error}") from None
         # PEFT stores this with an adapter, which may be reopened from any folder.

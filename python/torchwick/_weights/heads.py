@@ -89,10 +89,7 @@ def fill(head: Any, model: Any, values_of: Callable[[str], Tensor]) -> Any:
         values, dtype = values_of(name), places[name].dtype
         if list(values.shape) != shape:
             raise ValueError(f"its head's {name} has shape {list(values.shape)}, not {shape}")
-        if name in types:
-            empty.put(head, name, quantizing.quantize(head, name, types[name], values, dtype))
-        else:
-            empty.put(head, name, values.to(model.device, dtype))
+        empty.put(head, name, quantizing.place(head, name, types.get(name), values, dtype))
     borrow(head, model)
     return head
 

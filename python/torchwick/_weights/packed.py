@@ -159,7 +159,8 @@ def _of_compressed_tensors(settings: Any) -> Packing | None:
     kinds = {(each.get("type"), each.get("num_bits")) for each in schemes}
     if settings.get("transform_config") or settings.get("sparsity_config", {}).get("format", "dense") != "dense":
         return None
-    if kinds == {("int", 4)} and settings.get("format") == "pack-quantized":
+    is_in_order = all(each.get("actorder") in (None, False, "weight", "static") for each in schemes)
+    if kinds == {("int", 4)} and settings.get("format") == "pack-quantized" and is_in_order:
         return Packing("weight_(packed|scale|shape|zero_point|g_idx)|input_scale", _packed_integers, settings)
     tiles = {tuple(each.get("block_structure") or ()) if each.get("strategy") != "group" else None for each in schemes}
     if kinds == {("float", 8)} and len(tiles) == 1 and None not in tiles:

@@ -8,21 +8,40 @@ import torch
 import transformers
 
 from torchwick._extension import native
-from torchwick._weights import quantizing
+from torchwick._weights import fitting, quantizing
 
-# For each parameter, what makes its quantised tensor.
+# For each parameter, what makes its tensor, if that is to be quantised or in host memory.
 _Pending = dict[torch.nn.Parameter, Callable[[torch.Tensor], torch.Tensor]]
 
 
-def _to_quantize(model: Any, block_type: str | None) -> _Pending:
-    pending: _Pending = {}
+def _block_types(model: Any, block_type: str | None) -> dict[str, str]:
+    """For those that are not yet quantised."""
+    types = {}
     for name, wanted in quantizing.block_types(model, block_type).items() if block_type else ():
         present = native.block_format(model.get_parameter(name))
         if present not in (None, wanted):
             raise ValueError(f"{name} is already quantised, as {present}")
         if present is None:
-            pending[model.get_parameter(name)] = functools.partial(quantizing.quantize, model, name, wanted)
-    return pending
+            types[name] = wanted
+    return types
+
+
+def _pending(model: Any, block_type: str | None, max_memory: int | None) -> _Pending:
+    types, parameters = _block_types(model, block_type), dict(model.named_parameters())
+    in_host = {name for name, each in parameters.items() if native.is_in_host_memory(each)}
+    leaving: set[str] = set()
+    if max_memory is not None or any(each.device.type != "webgpu" for each in parameters.values()):
+        sizes = {name: size for name, size in fitting.sizes_of(model, types).items() if name not in in_host}
+        leaving = fitting.for_the_host(model, sizes, max_memory, is_loaded=model.device.type == "cpu")
+    return {
+        parameter: functools.partial(
+            quantizing.place,
+            *(model, name, types.get(name) or native.block_format(parameter)),
+            in_host=name in leaving | in_host,
+        )
+        for name, parameter in parameters.items()
+        if name in types or name in leaving
+    }
 
 
 def _turn_experts(model: Any) -> None:
@@ -34,10 +53,13 @@ def _turn_experts(model: Any) -> None:
 
 def _move(model: Any, pending: _Pending) -> None:
     tensors = [*model.parameters(), *model.buffers()]
-    home, originals = tensors[0].device, {parameter: parameter.data for parameter in pending}
+    # What is only moved can be moved back, but rounding cannot be undone.
+    home, originals = tensors[0].device, {}
     try:
-        for parameter, quantize in pending.items():
-            parameter.data = quantize(parameter)
+        for parameter, place in pending.items():
+            original, parameter.data = parameter.data, place(parameter.data)
+            if native.block_format(parameter) != native.block_format(original):
+                originals[parameter] = original
         if any(tensor.device.type != "webgpu" for tensor in tensors):
             model.to("webgpu")
     except BaseException as error:
@@ -48,7 +70,7 @@ def _move(model: Any, pending: _Pending) -> None:
             raise
         size = sum(tensor.nbytes for tensor in tensors) / 2**30
         raise torch.OutOfMemoryError(f"the model's {size:.1f} GiB do not fit on the device: {error}") from None
-    for parameter in pending:
+    for parameter in originals:
         parameter.requires_grad_(False)
 
 
@@ -60,12 +82,12 @@ def generating_model(model: Any, caller: str) -> Any:
     return inner
 
 
-def optimize(model: Any, quantize: str | None = None) -> None:
+def optimize(model: Any, quantize: str | None = None, max_memory: int | str | None = None) -> None:
     inner = generating_model(model, "optimize")
     # Loading may have swapped in kernels for the device that the model is on now.
     if getattr(inner, "use_kernels", False) and hasattr(inner, "reset_kernels"):
         inner.reset_kernels()
-    _move(model, _to_quantize(inner, quantizing.block_type_named(quantize)))
+    _move(model, _pending(inner, quantizing.block_type_named(quantize), fitting.bytes_in(max_memory)))
     _turn_experts(inner)
     # `_patches/transformers.py` looks for this. It is saved with the model.
     vars(inner)["_torchwick_optimized"] = True

@@ -1,7 +1,9 @@
 """Reads a transformers checkpoint, from a folder or the hub, and says why if it cannot."""
 
+import contextlib
 import json
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from torchwick import _device
-from torchwick._weights import prequantized, quantizing
+from torchwick._weights import empty, fitting, placement, quantizing, streamed
 from torchwick._weights.files import readable, refusing
 from torchwick._weights.packed import packing_of
 
@@ -49,37 +51,75 @@ def loader_for(kind: str | None, vision: bool) -> Any:
     return transformers.AutoModelForImageTextToText if vision or needs_tower else transformers.AutoModelForCausalLM
 
 
-def load_model(source: Path | str, dtype: torch.dtype | None, block_type: str | None, vision: bool) -> Any:
+def _empty_model(folder: str, loader: Any, dtype: torch.dtype | None, usual: torch.dtype | None) -> Any:
+    """`usual` is for a config that names no dtype that we compute in."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    vars(config).pop("quantization_config", None)
+    dtype = dtype or (config.dtype if config.dtype in (torch.float32, torch.float16, torch.bfloat16) else usual)
+    if dtype is None:
+        raise streamed.NotStreamableError("its config names no dtype")
+    return empty.empty_model(loader, config, dtype, "cpu")
+
+
+def _is_too_large(
+    folder: str, loader: Any, dtype: torch.dtype | None, block_type: str | None, most: int | None
+) -> bool:
+    try:
+        model = _empty_model(folder, loader, dtype, torch.float32)
+        types = quantizing.block_types(model, block_type) if block_type else {}
+        return fitting.is_too_large(model, fitting.sizes_of(model, types), most)
+    except Exception:  # transformers' own loader says best what is wrong.
+        return False
+
+
+def _from_pretrained(folder: str, loader: Any, settings: dict[str, Any], **options: Any) -> Any:
+    try:
+        model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
+        # transformers would fill these with random numbers.
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+    except Exception as error:
+        other = settings.get("quantization_config")
+        if not other or isinstance(error, (OSError, torch.OutOfMemoryError)):
+            raise
+        method = other.get("quant_method", "another program")
+        raise ValueError(
+            f"these weights, quantised by {method}, are not supported. Those that are: GGUF, MXFP4, FP8, and 4-bit "
+            "AWQ (GEMM), GPTQ and compressed-tensors"
+        ) from None
+    return model
+
+
+def load_model(
+    source: Path | str, dtype: torch.dtype | None, block_type: str | None, vision: bool, max_memory: int | None
+) -> Any:
     # A missing GPU is not the checkpoint's fault.
     _device.init()
-    options: dict[str, Any] = {"device_map": torch.device("webgpu", _device.current_device()), "dtype": dtype or "auto"}
-    if block_type:
-        options["quantization_config"] = quantizing.WhileLoading(block_type)
-
-    with refusing(source, "it is truncated, damaged or not as its config says"), readable(source) as name:
-        settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    with refusing(source, "it is truncated, damaged or not as its config says"), readable(source) as folder:
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
         _check_settings(settings)
-        _check_generation_config(name)
-        loader = loader_for(settings.get("model_type"), vision)
-        if packing := packing_of(settings.get("quantization_config") or {}):
+        _check_generation_config(folder)
+        loader, quantization = loader_for(settings.get("model_type"), vision), settings.get("quantization_config")
+        if packing := packing_of(quantization or {}):
             if block_type:
                 raise ValueError("it is already quantised, so it takes no `quantize`")
-            return prequantized.load_model(name, loader, packing, dtype)
-        try:
-            model, report = loader.from_pretrained(name, output_loading_info=True, **options)
-            # transformers would fill these with random numbers.
-            if missing := sorted(report["missing_keys"]):
-                raise ValueError(f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}")
-        except Exception as error:
-            other = settings.get("quantization_config")
-            if not other or isinstance(error, (OSError, torch.OutOfMemoryError)):
-                raise
-            method = other.get("quant_method", "another program")
-            raise ValueError(
-                f"these weights, quantised by {method}, are not supported. Those that are: GGUF, MXFP4, FP8, and 4-bit "
-                "AWQ (GEMM), GPTQ and compressed-tensors"
-            ) from None
-    return model
+            try:
+                model = _empty_model(folder, loader, dtype, torch.bfloat16)
+                return streamed.load_model(folder, model, packing, None, max_memory)
+            except streamed.NotStreamableError as reason:
+                warnings.warn(f"{source} is left to transformers, which may expand its weights: {reason}", stacklevel=2)
+        if not _is_too_large(folder, loader, dtype, block_type, max_memory):
+            device = torch.device("webgpu", _device.current_device())
+            rounding = {"quantization_config": quantizing.WhileLoading(block_type)} if block_type else {}
+            return _from_pretrained(folder, loader, settings, device_map=device, dtype=dtype or "auto", **rounding)
+        with contextlib.suppress(streamed.NotStreamableError):
+            if not quantization:
+                return streamed.load_model(
+                    folder, _empty_model(folder, loader, dtype, None), None, block_type, max_memory
+                )
+        model = _from_pretrained(folder, loader, settings, dtype=dtype or "auto")
+        placement.optimize(model, block_type, max_memory)
+        return model
 
 
 def load_tokenizer(source: Path | str) -> Any:

@@ -60,9 +60,18 @@ def _grouped(blocks: Tensor, layout: BlockFormat) -> Tensor:
     return torch.cat([part.flatten(1) for part in parts], dim=1).view(torch.uint8).flatten()
 
 
-def _assemble(chapters: Iterable[Tensor], block_type: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _memory(size: int, in_host: bool) -> Tensor:
+    memory: Tensor = (
+        native.bytes_in_host_memory(size) if in_host else torch.empty(size, dtype=torch.uint8, device="webgpu")
+    )
+    return memory
+
+
+def _assemble(
+    chapters: Iterable[Tensor], block_type: str, shape: Sequence[int], dtype: torch.dtype, in_host: bool
+) -> Tensor:
     layout = FORMATS[block_type]
-    memory, filled = torch.empty(layout.bytes_for(math.prod(shape)), dtype=torch.uint8, device="webgpu"), 0
+    memory, filled = _memory(layout.bytes_for(math.prod(shape)), in_host), 0
     for blocks in chapters:
         for part in (*([_code_book(block_type)] if layout.book_bytes else []), _grouped(blocks, layout)):
             memory[filled : filled + len(part)].copy_(part)
@@ -71,11 +80,13 @@ def _assemble(chapters: Iterable[Tensor], block_type: str, shape: Sequence[int],
     return tensor
 
 
-def from_blocks(data: Tensor, block_type: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def from_blocks(
+    data: Tensor, block_type: str, shape: Sequence[int], dtype: torch.dtype, in_host: bool = False
+) -> Tensor:
     """`data` is the bytes that a GGUF file would hold."""
     layout = FORMATS[block_type]
     blocks = data.reshape(math.prod(shape) // layout.elements, layout.block_bytes)
-    return _assemble(blocks.split(_CHAPTER // layout.elements), block_type, shape, dtype)
+    return _assemble(blocks.split(_CHAPTER // layout.elements), block_type, shape, dtype, in_host)
 
 
 def _ungrouped_chapters(tensor: Tensor, layout: BlockFormat) -> Iterator[Tensor]:
@@ -91,11 +102,27 @@ def to_blocks(tensor: Tensor) -> Tensor:
     return torch.cat(list(_ungrouped_chapters(tensor.detach(), layout)))[: tensor.numel() // layout.elements]
 
 
-def quantize(tensor: Tensor, block_type: str, dtype: torch.dtype | None = None) -> Tensor:
+def quantize(tensor: Tensor, block_type: str, dtype: torch.dtype | None = None, in_host: bool = False) -> Tensor:
     """On the device and a piece at a time, wherever the tensor is."""
     pieces, elements = tensor.detach().flatten().split(_CHAPTER), FORMATS[block_type].elements
     blocks = (ROUNDINGS[block_type](piece.to("webgpu").float().view(-1, elements)) for piece in pieces)
-    return _assemble(blocks, block_type, tensor.shape, dtype or tensor.dtype)
+    return _assemble(blocks, block_type, tensor.shape, dtype or tensor.dtype, in_host)
+
+
+def place(tensor: Tensor, block_type: str | None, dtype: torch.dtype, in_host: bool) -> Tensor:
+    """Makes a weight of the device from any tensor. One that has this block type already keeps its blocks."""
+    if block_type and block_type == native.block_format(tensor):
+        groups = native.groups_of(tensor)
+        copy: Tensor = native.as_quantized(_memory(len(groups), in_host).copy_(groups), block_type, tensor.shape, dtype)
+        return copy
+    if block_type:
+        return quantize(tensor, block_type, dtype, in_host)
+    if not in_host or tensor.numel() == 0:
+        return tensor.detach().to("webgpu", dtype)
+    floats = _memory(tensor.numel() * dtype.itemsize, in_host).view(dtype)
+    for part, values in zip(floats.split(_CHAPTER), tensor.detach().flatten().split(_CHAPTER), strict=True):
+        part.copy_(values.to(dtype))
+    return floats.view(tensor.shape).detach()
 
 
 def stored_bytes(tensor: Tensor) -> int:

@@ -10,6 +10,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from torchwick._extension import native
 from torchwick._weights import quantized
 
 _METHOD = "torchwick"
@@ -29,17 +30,24 @@ def _is_experts(name: str, parameter: torch.Tensor) -> bool:
 
 def is_transposed(model: Any, name: str) -> bool:
     """Whether a parameter has its inputs before its outputs."""
-    module = model.get_submodule(name.rpartition(".")[0])
-    return getattr(module, "is_transposed", False) is True and _is_experts(name, model.get_parameter(name))
+    path, _, last = name.rpartition(".")
+    module = model.get_submodule(path)
+    return getattr(module, "is_transposed", False) is True and _is_experts(name, getattr(module, last))
 
 
-def quantize(
-    model: Any, name: str, block_type: str, values: torch.Tensor, dtype: torch.dtype | None = None
+def place(
+    model: Any,
+    name: str,
+    block_type: str | None,
+    values: torch.Tensor,
+    dtype: torch.dtype | None = None,
+    in_host: bool = False,
 ) -> torch.Tensor:
-    """A block runs along the inputs."""
+    """Makes a model's weight on the device. Its memory, and so any block, runs along the inputs."""
     if is_transposed(model, name):
-        return quantized.quantize(values.mT, block_type, dtype).mT
-    return quantized.quantize(values, block_type, dtype)
+        turned = values.mT if native.block_format(values) else values.mT.contiguous()
+        return quantized.place(turned, block_type, dtype or values.dtype, in_host).mT
+    return quantized.place(values, block_type, dtype or values.dtype, in_host)
 
 
 def block_types(model: Any, block_type: str) -> dict[str, str]:
@@ -100,7 +108,7 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         types = block_types(model, self.quantization_config.block_type)
-        self._quantizers: Any = {name: functools.partial(quantize, model, name, kind) for name, kind in types.items()}
+        self._quantizers: Any = {name: functools.partial(place, model, name, kind) for name, kind in types.items()}
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:

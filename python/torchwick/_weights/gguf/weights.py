@@ -5,13 +5,13 @@ import re
 import warnings
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
-from torchwick._weights import empty, heads, quantized, quantizing
+from torchwick._weights import empty, fitting, heads, quantized, quantizing
 from torchwick._weights.gguf import rope
 from torchwick._weights.gguf.architectures import architecture_for
 from torchwick._weights.gguf.config import model_config, sampling_settings
@@ -26,7 +26,17 @@ class Loading:
     """A model without weights, and where each of those lies."""
 
     model: Any
+    dtype: torch.dtype
+    file: GgufFile
     sources: dict[str, Source]
+
+
+class _Target(NamedTuple):
+    # For a weight that the file holds as floats.
+    block_type: str | None
+    in_host: bool
+    # The file's tensors that are parameters of their own.
+    taken: Container[str]
 
 
 def _check_tensors(file: GgufFile, sources: dict[str, Source]) -> None:
@@ -98,12 +108,12 @@ def plan_loading(file: GgufFile, dtype: torch.dtype = torch.float32, sight: Sigh
     _check_for_other_tensors(file, model, sources)
     model.generation_config.update(**sampling_settings(file, {}))
     names, places = {tensor: name for name, tensor in empty.tensors_in(model).items()}, empty.tensors_in(text)
-    return Loading(model, {names[places[name]]: source for name, source in sources.items()})
+    return Loading(model, dtype, file, {names[places[name]]: source for name, source in sources.items()})
 
 
 def _plan_tower(sight: Sight, text: Loading) -> Loading:
     shapes = {name: shape for name, shape in empty.shapes_in(text.model).items() if name not in text.sources}
-    tower = Loading(text.model, sight.sources(shapes))
+    tower = Loading(text.model, text.dtype, sight.header.file, sight.sources(shapes))
     _check_tensors(sight.header.file, tower.sources)
     return tower
 
@@ -139,45 +149,52 @@ def _floats_of(file: GgufFile, name: str, shape: list[int]) -> Tensor:
     return quantized.from_blocks(data, kind, shape, torch.float32)
 
 
-def _tensor_from(
-    file: GgufFile, source: Source, shape: torch.Size, dtype: torch.dtype, wanted: str | None, taken: Container[str]
-) -> Tensor:
-    """`wanted` is the block type for it, if it holds floats."""
+def _tensor_from(file: GgufFile, source: Source, shape: torch.Size, dtype: torch.dtype, target: _Target) -> Tensor:
     if source.expands:
-        return source.arrange(*(_floats_of(file, *each) for each in source.shapes.items())).to(dtype).view(shape)
-    kind, stored = _stored(file, source, taken)
+        values = source.arrange(*(_floats_of(file, *each) for each in source.shapes.items())).view(shape)
+        return quantized.place(values, None, dtype, target.in_host)
+    kind, stored = _stored(file, source, target.taken)
     data = source.arrange(*stored).reshape(-1)
     if kind not in FLOATS:
-        return quantized.from_blocks(data, kind, shape, dtype)
+        return quantized.from_blocks(data, kind, shape, dtype, target.in_host)
     values = data.view(FLOATS[kind]).view(shape)
-    if wanted:
-        return quantized.quantize(values, wanted, dtype)
     values = source.convert(values.float()) if source.convert else values
-    return values.to("webgpu", torch.float32 if source.keeps_f32 else dtype)
+    return quantized.place(values, target.block_type, torch.float32 if source.keeps_f32 else dtype, target.in_host)
 
 
-def _fill(file: GgufFile, loading: Loading, dtype: torch.dtype, wanted: dict[str, str], title: str) -> None:
+def _fill(loading: Loading, wanted: dict[str, str], in_host: Container[str], title: str) -> None:
     places = empty.tensors_in(loading.model)
     taken = {name for source in loading.sources.values() for name in source.shapes}
     for name, source in transformers.utils.logging.tqdm(loading.sources.items(), desc=title):
         shape = (places[name].mT if source.is_transposed else places[name]).shape
-        tensor = _tensor_from(file, source, shape, dtype, wanted.get(name), taken)
+        target = _Target(wanted.get(name), name in in_host, taken)
+        tensor = _tensor_from(loading.file, source, shape, loading.dtype, target)
         empty.put(loading.model, name, tensor.mT if source.is_transposed else tensor)
 
 
-def load_model(file: GgufFile, dtype: torch.dtype | None, block_type: str | None, sight: Sight | None) -> Any:
+def _block_types_in(loading: Loading) -> dict[str, str]:
+    first = {name: next(iter(source.shapes)) for name, source in loading.sources.items() if not source.expands}
+    kinds = {name: loading.file.tensors[stored].tensor_type.name for name, stored in first.items()}
+    scaled = {name: "NVFP4/scaled" for name, stored in first.items() if _scale_of(loading.file, stored, ())}
+    return {name: kind for name, kind in kinds.items() if kind not in FLOATS} | scaled
+
+
+def load_model(
+    file: GgufFile, dtype: torch.dtype | None, block_type: str | None, sight: Sight | None, max_memory: int | None
+) -> Any:
     kinds = {tensor.tensor_type.name for tensor in file.tensors.values()}
     is_plain = kinds <= FLOATS.keys()
     dtype = dtype or (FLOATS[max(kinds, key=list(FLOATS).index, default="F32")] if is_plain else torch.bfloat16)
-    loading = plan_loading(file, dtype, sight)
-    tower = sight and _plan_tower(sight, loading)
+    text = plan_loading(file, dtype, sight)
+    loadings = {"Loading weights": text} | ({"Loading the tower": _plan_tower(sight, text)} if sight else {})
     if block_type and not is_plain:
         raise ValueError(f"{file.path} is already quantised")
-    model = loading.model
+    model = text.model
     wanted = quantizing.block_types(model, block_type) if block_type else {}
-    _fill(file, loading, dtype, wanted, "Loading weights")
-    if sight and tower:
-        _fill(sight.header.file, tower, dtype, wanted, "Loading the tower")
+    types = wanted | {name: kind for each in loadings.values() for name, kind in _block_types_in(each).items()}
+    in_host = fitting.for_the_host(model, fitting.sizes_of(model, types), max_memory)
+    for title, loading in loadings.items():
+        _fill(loading, wanted, in_host, title)
     model.tie_weights()
     return model.to("webgpu")
 
@@ -190,8 +207,8 @@ def load_head(file: GgufFile, model: Any) -> Any:
     head = heads.empty_head(model)
     fit_layers_to_blocks(file, head, config.num_hidden_layers)
     layout = Layout(architecture_for(config.model_type), config, file.tensors)
-    loading = Loading(head, layout.head_sources(heads.own_shapes(head)))
+    loading = Loading(head, model.dtype, file, layout.head_sources(heads.own_shapes(head)))
     _check_tensors(file, loading.sources)
-    _fill(file, loading, model.dtype, heads.block_types(head, model), "Loading the head")
+    _fill(loading, heads.block_types(head, model), (), "Loading the head")
     heads.borrow(head, model)
     return head
