@@ -5,8 +5,7 @@ CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
 tests = $(patsubst %,tests/test_%.py,$(1))
-KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul attention linear_attention layers compile experts quantized)
-MORE_KERNEL_TESTS := $(call tests,tiles random_graphs models)
+KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attention linear_attention layers compile models experts quantized)
 GREEDY_TESTS := tests/test_generate.py::test_greedy_tokens_equal_the_cpus \
   tests/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks
 # What depends most on transformers' version. `test-slow` runs all of the second list.
@@ -16,9 +15,12 @@ GENERATION_TESTS := $(call tests,generate recordings) $(lastword $(GREEDY_TESTS)
   tests/test_hybrids.py::test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn \
   tests/test_heads.py::test_a_checkpoints_head_drafts_as_on_the_cpu_and_stays_out_of_the_model
 ALL_GENERATION_TESTS := $(call tests,generate recordings adapters experts linear_attention hybrids images chat drafts heads \
-  gguf architectures save_gguf packed mmproj)
+  gguf architectures save_gguf packed mmproj fitting)
 QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
-WIDTH_TESTS := $(KERNEL_TESTS) $(MORE_KERNEL_TESTS) tests/test_generate.py
+WIDTH_TESTS := $(KERNEL_TESTS) $(call tests,random_graphs generate)
+# Those that start servers take longest, so they go first.
+SERVERS := tests/serving/test_server.py tests/serving/test_ranks.py
+SERVING_TESTS := $(SERVERS) $(filter-out $(SERVERS),$(wildcard tests/serving/test_*.py))
 WIDTHS := 4 8 16
 OFFLINE := -m 'not slow and not real_checkpoint'
 
@@ -63,10 +65,10 @@ test: setup-vllm .venv/has-test-tools
 	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi
 	rm -rf build/shaders
 	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders $(PYTEST)
-	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders TORCHWICK_LIMITS=core $(PYTEST) $(KERNEL_TESTS) $(GREEDY_TESTS)
-	TORCHWICK_CHECKS=0 $(PYTEST) $(OFFLINE) $(KERNEL_TESTS) tests/test_generate.py
+	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders TORCHWICK_LIMITS=core TORCHWICK_CHECKS=1 \
+	  $(PYTEST) $(KERNEL_TESTS) $(GREEDY_TESTS)
 	$(PYTEST) tests/conformance
-	$(BIN)/pytest -q -n 2 --dist loadfile tests/serving
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(SERVING_TESTS)
 
 test-quick: setup .venv/has-test-tools
 	$(PYTEST) $(OFFLINE) $(QUICK_TESTS)
@@ -87,8 +89,8 @@ test-transformers: setup .venv/has-test-tools .venv/transformers-oldest .venv/tr
 
 test-slow: setup-vllm .venv/has-test-tools sanitize
 	$(PYTEST) -m slow
-	TORCHWICK_LIMITS=core $(PYTEST) $(MORE_KERNEL_TESTS)
-	TORCHWICK_CHECKS=0 $(PYTEST) $(MORE_KERNEL_TESTS)
+	TORCHWICK_LIMITS=core $(PYTEST) tests/test_random_graphs.py
+	TORCHWICK_CHECKS=1 $(PYTEST) $(WIDTH_TESTS)
 	$(MAKE) test-transformers GENERATION_TESTS='$(ALL_GENERATION_TESTS)'
 	$(BIN)/pytest -q tests/serving -m slow
 	$(BIN)/python scripts/cross_compile.py macos torch

@@ -2,7 +2,6 @@ import io
 import os
 import sys
 
-os.environ.setdefault("TORCHWICK_CHECKS", "1")
 if sys.platform == "linux":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 

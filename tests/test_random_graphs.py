@@ -54,7 +54,7 @@ STEPS = [
 LAYOUTS = [lambda x: x[0], lambda x: x[1].t(), lambda x: x[1], lambda x: x.transpose(0, 1)[:, 1]]
 
 
-@pytest.mark.parametrize("seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 200))])
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 200))])
 def test_views_broadcasts_scatters_mutation_and_mixed_dtypes(seed):
     choices = random.Random(seed)
     program = [

@@ -45,6 +45,7 @@ def test_pipeline_parallel_over_two_nodes(saved):
         check(server, model, 2)
 
 
+@pytest.mark.slow
 def test_expert_parallel_with_an_odd_number_of_experts(saved):
     model = mixture("qwen3", num_experts=7)
     with serve(saved(model), *FEW, "--tensor-parallel-size", 2, "--enable-expert-parallel") as server:
