@@ -83,8 +83,8 @@ def _check_host(size: int) -> None:
 
     if size > (available := psutil.virtual_memory().available):
         raise torch.OutOfMemoryError(
-            f"{_readable(size)} of its weights would have to go into host memory, of which {_readable(available)} are "
-            "free; use a smaller quantisation, or close other programs"
+            f"out of memory: {_readable(size)} of weights would have to go into host memory, of which "
+            f"{_readable(available)} are free; use a smaller quantisation, or close other programs"
         )
 
 
