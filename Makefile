@@ -9,7 +9,7 @@ KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attentio
 GREEDY_TESTS := tests/test_generate.py::test_greedy_tokens_equal_the_cpus \
   tests/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks
 # What depends most on transformers' version. `test-slow` runs all of the second list.
-GENERATION_TESTS := $(call tests,generate recordings) $(lastword $(GREEDY_TESTS)) \
+GENERATION_TESTS := $(call tests,generate recordings) \
   tests/test_experts.py::test_the_fast_path_gives_the_cpus_tokens \
   tests/test_experts.py::test_a_sparse_layer_decodes_in_at_most_eight_dispatches \
   tests/test_hybrids.py::test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn \

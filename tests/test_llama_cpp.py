@@ -102,6 +102,7 @@ def test_a_files_head_has_as_many_drafts_accepted_as_in_llama_cpp(tmp_path):
     assert 15 < stat("drafts_accepted") == pytest.approx(theirs["timings"]["draft_n_accepted"], abs=2)
 
 
+@pytest.mark.slow
 def test_a_file_from_llama_quantize_scores_as_in_llama_cpp_and_chats(quantised, tokenizer, monkeypatch, capsys):
     model = torchwick.load(quantised, torch.float32)
     assert {"Q4_K", "Q6_K"} < {*map(native.block_format, model.parameters())}

@@ -63,7 +63,13 @@ def test_a_tensor_of_several_chapters_and_its_way_back_to_blocks(block_type):
     assert quantized.to_blocks(weight).flatten().equal(whole.flatten())
 
 
-@pytest.mark.parametrize("block_type", BLOCK_TYPES)
+# One of each way of laying out a block.
+OFTEN_TESTED = ("Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ2_XS", "MXFP4")
+
+
+@pytest.mark.parametrize(
+    "block_type", [pytest.param(each, marks=() if each in OFTEN_TESTED else pytest.mark.slow) for each in BLOCK_TYPES]
+)
 def test_every_type_in_experts(gpu_kernels, block_type):
     stacks, expected = zip(pair(block_type, 3, 512, 256), pair(block_type, 3, 256, 256), strict=True)
     for tokens in (1, 30):
