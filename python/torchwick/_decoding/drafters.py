@@ -65,7 +65,6 @@ class Drafter:
         """`text` has a token for each of the target's slots, up to where this one is to be."""
         reader, unread = self._reader, self._known(text[:, self.end :])
         if unread.shape[1]:
-            reader.reserve(reader.slots_to_read(reader.state.length, reader.state.length + unread.shape[1]))
             reader.read(unread)
         else:
             reader.send_length()

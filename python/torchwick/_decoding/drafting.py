@@ -137,5 +137,4 @@ class DraftingDecoder(Decoder):
         for saved, tensor in zip(self._saved, self.state.uncuttable, strict=True):
             tensor.copy_(saved)
         self.state.length -= tokens.shape[1]
-        self._reader.reserve(self._reader.slots_to_read(self.state.length, self.state.length + tokens.shape[1]))
         self._reader.read(tokens)

@@ -94,6 +94,7 @@ class Reader:
     def read(self, tokens: Tensor, after_chunk: Callable[[], None] = lambda: None) -> None:
         """`tokens` are those that the state lacks."""
         horizon = self.state.length + tokens.shape[1]
+        self.reserve(self.slots_to_read(self.state.length, horizon))
         self.send_length()
         for number, chunk in enumerate(tokens.split(self.state.batch.widest_step, dim=1)):
             # Queued chunks could not be interrupted.

@@ -57,8 +57,8 @@ def sizes_of(model: Any, block_types: Mapping[str, str]) -> dict[str, int]:
     return {name: size_of(name, tensor) for name, tensor in empty.tensors_in(model).items()}
 
 
-def is_too_large(model: Any, sizes: Mapping[str, int], max_memory: int | None) -> bool:
-    return sum(sizes.values()) > (_usual_budget(model) if max_memory is None else max_memory)
+def excess_bytes(model: Any, sizes: Mapping[str, int], max_memory: int | None) -> int:
+    return sum(sizes.values()) - (_usual_budget(model) if max_memory is None else max_memory)
 
 
 def _kinds_of(model: Any) -> dict[str, str]:
@@ -90,7 +90,7 @@ def _check_host(size: int) -> None:
 
 def for_the_host(model: Any, sizes: Mapping[str, int], max_memory: int | None, is_loaded: bool = False) -> set[str]:
     """Says what goes where. A model that `is_loaded` gives back the host memory that it takes."""
-    excess = sum(sizes.values()) - (_usual_budget(model) if max_memory is None else max_memory)
+    excess = excess_bytes(model, sizes, max_memory)
     if excess <= 0:
         return set()
     kinds, chosen, moved = _kinds_of(model), set[str](), dict.fromkeys(_KINDS, 0)

@@ -67,7 +67,7 @@ def _is_too_large(
     try:
         model = _empty_model(folder, loader, dtype, torch.float32)
         types = quantizing.block_types(model, block_type) if block_type else {}
-        return fitting.is_too_large(model, fitting.sizes_of(model, types), most)
+        return fitting.excess_bytes(model, fitting.sizes_of(model, types), most) > 0
     except Exception:  # transformers' own loader says best what is wrong.
         return False
 
