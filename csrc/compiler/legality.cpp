@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "compiler/dataflow.h"
+#include "kernels/quantize.h"
 
 namespace torchwick::compiler {
 namespace {
@@ -89,6 +90,7 @@ std::vector<const Term*> racing_loads(const ir::Node& node, const ir::Graph& gra
 }
 
 bool fits_one_dispatch(const ir::Node& node, const ir::Graph& graph, const Capabilities& capabilities) {
+  if (kernels::writes_blocks(node, graph) && !kernels::can_quantize(node, graph)) return false;
   const auto small = [](const ir::Expr& expr) { return tree_size(expr) <= kLargestExpression; };
   size_t places = 0;
   for (const ir::Store& store : node.stores) {

@@ -1,6 +1,7 @@
 #include "kernels/kernels.h"
 
 #include "kernels/expr_writer.h"
+#include "kernels/quantize.h"
 #include "kernels/work.h"
 
 namespace torchwick::kernels {
@@ -17,6 +18,7 @@ const ir::Term* main_load(const ir::Expr& expr) {
 }
 
 void lower_by_family(const ir::Node& node, Lowering& lowering) {
+  if (writes_blocks(node, lowering.graph)) return lower_quantize(node, lowering);
   switch (node.family) {
     case ir::Family::Map: return lower_map(node, lowering, is_large_map(node, lowering.target));
     case ir::Family::Reduce: return lower_reduce(node, lowering);
