@@ -1,10 +1,38 @@
-"""Prints what each setting of `quantize` costs a trained model in perplexity."""
+"""Prints what each setting of `quantize`, or of `cache_dtype`, costs a trained model in perplexity."""
 
 import argparse
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 import torchwick
+from torch.nn.functional import cross_entropy
+from torchwick._decoding.sampling import Sampler
+
+
+@torch.no_grad()
+def perplexity(model: Any, chunks: torch.Tensor) -> float:
+    losses = [cross_entropy(model(chunk[None].to(model.device)).logits[0, :-1].cpu(), chunk[1:]) for chunk in chunks]
+    return torch.stack(losses).mean().exp().item()
+
+
+def perplexity_of_decoding(model: Any, chunks: torch.Tensor) -> float:
+    """On the fast path, a token at a time. Its sampler gives way to one that scores the text's token and chooses it."""
+    text = chunks.to(model.device)
+    losses = torch.zeros(chunks.shape, device=model.device)
+
+    def follow_the_text(_: Sampler, scores: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
+        tokens = text.index_select(1, known)
+        losses.index_copy_(1, known, -scores.float().log_softmax(-1).gather(1, tokens))
+        return tokens
+
+    options = {"max_new_tokens": text.shape[1] - 1, "eos_token_id": None}
+    with mock.patch.object(Sampler, "choose", follow_the_text):
+        decoded = model.generate(text[:, :1], attention_mask=torch.ones_like(text[:, :1]), **options)
+    if not decoded.equal(text):
+        raise RuntimeError("the model did not take the fast path")
+    return losses[:, 1:].mean().exp().item()
 
 
 def main() -> None:
@@ -13,19 +41,19 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--chunks", type=int, default=16, help="of 512 tokens each")
     parser.add_argument("--device", default="webgpu", help="cpu scores the same weights, expanded")
+    parser.add_argument("--cache", action="store_true", help="vary cache_dtype, and score by decoding on the device")
     options = parser.parse_args()
 
     tokens = torchwick.load_tokenizer(options.model).encode(options.text.read_text(encoding="utf-8"))
-    chunks = torch.tensor(tokens).unfold(0, 512, 512)[: options.chunks, None].to(options.device)
-    for quantize in (None, "q8_0", "q6_k", "q4_k", "q4_0"):
-        model = torchwick.load(options.model, torch.float32, quantize=quantize).to(options.device)
-        with torch.no_grad():
-            losses = [
-                torch.nn.functional.cross_entropy(model(chunk).logits[0, :-1].cpu(), chunk[0, 1:].cpu())
-                for chunk in chunks
-            ]
-        print(f"{quantize or 'none':6}{torch.stack(losses).mean().exp():9.3f}", flush=True)
-        del model
+    chunks = torch.tensor(tokens).unfold(0, 512, 512)[: options.chunks]
+    for setting in (None, "q8_0") if options.cache else (None, "q8_0", "q6_k", "q4_k", "q4_0"):
+        if options.cache:
+            figure = perplexity_of_decoding(torchwick.load(options.model, torch.float32, cache_dtype=setting), chunks)
+        else:
+            figure = perplexity(
+                torchwick.load(options.model, torch.float32, quantize=setting).to(options.device), chunks
+            )
+        print(f"{setting or 'none':6}{figure:9.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@
 #include "ir/blocks.h"
 
 // A quantised tensor is an ordinary float tensor to torch. Only its storage knows better, and kernels decode it as they
-// read. So it works in every op and every view, but cannot be written.
+// read. So it works in every op and every view, but only `write_slots` can write it.
 namespace torchwick::backend {
 
 // Takes the memory of `groups`, a byte tensor laid out as ir/blocks.h says, and leaves that tensor empty.

@@ -108,6 +108,10 @@ void Recorder::store(const ir::Expr& place, const ir::Expr& value, const ir::Exp
   add(ir::map({place, cast(value, place->dtype), guard}));
 }
 
+void Recorder::store_blocks(const ir::Expr& place, const ir::Expr& value) {
+  if (place->count() > 0) graph().nodes.push_back(ir::map({place, cast(value, place->dtype)}));
+}
+
 ir::Expr Recorder::stored(const ir::Expr& value, int64_t count) {
   ir::Expr place = temporary(value->dtype, count);
   store(place, value);

@@ -33,6 +33,8 @@ class Recorder {
   ir::Expr temporary(ir::DType dtype, int64_t count) { return graph().add_temporary(dtype, count); }
   void add(ir::Node node);
   void store(const ir::Expr& place, const ir::Expr& value, const ir::Expr& guard = {});
+  // The one way to change a quantised tensor. `place` is made of whole blocks.
+  void store_blocks(const ir::Expr& place, const ir::Expr& value);
   void write(const at::Tensor& tensor, const ir::Expr& value) { store(read(tensor), value); }
   // A temporary that holds `value`, which can then be read at computed places.
   ir::Expr stored(const ir::Expr& value, int64_t count);

@@ -78,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
             help="such as 8GiB: the most that weights take on the GPU, with the rest in host memory; "
             "default: what is free, less room for the cache",
         )
+        command.add_argument("--cache-dtype", choices=["q8_0"], type=str.lower, help="keep keys and values in 8 bits")
         command.add_argument(
             "--draft",
             metavar="mtp|lookup|none|MODEL",

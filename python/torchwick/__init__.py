@@ -23,16 +23,21 @@ class SlowLoopWarning(UserWarning):
     """An optimized model generates through transformers' own loop, for the reason given."""
 
 
-def optimize(model: _Model, *, quantize: str | None = None, max_memory: int | str | None = None) -> _Model:
+def optimize(
+    model: _Model, *, quantize: str | None = None, max_memory: int | str | None = None, cache_dtype: str | None = None
+) -> _Model:
     """Moves a transformers causal LM, or a PEFT model of one, to the device and makes its `generate()` fast.
 
     `quantize` is "q8_0", "q6_k", "q4_k" or "q4_0". Weights take at most `max_memory` of the GPU, in bytes or as text
-    such as "8GiB", and the rest go into host memory. The default is what is free, less room for the cache.
+    such as "8GiB", and the rest go into host memory. The default is what is free, less room for the cache. With
+    `cache_dtype="q8_0"`, that cache holds keys and values in 8 bits.
     """
+    from torchwick._hf import cache_dtype as caching
     from torchwick._weights import placement
 
+    caching.check(cache_dtype)
     placement.optimize(model, quantize, max_memory)
-    return model
+    return _with_cache_dtype(model, cache_dtype)
 
 
 def load(
@@ -42,15 +47,26 @@ def load(
     quantize: str | None = None,
     vision: bool = False,
     max_memory: int | str | None = None,
+    cache_dtype: str | None = None,
 ) -> Any:
     """Loads and optimizes a causal LM, in the checkpoint's dtype unless one is given.
 
     `source` is a hub name, a folder, a GGUF file, a hub repository of GGUF files such as "owner/name:Q4_K_M", or a PEFT
     adapter for any of those. With `vision`, the model keeps its vision tower, and so takes images.
     """
+    from torchwick._hf import cache_dtype as caching
     from torchwick._weights.checkpoint import Checkpoint
 
-    return Checkpoint(source).model(dtype, quantize, vision, max_memory)
+    caching.check(cache_dtype)
+    return _with_cache_dtype(Checkpoint(source).model(dtype, quantize, vision, max_memory), cache_dtype)
+
+
+def _with_cache_dtype(model: _Model, cache_dtype: str | None) -> _Model:
+    if cache_dtype is not None:
+        from torchwick._hf import generation
+
+        generation.quantize_cache(model)
+    return model
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:

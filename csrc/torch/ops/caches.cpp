@@ -1,6 +1,7 @@
 #include "runtime/devices.h"
 #include "torch/errors.h"
 #include "torch/ops/decoding.h"
+#include "torch/quantized.h"
 #include "torch/recorder.h"
 
 namespace torchwick::backend {
@@ -13,7 +14,12 @@ void write_slots(const at::Tensor& cache, const at::Tensor& slots, const at::Ten
   Recorder recorder;
   const ir::Expr offsets = reindex(recorder.read(slots), {ir::repeating(slots.numel(), depth, 1)}) * ir::int32(depth);
   const ir::Expr first_slot = recorder.view(cache, {slots.numel(), depth}, {0, 1});
-  recorder.store(offset_by(first_slot, offsets, depth, cache.numel() - depth), recorder.read(rows));
+  const ir::Expr place = offset_by(first_slot, offsets, depth, cache.numel() - depth);
+  if (format_of(cache) != nullptr) {
+    recorder.store_blocks(place, recorder.read(rows));
+  } else {
+    recorder.store(place, recorder.read(rows));
+  }
   with_torch_errors([&] { recorder.run(); });
 }
 

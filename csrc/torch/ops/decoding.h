@@ -28,7 +28,7 @@ at::Tensor attend_between(const at::Tensor& query, const at::Tensor& key, const 
 at::Tensor attend_paged(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
                         const at::Tensor& pages, int64_t page_length, const at::Tensor& first, const at::Tensor& end,
                         const Scoring& scoring);
-// `slots` is an int32 for each of the `rows`.
+// `slots` is an int32 for each of the `rows`. A Q8_0 cache rounds them.
 void write_slots(const at::Tensor& cache, const at::Tensor& slots, const at::Tensor& rows);
 
 // A contiguous cache of (rows, heads, slots, depth), with more slots. It keeps the first `kept`, and makes no plan.

@@ -18,8 +18,10 @@ from torchwick._cli import random_weights
 from torchwick._cli.drafts import NO_DRAFTS, Tally, switches
 from torchwick._cli.progress import ShaderProgress
 from torchwick._hf import drafts, slow_loop
+from torchwick._hf.generation import quantize_cache
 from torchwick._weights import fitting, quantized
 from torchwick._weights.checkpoint import Checkpoint
+from torchwick._weights.structure import without_peft
 
 # A GPU that has idled runs at a fraction of its speed until it has been busy for a while.
 _WARM_UP_SECONDS = 2.0
@@ -127,6 +129,8 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     load = checkpoint.model if checkpoint else functools.partial(random_weights.random_model, options.model)
     model = load(dtype, options.quantize, max_memory=fitting.bytes_in(options.max_memory))
     model.generation_config = transformers.GenerationConfig()
+    if options.cache_dtype:
+        quantize_cache(model)
     _device.empty_cache()
     _device.reset_peak_memory_stats()
 
@@ -134,12 +138,13 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     decode = decode_rate(model, options.batch, options.depth, options.new_tokens, options.repeats)
     peak_memory = _device.max_memory_reserved()
     with_drafts = _draft_figures(model, checkpoint, options, 1 / decode)
-    reasons = slow_loop.reasons_given(getattr(model, "get_base_model", lambda: model)())
+    reasons = slow_loop.reasons_given(without_peft(model))
     return {
         "model": options.model,
         "adapter": _device.get_device_name(),
         "dtype": str(model.dtype).removeprefix("torch."),
         **{name: getattr(options, name) for name in ("quantize", "batch", "prompt_tokens", "new_tokens", "depth")},
+        "cache_dtype": options.cache_dtype,
         "path": "slow" if reasons else "fast",
         "slow_path_reasons": reasons,
         "prefill_tokens_per_second": prefill,

@@ -11,13 +11,14 @@ from torchwick._extension import native
 from torchwick._hf import drafts
 from torchwick._hf.generation import takes_fast_path
 from torchwick._weights.checkpoint import Checkpoint
+from torchwick._weights.structure import without_peft
 
 NO_DRAFTS = {"use_mtp": False, "prompt_lookup_num_tokens": None}
 
 
 def _has_usable_head(model: Any, checkpoint: Checkpoint | None) -> bool:
     """Nobody asked for it, so a head that is damaged or does not fit is no failure."""
-    if hasattr(type(model), "get_base_model"):
+    if without_peft(model) is not model:
         return False
     try:
         head = drafts.head_of(model, checkpoint)

@@ -17,9 +17,11 @@ from torchwick._cli.progress import ShaderProgress
 from torchwick._cli.prompts import Prompt, Prompter
 from torchwick._end_tokens import find_end_tokens
 from torchwick._hf.cache import CACHE_ARGUMENT, length_of
-from torchwick._hf.traits import context_length, has_tower
+from torchwick._hf.generation import quantize_cache
+from torchwick._hf.traits import context_length
 from torchwick._weights import gguf
 from torchwick._weights.checkpoint import Checkpoint
+from torchwick._weights.structure import has_tower
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _USUAL_CONTEXT = 4096
@@ -75,6 +77,8 @@ class Replier:
     def _load(self, vision: bool) -> None:
         dtype = self._options.dtype and getattr(torch, self._options.dtype)
         self.model: Any = self._checkpoint.model(dtype, self._options.quantize, vision, self._options.max_memory)
+        if self._options.cache_dtype:
+            quantize_cache(self.model)
 
     def _eyes(self, processor: Any = None) -> Eyes:
         """A tower takes memory, so it is loaded only when the first picture comes."""

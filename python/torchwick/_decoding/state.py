@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchwick import _device
+from torchwick._decoding import quantized_keys
 from torchwick._decoding.sizes import round_up_coarsely
 from torchwick._decoding.step import Step
 from torchwick._extension import native
@@ -55,10 +56,14 @@ class KeysShape:
     dtype: torch.dtype
     # How many of the latest slots it attends to, if not all.
     window: int | None
+    is_quantized: bool = False
+
+    def bytes_for(self, count: int) -> int:
+        return quantized_keys.bytes_for(count) if self.is_quantized else count * self.dtype.itemsize
 
     def make(self, batch: Batch) -> "Keys":
         ring = -(-((self.window or 0) + batch.widest_step) // _PAGE) * _PAGE
-        ring_bytes = batch.rows * self.heads * ring * self.key_depth * self.dtype.itemsize
+        ring_bytes = self.bytes_for(batch.rows * self.heads * ring * self.key_depth)
         can_be_paged = self.key_depth == self.value_depth and ring_bytes <= batch.largest_binding
         return Window(self, batch, ring) if self.window and batch.may_forget and can_be_paged else Keys(self, batch)
 
@@ -87,6 +92,13 @@ class Keys(Part):
         self.shared_slots = 0
         self._tell_owner: Callable[..., None] | None = None
 
+    def can_share(self, tensor: Tensor) -> bool:
+        """Whether it is stored as this part's tensors are."""
+        is_alike = tensor.device == self.tensors[0].device and tensor.dtype == self.shape.dtype
+        if self.shape.is_quantized:
+            return is_alike and quantized_keys.can_grow(tensor)
+        return is_alike and native.block_format(tensor) is None
+
     def share(self, key: Tensor, value: Tensor, tell_owner: Callable[..., None]) -> None:
         """Starts from keys that someone else goes on holding. Call it before `reserve`; never overwrite those slots.
 
@@ -96,9 +108,12 @@ class Keys(Part):
 
     def reserve(self, capacity: int, length: int) -> None:
         """A tensor at a time, so that the old and the new cache never both exist."""
+        kept = max(length, self.shared_slots)
         for number, old in enumerate(self.tensors):
-            if old.shape[2] < capacity:
-                self.tensors[number] = native.grown(old.contiguous(), capacity, max(length, self.shared_slots))
+            if old.shape[2] < capacity and self.shape.is_quantized:
+                self.tensors[number] = quantized_keys.grown(old, capacity, kept)
+            elif old.shape[2] < capacity:
+                self.tensors[number] = native.grown(old.contiguous(), capacity, kept)
         if self._tell_owner:
             self._tell_owner(*self.read(0, self.shared_slots))
 
@@ -108,7 +123,8 @@ class Keys(Part):
     @property
     def can_be_paged(self) -> bool:
         """Keys and values then share their offsets, and each is one binding."""
-        return self.shape.key_depth == self.shape.value_depth and self.tensors[0].nbytes <= self._batch.largest_binding
+        fits = self.shape.bytes_for(self.tensors[0].numel()) <= self._batch.largest_binding
+        return self.shape.key_depth == self.shape.value_depth and fits
 
     def _pages(self, step: Step) -> _Pages | None:
         """With each head as one page, the capacity is only a number on the device."""
@@ -117,16 +133,24 @@ class Keys(Part):
         starts = self._head_starts(step.capacity)
         return _Pages(starts, step.largest_capacity, starts + step.slots.int(), first_slot=0)
 
-    def _head_starts(self, slots: Tensor) -> Tensor:
+    def _head_starts(self, slots: Tensor | int) -> Tensor:
         rows, heads = self.tensors[0].shape[:2]
-        return torch.arange(rows * heads, dtype=torch.int32, device=slots.device).view(rows, heads, 1) * slots
+        return torch.arange(rows * heads, dtype=torch.int32, device=self.tensors[0].device).view(rows, heads, 1) * slots
+
+    def _store(self, slots: Tensor, new: tuple[Tensor, Tensor]) -> None:
+        places = self._head_starts(self.tensors[0].shape[2]) + slots.int() if self.shape.is_quantized else None
+        for tensor, rows in zip(self.tensors, new, strict=True):
+            if places is None:
+                tensor.index_copy_(2, slots, rows)
+            else:
+                native.write_slots(tensor.flatten(0, 2), places, rows)
 
     def attend(self, step: Step, query: Tensor, new: tuple[Tensor, Tensor] | None, scoring: Any) -> Tensor:
         """First stores the step's `new` keys and values, unless an earlier layer has."""
         pages, (first, end) = self._pages(step), step.visible_slots(self.shape.window)
         if pages is None:
-            for tensor, rows in zip(self.tensors, new or (), strict=False):
-                tensor.index_copy_(2, step.slots, rows)
+            if new:
+                self._store(step.slots, new)
             output: Tensor = native.attend_between(query, *self.tensors, first, end, scoring)
             return output
         caches = [tensor.flatten(0, 2) for tensor in self.tensors]
@@ -149,6 +173,10 @@ class Keys(Part):
 
     def write(self, end: int, key: Tensor, value: Tensor) -> None:
         """Takes the slots up to before `end`."""
+        if self.shape.is_quantized:
+            device, size = self.tensors[0].device, self.tensors[0].shape[2]
+            slots = torch.arange(end - key.shape[2], end, device=device) % size
+            return self._store(slots, (key.to(device), value.to(device)))
         places = self._places(end - key.shape[2], end)
         for tensor, new in zip(self.tensors, (key, value), strict=True):
             for place, part in zip(places, new.split([each.stop - each.start for each in places], 2), strict=True):

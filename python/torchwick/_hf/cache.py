@@ -127,10 +127,9 @@ def share_keys(cache: Any, state: State) -> None:
     """Spares a second copy of the layers that only ever add keys, which are most of a long text's cache."""
     for name, part in state.parts.items():
         layer = cache.layers[name.layer]
-        if type(part) is Keys and _window_of(layer) == math.inf:
-            stored_as = {(each.device, each.dtype) for each in (layer.keys, layer.values, *part.tensors)}
-            if len(stored_as) == 1:
-                part.share(layer.keys, layer.values, functools.partial(_replace_keys, layer))
+        only_adds = type(part) is Keys and _window_of(layer) == math.inf
+        if only_adds and part.can_share(layer.keys) and part.can_share(layer.values):
+            part.share(layer.keys, layer.values, functools.partial(_replace_keys, layer))
 
 
 def read_from(cache: Any, state: State) -> None:
@@ -146,6 +145,11 @@ def read_from(cache: Any, state: State) -> None:
 
 def _add_keys(cache: Any, layer: int, part: Any, known: int, length: int) -> None:
     window = _window_of(cache.layers[layer]) if layer < len(cache.layers) else math.inf
+    if part.shape.is_quantized and window == math.inf:
+        # An update would expand the blocks. An empty one only makes the layer, if the cache has none yet.
+        if not known:
+            cache.update(*part.read(0, 0), layer)
+        return _replace_keys(cache.layers[layer], *part.read(0, length))
     first = int(max(known, length - window))
     cache.update(*part.read(first, length), layer)
     if first > known:

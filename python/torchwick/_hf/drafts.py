@@ -16,10 +16,12 @@ from transformers.cache_utils import LinearAttentionLayer
 from torchwick._decoding.drafters import Drafter, HeadDrafter
 from torchwick._decoding.drafting import Drafts, text_of
 from torchwick._decoding.step import Step
+from torchwick._hf import cache_dtype
 from torchwick._hf.forward import Forward
 from torchwick._hf.request import Call
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._weights import heads
+from torchwick._weights.structure import without_peft
 
 # They need the drafter's probabilities, or run the model in another way.
 _UNSUPPORTED_SETTINGS = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type")
@@ -65,6 +67,7 @@ def head_of(model: Any, checkpoint: Any = None) -> Any:
         head = _heads[model] = (checkpoint or Checkpoint(source)).head(model) if checkpoint or source else None
     if head is not None:
         heads.borrow(head, model)
+        cache_dtype.set_quantizes_keys(head, cache_dtype.quantizes_keys(model))
     return head
 
 
@@ -121,7 +124,7 @@ def _checked_assistant(model: Any, assistance: Assistance) -> Any:
         raise NeedsSlowLoopError("its assistant has another vocabulary")
     if assistant.device != model.device:
         raise NeedsSlowLoopError("its assistant is on another device")
-    return assistant.get_base_model() if hasattr(type(assistant), "get_base_model") else assistant
+    return without_peft(assistant)
 
 
 def _drafter(model: Any, is_head: bool, call: Call, known: int) -> Drafter:

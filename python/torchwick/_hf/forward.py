@@ -1,6 +1,7 @@
 """A transformers model as the decoder sees it: its own `forward`, with our attention and our state."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,9 @@ import transformers
 from torch import Tensor
 
 from torchwick._decoding.sizes import SHORTEST_BATCH
-from torchwick._decoding.state import Name, Shape, State
+from torchwick._decoding.state import KeysShape, Name, Shape, State
 from torchwick._decoding.step import Step, current_step
-from torchwick._hf import long_rope
+from torchwick._hf import cache_dtype, long_rope
 from torchwick._hf.attention import attending_through
 from torchwick._hf.cache import CACHE_ARGUMENT
 from torchwick._hf.recordings import recordings_of
@@ -56,6 +57,8 @@ class Forward:
             self._facts = _Facts(long_rope.long_frequencies(model), {})
             self._learn(offsets)
             self._check_preparation(offsets)
+            if cache_dtype.quantizes_keys(model):
+                self._quantize_keys()
             self._recordings.facts = self._facts
         self._facts = self._recordings.facts
         self.keeps_plans: bool = self._recordings.description.is_complete
@@ -92,6 +95,14 @@ class Forward:
                 if longest <= 2 * SHORTEST_BATCH or not logits_if(longest - 2 * SHORTEST_BATCH).equal(logits_if(0)):
                     raise refusal from None
             self._recordings.refusal = ""
+
+    def _quantize_keys(self) -> None:
+        shapes = dict(self._facts.shapes)
+        for name, shape in shapes.items():
+            if isinstance(shape, KeysShape):
+                cache_dtype.check_heads(shape)
+                shapes[name] = dataclasses.replace(shape, is_quantized=True)
+        self._facts.shapes = shapes
 
     def _check_preparation(self, offsets: Tensor) -> None:
         """A step gives the model its tokens and positions as they are, so the model's own preparation must too."""

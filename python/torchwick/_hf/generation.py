@@ -12,7 +12,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from torchwick._decoding.decoder import Decoder, Observer
 from torchwick._decoding.drafting import DraftingDecoder
 from torchwick._decoding.reader import Reader
-from torchwick._hf import cache, slow_loop
+from torchwick._hf import cache, cache_dtype, slow_loop
 from torchwick._hf.cache import CACHE_ARGUMENT
 from torchwick._hf.drafts import Assistance, Drafting
 from torchwick._hf.forward import Forward
@@ -20,6 +20,7 @@ from torchwick._hf.recordings import Recordings
 from torchwick._hf.request import Call, read_call
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.traits import context_length
+from torchwick._weights.structure import without_peft
 
 # The steps of transformers' loop that ours does in its own way.
 _REPLACED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
@@ -72,6 +73,18 @@ def takes_fast_path(model: Any) -> bool:
     except NeedsSlowLoopError:
         return False
     return True
+
+
+def quantize_cache(model: Any) -> None:
+    """A model whose heads do not suit that is refused now, and stays as it was."""
+    model = without_peft(model)
+    cache_dtype.set_quantizes_keys(model, True)
+    try:
+        with torch.no_grad():
+            takes_fast_path(model)
+    except ValueError:
+        cache_dtype.set_quantizes_keys(model, False)
+        raise
 
 
 def can_keep_cache(model: Any) -> bool:

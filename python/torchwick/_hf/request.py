@@ -12,7 +12,7 @@ from torchwick._decoding.sampling import Settings
 from torchwick._extension import native
 from torchwick._hf.cache import CACHE_ARGUMENT, is_known_cache, length_of
 from torchwick._hf.slow_loop import NeedsSlowLoopError
-from torchwick._hf.traits import has_tower
+from torchwick._weights.structure import has_tower
 
 # In the order in which they are applied, with the setting that each holds.
 _PROCESSORS = {

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchwick import _device
 from torchwick._weights import empty, quantized
+from torchwick._weights.structure import has_tower
 
 # By default, the weights leave room for a cache of this many tokens, and for a prompt's temporaries.
 _CACHED_TOKENS = 8192
@@ -65,8 +66,7 @@ def _kinds_of(model: Any) -> dict[str, str]:
     """For those weights that may leave."""
     output, kinds = model.get_output_embeddings().weight, {}
     tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)} - {output}
-    has_tower = model.config.get_text_config() is not model.config
-    text = {output, *(model.get_decoder() if has_tower else model).parameters()}
+    text = {output, *(model.get_decoder() if has_tower(model) else model).parameters()}
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1:
             is_kind = parameter in tables, parameter not in text, ".experts." in name, True

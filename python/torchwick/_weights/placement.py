@@ -9,6 +9,7 @@ import transformers
 
 from torchwick._extension import native
 from torchwick._weights import fitting, quantizing
+from torchwick._weights.structure import without_peft
 
 # For each parameter, what makes its tensor, if that is to be quantised or in host memory.
 _Pending = dict[torch.nn.Parameter, Callable[[torch.Tensor], torch.Tensor]]
@@ -75,8 +76,7 @@ def _move(model: Any, pending: _Pending) -> None:
 
 
 def generating_model(model: Any, caller: str) -> Any:
-    """A PEFT model generates through the transformers model inside it."""
-    inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    inner = without_peft(model)
     if not isinstance(inner, transformers.GenerationMixin) or not isinstance(model, torch.nn.Module):
         raise TypeError(f"{caller} takes a transformers model that can generate, not a {type(inner).__name__}")
     return inner

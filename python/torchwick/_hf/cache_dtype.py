@@ -1,0 +1,34 @@
+"""`cache_dtype`: whether a model's keys and values are quantised as they are cached."""
+
+from typing import Any
+
+from torchwick._decoding import quantized_keys
+from torchwick._decoding.state import KeysShape
+
+# It is saved with the model, and is part of the description that its recordings are kept by.
+_MARK = "_torchwick_quantizes_keys"
+
+
+def check(cache_dtype: str | None) -> None:
+    if cache_dtype is not None and str(cache_dtype).upper() != quantized_keys.BLOCK_TYPE:
+        raise ValueError(f"cache_dtype takes 'q8_0', or None for the model's own dtype, not {cache_dtype!r}")
+
+
+def quantizes_keys(model: Any) -> bool:
+    return _MARK in vars(model)
+
+
+def set_quantizes_keys(model: Any, quantizes: bool) -> None:
+    if quantizes:
+        vars(model)[_MARK] = True
+    else:
+        vars(model).pop(_MARK, None)
+
+
+def check_heads(shape: KeysShape) -> None:
+    for depth in (shape.key_depth, shape.value_depth):
+        if depth % quantized_keys.BLOCK_ELEMENTS:
+            raise ValueError(
+                f"cache_dtype='q8_0' needs heads whose size is a multiple of {quantized_keys.BLOCK_ELEMENTS}, "
+                f"and this model's is {depth}; leave it out"
+            )
