@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -51,26 +51,31 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of the weights, for fast_generate")
     parser.add_argument("--depth", type=int, default=Setup.depth, help="for decode_after_cache; default: %(default)s")
+    parser.add_argument("--max-memory", metavar="SIZE", help="for our weights, such as 8GiB; the peer has no limit")
+    parser.add_argument("--cache-dtype", choices=["q8_0"], help="for our keys and values; the peer keeps 16 bits")
     parser.add_argument("--works", choices=WORKS, nargs="+", default=list(WORKS))
     parser.add_argument("--no-peer", action="store_true", help="use CUDA only for the reference logits")
     parser.add_argument("--json", type=argparse.FileType("a"), metavar="FILE", help="append a line for each figure")
     options = parser.parse_args()
-    if options.quantization and not set(options.works) <= GENERATING:
-        parser.error(f"--quantization needs --works among {', '.join(sorted(GENERATING))}")
+    for name in ("quantization", "max_memory", "cache_dtype"):
+        if getattr(options, name) and not set(options.works) <= GENERATING:
+            parser.error(f"--{name.replace('_', '-')} needs --works among {', '.join(sorted(GENERATING))}")
 
     multiprocessing.set_forkserver_preload(["works"])
     with tempfile.TemporaryDirectory() as folder:
         dtype = getattr(torch, options.dtype)
-        ours, cuda = (
-            Setup(options.shape, dtype, options.quantization, name, Path(folder), options.depth)
-            for name in ("webgpu", "cuda")
-        )
-        for label, value in in_own_process(write_references, cuda).items():
-            print(f"{label}: {value:.2f}")
-        if "decode_after_cache" in options.works:
-            in_own_process(write_cache_references, cuda)
-        if GENERATING & set(options.works) and has_llama_peer(ours) and (options.quantization or not options.no_peer):
-            write_gguf(options.shape, dtype, options.quantization, ours.gguf)
+        settings = Path(folder), options.depth, options.max_memory, options.cache_dtype
+        ours, cuda = (Setup(options.shape, dtype, options.quantization, name, *settings) for name in ("webgpu", "cuda"))
+        has_peer = has_llama_peer(ours) and not options.no_peer
+        needs_file = GENERATING & set(options.works) and (options.quantization or has_peer)
+        with ThreadPoolExecutor(1) as pool:
+            writing = needs_file and pool.submit(write_gguf, options.shape, dtype, options.quantization, ours.gguf)
+            for label, value in in_own_process(write_references, cuda).items():
+                print(f"{label}: {value:.2f}")
+            if "decode_after_cache" in options.works:
+                in_own_process(write_cache_references, cuda)
+            if writing:
+                writing.result()
         weights = options.quantization or options.dtype
         print(f"{f'{options.shape} {weights}':56}{'torchwick':>10}{'peer':>10}{'ratio':>8}")
         for work in options.works:
@@ -80,6 +85,7 @@ def main() -> None:
                 beside = f"{peer[label]:10.5g}{value / peer[label]:8.2f}" if peer.get(label) else ""
                 print(f"{f'{work}: {label}':56}{value:10.5g}{beside}", flush=True)
                 line = {"shape": options.shape, "dtype": weights, "library": LIBRARY, "work": work, "figure": label}
+                line |= {name: setting for name, setting in ours.load_options.items() if setting}
                 if options.json:
                     print(
                         json.dumps(line | {"torchwick": value, "peer": peer.get(label)}), file=options.json, flush=True

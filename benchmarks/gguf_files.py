@@ -1,13 +1,28 @@
 """Writes GGUF files as llama.cpp's converter lays them out. The tests use this too."""
 
 import functools
+import itertools
 import json
+import os
 
 import gguf
 import numpy as np
+import torch
+from torchwick._weights.gguf.architectures import architecture_for
+from torchwick._weights.gguf.config import header_keys
 from torchwick._weights.gguf.random_blocks import BLOCK_TYPES as BLOCK_TYPES
 from torchwick._weights.gguf.random_blocks import random_blocks as random_blocks
+from torchwick._weights.gguf.writing import add_key
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+# The ends of names within a layer that the `gguf` package's table lacks.
+_RENAMED = {
+    "experts.down_proj_bias": "ffn_down_exps.bias",
+    "self_attn.sinks": "attn_sinks.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+}
 
 
 def _architecture(model_type):
@@ -63,6 +78,32 @@ def start_gguf(path, config, **options):
     return writer
 
 
+def start_without_tokenizer(path, config):
+    """With the header of `save_gguf`. Also returns the values of the tensors that the header has announced."""
+    architecture = architecture_for(config.model_type)
+    writer, tensors = gguf.GGUFWriter(path, architecture.name), []
+    writer.add_tokenizer_model("no_vocab")
+    for key, value in header_keys(architecture, config).items():
+        if isinstance(value, np.ndarray):
+            writer.add_tensor_info(key, value.shape, value.dtype, value.nbytes)
+            tensors.append(value)
+        else:
+            add_key(writer, f"{architecture.name}.{key}", value)
+    return writer, tensors
+
+
+def write_header(writer):
+    """Gives the file its whole length, and returns where each tensor is to go."""
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    sizes = [writer.fout[0].tell(), *(tensor.nbytes for tensor in writer.tensors[0].values())]
+    writer.close()
+    *offsets, end = itertools.accumulate(writer.ggml_pad(size, writer.data_alignment) for size in sizes)
+    os.truncate(writer.path, end)
+    return offsets
+
+
 def add_byte_level_tokenizer(writer, tokenizer, splitting):
     described = json.loads(tokenizer.backend_tokenizer.to_str())
     added = {each["id"]: 3 if each["special"] else 4 for each in described["added_tokens"]}
@@ -78,7 +119,8 @@ def add_byte_level_tokenizer(writer, tokenizer, splitting):
 
 @functools.cache
 def _names(model_type, layers):
-    return gguf.get_tensor_name_map(gguf.MODEL_ARCH[_architecture(model_type).upper()], layers)
+    numbers = {name.replace("-", ""): number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    return gguf.get_tensor_name_map(numbers[_architecture(model_type)], layers)
 
 
 def _delta_rule_tensors(config, part, values):
@@ -109,7 +151,7 @@ def _delta_rule_tensors(config, part, values):
 
 
 def stored_tensors(config, name, values):
-    """The names and values that a file holds for a parameter."""
+    """The names and values that a file holds for a parameter, whose values have `size_as_rows`."""
     names = _names(config.model_type, config.num_hidden_layers)
     if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
         values = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
@@ -118,13 +160,48 @@ def stored_tensors(config, name, values):
     if ".linear_attn." in name:
         for stored, part in _delta_rule_tensors(config, name.split(".")[4], values).items():
             yield f"blk.{name.split('.')[2]}.{stored}", part
+    elif renamed := [stored for ending, stored in _RENAMED.items() if name.endswith(ending)]:
+        yield f"blk.{name.split('.')[2]}.{renamed[0]}", values
     elif "shared_expert_gate" in name:
         yield names.get_name(name, (".weight",)), values[0]
-    elif name.endswith("gate_up_proj"):
+    elif "gate_up_proj" in name and config.model_type == "gpt_oss":
+        for turn, part in enumerate(("gate", "up")):
+            last = "bias" if name.endswith("bias") else "weight"
+            yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.{last}", values[:, turn::2]
+    elif name.endswith("gate_up_proj") and config.model_type != "gemma4_text":
         for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
             yield names.get_name(name.replace("gate_up", part)) + ".weight", half
     else:
         yield names.get_name(name + ".weight" * name.endswith("_proj"), (".weight", ".bias")), values
+
+
+def _has_inputs_first(config, name):
+    return config.model_type == "gpt_oss" and name.endswith("_proj")
+
+
+def _blocks_span_heads(config, name, block):
+    """Such blocks cannot be put in a file's order of heads, so they are taken to have it already."""
+    return name.endswith("linear_attn.out_proj.weight") and config.linear_value_head_dim % block != 0
+
+
+def size_as_rows(config, name, size):
+    """Blocks run along a matrix's inputs."""
+    return torch.Size([size[0], size[2], size[1]]) if _has_inputs_first(config, name) else size
+
+
+def stored_rows(config, name, rows, block):
+    """As `stored_tensors`, for rows of blocks that have `block` weights each."""
+    if _blocks_span_heads(config, name, block):
+        return [(f"blk.{name.split('.')[2]}.ssm_out.weight", rows)]
+    return stored_tensors(config, name, rows)
+
+
+def from_rows(config, name, tensor, block):
+    """The parameter whose `stored_rows` have the weights in the memory of `tensor`, which has the parameter's shape."""
+    if _blocks_span_heads(config, name, block):
+        heads = tensor.unflatten(1, (-1, config.linear_num_key_heads, config.linear_value_head_dim))
+        return heads.transpose(1, 2).flatten(1)
+    return tensor.view(size_as_rows(config, name, tensor.shape)).mT if _has_inputs_first(config, name) else tensor
 
 
 def write_gguf(path, model, kind="F32", adjust=lambda writer: None, **options):

@@ -79,7 +79,7 @@ def _file_tensors(text: TextModel, entries: Iterable[_Entry]) -> Iterator[Tensor
         yield from whole.split(counts)
 
 
-def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
     kind = gguf.GGUFValueType.get_type(value)
     is_unsigned = kind == gguf.GGUFValueType.INT32 and key != gguf.Keys.General.SAMPLING_TOP_K
     writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_unsigned else kind)
@@ -118,7 +118,7 @@ def _write(path: Path, architecture: Architecture, text: TextModel, tokenizer: A
     try:
         writer.add_name(path.stem)
         for key, value in keys.items():
-            _add_key(writer, key, value)
+            add_key(writer, key, value)
         for name, values in small.items():
             writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
         _announce(writer, entries)
