@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from fast_path import decode_with_logits, load
-from models import random_tokens, scale_of, streamed_model
+from models import random_tokens, scale_of
 from setups import NEW_TOKENS, PROMPT, Figures, Setup
 
 _LABEL = "after a cache"
@@ -28,7 +28,7 @@ def _cache(model: Any, setup: Setup) -> Any:
 def write_cache_references(setup: Setup) -> None:
     logits = torch.load(setup.folder / "logits.pt")
     for dtype in ("float32", "bfloat16"):
-        model = streamed_model(setup.shape, getattr(torch, dtype), setup.device, setup.quantization)
+        model = setup.reference(dtype)
         last = random_tokens(setup.depth + 2)[:, -2:].to(setup.device)
         logits[dtype, _LABEL] = model(last, past_key_values=_cache(model, setup)).logits[0, -1].float().cpu()
     torch.save(logits, setup.folder / "logits.pt")

@@ -9,11 +9,11 @@ from unittest import mock
 
 import psutil
 import torch
-from models import random_tokens
+from models import random_tokens, state_bytes
 from setups import BATCH, DEEP, NEW_TOKENS, PREFILL, PROMPT, Figures, Setup
 
 
-def measured_load(source: Path, dtype: torch.dtype) -> tuple[Any, Figures]:
+def measured_load(source: Path, dtype: torch.dtype, **options: Any) -> tuple[Any, Figures]:
     import torchwick
 
     def private_bytes() -> int:
@@ -22,7 +22,7 @@ def measured_load(source: Path, dtype: torch.dtype) -> tuple[Any, Figures]:
 
     samples, start = [private_bytes()], time.perf_counter()
     with ThreadPoolExecutor(1) as pool:
-        loading = pool.submit(torchwick.load, source, dtype)
+        loading = pool.submit(torchwick.load, source, dtype, **options)
         while wait([loading], timeout=0.02).not_done:
             samples.append(private_bytes())
     added = (max(samples) - samples[0]) / 2**20
@@ -32,7 +32,9 @@ def measured_load(source: Path, dtype: torch.dtype) -> tuple[Any, Figures]:
 def load(setup: Setup) -> tuple[Any, Figures]:
     import torchwick
 
-    return measured_load(setup.gguf, setup.dtype) if setup.quantization else (torchwick.optimize(setup.model()), {})
+    if setup.quantization:
+        return measured_load(setup.gguf, setup.dtype, **setup.load_options)
+    return torchwick.optimize(setup.model(), **setup.load_options), {}
 
 
 def decode_with_logits(model: Any, tokens: torch.Tensor, count: int, **options: Any) -> tuple[torch.Tensor, float]:
@@ -100,12 +102,7 @@ def deep(setup: Setup, model: Any) -> Figures:
     torch.webgpu.empty_cache()
     torch.webgpu.reset_peak_memory_stats()
     _, rate = checked_decode(setup, model, DEEP + 1, count=NEW_TOKENS)
-    config, slots = model.config, DEEP + NEW_TOKENS
-    linear = getattr(config, "layer_types", []).count("linear_attention")
-    state = 2 * (config.num_hidden_layers - linear) * config.num_key_value_heads * config.head_dim * slots
-    state *= setup.dtype.itemsize
-    if linear:
-        state += 4 * linear * config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    state = state_bytes(model.config, DEEP + NEW_TOKENS, setup.bytes_a_key)
     needed = state + sum(map(stored_bytes, model.parameters()))
     over = (torch.webgpu.max_memory_reserved() - needed) / 2**20
     return {"deep decode, tok/s": rate, "deep peak over weights and cache, MiB": over}
