@@ -108,6 +108,14 @@ std::vector<Adapter> choose_adapters(const std::vector<Adapter>& adapters, const
     return gpus;
   }
 
+  // A name may hold a comma, so only numbers make a list.
+  if (const size_t comma = wanted.find(','); comma != std::string::npos && comma > 0 && comma + 1 < wanted.size() &&
+                                             wanted.find_first_not_of("0123456789,") == std::string::npos) {
+    std::vector<Adapter> listed = choose_adapters(adapters, wanted.substr(comma + 1));
+    listed.insert(listed.begin(), choose_adapters(adapters, wanted.substr(0, comma))[0]);
+    return listed;
+  }
+
   // Names hold digits too, so a short number is always a position.
   const bool numbered =
       wanted.size() <= 2 && std::ranges::all_of(wanted, [](unsigned char c) { return std::isdigit(c); });

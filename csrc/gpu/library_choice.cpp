@@ -38,6 +38,7 @@ LibraryChoice dawn_in_place_of(const LibraryChoice& usual) {
     const auto found = std::ranges::find_if(offered, is_twin);
     if (found == offered.end()) fail("Dawn does not offer \"{}\"", adapter.name);
     if (std::ranges::count_if(usual.adapters, is_twin) > 1) fail("Dawn cannot tell several \"{}\" apart", adapter.name);
+    if (std::ranges::count_if(wanted, is_twin) > 1) fail("Dawn cannot open \"{}\" twice", adapter.name);
     if (&adapter == wanted.data() && !found->capabilities.matrices) {
       fail("Dawn finds no tensor cores on \"{}\"", adapter.name);
     }
