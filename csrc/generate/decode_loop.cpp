@@ -28,7 +28,7 @@ void DecodeLoop::run(const Work& step, int64_t steps, const Observer& observer) 
   std::vector<int64_t> tokens(ended_.size());
   const std::span<std::byte> bytes = std::as_writable_bytes(std::span(tokens));
   const auto submit_step = [&] {
-    step.runtime.run(step.executable, step.arguments, runtime::Submit::Later);
+    step.run(runtime::Submit::Later);
     return step.runtime.start_download(tokens_on_device, std::ssize(bytes));
   };
   const auto send_ended_rows = [&] {

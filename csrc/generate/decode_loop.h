@@ -10,11 +10,11 @@
 
 namespace torchwick::generate {
 
-// A plan with its arguments.
+// Plans with their arguments. Those that a loop reads and writes are on the device of `runtime`.
 struct Work {
   runtime::Runtime& runtime;
-  const runtime::Executable& executable;
   std::vector<runtime::Memory*> arguments;
+  std::function<void(runtime::Submit)> run;
 };
 
 // Runs decode steps one ahead of reading their tokens, so that the device never waits for the host.

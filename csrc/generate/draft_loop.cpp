@@ -34,7 +34,7 @@ runtime::PendingDownload DraftLoop::submit(std::span<const Work> round, int draf
     const std::vector<int64_t> tokens = lookup_->drafts(drafts);
     check.runtime.upload(*check.arguments.at(1), 0, std::as_bytes(std::span(tokens)));
   }
-  for (const Work& work : round) work.runtime.run(work.executable, work.arguments, when);
+  for (const Work& work : round) work.run(when);
   return check.runtime.start_download(*check.arguments.at(0), result_length(drafts) * sizeof(int64_t));
 }
 

@@ -130,18 +130,16 @@ generate::DecodeLoop::Observer observer_from(const py::object& observer) {
 using Recorded = std::pair<const Recording*, std::vector<at::Tensor>>;
 
 void run_steps(generate::DecodeLoop& loop, const Recorded& step, int64_t steps, const py::object& observer) {
-  std::vector<c10::Storage> held;
-  const generate::Work work = step.first->as_work(step.second, held);
+  const generate::Work work = step.first->as_work(step.second);
   const py::gil_scoped_release released;
   with_torch_errors([&] { loop.run(work, steps, observer_from(observer)); });
 }
 
 int64_t run_rounds(generate::DraftLoop& loop, const std::vector<Recorded>& round, int drafts, int64_t room,
                    const py::object& observer) {
-  std::vector<c10::Storage> held;
   std::vector<generate::Work> works;
   works.reserve(round.size());
-  for (const auto& [recording, arguments] : round) works.push_back(recording->as_work(arguments, held));
+  for (const auto& [recording, arguments] : round) works.push_back(recording->as_work(arguments));
   const py::gil_scoped_release released;
   return with_torch_errors([&] { return loop.run(works, drafts, room, observer_from(observer)); });
 }

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <map>
 #include <set>
-#include <span>
 
 #include "engine/engine.h"
 #include "torch/errors.h"
+#include "torch/transfer.h"
 
 namespace torchwick::backend {
 namespace {
@@ -17,11 +17,39 @@ at::Tensor tensor_of(const HostCall::Operand& operand, const std::vector<c10::St
   return tensor_over(storages[operand.buffer], operand.dtype, operand.sizes, c10::contiguous_strides(operand.sizes), 0);
 }
 
+std::vector<runtime::Memory*> memory_of(const std::vector<ir::BufferId>& buffers,
+                                        const std::vector<c10::Storage>& storages) {
+  std::vector<runtime::Memory*> memory;
+  memory.reserve(buffers.size());
+  for (const ir::BufferId buffer : buffers) memory.push_back(allocation_of(storages[buffer])->block.get());
+  return memory;
+}
+
+// Several calls are always copies from one device, for which the host waits once.
+void make_calls(const std::vector<HostCall>& calls, const std::vector<c10::Storage>& storages) {
+  std::vector<at::Tensor> inputs;
+  inputs.reserve(calls.size());
+  for (const HostCall& call : calls) inputs.push_back(tensor_of(call.input, storages));
+  if (calls[0].function) return calls[0].function(inputs[0], tensor_of(calls[0].output, storages));
+  const std::vector<at::Tensor> on_host = download_all(inputs);
+  for (size_t i = 0; i < calls.size(); ++i) upload(tensor_of(calls[i].output, storages), on_host[i]);
+}
+
+void record_call(Trace& trace, HostCall::Function function, const at::Tensor& input, const at::Tensor& output) {
+  TORCH_CHECK(input.numel() > 0 && output.numel() > 0, "a recorded host call cannot take empty tensors");
+  const auto operand = [&](const at::Tensor& tensor) {
+    return HostCall::Operand{trace.buffer_of(tensor.storage()), tensor.scalar_type(), tensor.sizes().vec()};
+  };
+  const at::Tensor whole = input.clone(at::MemoryFormat::Contiguous);
+  trace.host_calls().push_back({std::move(function), operand(whole), operand(output), trace.graph().nodes.size()});
+}
+
 }  // namespace
 
 Recording::Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary)
     : device_(arguments.at(0).device()) {
   ir::Graph graph;
+  Schedule schedule;
   {
     Trace trace(Trace::Unknown::Capture);
     for (const at::Tensor& argument : arguments) trace.add_input(argument.storage());
@@ -31,51 +59,51 @@ Recording::Recording(const std::function<void()>& function, const std::vector<at
       if (inputs_.size() >= arguments.size()) captured_.push_back(storage.getWeakStorageImpl());
       inputs_.emplace_back(trace.buffer_of(storage), storage.nbytes());
     }
+    schedule = schedule_of(trace, device_);
     graph = std::move(trace.graph());
-    calls_ = std::move(trace.host_calls());
   }
   buffer_count_ = graph.buffers.size();
-  add_stages(graph, sizes_vary);
+  add_stages(graph, std::move(schedule), sizes_vary);
 }
 
-void Recording::add_stages(const ir::Graph& graph, bool sizes_vary) {
-  const auto nodes_of = [&](size_t stage) {
-    const size_t first = stage > 0 ? calls_[stage - 1].nodes_before : 0;
-    const size_t end = stage < calls_.size() ? calls_[stage].nodes_before : graph.nodes.size();
-    return std::span(graph.nodes).subspan(first, end - first);
-  };
-  stages_.resize(calls_.size() + 1);
+void Recording::add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary) {
+  stages_.resize(schedule.stages.size());
   std::map<ir::BufferId, std::set<size_t>> users;
   for (size_t stage = 0; stage < stages_.size(); ++stage) {
-    for (const ir::Node& node : nodes_of(stage)) {
-      for (const ir::BufferId buffer : node.reads()) users[buffer].insert(stage);
-      for (const ir::BufferId buffer : node.writes()) users[buffer].insert(stage);
+    for (const auto& [device, nodes] : schedule.stages[stage].nodes) {
+      for (const ir::Node& node : nodes) {
+        for (const ir::BufferId buffer : node.reads()) users[buffer].insert(stage);
+        for (const ir::BufferId buffer : node.writes()) users[buffer].insert(stage);
+      }
     }
-    if (stage == calls_.size()) continue;
-    for (const auto* operand : {&calls_[stage].input, &calls_[stage].output}) {
-      users[operand->buffer].insert({stage, stage + 1});
+    stages_[stage].calls = std::move(schedule.stages[stage].calls);
+    for (const HostCall& call : stages_[stage].calls) {
+      for (const auto* operand : {&call.input, &call.output}) users[operand->buffer].insert({stage, stage + 1});
     }
   }
-  // The decode loop finds its own buffers by their places among the arguments.
-  for (const auto& [buffer, bytes] : inputs_) users[buffer].insert(0);
 
+  std::map<std::pair<size_t, c10::DeviceIndex>, std::vector<ir::BufferId>> arguments;
   for (const auto& [buffer, stages] : users) {
     const bool external = graph.buffers[buffer].external;
     if (!external && stages.size() == 1) continue;
-    for (const size_t stage : stages) stages_[stage].arguments.push_back(buffer);
+    const c10::Device device(kWebGpu, schedule.devices[buffer]);
+    for (const size_t stage : stages) arguments[{stage, device.index()}].push_back(buffer);
     if (external) continue;
-    stages_[*stages.begin()].made.emplace_back(buffer, graph.buffers[buffer].bytes);
+    stages_[*stages.begin()].made.push_back({buffer, graph.buffers[buffer].bytes, device});
     stages_[*stages.rbegin()].dropped.push_back(buffer);
   }
 
-  engine::Engine& engine = engine::Engine::of_device(device_.index());
   for (size_t stage = 0; stage < stages_.size(); ++stage) {
-    const std::span<const ir::Node> nodes = nodes_of(stage);
-    ir::Graph part{graph.buffers, {nodes.begin(), nodes.end()}};
-    for (ir::Buffer& buffer : part.buffers) buffer.external = false;
-    for (const ir::BufferId buffer : stages_[stage].arguments) part.buffers[buffer].external = true;
-    if (sizes_vary) engine.prepare_other_sizes(part);
-    stages_[stage].executable = with_torch_errors([&] { return engine.build(std::move(part)); });
+    for (auto& [device, nodes] : schedule.stages[stage].nodes) {
+      ir::Graph part{graph.buffers, std::move(nodes)};
+      for (ir::Buffer& buffer : part.buffers) buffer.external = false;
+      for (const ir::BufferId buffer : arguments[{stage, device}]) part.buffers[buffer].external = true;
+      engine::Engine& engine = engine::Engine::of_device(device);
+      if (sizes_vary) engine.prepare_other_sizes(part);
+      stages_[stage].parts.push_back({.device = c10::Device(kWebGpu, device),
+                                      .executable = with_torch_errors([&] { return engine.build(std::move(part)); }),
+                                      .arguments = std::move(arguments[{stage, device}])});
+    }
   }
 }
 
@@ -91,48 +119,50 @@ std::vector<c10::Storage> Recording::bind(const std::vector<at::Tensor>& argumen
   return storages;
 }
 
-std::vector<runtime::Memory*> Recording::memory_for(const Stage& stage, const std::vector<c10::Storage>& storages) {
-  std::vector<runtime::Memory*> memory;
-  memory.reserve(stage.arguments.size());
-  for (const ir::BufferId buffer : stage.arguments) memory.push_back(allocation_of(storages[buffer])->block.get());
-  return memory;
-}
+void Recording::run(const std::vector<at::Tensor>& arguments) const { run_stages(bind(arguments)); }
 
-void Recording::run(const std::vector<at::Tensor>& arguments) const {
-  runtime::Runtime& runtime = engine::Engine::of_device(device_.index()).runtime();
-  std::vector<c10::Storage> storages = bind(arguments);
-  for (size_t number = 0; number < stages_.size(); ++number) {
-    const Stage& stage = stages_[number];
-    for (const auto& [buffer, bytes] : stage.made) storages[buffer] = new_storage(bytes, device_);
-    with_torch_errors([&] { runtime.run(*stage.executable, memory_for(stage, storages)); });
+void Recording::run_stages(std::vector<c10::Storage> storages) const {
+  for (const Stage& stage : stages_) {
+    for (const auto& [buffer, bytes, device] : stage.made) storages[buffer] = new_storage(bytes, device);
+    for (const Part& part : stage.parts) {
+      runtime::Runtime& runtime = engine::Engine::of_device(part.device.index()).runtime();
+      with_torch_errors([&] { runtime.run(*part.executable, memory_of(part.arguments, storages)); });
+    }
     for (const ir::BufferId buffer : stage.dropped) storages[buffer] = {};
-    if (number == calls_.size()) return;
-    const HostCall& call = calls_[number];
-    call.function(tensor_of(call.input, storages), tensor_of(call.output, storages));
+    if (!stage.calls.empty()) make_calls(stage.calls, storages);
   }
 }
 
-generate::Work Recording::as_work(const std::vector<at::Tensor>& arguments, std::vector<c10::Storage>& held) const {
-  TORCH_CHECK(calls_.empty(), "a decode loop's step cannot call the host");
+generate::Work Recording::as_work(const std::vector<at::Tensor>& arguments) const {
   const std::vector<c10::Storage> storages = bind(arguments);
-  std::ranges::copy_if(storages, std::back_inserter(held), &c10::Storage::operator bool);
-  return {engine::Engine::of_device(device_.index()).runtime(), *stages_[0].executable,
-          memory_for(stages_[0], storages)};
+  runtime::Runtime& runtime = engine::Engine::of_device(device_.index()).runtime();
+  generate::Work work{runtime, {}, {}};
+  for (const at::Tensor& each : arguments) work.arguments.push_back(allocation_of(each.storage())->block.get());
+  const std::vector<Part>& parts = stages_[0].parts;
+  if (stages_.size() == 1 && parts.size() == 1 && parts[0].device == device_) {
+    work.run = [&runtime, &part = parts[0], storages, memory = memory_of(parts[0].arguments, storages)](auto when) {
+      runtime.run(*part.executable, memory, when);
+    };
+  } else {
+    // A device is idle while another works, so each stage starts as early as it can.
+    work.run = [this, storages](runtime::Submit /*when*/) { run_stages(storages); };
+  }
+  return work;
 }
 
 at::Tensor call_on_host(HostCall::Function function, const at::Tensor& input, at::IntArrayRef sizes) {
   at::Tensor output = new_tensor(sizes, {}, input.scalar_type(), input.device());
-  Trace* trace = Trace::active();
-  if (trace == nullptr) {
+  if (Trace* trace = Trace::active()) {
+    record_call(*trace, std::move(function), input, output);
+  } else {
     function(input, output);
-    return output;
   }
-  TORCH_CHECK(input.numel() > 0 && output.numel() > 0, "a recorded host call cannot take empty tensors");
-  const auto operand = [&](const at::Tensor& tensor) {
-    return HostCall::Operand{trace->buffer_of(tensor.storage()), tensor.scalar_type(), tensor.sizes().vec()};
-  };
-  const at::Tensor whole = input.clone(at::MemoryFormat::Contiguous);
-  trace->host_calls().push_back({std::move(function), operand(whole), operand(output), trace->graph().nodes.size()});
+  return output;
+}
+
+at::Tensor sent_to(c10::Device device, const at::Tensor& input) {
+  at::Tensor output = new_tensor(input.sizes(), {}, input.scalar_type(), device);
+  record_call(*Trace::active(), {}, input, output);
   return output;
 }
 

@@ -7,40 +7,53 @@
 #include <vector>
 
 #include "generate/decode_loop.h"
+#include "torch/schedule.h"
 #include "torch/trace.h"
 
 namespace torchwick::backend {
 
-// The ops that a function ran, as one plan, or one more for each host call. Its results are whatever it wrote to
-// tensors that already existed. A run may swap the `arguments` for others of the same layout, or for paged caches of
-// any size. Other tensors that it used, such as weights, stay bound, but are not kept alive.
+// The ops that a function ran, as one plan, or more if it called the host or used several devices. Its results are
+// whatever it wrote to tensors that already existed. A run may swap the `arguments` for others of the same layout, or
+// for paged caches of any size. Other tensors that it used, such as weights, stay bound, but are not kept alive.
 class Recording {
  public:
   Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary);
 
   void run(const std::vector<at::Tensor>& arguments) const;
-  // For a loop to run, with these arguments first. The storages that it uses are added to `held`.
-  generate::Work as_work(const std::vector<at::Tensor>& arguments, std::vector<c10::Storage>& held) const;
+  // For a loop to run. It keeps alive the storages that it uses, but not the recording.
+  generate::Work as_work(const std::vector<at::Tensor>& arguments) const;
 
  private:
-  struct Stage {
+  struct Part {
+    c10::Device device;
     std::shared_ptr<const runtime::Executable> executable;
     std::vector<ir::BufferId> arguments;
+  };
+
+  struct Temporary {
+    ir::BufferId buffer;
+    int64_t bytes;
+    c10::Device device;
+  };
+
+  struct Stage {
+    // One for each device that has work.
+    std::vector<Part> parts;
+    // These follow the parts.
+    std::vector<HostCall> calls;
     // Temporaries that outlast a stage are storages: made before the first that uses them, and dropped after the last.
-    std::vector<std::pair<ir::BufferId, int64_t>> made;
+    std::vector<Temporary> made;
     std::vector<ir::BufferId> dropped;
   };
 
-  void add_stages(const ir::Graph& graph, bool sizes_vary);
+  void add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary);
   // By buffer.
   std::vector<c10::Storage> bind(const std::vector<at::Tensor>& arguments) const;
-  static std::vector<runtime::Memory*> memory_for(const Stage& stage, const std::vector<c10::Storage>& storages);
+  void run_stages(std::vector<c10::Storage> storages) const;
 
   c10::Device device_;
   size_t buffer_count_ = 0;
   std::vector<Stage> stages_;
-  // One follows each stage but the last.
-  std::vector<HostCall> calls_;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> captured_;
   // The buffer and the size of each argument, and then of each captured storage.
   std::vector<std::pair<ir::BufferId, size_t>> inputs_;
@@ -48,5 +61,7 @@ class Recording {
 
 // Has `function` fill a tensor of `sizes` from `input`. Under a trace, that happens in each run of the recording.
 at::Tensor call_on_host(HostCall::Function function, const at::Tensor& input, at::IntArrayRef sizes);
+// Under a trace: a copy on another device, which each run of the recording makes through the host.
+at::Tensor sent_to(c10::Device device, const at::Tensor& input);
 
 }  // namespace torchwick::backend

@@ -19,10 +19,12 @@ Trace::~Trace() { active_trace = nullptr; }
 Trace* Trace::active() { return active_trace; }
 
 ir::BufferId Trace::add_buffer(const Allocation& allocation, c10::Device device, bool external) {
-  TORCH_CHECK(device_.value_or(device) == device, "a compiled graph must keep to one device, but this one uses ",
+  device_ = device_.value_or(device);
+  TORCH_CHECK(captures() || device_ == device, "a compiled graph must keep to one device, but this one uses ",
               device_.value_or(device), " and ", device);
-  device_ = device;
-  return buffers_[allocation.address] = graph_.add_buffer(allocation.stored_bytes(), external, allocation.format);
+  const ir::BufferId buffer = graph_.add_buffer(allocation.stored_bytes(), external, allocation.format);
+  devices_.emplace(buffer, device);
+  return buffers_[allocation.address] = buffer;
 }
 
 void Trace::stand_in_for(const Allocation& allocation, c10::Device device) { add_buffer(allocation, device, false); }

@@ -19,6 +19,7 @@ struct HostCall {
     std::vector<int64_t> sizes;
   };
 
+  // Without one, the input is copied to the output, which is on another device.
   Function function;
   Operand input;
   Operand output;
@@ -41,7 +42,10 @@ class Trace {
   bool captures() const { return unknown_ == Unknown::Capture; }
   ir::Graph& graph() { return graph_; }
   std::vector<HostCall>& host_calls() { return host_calls_; }
+  // The first that it met. Only a trace that captures may meet others.
   std::optional<c10::Device> device() const { return device_; }
+  // For the buffers of tensors. An op's own temporaries are not among them.
+  const std::unordered_map<ir::BufferId, c10::Device>& devices() const { return devices_; }
   // In the order of their buffers.
   const std::vector<c10::Storage>& inputs() const { return inputs_; }
 
@@ -57,6 +61,7 @@ class Trace {
   ir::Graph graph_;
   std::vector<HostCall> host_calls_;
   std::optional<c10::Device> device_;
+  std::unordered_map<ir::BufferId, c10::Device> devices_;
   std::vector<c10::Storage> inputs_;
   // By address, which is never used twice.
   std::unordered_map<const void*, ir::BufferId> buffers_;

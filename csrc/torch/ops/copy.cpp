@@ -8,6 +8,7 @@
 
 #include "torch/errors.h"
 #include "torch/quantized.h"
+#include "torch/recording.h"
 #include "torch/registry.h"
 #include "torch/trace.h"
 #include "torch/transfer.h"
@@ -70,15 +71,18 @@ void copy(Call& call, const Tensor& self, const Tensor& source) {
   TORCH_CHECK_NOT_IMPLEMENTED(self.is_meta() || !source.is_meta(), "Cannot copy out of meta tensor; no data!");
   if (self.numel() == 0 || self.is_meta() || self.is_same(source)) return;
   at::assert_no_internal_overlap(self);
+  const bool is_recorded = Trace::active() != nullptr && Trace::active()->captures();
   if (source._is_zerotensor()) {
     self.zero_();
   } else if (self.device() == source.device()) {
     copy_on_device(call, self, expanded_if_reinterpreted(source));
   } else if (self.is_cpu()) {
     download(self, expanded_if_reinterpreted(source));
-  } else if (source.is_cpu() && source.numel() == 1 && Trace::active() != nullptr && Trace::active()->captures()) {
+  } else if (source.is_cpu() && source.numel() == 1 && is_recorded) {
     // A recording fixes the host's values, so one number needs no upload.
     fill(call, self, source.item());
+  } else if (on_webgpu(self) && on_webgpu(source) && is_recorded) {
+    copy_on_device(call, self, sent_to(self.device(), source));
   } else if (on_webgpu(self)) {
     upload(self, source.cpu());
   } else {
