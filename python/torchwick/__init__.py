@@ -33,10 +33,10 @@ def optimize(
     `cache_dtype="q8_0"`, that cache holds keys and values in 8 bits.
     """
     from torchwick._hf import cache_dtype as caching
-    from torchwick._weights import placement
+    from torchwick._weights import fitting, placement
 
     caching.check(cache_dtype)
-    placement.optimize(model, quantize, max_memory)
+    placement.optimize(model, quantize, fitting.room_for(max_memory))
     return _with_cache_dtype(model, cache_dtype)
 
 
@@ -48,17 +48,21 @@ def load(
     vision: bool = False,
     max_memory: int | str | None = None,
     cache_dtype: str | None = None,
+    device_map: str | None = None,
 ) -> Any:
     """Loads and optimizes a causal LM, in the checkpoint's dtype unless one is given.
 
     `source` is a hub name, a folder, a GGUF file, a hub repository of GGUF files such as "owner/name:Q4_K_M", or a PEFT
-    adapter for any of those. With `vision`, the model keeps its vision tower, and so takes images.
+    adapter for any of those. With `vision`, the model keeps its vision tower, and so takes images. With
+    `device_map="auto"`, its layers are split over the GPUs, and `max_memory` is for each of them.
     """
     from torchwick._hf import cache_dtype as caching
+    from torchwick._weights import fitting
     from torchwick._weights.checkpoint import Checkpoint
 
     caching.check(cache_dtype)
-    return _with_cache_dtype(Checkpoint(source).model(dtype, quantize, vision, max_memory), cache_dtype)
+    room = fitting.room_for(max_memory, device_map)
+    return _with_cache_dtype(Checkpoint(source).model(dtype, quantize, vision, room), cache_dtype)
 
 
 def _with_cache_dtype(model: _Model, cache_dtype: str | None) -> _Model:

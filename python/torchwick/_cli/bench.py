@@ -127,7 +127,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     dtype = options.dtype and getattr(torch, options.dtype)
     checkpoint = None if options.random else Checkpoint(options.model)
     load = checkpoint.model if checkpoint else functools.partial(random_weights.random_model, options.model)
-    model = load(dtype, options.quantize, max_memory=fitting.bytes_in(options.max_memory))
+    model = load(dtype, options.quantize, room=fitting.room_for(options.max_memory))
     model.generation_config = transformers.GenerationConfig()
     if options.cache_dtype:
         quantize_cache(model)

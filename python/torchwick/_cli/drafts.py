@@ -10,6 +10,7 @@ from torchwick._cli.random_weights import random_model
 from torchwick._extension import native
 from torchwick._hf import drafts
 from torchwick._hf.generation import takes_fast_path
+from torchwick._weights import fitting
 from torchwick._weights.checkpoint import Checkpoint
 from torchwick._weights.structure import without_peft
 
@@ -30,7 +31,7 @@ def _has_usable_head(model: Any, checkpoint: Checkpoint | None) -> bool:
 
 def _assistant(source: str, model: Any, checkpoint: Checkpoint | None) -> dict[str, Any]:
     if checkpoint is None:
-        return {"assistant_model": random_model(source, None, None)}
+        return {"assistant_model": random_model(source, None, None, fitting.room_for(None))}
     its_checkpoint = Checkpoint(source)
     tokenizers = {"tokenizer": checkpoint.tokenizer(), "assistant_tokenizer": its_checkpoint.tokenizer()}
     if not drafts.share_a_vocabulary(*tokenizers.values()):

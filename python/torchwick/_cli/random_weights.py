@@ -1,5 +1,6 @@
 """Models for `bench --random`, from a config alone."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,19 +14,24 @@ def _random_values(name: str, like: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(like, device="webgpu").normal_(float("norm" in name), 0.02)
 
 
-def random_model(source: str, dtype: torch.dtype | None, quantize: str | None, max_memory: int | None = None) -> Any:
+def _fill(model: Any, names: Iterable[str], types: dict[str, str], room: fitting.Room) -> None:
+    tensors, sizes = empty.tensors_in(model), fitting.sizes_of(model, types)
+    for name, place in fitting.places_for(model, {name: sizes[name] for name in names}, room).items():
+        like = tensors[name]
+        learns = isinstance(like, torch.nn.Parameter)
+        values = _random_values(name, like) if learns else torch.ones_like(like, device="cpu")
+        empty.put(model, name, quantizing.place(model, name, types.get(name), values, in_host=place.in_host))
+
+
+def random_model(source: str, dtype: torch.dtype | None, quantize: str | None, room: fitting.Room) -> Any:
     """Filled a tensor at a time, so that a quantised model never needs the room of the plain one."""
     config = transformers.AutoConfig.from_pretrained(source)
     model = empty.empty_model(
         pretrained.loader_for(config.model_type, vision=False), config, dtype or config.dtype, "cpu"
     )
     types = quantizing.block_types(model, quantize.upper()) if quantize else {}
-    in_host = fitting.for_the_host(model, fitting.sizes_of(model, types), max_memory)
-    for name, like in empty.tensors_in(model).items():
-        values = (
-            _random_values(name, like) if isinstance(like, torch.nn.Parameter) else torch.ones_like(like, device="cpu")
-        )
-        empty.put(model, name, quantizing.place(model, name, types.get(name), values, in_host=name in in_host))
+    _fill(model, empty.tensors_in(model), types, room)
+    fitting.remember(model, room)
     model.tie_weights()
     # No weights are to be read from there.
     model.config.name_or_path = ""
@@ -39,5 +45,6 @@ def config_has_head(model: Any) -> bool:
 
 def random_head(model: Any) -> Any:
     head = heads.empty_head(model)
-    places = empty.tensors_in(head)
-    return heads.fill(head, model, lambda name: _random_values(name, places[name]))
+    _fill(head, heads.own_shapes(head), heads.block_types(head, model), fitting.room_beside(model))
+    heads.borrow(head, model)
+    return head

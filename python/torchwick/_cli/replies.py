@@ -19,7 +19,7 @@ from torchwick._end_tokens import find_end_tokens
 from torchwick._hf.cache import CACHE_ARGUMENT, length_of
 from torchwick._hf.generation import quantize_cache
 from torchwick._hf.traits import context_length
-from torchwick._weights import gguf
+from torchwick._weights import fitting, gguf
 from torchwick._weights.checkpoint import Checkpoint
 from torchwick._weights.structure import has_tower
 
@@ -76,7 +76,8 @@ class Replier:
 
     def _load(self, vision: bool) -> None:
         dtype = self._options.dtype and getattr(torch, self._options.dtype)
-        self.model: Any = self._checkpoint.model(dtype, self._options.quantize, vision, self._options.max_memory)
+        room = fitting.room_for(self._options.max_memory)
+        self.model: Any = self._checkpoint.model(dtype, self._options.quantize, vision, room)
         if self._options.cache_dtype:
             quantize_cache(self.model)
 

@@ -84,7 +84,8 @@ class Drafter:
         """Goes back to what it shares with this text, if that is of use. The target has `known` slots of it."""
         count = min(self._text.shape[1], text.shape[1] - 1, known if self.follows_closely else text.shape[1])
         shared = int((self._text[0, :count] == text[0, :count]).cumprod(0).sum())
-        fits = model.shapes() == self._reader.model.shapes() and model.device == self._reader.model.device
+        old = self._reader.model
+        fits = (model.shapes(), model.device, model.layer_devices) == (old.shapes(), old.device, old.layer_devices)
         if not fits or shared < max(self.first, known if self.follows_closely else 0):
             return False
         self._reader.model, self.end = model, shared

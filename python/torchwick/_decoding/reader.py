@@ -20,6 +20,8 @@ Work = tuple[Any, list[Tensor]]
 
 class Model(Protocol):
     device: torch.device
+    # Of each layer that has state. The steps themselves are on `device`.
+    layer_devices: Mapping[int, torch.device]
     vocabulary: int
     # The most positions that it is made for.
     context: int | None
@@ -45,7 +47,7 @@ class Reader:
     def __init__(self, model: Model, starts: Tensor, offsets: Tensor, may_forget: bool) -> None:
         self.model, device, rows = model, model.device, len(starts)
         width = max(_CHUNK_TOKENS // rows // SHORTEST_BATCH, 1) * SHORTEST_BATCH
-        self.state = State(model.shapes(), Batch(rows, device, width, may_forget))
+        self.state = State(model.shapes(), Batch(rows, device, width, may_forget), model.layer_devices)
         # Plans count this up. Whoever runs them keeps `state.length` in step.
         self.length = torch.empty(1, dtype=torch.long, device=device)
         # Those that follow what `read` was given.

@@ -1,6 +1,7 @@
 """What a model remembers of the tokens that it has read. Each kind of state has a shape, which makes it."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -286,11 +287,19 @@ class Name(NamedTuple):
 
 
 class State:
-    """Of all layers. `length` slots are filled, and there is room for `capacity`."""
+    """Of all layers. `length` slots are filled, and there is room for `capacity`.
 
-    def __init__(self, shapes: Mapping[Name, Shape], batch: Batch) -> None:
+    A layer's state is on the batch's device, unless `devices` has another for it.
+    """
+
+    def __init__(
+        self, shapes: Mapping[Name, Shape], batch: Batch, devices: Mapping[int, torch.device] | None = None
+    ) -> None:
         self.batch = batch
-        self.parts: dict[Name, Any] = {name: shape.make(batch) for name, shape in shapes.items()}
+        on_device = {device: dataclasses.replace(batch, device=device) for device in (devices or {}).values()}
+        self.parts: dict[Name, Any] = {
+            name: shape.make(on_device[devices[name.layer]] if devices else batch) for name, shape in shapes.items()
+        }
         self.length = 0
         self.capacity = 0
 

@@ -1,10 +1,11 @@
 """One forward pass of a model over its state. Decoding a token and reading a prompt's chunk differ only in width."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +53,17 @@ class Step:
     # For a model's head: the hidden state that came before each token.
     earlier_hidden: Tensor | None = None
     _bounds: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _twins: dict[torch.device, "Step"] = field(default_factory=dict)
+
+    def on(self, device: torch.device) -> "Step":
+        """The step as the layers on that device see it."""
+        if device == self.tokens.device:
+            return self
+        if device not in self._twins:
+            tensors = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+            moved: Any = {name: each.to(device) for name, each in tensors.items() if isinstance(each, Tensor)}
+            self._twins[device] = Step(**moved, largest_capacity=self.largest_capacity, is_tentative=self.is_tentative)
+        return self._twins[device]
 
     @functools.cached_property
     def slots(self) -> Tensor:
@@ -75,6 +87,9 @@ class Step:
         """Lets the first `count` tokens of a tentative step change the state."""
         for commit in self.commits:
             commit(count)
+        for device, twin in self._twins.items():
+            if twin.commits:
+                twin.commit(count.to(device))
 
     def visible_slots(self, window: int | None) -> tuple[Tensor, Tensor]:
         """Each query's first slot, and the one after its last."""

@@ -20,6 +20,7 @@ from torchwick._hf.recordings import recordings_of
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.step_cache import StepCache
 from torchwick._hf.traits import context_length, prepares_its_own_inputs
+from torchwick._weights import spreading
 
 # Long enough for any model that treats long texts differently.
 _LONG_TEXT = 2**17
@@ -31,6 +32,7 @@ class _Facts:
 
     long_frequencies: list[Tensor]
     shapes: Mapping[Name, Shape]
+    layer_devices: Mapping[int, torch.device]
     caches_its_keys: bool = True
     # What the cache gives as its length, for a model that needs a number on the host and makes no use of it.
     claimed_length: int | None = None
@@ -54,7 +56,7 @@ class Forward:
         self.device: torch.device = model.device
         self.vocabulary: int = model.config.get_text_config().vocab_size
         if self._recordings.facts is None:
-            self._facts = _Facts(long_rope.long_frequencies(model), {})
+            self._facts = _Facts(long_rope.long_frequencies(model), {}, {})
             self._learn(offsets)
             self._check_preparation(offsets)
             if cache_dtype.quantizes_keys(model):
@@ -63,6 +65,7 @@ class Forward:
         self._facts = self._recordings.facts
         self.keeps_plans: bool = self._recordings.description.is_complete
         self.caches_its_keys = self._facts.caches_its_keys
+        self.layer_devices = self._facts.layer_devices
         self.draft_costs = self._recordings.draft_costs
         self.context = context_length(model)
         self.rope_changes_at = long_rope.changes_at(model, bool(self._facts.long_frequencies))
@@ -80,6 +83,7 @@ class Forward:
         def learn() -> None:
             _, cache = self._run(Step(**tensors), None)
             self._facts.shapes, self._facts.caches_its_keys = cache.shapes, cache.holds_what_is_attended
+            self._facts.layer_devices = cache.layer_devices
 
         def logits_if(claimed_length: int) -> Tensor:
             self._facts.claimed_length = claimed_length
@@ -132,6 +136,7 @@ class Forward:
                 attending_through(cache, model),
                 long_rope.chosen_on_device(model, self._facts.long_frequencies, step),
                 _handing_over_hidden_states(model, step),
+                spreading.copying_each_tensor_once(),
             ):
                 outputs = model(
                     **self._inputs(step),

@@ -22,8 +22,9 @@ _LARGEST_DEPTH = 512
 _NORM_EPSILON = 1e-6
 
 
-def _recorded_step() -> Step | None:
-    return None if torch.compiler.is_compiling() else current_step.get()
+def _recorded_step(beside: Tensor) -> Step | None:
+    step = None if torch.compiler.is_compiling() else current_step.get()
+    return step and step.on(beside.device)
 
 
 def _activated(outputs: Tensor, activation: str | None) -> Tensor:
@@ -48,7 +49,7 @@ def _convolve(
 def _convolve_one_step(
     hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor | None:
-    step = _recorded_step()
+    step = _recorded_step(hidden_states)
     learns = torch.is_grad_enabled() and (hidden_states.requires_grad or weight.requires_grad)
     if hidden_states.shape[2] != 1 or max(weight.shape[1], conv_state.shape[2]) > _MOST_TAPS or learns:
         if step is not None:
@@ -66,7 +67,7 @@ def _fits(key: Tensor, value: Tensor) -> bool:
 
 def _only_real(gates: Tensor) -> Tensor:
     """A token that neither decays the state nor writes to it leaves no trace."""
-    step = _recorded_step()
+    step = _recorded_step(gates)
     return gates if step is None or step.is_tentative else gates.where(step.is_real[..., None], 0)
 
 
@@ -81,7 +82,7 @@ def _recur(
         return state
 
     outputs, final = torch.ops.torchwick.recur(query, key, value, log_decay, erasure, *others)
-    if (step := _recorded_step()) is not None:
+    if (step := _recorded_step(key)) is not None:
         step.recurrences.append(Recurrence(final, stopped_after))
     return outputs, final
 
@@ -162,7 +163,7 @@ def _mamba2_step(
     """Its callers repeat each head's time step and decay for all of the head's state."""
     repeats = (dt.stride(2), A.stride(1), A.stride(2), 0 if dt_bias is None else dt_bias.stride(1))
     if not _fits(B, hidden_states) or any(repeats) or (torch.is_grad_enabled() and hidden_states.requires_grad):
-        if _recorded_step() is not None:
+        if _recorded_step(hidden_states) is not None:
             raise NotImplementedError("its recurrence has a decay for each element of its state")
         return None
     dt = _only_real(_time_steps(dt[:, None, :, 0], None if dt_bias is None else dt_bias[:, 0], dt_softplus))

@@ -58,8 +58,8 @@ def _check_hooks(model: Any) -> None:
     hooks = _global_hooks()
     for module in model.modules():
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    # transformers' own hooks act only when extra outputs or gradients are asked for.
-    if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks):
+    # transformers' own hooks act only when extra outputs or gradients are asked for. Ours only move tensors.
+    if any(not str(getattr(hook, "__module__", "")).startswith(("transformers.", "torchwick.")) for hook in hooks):
         raise NotImplementedError("it has forward hooks")
 
 

@@ -23,6 +23,7 @@ class StepCache(transformers.DynamicCache):
             raise NotImplementedError("it keeps a kind of state that is not keys, a convolution's or a recurrent one")
         vars(self).update(vars(usual))
         self.shapes: dict[Name, Shape] = {}
+        self.layer_devices: dict[int, torch.device] = {}
         # False if a model caches something smaller than its keys, such as a latent, where we keep the keys.
         self.holds_what_is_attended = True
         self._step, self._state, self._claimed_length = step, state, claimed_length
@@ -33,6 +34,10 @@ class StepCache(transformers.DynamicCache):
                 layer: Any = self.layers[name.layer]
                 states = layer.conv_states if name.kind is ConvolutionShape else layer.recurrent_states
                 states[name.number], layer.has_previous_state[name.number] = part.tensors[0], True
+
+    def _step_for(self, layer: int, tensor: Tensor) -> Step:
+        self.layer_devices[layer] = tensor.device
+        return self._step.on(tensor.device)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._step.length[0] if self._claimed_length is None else self._claimed_length
@@ -53,11 +58,12 @@ class StepCache(transformers.DynamicCache):
         if torch.is_autocast_enabled("webgpu"):
             query, key, value = (each.to(torch.get_autocast_dtype("webgpu")) for each in (query, key, value))
         self.shapes[name] = KeysShape(key.shape[1], key.shape[3], value.shape[3], key.dtype, window)
+        step = self._step_for(name.layer, key)
         if self._state is None:
-            output: Tensor = native.attend_between(query, key, value, *self._step.visible_slots(window), scoring)
+            output: Tensor = native.attend_between(query, key, value, *step.visible_slots(window), scoring)
             return output
         keys: Keys = self._state.parts[name]
-        return keys.attend(self._step, query, (key, value) if is_new else None, scoring)
+        return keys.attend(step, query, (key, value) if is_new else None, scoring)
 
     def _name_of(self, key: Tensor, value: Tensor) -> tuple[Name, bool]:
         """A layer that shares an earlier one's keys attends to those very tensors."""
@@ -77,13 +83,14 @@ class StepCache(transformers.DynamicCache):
         if options.get("conv_kernel_size") is None or self._step.tokens.shape[1] == 1:
             raise NotImplementedError("its convolution does not keep its past in transformers' usual way")
         self.shapes[name] = ConvolutionShape(conv_states.shape[1], options["conv_kernel_size"], conv_states.dtype)
-        return conv_states if self._state is None else self._state.parts[name].extend(self._step, conv_states)
+        step = self._step_for(layer_idx, conv_states)
+        return conv_states if self._state is None else self._state.parts[name].extend(step, conv_states)
 
     def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Any:
-        name = Name(layer_idx, RecurrentShape, state_idx)
+        name, step = Name(layer_idx, RecurrentShape, state_idx), self._step_for(layer_idx, recurrent_states)
         if self._state is not None:
-            return self._state.parts[name].update(self._step, recurrent_states)
-        if not any(recurrent_states.data_ptr() == ours.final.data_ptr() for ours in self._step.recurrences[-1:]):
+            return self._state.parts[name].update(step, recurrent_states)
+        if not any(recurrent_states.data_ptr() == ours.final.data_ptr() for ours in step.recurrences[-1:]):
             raise NotImplementedError("its recurrent layers are neither the gated delta rule nor Mamba-2")
         self.shapes[name] = RecurrentShape(tuple(recurrent_states.shape[1:]), not recurrent_states.is_contiguous())
         return recurrent_states

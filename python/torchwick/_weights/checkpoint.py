@@ -28,26 +28,27 @@ class Checkpoint:
             self.gguf_file = self._base.gguf_file
 
     def model(
-        self, dtype: torch.dtype | None, quantize: str | None, vision: bool = False, max_memory: int | str | None = None
+        self, dtype: torch.dtype | None, quantize: str | None, vision: bool = False, room: fitting.Room | None = None
     ) -> Any:
         if self._base is not None:
-            model = adapters.attach(self._base.model(dtype, quantize, vision, max_memory), self._source)
+            model = adapters.attach(self._base.model(dtype, quantize, vision, room), self._source)
         else:
-            model = self._own_model(dtype, quantizing.block_type_named(quantize), vision, fitting.bytes_in(max_memory))
+            model = self._own_model(
+                dtype, quantizing.block_type_named(quantize), vision, room or fitting.room_for(None)
+            )
         optimize(model)
         return model
 
-    def _own_model(
-        self, dtype: torch.dtype | None, block_type: str | None, vision: bool, max_memory: int | None
-    ) -> Any:
+    def _own_model(self, dtype: torch.dtype | None, block_type: str | None, vision: bool, room: fitting.Room) -> Any:
         try:
             if self.gguf_file is None:
-                model = pretrained.load_model(self._source, dtype, block_type, vision, max_memory)
+                model = pretrained.load_model(self._source, dtype, block_type, vision, room)
             else:
                 sight = self._sight(self.gguf_file) if vision else None
-                model = gguf.load_model(self.gguf_file, dtype, block_type, sight, max_memory)
+                model = gguf.load_model(self.gguf_file, dtype, block_type, sight, room)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{self._source} does not fit on the device: {error}") from None
+        fitting.remember(model, room)
         # PEFT stores this with an adapter, which may be reopened from any folder.
         name = self._source.absolute() if isinstance(self._source, Path) else self._source
         model.name_or_path = model.config.name_or_path = str(name)

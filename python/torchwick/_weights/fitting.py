@@ -1,14 +1,15 @@
-"""Chooses the weights that go into host memory when the GPU has no room for all. Kernels read them there in place."""
+"""Chooses each weight's GPU, and those that go into host memory for lack of room. Kernels read them there in place."""
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchwick import _device
-from torchwick._weights import empty, quantized
+from torchwick._extension import native
+from torchwick._weights import empty, quantized, spreading
 from torchwick._weights.structure import has_tower
 
 # By default, the weights leave room for a cache of this many tokens, and for a prompt's temporaries.
@@ -17,9 +18,44 @@ _WORKING_BYTES = 2**29
 _MOST_ROUNDING = 2**16
 # In the order in which they leave the GPU. A token reads little of the first two.
 _KINDS = ("embeddings", "the vision tower", "experts", "other matrices")
+# It is saved with the model.
+_LIMIT = "_torchwick_max_memory"
 
 
-def bytes_in(max_memory: int | str | None) -> int | None:
+class Room(NamedTuple):
+    """What a model's weights may take."""
+
+    # On each device. None is what is free, less room for the cache.
+    max_memory: int | None
+    devices: tuple[int, ...]
+
+
+class Place(NamedTuple):
+    device: int
+    in_host: bool
+
+
+def room_for(max_memory: int | str | None, device_map: str | None = None) -> Room:
+    return Room(_bytes_in(max_memory), spreading.devices_for(device_map))
+
+
+def remember(model: Any, room: Room) -> None:
+    """For weights that are loaded later."""
+    if room.max_memory is not None:
+        vars(model)[_LIMIT] = room.max_memory
+
+
+def room_beside(model: Any) -> Room:
+    """What a loaded model has left on its first device."""
+    left = vars(model).get(_LIMIT)
+    if left is not None:
+        tensors, sizes = empty.tensors_in(model), sizes_of(model, {})
+        there = [name for name, each in tensors.items() if each.device == model.device]
+        left = max(left - sum(sizes[name] for name in there if not native.is_in_host_memory(tensors[name])), 0)
+    return Room(left, (model.device.index,))
+
+
+def _bytes_in(max_memory: int | str | None) -> int | None:
     if isinstance(max_memory, str) and not max_memory.isdigit():
         from accelerate.utils import convert_file_size_to_int  # type: ignore[import-untyped]
 
@@ -38,13 +74,15 @@ def _cache_bytes(model: Any) -> int:
     return sum(len(each) * each.itemsize for each in keys) * _CACHED_TOKENS
 
 
-def _usual_budget(model: Any) -> int:
+def _budget(model: Any, room: Room, device: int) -> int:
+    if room.max_memory is not None:
+        return room.max_memory
     try:
-        free = _device.mem_get_info()[0] + _device.memory_reserved() - _device.memory_allocated()
+        free = _device.mem_get_info(device)[0] + _device.memory_reserved(device) - _device.memory_allocated(device)
     except RuntimeError:
         # The driver does not say.
         return sys.maxsize
-    return free - min(_cache_bytes(model) + _WORKING_BYTES, free // 4)
+    return free - min(_cache_bytes(model) // len(room.devices) + _WORKING_BYTES, free // 4)
 
 
 def sizes_of(model: Any, block_types: Mapping[str, str]) -> dict[str, int]:
@@ -58,8 +96,8 @@ def sizes_of(model: Any, block_types: Mapping[str, str]) -> dict[str, int]:
     return {name: size_of(name, tensor) for name, tensor in empty.tensors_in(model).items()}
 
 
-def excess_bytes(model: Any, sizes: Mapping[str, int], max_memory: int | None) -> int:
-    return sum(sizes.values()) - (_usual_budget(model) if max_memory is None else max_memory)
+def fits_one_device(model: Any, sizes: Mapping[str, int], room: Room) -> bool:
+    return sum(sizes.values()) <= _budget(model, room, room.devices[0])
 
 
 def _kinds_of(model: Any) -> dict[str, str]:
@@ -88,20 +126,37 @@ def _check_host(size: int) -> None:
         )
 
 
-def for_the_host(model: Any, sizes: Mapping[str, int], max_memory: int | None, is_loaded: bool = False) -> set[str]:
-    """Says what goes where. A model that `is_loaded` gives back the host memory that it takes."""
-    excess = excess_bytes(model, sizes, max_memory)
-    if excess <= 0:
-        return set()
-    kinds, chosen, moved = _kinds_of(model), set[str](), dict.fromkeys(_KINDS, 0)
+def _leaving(model: Any, sizes: Mapping[str, int], budget: int) -> dict[str, str]:
+    """Those of one device's weights that go into host memory, with their kinds."""
+    excess, chosen = sum(sizes.values()) - budget, {}
+    kinds = _kinds_of(model) if excess > 0 else {}
     for name in sorted((each for each in kinds if each in sizes), key=lambda name: _KINDS.index(kinds[name])):
-        if sum(moved.values()) < excess:
-            chosen.add(name)
-            moved[kinds[name]] += sizes[name]
-    if not is_loaded:
-        _check_host(sum(moved.values()))
-    parts = ", ".join(f"{_readable(size)} of {kind}" for kind, size in moved.items() if size)
-    kept = _readable(sum(sizes.values()) - sum(moved.values()))
-    if chosen:
-        print(f"torchwick: {kept} of weights go on the GPU, and into host memory {parts}", file=sys.stderr)
+        if excess > 0:
+            chosen[name], excess = kinds[name], excess - sizes[name]
     return chosen
+
+
+def _report(sizes: Mapping[str, int], places: Mapping[str, Place], leaving: Mapping[str, str], room: Room) -> None:
+    def size_on(device: int) -> str:
+        return _readable(sum(size for name, size in sizes.items() if places[name] == Place(device, in_host=False)))
+
+    home, *others = room.devices
+    line = f"torchwick: {size_on(home)} of weights go on {f'webgpu:{home}' if others else 'the GPU'}"
+    line += "".join(f", {size_on(device)} on webgpu:{device}" for device in others)
+    moved = {kind: sum(sizes[name] for name in leaving if leaving[name] == kind) for kind in _KINDS}
+    parts = ", ".join(f"{_readable(size)} of {kind}" for kind, size in moved.items() if size)
+    print(line + (f", and into host memory {parts}" if parts else ""), file=sys.stderr)
+
+
+def places_for(model: Any, sizes: Mapping[str, int], room: Room, is_loaded: bool = False) -> dict[str, Place]:
+    """Says what goes where. A model that `is_loaded` gives back the host memory that it takes."""
+    budgets = {device: _budget(model, room, device) for device in room.devices}
+    devices, leaving = spreading.share_out(model, sizes, budgets), dict[str, str]()
+    for device, budget in budgets.items():
+        leaving |= _leaving(model, {name: size for name, size in sizes.items() if devices[name] == device}, budget)
+    if leaving and not is_loaded:
+        _check_host(sum(sizes[name] for name in leaving))
+    places = {name: Place(device, name in leaving) for name, device in devices.items()}
+    if leaving or len(budgets) > 1:
+        _report(sizes, places, leaving, room)
+    return places

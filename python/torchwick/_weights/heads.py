@@ -4,7 +4,7 @@ Here it is a model of the same class with that one layer. It borrows the embeddi
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from torchwick._extension import native
-from torchwick._weights import empty, quantized, quantizing
+from torchwick._weights import empty, fitting, quantizing, streamed
 from torchwick._weights.files import readable, refusing
 from torchwick._weights.packed import packing_of
 from torchwick._weights.shards import Shards
@@ -31,7 +31,7 @@ _LAYOUTS = (
     {
         "model.layers.0.": "model.layers.{layers}.",
         "model.norm.": "model.layers.{layers}.shared_head.norm.",
-        "joiner.": "model.layers.{layers}.",
+        **{f"joiner.{part}.": f"model.layers.{{layers}}.{part}." for part in ("enorm", "hnorm", "eh_proj")},
     },
 )
 
@@ -83,20 +83,15 @@ def block_types(head: Any, model: Any) -> dict[str, str]:
     return quantizing.block_types(head, block_type) if formats != {None} else {}
 
 
-def fill(head: Any, model: Any, values_of: Callable[[str], Tensor]) -> Any:
-    types, places = block_types(head, model), empty.tensors_in(head)
-    for name, shape in own_shapes(head).items():
-        values, dtype = values_of(name), places[name].dtype
-        if list(values.shape) != shape:
-            raise ValueError(f"its head's {name} has shape {list(values.shape)}, not {shape}")
-        empty.put(head, name, quantizing.place(head, name, types.get(name), values, dtype))
-    borrow(head, model)
-    return head
-
-
-def _stored_name(name: str, layout: dict[str, str], model: Any) -> str:
-    start = next(each for each in layout if name.startswith(each))
-    return layout[start].format(layers=model.config.get_text_config().num_hidden_layers) + name.removeprefix(start)
+def _own_names(stored: Iterable[str], layout: dict[str, str], model: Any) -> dict[str, str]:
+    """For those of a checkpoint's names that the layout covers."""
+    layers = model.config.get_text_config().num_hidden_layers
+    starts = {start.format(layers=layers): own for own, start in layout.items()}
+    names = {}
+    for name in stored:
+        if start := max(filter(name.startswith, starts), key=len, default=None):
+            names[name] = starts[start] + name.removeprefix(start)
+    return names
 
 
 def load_head(source: Path | str, model: Any) -> Any:
@@ -104,30 +99,13 @@ def load_head(source: Path | str, model: Any) -> Any:
     with refusing(source, "its MTP head is damaged, or not as its config says"), readable(source) as folder:
         shards, settings = Shards(folder), transformers.PreTrainedConfig.get_config_dict(folder)[0]
         packing = packing_of(settings.get("quantization_config") or {})
-        packed = {packing.weight_of(name) for name in shards.files} if packing else set()
-        files = shards.files.keys() | packed
-        layouts = [each for each in _LAYOUTS if _stored_name("joiner.eh_proj.weight", each, model) in files]
-        if not layouts:
+        stored = streamed.weights_in(shards, packing)
+        by_layout = (_own_names(stored, layout, model) for layout in _LAYOUTS)
+        names = next((each for each in by_layout if "joiner.eh_proj.weight" in each.values()), None)
+        if names is None:
             return None
         head = empty_head(model)
-
-        def read(name: str) -> Tensor:
-            if packing and name in packed:
-                weight = packing.unpack(name, shards.read)
-                if weight.block_type is None:
-                    return weight.rows
-                return quantized.from_blocks(weight.rows, weight.block_type, weight.shape, model.dtype).cpu()
-            if (tensor := shards.read(name)) is None:
-                raise ValueError(f"it lacks its head's tensor {name}")
-            return tensor
-
-        def values_of(name: str) -> Tensor:
-            stored = _stored_name(name, layouts[0], model)
-            module, _, last = stored.rpartition(".")
-            if stored in files or not module.endswith(".experts"):
-                return read(stored)
-            parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
-            experts = range(len(head.get_parameter(name)))
-            return torch.stack([torch.cat([read(f"{module}.{n}.{part}.weight") for part in parts]) for n in experts])
-
-        return fill(head, model, values_of)
+        loader = streamed.Loader(head, shards, packing, names, own_shapes(head))
+        loader.fill(block_types(head, model), fitting.room_beside(model), "Loading the head")
+        borrow(head, model)
+        return head

@@ -61,13 +61,15 @@ def _empty_model(folder: str, loader: Any, dtype: torch.dtype | None, usual: tor
     return empty.empty_model(loader, config, dtype, "cpu")
 
 
-def _is_too_large(
-    folder: str, loader: Any, dtype: torch.dtype | None, block_type: str | None, most: int | None
+def _needs_placing(
+    folder: str, loader: Any, dtype: torch.dtype | None, block_type: str | None, room: fitting.Room
 ) -> bool:
+    if len(room.devices) > 1:
+        return True
     try:
         model = _empty_model(folder, loader, dtype, torch.float32)
         types = quantizing.block_types(model, block_type) if block_type else {}
-        return fitting.excess_bytes(model, fitting.sizes_of(model, types), most) > 0
+        return not fitting.fits_one_device(model, fitting.sizes_of(model, types), room)
     except Exception:  # transformers' own loader says best what is wrong.
         return False
 
@@ -91,10 +93,12 @@ def _from_pretrained(folder: str, loader: Any, settings: dict[str, Any], **optio
 
 
 def load_model(
-    source: Path | str, dtype: torch.dtype | None, block_type: str | None, vision: bool, max_memory: int | None
+    source: Path | str, dtype: torch.dtype | None, block_type: str | None, vision: bool, room: fitting.Room
 ) -> Any:
     # A missing GPU is not the checkpoint's fault.
-    _device.init()
+    for number in room.devices:
+        with _device.device(number):
+            _device.init()
     with refusing(source, "it is truncated, damaged or not as its config says"), readable(source) as folder:
         settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
         _check_settings(settings)
@@ -105,20 +109,18 @@ def load_model(
                 raise ValueError("it is already quantised, so it takes no `quantize`")
             try:
                 model = _empty_model(folder, loader, dtype, torch.bfloat16)
-                return streamed.load_model(folder, model, packing, None, max_memory)
+                return streamed.load_model(folder, model, packing, None, room)
             except streamed.NotStreamableError as reason:
                 warnings.warn(f"{source} is left to transformers, which may expand its weights: {reason}", stacklevel=2)
-        if not _is_too_large(folder, loader, dtype, block_type, max_memory):
+        if not _needs_placing(folder, loader, dtype, block_type, room):
             device = torch.device("webgpu", _device.current_device())
             rounding = {"quantization_config": quantizing.WhileLoading(block_type)} if block_type else {}
             return _from_pretrained(folder, loader, settings, device_map=device, dtype=dtype or "auto", **rounding)
         with contextlib.suppress(streamed.NotStreamableError):
             if not quantization:
-                return streamed.load_model(
-                    folder, _empty_model(folder, loader, dtype, None), None, block_type, max_memory
-                )
+                return streamed.load_model(folder, _empty_model(folder, loader, dtype, None), None, block_type, room)
         model = _from_pretrained(folder, loader, settings, dtype=dtype or "auto")
-        placement.optimize(model, block_type, max_memory)
+        placement.optimize(model, block_type, room)
         return model
 
 

@@ -11,7 +11,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from torchwick._weights import empty, fitting, heads, quantized, quantizing
+from torchwick import _device
+from torchwick._weights import empty, fitting, heads, quantized, quantizing, spreading
 from torchwick._weights.gguf import rope
 from torchwick._weights.gguf.architectures import architecture_for
 from torchwick._weights.gguf.config import model_config, sampling_settings
@@ -162,13 +163,14 @@ def _tensor_from(file: GgufFile, source: Source, shape: torch.Size, dtype: torch
     return quantized.place(values, target.block_type, torch.float32 if source.keeps_f32 else dtype, target.in_host)
 
 
-def _fill(loading: Loading, wanted: dict[str, str], in_host: Container[str], title: str) -> None:
-    places = empty.tensors_in(loading.model)
+def _fill(loading: Loading, wanted: dict[str, str], places: dict[str, fitting.Place], title: str) -> None:
+    tensors = empty.tensors_in(loading.model)
     taken = {name for source in loading.sources.values() for name in source.shapes}
     for name, source in transformers.utils.logging.tqdm(loading.sources.items(), desc=title):
-        shape = (places[name].mT if source.is_transposed else places[name]).shape
-        target = _Target(wanted.get(name), name in in_host, taken)
-        tensor = _tensor_from(loading.file, source, shape, loading.dtype, target)
+        shape = (tensors[name].mT if source.is_transposed else tensors[name]).shape
+        target = _Target(wanted.get(name), places[name].in_host, taken)
+        with _device.device(places[name].device):
+            tensor = _tensor_from(loading.file, source, shape, loading.dtype, target)
         empty.put(loading.model, name, tensor.mT if source.is_transposed else tensor)
 
 
@@ -180,7 +182,7 @@ def _block_types_in(loading: Loading) -> dict[str, str]:
 
 
 def load_model(
-    file: GgufFile, dtype: torch.dtype | None, block_type: str | None, sight: Sight | None, max_memory: int | None
+    file: GgufFile, dtype: torch.dtype | None, block_type: str | None, sight: Sight | None, room: fitting.Room
 ) -> Any:
     kinds = {tensor.tensor_type.name for tensor in file.tensors.values()}
     is_plain = kinds <= FLOATS.keys()
@@ -192,11 +194,11 @@ def load_model(
     model = text.model
     wanted = quantizing.block_types(model, block_type) if block_type else {}
     types = wanted | {name: kind for each in loadings.values() for name, kind in _block_types_in(each).items()}
-    in_host = fitting.for_the_host(model, fitting.sizes_of(model, types), max_memory)
+    places = fitting.places_for(model, fitting.sizes_of(model, types), room)
     for title, loading in loadings.items():
-        _fill(loading, wanted, in_host, title)
+        _fill(loading, wanted, places, title)
     model.tie_weights()
-    return model.to("webgpu")
+    return spreading.settle(model, room.devices)
 
 
 def load_head(file: GgufFile, model: Any) -> Any:
@@ -209,6 +211,9 @@ def load_head(file: GgufFile, model: Any) -> Any:
     layout = Layout(architecture_for(config.model_type), config, file.tensors)
     loading = Loading(head, model.dtype, file, layout.head_sources(heads.own_shapes(head)))
     _check_tensors(file, loading.sources)
-    _fill(loading, heads.block_types(head, model), (), "Loading the head")
+    wanted = heads.block_types(head, model)
+    sizes = fitting.sizes_of(head, wanted | _block_types_in(loading))
+    places = fitting.places_for(head, {name: sizes[name] for name in loading.sources}, fitting.room_beside(model))
+    _fill(loading, wanted, places, "Loading the head")
     heads.borrow(head, model)
     return head
