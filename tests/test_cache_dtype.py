@@ -109,7 +109,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_block(value):
         cache.zero_()
 
 
-@pytest.mark.usefixtures("kernels", "small_capacities")
+@pytest.mark.usefixtures("gpu_kernels", "small_capacities")
 def test_a_padded_batch_that_is_read_in_chunks_and_grows():
     reference = tiny_model("Qwen3", **SIZES)
     prompt = torch.randint(1, 211, (2, 21))
@@ -229,6 +229,7 @@ def test_keys_that_are_larger_than_a_buffer():
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("gpu_kernels")
 def test_rounding_costs_a_layer_one_dispatch():
     def cost_of_a_step(cache_dtype):
