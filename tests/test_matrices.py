@@ -86,6 +86,17 @@ def test_attention(matrices, value_scale):
     assert torch.webgpu.stats()["dispatches"] == 2
 
 
+@pytest.mark.parametrize("depth", [32, pytest.param(256, marks=pytest.mark.slow)])
+def test_attention_whose_scores_keep_growing(matrices, depth):
+    """Each tile of keys moves the references of the rows whose queries are large, and no others."""
+    query, key, value = (sample(1, 1, 100, depth, dtype=torch.float16) for _ in range(3))
+    query[..., 0] = torch.tensor([0, 1, 30, -30]).repeat(25) * depth**0.5
+    key[..., 0] = torch.arange(100) / 16
+    actual = attend(*moved([query, key, value], DEVICE))
+    assert torch.webgpu.stats()["dispatches"] == 1
+    assert_same(actual.float(), attend(query.float(), key.float(), value.float()), 4e-3)
+
+
 @pytest.mark.parametrize("shape", ["8x8x8-f32-32", "16x16x16-f16-32", "8x8x16-f16-8", "8x16x16-f16-16"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_shapes_of_apple_amd_and_intel(configure, shape, transposed):

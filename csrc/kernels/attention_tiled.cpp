@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "kernels/attention_splits.h"
 #include "kernels/tiled_product.h"
@@ -9,10 +10,10 @@ namespace {
 using namespace ir::attention;
 
 constexpr int64_t kRows = 64;
-// The keys that the plain kernel and the matrix kernel take at once.
+// The keys that the plain kernel and the matrix kernel take at once. The second is faster with few registers.
 constexpr int64_t kPlainKeys = 64;
-constexpr int64_t kMatrixKeys = 32;
-// What the plain kernel needs with steps of 16 and of 32. The matrix kernel needs no more than the first.
+constexpr int64_t kMatrixKeys = 16;
+// What the plain kernel needs with steps of 16 and of 32.
 constexpr int64_t kShortStepBytes = 32 * kKiB;
 constexpr int64_t kLongStepBytes = 40 * kKiB;
 // With fewer keys than this to a split, joining the splits costs more than it saves.
@@ -51,32 +52,40 @@ void add_plain(const ir::Node& node, const AttentionSplits& splits, const ir::Ex
   finish(node, splits, hooks, 4, skipped ? "attention_skipped" : "attention_tiled");
 }
 
-int matrix_threads(const MatrixShape& shape) { return static_cast<int>(2 * kRows / shape.rows * shape.subgroup_size); }
+int64_t matrix_workgroup_bytes(const ir::Node& node) {
+  const auto halves = [](int64_t rows, int64_t length) { return rows * (2 * length + 16); };
+  const int64_t tiles = halves(kMatrixKeys, node.dims[kDepth]) + halves(kMatrixKeys, node.dims[kValueDepth]) +
+                        halves(kRows, 2 * kMatrixKeys) + halves(kRows, kMatrixKeys);
+  return std::max(tiles, halves(kRows, node.dims[kDepth])) + kKiB;
+}
 
 // The kernel takes square matrices of f16, and each thread takes eight or more scores of a row.
-bool suits_matrices(const ir::Node& node, const MatrixShape& shape) {
+bool suits_matrices(const ir::Node& node, const Capabilities& capabilities) {
+  const MatrixShape& shape = *capabilities.matrices;
   const bool square = shape.rows == shape.columns && shape.rows == shape.depth;
-  return square && !shape.f32_operands && !shape.is_emulated && 8 * matrix_threads(shape) <= kRows * kMatrixKeys &&
-         node.dims[kValueDepth] % (int64_t{2} * shape.rows) == 0 &&
-         std::max(node.dims[kDepth], node.dims[kValueDepth]) <= 128;
+  return square && !shape.f32_operands && !shape.is_emulated && shape.subgroup_size >= shape.rows &&
+         kMatrixKeys * shape.rows >= int64_t{8} * shape.subgroup_size && node.dims[kValueDepth] % kMatrixKeys == 0 &&
+         node.dims[kDepth] <= 256 && matrix_workgroup_bytes(node) <= capabilities.max_workgroup_bytes;
 }
 
 void add_matrices(const ir::Node& node, const AttentionSplits& splits, const MatrixShape& shape, Lowering& lowering) {
   const int64_t size = shape.rows;
-  const int threads = matrix_threads(shape);
+  const auto sharers = static_cast<unsigned>(shape.subgroup_size / size);
+  const auto threads = static_cast<int>(kRows * sharers);
   const auto is_half = [&](Input input) { return fits_f16(node.inputs[input], lowering.graph); };
   const bool checked = !is_half(kQuery) || !is_half(kKey) || !is_half(kValue);
 
   Hooks hooks(lowering.graph, lowering.target,
               {"attention_matrices", "attention_rows", "attention_keys", "attention_store"}, threads);
   hooks.use_matrices(shape);
-  hooks.define("SWEEPS", 2);
   hooks.define("KEY_MATRICES", kMatrixKeys / size);
-  hooks.define("OWN_KEY_MATRICES", kMatrixKeys / size / 2);
   hooks.define("DEPTH_MATRICES", node.dims[kDepth] / size);
-  hooks.define("OWN_VALUE_MATRICES", node.dims[kValueDepth] / size / 2);
+  hooks.define("VALUE_TILES", node.dims[kValueDepth] / kMatrixKeys);
   hooks.define("KEY_LOADS", ceil_div(kMatrixKeys * node.dims[kDepth] / 8, threads));
   hooks.define("VALUE_LOADS", ceil_div(kMatrixKeys * node.dims[kValueDepth] / 8, threads));
+  hooks.define("SHUFFLES", std::countr_zero(sharers));
+  hooks.define("EIGHTHS", kMatrixKeys / sharers / 8);
+  hooks.define("PLAIN", !node.inputs[kMask] && !node.inputs[kScore]);
   hooks.define("CHECKED", checked);
   splits.add_stores(hooks);
   const ir::Expr skipped = checked ? add_skipped_flags(hooks, lowering.graph, splits.workgroups()) : ir::Expr();
@@ -98,7 +107,8 @@ bool runs_as_tiles(const ir::Node& attention, const Target& target) {
 void lower_attention_tiled(const ir::Node& node, Lowering& lowering) {
   const std::optional<MatrixShape>& shape = lowering.target.capabilities.matrices;
   const AttentionSplits splits(node, row_block_count(node, kRows), kShortestSpan, lowering);
-  if (shape && may_use_matrices(node, node.inputs[kKey], lowering.target) && suits_matrices(node, *shape)) {
+  if (shape && may_use_matrices(node, node.inputs[kKey], lowering.target) &&
+      suits_matrices(node, lowering.target.capabilities)) {
     add_matrices(node, splits, *shape, lowering);
   } else {
     add_plain(node, splits, {}, lowering);

@@ -78,7 +78,7 @@ fn largest_score(scores: vec4f) -> f32 {
 
 fn weights_of(scores: vec4f, largest: f32) -> vec4f {
   let below = scores - largest;
-  return vec4f(exponential(below.x), exponential(below.y), exponential(below.z), exponential(below.w));
+  return vec4f(softmax_weight(below.x), softmax_weight(below.y), softmax_weight(below.z), softmax_weight(below.w));
 }
 
 // Keys past the end have no weight, so they may read the last again.

@@ -44,6 +44,11 @@ fn exponential(x: f32) -> f32 {
   return select(select(select(exp(x), 0.0, x < -104.0), infinity(), x > 88.72284), x, is_nan(x));
 }
 
+// The exponential of a score less a reference near the largest, which cannot overflow. A NaN stays one.
+fn softmax_weight(x: f32) -> f32 {
+  return exp(select(x, -200.0, x < -200.0));
+}
+
 fn exp_minus_one(x: f32) -> f32 {
   let tail = 1.0 / 24.0 + x * (1.0 / 120.0 + x * (1.0 / 720.0 + x / 5040.0));
   let series = x + x * x * (0.5 + x * (1.0 / 6.0 + x * tail));

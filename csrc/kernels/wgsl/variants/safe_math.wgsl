@@ -21,6 +21,10 @@ fn divide(x: f32, y: f32) -> f32 {
   return bitcast<f32>(select(sign | magnitude, 0x7fc00000u, !ordered(x, y) || all(is_zero) || all(is_infinite)));
 }
 
+fn softmax_weight(x: f32) -> f32 {
+  return exponential(x);
+}
+
 fn exponential(x: f32) -> f32 {
   let key = order_key(x);
   var bits = select(bitcast<u32>(exp(x)), 0u, key < order_key(-104.0));
