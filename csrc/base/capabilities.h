@@ -35,6 +35,8 @@ struct Capabilities {
   // Every so many threads, in the order of their indices, share a subgroup. 1 without the subgroup feature.
   int min_subgroup_size = 1;
   std::optional<MatrixShape> matrices = {};
+  // Whether dot4I8Packed is one instruction. WGSL has it everywhere, but emulated it is slower than floats.
+  bool has_byte_products = false;
 
   // Most GPUs have these, but only a probe can tell.
   // unpack2x16float is exact for subnormals, infinities and NaN too.

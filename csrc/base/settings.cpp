@@ -70,7 +70,8 @@ void KernelSettings::read(const std::string& variable, const std::string& value)
                   {{"subnormals", &safe_subnormals},
                    {"math", &safe_math},
                    {"subgroups", &safe_subgroups},
-                   {"matrices", &safe_matrices}});
+                   {"matrices", &safe_matrices},
+                   {"activations", &safe_activations}});
   } else if (value.starts_with("matrices-")) {
     emulated_matrices = read_matrix_shape(value);
   } else {

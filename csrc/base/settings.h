@@ -20,6 +20,8 @@ struct KernelSettings {
   bool safe_math = false;
   bool safe_subgroups = false;
   bool safe_matrices = false;
+  // Keeps activations from being rounded to 8 bits.
+  bool safe_activations = false;
 
   // For tests.
   bool flushes_subnormals = false;

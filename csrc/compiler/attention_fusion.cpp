@@ -30,7 +30,7 @@ Expr before_copy(const Dataflow& flow, const Expr& operand, size_t reader) {
   return source->is_direct_load() ? reindex(source, copy->order) : operand;
 }
 
-// The node that, last before `reader`, writes one whole row in each head of the cache that `reader` loads.
+// The node that, last before `reader`, writes a whole row for each query in each head of the cache that `reader` loads.
 std::optional<size_t> find_append(const Dataflow& flow, size_t reader, Input input) {
   const Node& attention = flow.node(reader);
   const Expr& cache = attention.inputs[input];
@@ -45,16 +45,19 @@ std::optional<size_t> find_append(const Dataflow& flow, size_t reader, Input inp
   const int64_t heads = heads_of(attention);
   const int64_t keys = attention.dims[kKeys];
   const int64_t depth = depth_of(attention, input);
-  if (place.args.empty() || place.dtype != cache->dtype || place.count() != heads * depth || keys < 2)
+  const int64_t queries = attention.dims[kQueries];
+  const int64_t rows = heads * queries;
+  if (place.args.empty() || place.dtype != cache->dtype || place.count() != rows * depth || keys < 2)
     return std::nullopt;
   const int64_t step = position_of(depth, cache->index) - position_of(0, cache->index);
   const bool steps_by_keys =
       is_paged(cache) ? place.step == depth : place.step == step && place.reach == step * (keys - 1);
-  const bool same_rows = steps_by_keys && cache->index.size() == 1 &&
-                         place.index == reindex(cache, {ir::narrowing(heads, keys, depth, 0, 1)})->index;
+  const Layout first_keys({{heads, keys * depth}, {queries, 0}, {depth, 1}});
+  const bool same_rows =
+      steps_by_keys && cache->index.size() == 1 && place.index == reindex(cache, {first_keys})->index;
   const Expr& guard = flow.node(writer).stores[0].guard;
   const bool whole_rows =
-      constant_along(place.args[0], heads, depth, 1) && (!guard || constant_along(guard, heads, depth, 1));
+      constant_along(place.args[0], rows, depth, 1) && (!guard || constant_along(guard, rows, depth, 1));
   return same_rows && whole_rows ? std::optional(writer) : std::nullopt;
 }
 
@@ -153,7 +156,7 @@ void fuse_head_norms(Dataflow& flow, const Target& target) {
     if (!is_attention(flow.node(reader)) || !kernels::runs_as_decode(flow.node(reader), target)) continue;
     for (const auto& [input, sum] : {std::pair(kQuery, kQuerySum), std::pair(kNewKey, kNewKeySum)}) {
       Node fused = flow.node(reader);
-      const int64_t rows = heads_of(fused) * (input == kQuery ? fused.dims[kGroup] : 1);
+      const int64_t rows = heads_of(fused) * fused.dims[kQueries] * (input == kQuery ? fused.dims[kGroup] : 1);
       const std::optional<RowScale> scale = find_row_scale(flow, fused.inputs[input], reader, rows, fused.dims[kDepth]);
       if (!scale) continue;
       fused.inputs[sum] = scale->term;

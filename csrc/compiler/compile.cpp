@@ -34,6 +34,7 @@ plan::Plan compile(ir::Graph graph, const Target& target) {
   remove_dead_nodes(graph);
   bound_attention_keys(graph, target);
   unpack_paired_products(graph);
+  put_few_rows_left(graph, target);
   separate_aliases(graph, target);
   split_oversized(graph, target);
   merge_duplicates(graph);

@@ -55,7 +55,8 @@ std::optional<Node> with_second_product(const Node& first, const Node& second, c
                                         const ir::Graph& graph, const Target& target) {
   using namespace ir::matmul;
   const auto is_single_matvec = [&](const Node& node) {
-    return node.family == Family::Matmul && node.inputs.size() == kRight + 1 && kernels::runs_as_matvec(node, target);
+    return node.family == Family::Matmul && node.inputs.size() == kRight + 1 &&
+           kernels::runs_as_matvec(node, graph, target);
   };
   if (!is_single_matvec(first) || !is_single_matvec(second) || !definition.keeps_order()) return std::nullopt;
   if (!kernels::can_share_kernel(first, second, graph) || first.dims != second.dims ||

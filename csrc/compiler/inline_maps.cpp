@@ -73,13 +73,22 @@ class Inliner {
     if (!definition) return {};
     const ir::Store& store = flow_.store(*definition);
     // A broadcast would compute each element many times.
-    if (!cheap && budget < (load.count() > store.place->count() ? Budget::Repeated : Budget::Any)) return {};
+    const bool repeats = load.count() > store.place->count() && !is_small_table(store);
+    if (!cheap && budget < (repeats ? Budget::Repeated : Budget::Any)) return {};
     // Comparing all pairs of keys reads each of them once for every other.
     const bool all_pairs = flow_.node(reader_).family == Family::Reduce && load.count() >= 16 * store.place->count();
     if (all_pairs && tree_size(store.value) > 4) return {};
     if (budget == Budget::View && narrows_its_own_input(*definition)) return {};
     Expr value = reindex(store.value, definition->order);
     return budget != Budget::View || is_view(value) ? value : Expr();
+  }
+
+  // A little arithmetic on a few weights, such as each head's decay. In a step, repeating it costs less than a
+  // dispatch.
+  bool is_small_table(const ir::Store& store) const {
+    const auto is_computed = [&](const Term& term) { return term.is_load() && !flow_.writers(term.buffer).empty(); };
+    return target_.generates && store.place->count() <= 256 && tree_size(store.value) <= 6 &&
+           !contains(store.value, is_computed);
   }
 
   // Such a cast is better moved into what computes its input, which then stores half as much.

@@ -4,6 +4,7 @@
 #include "compiler/legality.h"
 #include "compiler/passes.h"
 #include "compiler/row_scale.h"
+#include "kernels/expr_writer.h"
 #include "kernels/kernels.h"
 
 namespace torchwick::compiler {
@@ -16,15 +17,10 @@ using ir::Term;
 
 // The kernel is repeated for each store.
 constexpr size_t kMostSiblings = 4;
+constexpr int64_t kFewRows = 32;
 
-bool is_matvec(const Node& node, const Target& target) {
-  return node.family == ir::Family::Matmul && kernels::runs_as_matvec(node, target);
-}
-
-// One token's experts are a batch that shares its row.
-bool reads_one_row(const Node& node, const Target& target) {
-  return is_matvec(node, target) && node.dims[kRows] == 1 &&
-         constant_along(node.inputs[kLeft], 1, node.dims[kBatch], node.dims[kDepth]);
+bool is_matvec(const Node& node, const ir::Graph& graph, const Target& target) {
+  return node.family == ir::Family::Matmul && kernels::runs_as_matvec(node, graph, target);
 }
 
 bool are_siblings(const Node& a, const Node& b, const ir::Graph& graph) {
@@ -64,9 +60,22 @@ Expr without_factor(const Expr& expr, ir::BufferId buffer) {
 
 }  // namespace
 
+void put_few_rows_left(ir::Graph& graph, const Target& target) {
+  if (!target.has_one_size) return;
+  const auto is_computed = [&](const Expr& operand) {
+    return operand->is_direct_load() && !graph.buffers[operand->buffer].external;
+  };
+  for (Node& node : graph.nodes) {
+    if (node.family != ir::Family::Matmul || node.dims[kRows] != 1 || node.dims[kColumns] > kFewRows) continue;
+    if (is_computed(node.inputs[kLeft]) || !is_computed(node.inputs[kRight])) continue;
+    std::swap(node.dims[kRows], node.dims[kColumns]);
+    std::swap(node.inputs[kLeft], node.inputs[kRight]);
+  }
+}
+
 void merge_sibling_matvecs(Dataflow& flow, const Target& target) {
   for (size_t first = 0; first < flow.size(); ++first) {
-    if (!is_matvec(flow.node(first), target)) continue;
+    if (!is_matvec(flow.node(first), flow.graph(), target)) continue;
     Expr left = flow.node(first).inputs[kLeft];
     while (left->is(ir::Op::Cast)) left = left->args[0];
     if (!left->is_load()) continue;
@@ -75,7 +84,7 @@ void merge_sibling_matvecs(Dataflow& flow, const Target& target) {
     for (const size_t second : readers) {
       const Node& node = flow.node(first);
       const Node& other = flow.node(second);
-      if (second <= first || node.stores.size() == kMostSiblings || !is_matvec(other, target)) continue;
+      if (second <= first || node.stores.size() == kMostSiblings || !is_matvec(other, flow.graph(), target)) continue;
       if (!are_siblings(node, other, flow.graph()) || !flow.can_move(second, first)) continue;
       Node fused = joined(node, other);
       if (!fits_one_dispatch(fused, flow.graph(), target.capabilities)) continue;
@@ -85,26 +94,30 @@ void merge_sibling_matvecs(Dataflow& flow, const Target& target) {
   }
 }
 
-// Every workgroup repeats the norm's arithmetic, which is free only while the kernel waits for memory: with one row.
 void fuse_matvec_norms(Dataflow& flow, const Target& target) {
+  const auto can_take_it = [&](size_t number) {
+    const Node& node = flow.node(number);
+    return node.family == ir::Family::Matmul && kernels::can_sum_rows(node, flow.graph(), target);
+  };
   for (size_t reader = 0; reader < flow.size(); ++reader) {
+    if (!can_take_it(reader)) continue;
     const Node& node = flow.node(reader);
-    if (!reads_one_row(node, target)) continue;
-    const Expr row = reindex(node.inputs[kLeft], {ir::Layout::contiguous(node.dims[kDepth])});
-    const Term& left = *row;
+    const Term& left = *node.inputs[kLeft];
+    const int64_t depth = node.dims[kDepth];
     const std::optional<Definition> norm = flow.definition(left, reader);
     if (!norm || flow.node(norm->node).family != ir::Family::Map || !flow.inputs_hold(norm->node, reader)) continue;
+    const auto keeps_rows = [&](const ir::Layout& layout) { return kernels::keeps_packets(layout, depth); };
+    if (!std::ranges::all_of(norm->order, keeps_rows)) continue;
 
-    const Expr normed = reindex(flow.store(*norm).value, norm->order);
-    const std::optional<RowScale> scale = find_row_scale(flow, normed, norm->node, 1, node.dims[kDepth]);
+    const ir::Store& normed = flow.store(*norm);
+    const std::optional<RowScale> scale =
+        find_row_scale(flow, normed.value, norm->node, normed.place->count() / depth, depth);
     if (!scale || flow.graph().buffers[left.buffer].external || !flow.inputs_hold(scale->node, reader)) continue;
-    const auto can_take_it = [&](size_t other) { return reads_one_row(flow.node(other), target); };
     if (!std::ranges::all_of(flow.readers(left.buffer), can_take_it)) continue;
 
     Node fused = node;
-    const ir::IndexMap in_each_batch = {ir::repeating(1, node.dims[kBatch], node.dims[kDepth])};
-    fused.inputs[kLeft] = reindex(without_factor(normed, scale->buffer), in_each_batch);
-    fused.inputs[kRowSum] = reindex(scale->term, in_each_batch);
+    fused.inputs[kLeft] = reindex(without_factor(normed.value, scale->buffer), norm->order);
+    fused.inputs[kRowSum] = reindex(scale->term, norm->order);
     if (!fused.inputs[kLeft]) continue;
     const Expr factor = widened(rewrite(scale->value, [](const Expr& term) {
       return term->kind == Term::Kind::Result ? ir::result(kRowSum, term->dtype) : term;

@@ -7,27 +7,36 @@
 namespace torchwick::compiler {
 namespace {
 
-bool is_tiled_product(const ir::Node& node, const Target& target) {
-  return node.family == ir::Family::Matmul && !kernels::runs_as_matvec(node, target);
-}
+// A mat-vec of so many weights spends more on reading wide rows than their writer would on atomics.
+constexpr int64_t kManyWeights = 12 * kMiB;
 
-// A tiled product reads its operands many times, so they stay narrow if they can be written in whole words.
+// A large product reads its operands many times, so they stay narrow. For a tiled one, only if they can be written in
+// whole words.
 std::vector<bool> find_narrow_operands(const ir::Graph& graph, const Target& target) {
+  using namespace ir::matmul;
+  const auto is_product = [](const ir::Node& node) { return node.family == ir::Family::Matmul; };
+  const auto is_tiled = [&](const ir::Node& node) {
+    return is_product(node) && !kernels::runs_as_matvec(node, graph, target);
+  };
   std::vector<bool> narrow(graph.buffers.size());
+  const auto keep_narrow = [&](const ir::Expr& input) {
+    visit(input, [&](const ir::Term& term) {
+      if (term.is_load()) narrow[term.buffer] = true;
+    });
+  };
   for (const ir::Node& node : graph.nodes) {
-    if (!is_tiled_product(node, target)) continue;
-    for (const ir::Expr& input : node.inputs) {
-      visit(input, [&](const ir::Term& term) {
-        if (term.is_load()) narrow[term.buffer] = true;
-      });
-    }
+    if (is_tiled(node)) std::ranges::for_each(node.inputs, keep_narrow);
   }
   for (const ir::Node& node : graph.nodes) {
     const auto is_wanted = [&](ir::BufferId buffer) -> bool { return narrow[buffer]; };
     if (std::ranges::none_of(node.writes(), is_wanted)) continue;
-    const bool whole_words =
-        node.family == ir::Family::Map || (is_tiled_product(node, target) && kernels::stores_quads(node));
+    const bool whole_words = node.family == ir::Family::Map || (is_tiled(node) && kernels::stores_quads(node));
     for (const ir::BufferId buffer : node.writes()) narrow[buffer] = narrow[buffer] && whole_words;
+  }
+  if (!target.generates || !target.profile.threads_cooperate) return narrow;
+  for (const ir::Node& node : graph.nodes) {
+    if (!is_product(node) || is_tiled(node) || node.dims[kColumns] * node.dims[kDepth] < kManyWeights) continue;
+    if (!is_indexed(node.inputs[kRight])) keep_narrow(node.inputs[kLeft]);
   }
   return narrow;
 }

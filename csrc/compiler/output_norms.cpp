@@ -60,9 +60,10 @@ bool fuse_output_norm(Dataflow& flow, size_t reader, const kernels::Target& targ
     const std::optional<Definition> output = flow.definition(*load, reader);
     if (!output || output->store != kOutput || output->order.size() > 1) continue;
     const Node& node = flow.node(output->node);
-    if (node.family != ir::Family::Recurrence || node.inputs[kOutputTerm] || !kernels::can_sum_outputs(node)) continue;
+    if (node.family != ir::Family::Recurrence || node.inputs[kOutputTerm] || !kernels::can_sum_outputs(node, target))
+      continue;
 
-    const int64_t heads = node.dims[kBatch] * node.dims[kHeads];
+    const int64_t heads = node.dims[kBatch] * node.dims[kSteps] * node.dims[kHeads];
     const std::optional<ir::Layout> own_order = output->order[0].inverse();
     if (!own_order || map.stores[0].place->count() != heads * node.dims[kValueDepth]) continue;
     const ir::Store normed = reindex(map.stores[0], {*own_order});

@@ -25,6 +25,10 @@ void bound_attention_keys(ir::Graph& graph, const Target& target);
 // Gate and up weights may share one matrix. As two products, they can be fused with what joins their results.
 void unpack_paired_products(ir::Graph& graph);
 
+// A product with one column is recorded the other way round. With a step's few rows on the left again, it can join the
+// other products of those rows.
+void put_few_rows_left(ir::Graph& graph, const Target& target);
+
 // Copies what a node would read while other threads overwrite it.
 void separate_aliases(ir::Graph& graph, const Target& target);
 
@@ -37,7 +41,7 @@ void merge_duplicates(ir::Graph& graph);
 // Moves pointwise work into the nodes that read it.
 void inline_maps(Dataflow& flow, const Target& target);
 
-// Moves the write of a step's key and value into the attention that reads the cache.
+// Moves the write of a step's keys and values into the attention that reads the cache.
 void fuse_cache_appends(Dataflow& flow, const Target& target);
 
 // Moves pointwise work into the kernel whose result it reads. Two products of one input, as in SwiGLU, become one.
@@ -58,7 +62,7 @@ void batch_maps(Dataflow& flow, const Target& target);
 // Gives narrow elements of temporaries a word each, so that writing them needs no atomics.
 void widen_temporaries(ir::Graph& graph, const Target& target);
 
-// Choosing one token's experts is many tiny steps, whichever way a model does it. Those that lead up to the experts'
+// Choosing a token's experts is many tiny steps, whichever way a model does it. Those that lead up to the experts'
 // first product become one dispatch. The chains are listed by their first node.
 std::map<size_t, kernels::Chain> find_routing(const Dataflow& flow, const Target& target);
 

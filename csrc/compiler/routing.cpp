@@ -12,20 +12,55 @@ using namespace ir::matmul;
 
 constexpr int64_t kLargestBuffer = 64 * kKiB;
 
-bool runs_experts_on_one_token(const ir::Node& node) {
-  return node.family == ir::Family::Matmul && is_indexed(node.inputs[kRight]) && node.dims[kRows] == 1 &&
-         constant_along(node.inputs[kLeft], 1, node.dims[kBatch], node.dims[kDepth]);
+// The tokens whose experts the node runs, a row at a time; or 0 if it does not. A token's experts share their row.
+int64_t routed_tokens(const ir::Node& node) {
+  if (node.family != ir::Family::Matmul || !is_indexed(node.inputs[kRight]) || node.dims[kRows] != 1) return 0;
+  const int64_t pairs = node.dims[kBatch];
+  int64_t tokens = 1;
+  while (pairs % tokens != 0 || !constant_along(node.inputs[kLeft], tokens, pairs / tokens, node.dims[kDepth])) {
+    if (++tokens >= pairs) return pairs;
+  }
+  return tokens;
 }
 
-// Nodes `first` to before `end` as a chain, if one workgroup can run them.
-std::optional<kernels::Chain> as_chain(const Dataflow& flow, size_t first, size_t end, const Capabilities& limits) {
+// Whether each token's part of the domain touches only that token's part of the buffer.
+bool keeps_tokens_apart(const ir::Term& access, const ir::Buffer& buffer, int64_t tokens) {
+  const int64_t count = access.count() / tokens;
+  const int64_t elements = buffer.bytes / (buffer.wide ? 4 : size_of(access.dtype));
+  for (int64_t token = 0; token < tokens; ++token) {
+    const ir::Layout own = ir::chain({ir::Layout::contiguous(count, token * count)}, access.index).back();
+    if (own.offset() * tokens < token * elements) return false;
+    if ((own.last_position() + access.reach + 1) * tokens > (token + 1) * elements) return false;
+  }
+  return elements % tokens == 0;
+}
+
+bool keeps_tokens_apart(const ir::Node& node, const std::map<ir::BufferId, ir::DType>& written, const ir::Graph& graph,
+                        int64_t tokens) {
+  const auto is_written = [&](const ir::Term& term) { return term.is_load() && written.contains(term.buffer); };
+  bool apart = true;
+  const auto check = [&](const ir::Term& term) {
+    // The parts of a concatenation have domains of their own.
+    if (term.kind == ir::Term::Kind::Concat) {
+      apart =
+          apart && std::ranges::none_of(term.args, [&](const ir::Expr& part) { return contains(part, is_written); });
+    }
+    if (is_written(term)) apart = apart && keeps_tokens_apart(term, graph.buffers[term.buffer], tokens);
+  };
+  node.for_each_term(check);
+  for (const ir::Store& store : node.stores) check(*store.place);
+  return apart;
+}
+
+// Nodes `first` to before `end` as a chain, if one workgroup can run them for each token.
+std::optional<kernels::Chain> as_chain(const Dataflow& flow, size_t first, size_t end, int64_t tokens,
+                                       const Capabilities& limits) {
   const ir::Graph& graph = flow.graph();
-  kernels::Chain chain{std::span(graph.nodes).subspan(first, end - first), {}};
+  kernels::Chain chain{std::span(graph.nodes).subspan(first, end - first), {}, tokens};
   std::set<ir::BufferId> buffers;
   std::map<ir::BufferId, ir::DType> written;
   int64_t bytes = 0;
   for (const ir::Node& node : chain.nodes) {
-    if (!kernels::fits_chain(node)) return std::nullopt;
     bytes += kernels::chain_workgroup_bytes(node);
     for (const ir::BufferId buffer : node.reads()) buffers.insert(buffer);
     for (const ir::Store& store : node.stores) {
@@ -35,11 +70,14 @@ std::optional<kernels::Chain> as_chain(const Dataflow& flow, size_t first, size_
     }
   }
 
+  const auto is_apart = [&](const ir::Node& node) { return keeps_tokens_apart(node, written, graph, tokens); };
+  if (tokens > 1 && !std::ranges::all_of(chain.nodes, is_apart)) return std::nullopt;
+
   const auto inside = [&](size_t number) { return first <= number && number < end; };
   for (const ir::BufferId id : buffers) {
     const ir::Buffer& buffer = graph.buffers[id];
-    if (buffer.bytes > kLargestBuffer) return std::nullopt;
-    const int64_t padded = round_up(buffer.bytes, 16);
+    if (buffer.bytes / tokens > kLargestBuffer) return std::nullopt;
+    const int64_t padded = round_up(buffer.bytes / tokens, 16);
     if (buffer.external || !written.contains(id) || bytes + padded > limits.max_workgroup_bytes) continue;
     if (!std::ranges::all_of(flow.readers(id), inside) || !std::ranges::all_of(flow.writers(id), inside)) continue;
     chain.locals.push_back(id);
@@ -55,11 +93,12 @@ std::optional<kernels::Chain> as_chain(const Dataflow& flow, size_t first, size_
 std::map<size_t, kernels::Chain> find_routing(const Dataflow& flow, const Target& target) {
   std::map<size_t, kernels::Chain> chains;
   for (size_t end = 0; end < flow.size(); ++end) {
-    if (!runs_experts_on_one_token(flow.node(end))) continue;
+    const int64_t tokens = routed_tokens(flow.node(end));
+    if (tokens == 0) continue;
     size_t first = end;
-    while (first > 0 && kernels::fits_chain(flow.node(first - 1))) --first;
+    while (first > 0 && kernels::fits_chain(flow.node(first - 1), tokens)) --first;
     for (; first + 1 < end; ++first) {
-      if (std::optional<kernels::Chain> chain = as_chain(flow, first, end, target.capabilities)) {
+      if (std::optional<kernels::Chain> chain = as_chain(flow, first, end, tokens, target.capabilities)) {
         chains.emplace(first, std::move(*chain));
         break;
       }

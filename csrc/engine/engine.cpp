@@ -71,14 +71,21 @@ void Engine::run(ir::Graph graph, std::span<runtime::Memory* const> arguments) {
   runtime_.run(*executable, arguments);
 }
 
-std::shared_ptr<const runtime::Executable> Engine::build(ir::Graph graph) {
-  return runtime_.load(compiler::compile(std::move(graph), target_));
+kernels::Target Engine::target_for(Use use) const {
+  kernels::Target target = target_;
+  target.generates = use != Use::General;
+  target.has_one_size = use == Use::Step;
+  return target;
 }
 
-void Engine::prepare_other_sizes(const ir::Graph& graph) {
+std::shared_ptr<const runtime::Executable> Engine::build(ir::Graph graph, Use use) {
+  return runtime_.load(compiler::compile(std::move(graph), target_for(use)));
+}
+
+void Engine::prepare_other_sizes(const ir::Graph& graph, Use use) {
   std::vector<plan::Plan> plans(target_.profile.threads_cooperate ? std::size(kVariantsToCover) : kSoftwareVariants);
   in_parallel(plans.size(), [&](size_t i) {
-    kernels::Target target = target_;
+    kernels::Target target = target_for(use);
     target.variants = kVariantsToCover[i];
     plans[i] = compiler::compile(graph, target);
   });

@@ -13,6 +13,9 @@ namespace torchwick::engine {
 // Where each device's tuning is kept. Must come before any device is used.
 void set_cache_folder(std::filesystem::path folder);
 
+// What a graph is for. Both a prompt's chunk and a step of one size are generation, as a Target says.
+enum class Use : uint8_t { General, Chunk, Step };
+
 // Compiles graphs for one device and runs them.
 class Engine {
  public:
@@ -28,9 +31,9 @@ class Engine {
 
   // For the small graphs of eager ops, which recur. `arguments` are the graph's external buffers, in order.
   void run(ir::Graph graph, std::span<runtime::Memory* const> arguments);
-  std::shared_ptr<const runtime::Executable> build(ir::Graph graph);
+  std::shared_ptr<const runtime::Executable> build(ir::Graph graph, Use use = Use::General);
   // Builds the shaders that the graph would need at other sizes, so that a longer input never waits for one.
-  void prepare_other_sizes(const ir::Graph& graph);
+  void prepare_other_sizes(const ir::Graph& graph, Use use = Use::General);
 
   // Lets a test count shaders, whatever the tests before it compiled.
   void forget_shaders();
@@ -38,6 +41,8 @@ class Engine {
   void force_winner(std::optional<size_t> entry);
 
  private:
+  kernels::Target target_for(Use use) const;
+
   runtime::Runtime& runtime_;
   const runtime::Adapter& adapter_;
   kernels::Judge by_timing_;

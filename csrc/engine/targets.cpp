@@ -15,6 +15,7 @@ Capabilities allowed_by(const KernelSettings& settings, const Capabilities& offe
   allowed.emulates_flushing = settings.flushes_subnormals;
   if (settings.safe_subgroups) allowed.min_subgroup_size = 1;
   if (settings.safe_subgroups || settings.safe_matrices) allowed.matrices.reset();
+  if (settings.safe_activations) allowed.has_byte_products = false;
   if (settings.emulated_matrices) allowed.matrices = settings.emulated_matrices;
   return allowed;
 }

@@ -62,6 +62,8 @@ Adapter describe(const Library& library, WGPUAdapter handle) {
   capabilities.max_storage_buffers = static_cast<int>(std::min(limits.maxStorageBuffersPerShaderStage, 28U));
   capabilities.max_workgroup_bytes = limits.maxComputeWorkgroupStorageSize;
   capabilities.kind = kind_of(info.adapterType);
+  capabilities.has_byte_products =
+      info.backendType != WGPUBackendType_Metal && !text_of(info.device).starts_with("Apple");
   if (library.AdapterHasFeature(handle, library.subgroups()) != 0) {
     capabilities.min_subgroup_size = narrowest_subgroup(info);
     capabilities.matrices = library.matrix_shape(handle, capabilities.min_subgroup_size);

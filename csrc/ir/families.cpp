@@ -28,8 +28,8 @@ FamilyRules attention_rules() {
   using namespace attention;
   const Dims rows = {kBatch, kHeads, kGroup, kQueries};
   const Dims queries = {kBatch, kHeads, kGroup, kQueries, kDepth};
-  const Dims new_key = {kBatch, kHeads, kDepth};
-  const Dims new_value = {kBatch, kHeads, kValueDepth};
+  const Dims new_key = {kBatch, kHeads, kQueries, kDepth};
+  const Dims new_value = {kBatch, kHeads, kQueries, kValueDepth};
   FamilyRules rules{.inputs = std::vector<InputRule>(kInputCount),
                     .stores = std::vector<StoreRule>(kOutputCount),
                     .stores_have_roles = true,

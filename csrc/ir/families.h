@@ -24,7 +24,7 @@ enum Input : uint8_t { kLeft, kRowSum, kRowIsUsed, kRight };
 }  // namespace matmul
 
 // Query heads come in groups that share one head of keys and values. A query sees the keys from kFirstKey to before
-// kEndKey, with kMask added to its scores. With one query a head, the node can also append a key and a value to the
+// kEndKey, with kMask added to its scores. The node can also append a key and a value for each query to the
 // tensors that it reads, and kQuery and kNewKey may use result 0: their head's sum of kQuerySum or kNewKeySum.
 // kScore, if present, makes a score of result 0, the scaled product. kSink is the score of one more key, whose value is
 // 0.
@@ -53,7 +53,7 @@ constexpr int64_t kMaxDepth = 512;
 // Linear attention. Each head has a matrix S as its state, with a row for each element of a value. A step does this:
 //   S *= exp(log_decay);  S += (value - erasure * (S key)) key^T;  output = scale * (S query)
 // The erasure makes it the delta rule. Without a kState, S starts at zero. With a kNormEpsilon, which is a constant,
-// each query and key is first scaled to length 1. A node of one step may have a kOutputTerm, in result 0, the output.
+// each query and key is first scaled to length 1. A node of few steps may have a kOutputTerm, in result 0, the output.
 // kOutput may then use result 1, its head's sum of that term.
 namespace recurrence {
 enum Dim : uint8_t { kBatch, kSteps, kHeads, kDepth, kValueDepth };

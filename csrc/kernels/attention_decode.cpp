@@ -13,14 +13,72 @@ using ir::DType;
 
 // A thread keeps its share of a query and of an output in registers.
 constexpr int64_t kLargestShare = 32;
+constexpr int kStrip = ir::BlockFormat::kStrip;
 
 int widest_packet(int64_t depth) { return depth % 8 == 0 ? 8 : 4; }
 
-// A team is no wider than a subgroup, unless that would leave each thread too large a share.
+bool is_in_strips(const ir::Expr& cache, const ir::Graph& graph) {
+  return cache->is_load() && graph.buffers[cache->buffer].format != nullptr && is_packed(*cache, kStrip);
+}
+
+// A team is no wider than a subgroup, unless that would leave each thread too large a share. All its threads repeat
+// the softmax's arithmetic, so it has more than 16 only for the longest heads.
 int64_t lanes_for(int64_t depth, int packet, const Target& target) {
   const int64_t packets = depth / packet;
   const int64_t fewest = next_power_of_two(ceil_div(depth, target.profile.query_share));
-  return std::min<int64_t>({packets & -packets, std::max<int64_t>(target.capabilities.min_subgroup_size, fewest), 32});
+  const int64_t widest = std::min(target.capabilities.min_subgroup_size, depth > 256 ? 32 : 16);
+  return std::min<int64_t>({packets & -packets, std::max(widest, fewest), 32});
+}
+
+// The legend of attention_decode.wgsl explains these.
+struct Tiling {
+  int threads;
+  int packet;
+  int64_t lanes;
+  int64_t rows;
+  int64_t unroll;
+  // The teams in a subgroup.
+  int64_t joined_teams;
+};
+
+int64_t workgroup_bytes(const Tiling& tiling, const ir::Node& node) {
+  const int64_t staged = (tiling.rows + 2 * node.dims[kQueries]) * node.dims[kDepth];
+  const int64_t parts = tiling.rows * tiling.threads / tiling.lanes / tiling.joined_teams;
+  return 4 * (staged + std::max(parts * node.dims[kDepth], staged) + 2 * parts);
+}
+
+Tiling choose_tiling(const ir::Node& node, const Lowering& lowering) {
+  const Target& target = lowering.target;
+  const int64_t depth = node.dims[kDepth];
+  const bool in_strips = is_in_strips(node.inputs[kKey], lowering.graph) &&
+                         is_in_strips(node.inputs[kValue], lowering.graph) && depth % kStrip == 0 &&
+                         depth / lanes_for(depth, kStrip, target) <= kLargestShare;
+  const int packet = in_strips ? kStrip
+                               : std::min(packet_length(node.inputs[kKey], depth, lowering.graph),
+                                          packet_length(node.inputs[kValue], depth, lowering.graph));
+  const int64_t lanes = lanes_for(depth, packet, target);
+  // Decoding a quantised key costs enough to spend more registers on sharing it.
+  const bool shares_more = in_strips && target.profile.query_share >= kLargestShare;
+  const int64_t shares = std::clamp<int64_t>((shares_more ? 2 : 1) * target.profile.query_share * lanes / depth, 1, 4);
+  const int64_t unroll = std::min(shares, ceil_div(target.profile.attention_unroll, 2));
+
+  // With few keys, a workgroup for each query is soonest done, until a batch has more than the GPU runs at once.
+  // With many, queries should share the reading of them.
+  const bool many_keys = has_many_keys(node, target);
+  const int64_t head_rows = node.dims[kGroup] * node.dims[kQueries];
+  const int64_t all_rows = target.generates && !many_keys ? node.dims[kBatch] * node.dims[kHeads] * head_rows : 1;
+  const int64_t most_rows = many_keys ? shares : std::min<int64_t>(shares, all_rows > 256 ? 2 : 1);
+  Tiling tiling{.threads = all_rows > 1024  ? 64
+                           : all_rows > 512 ? 128
+                                            : 256,
+                .packet = packet,
+                .lanes = lanes,
+                .rows = ceil_div(head_rows, ceil_div(head_rows, most_rows)),
+                .unroll = many_keys && !shares_more ? 1 : unroll,
+                .joined_teams = std::max<int64_t>(std::min(target.capabilities.min_subgroup_size, 32) / lanes, 1)};
+  if (!target.profile.threads_cooperate) tiling.threads = 32;
+  while (workgroup_bytes(tiling, node) > target.capabilities.max_workgroup_bytes) tiling.threads /= 2;
+  return tiling;
 }
 
 void add_appends(Hooks& hooks, const ir::Node& node) {
@@ -46,7 +104,11 @@ void add_head_sums(Hooks& hooks, const ir::Node& node) {
 
 bool runs_as_decode(const ir::Node& attention, const Target& target) {
   const int64_t depth = attention.dims[kDepth];
-  return attention.dims[kQueries] == 1 && attention.dims[kValueDepth] == depth &&
+  const int64_t queries = attention.dims[kQueries];
+  // Their new keys and values lie in workgroup memory, twice, beside up to four queries.
+  const bool few = target.has_one_size && queries <= kFewTokens &&
+                   8 * (2 * queries + 4) * depth + kKiB <= target.capabilities.max_workgroup_bytes;
+  return (queries == 1 || few) && attention.dims[kValueDepth] == depth &&
          depth / lanes_for(depth, widest_packet(depth), target) <= kLargestShare;
 }
 
@@ -59,35 +121,24 @@ bool can_append(const ir::Node& attention, const Target& target) {
 }
 
 void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
-  const Capabilities& capabilities = lowering.target.capabilities;
-  const Profile& profile = lowering.target.profile;
-  const int64_t depth = node.dims[kDepth];
-  const int packet = std::min(packet_length(node.inputs[kKey], depth, lowering.graph),
-                              packet_length(node.inputs[kValue], depth, lowering.graph));
-  const int64_t lanes = lanes_for(depth, packet, lowering.target);
-  const int64_t shuffled = std::min<int64_t>(lanes, capabilities.min_subgroup_size);
-  const int64_t share = depth / lanes;
-  const int64_t shares = std::max<int64_t>(profile.query_share / share, 1);
-  // With few keys, a workgroup for each query is soonest done. With many, queries should share the reading of them.
-  const int64_t most_rows = has_many_keys(node, lowering.target) ? std::min<int64_t>(shares, 4) : 1;
-  const int64_t blocks = ceil_div(node.dims[kGroup], most_rows);
-  const int64_t rows = ceil_div(node.dims[kGroup], blocks);
-  int threads = profile.threads_cooperate ? 256 : 32;
-  while (4 * (threads * (share + 2) + (rows + 2) * depth) > capabilities.max_workgroup_bytes) threads /= 2;
+  const auto [threads, packet, lanes, rows, unroll, joined_teams] = choose_tiling(node, lowering);
+  const int64_t shuffled = std::min<int64_t>(lanes, lowering.target.capabilities.min_subgroup_size);
+  const int64_t blocks = ceil_div(node.dims[kGroup] * node.dims[kQueries], rows);
   const bool append = static_cast<bool>(node.inputs[kNewKey]);
 
   const AttentionSplits splits(node, node.dims[kBatch] * node.dims[kHeads] * blocks, AttentionSplits::kShortestSpan,
                                lowering);
   Hooks hooks(lowering.graph, lowering.target, {"attention_decode", "attention_keys", "attention_store"}, threads);
   hooks.define("ROWS", rows);
+  hooks.define("QUERIES", node.dims[kQueries]);
   hooks.define("LANES", lanes);
   hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(shuffled)));
   hooks.define("SPANS_SUBGROUPS", lanes > shuffled);
+  hooks.define("TEAM_SHUFFLES", std::countr_zero(static_cast<uint64_t>(joined_teams)));
   hooks.define("PACKET", packet);
   hooks.define("QUADS", packet / 4);
-  hooks.define("PIECES", share / packet);
-  hooks.define("UNROLL", std::min(shares, ceil_div(profile.attention_unroll, 2)));
-  hooks.define("FENCE", profile.threads_cooperate);
+  hooks.define("PIECES", node.dims[kDepth] / lanes / packet);
+  hooks.define("UNROLL", unroll);
   hooks.define("APPEND", append);
   // Only the keys and the batch vary, and the hooks up to the keys' own divide by neither.
   hooks.fix_divisors(true);
@@ -102,9 +153,6 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   if (append) add_appends(hooks, node);
   hooks.fix_divisors(false);
   splits.add_keys(hooks, packet, packet);
-  // As constants, these would let the driver unroll the loops into code that takes longer to fetch than to run.
-  hooks.add_parameter("depth", depth);
-  hooks.add_parameter("teams", threads / lanes);
   splits.add_dispatch(hooks, fmt::format("attention_decode_rows{}{}", rows, append ? "_append" : ""));
   splits.add_merge();
 }

@@ -110,10 +110,10 @@ void AttentionSplits::add_dispatch(Hooks& hooks, std::string name) const {
 
 void AttentionSplits::add_merge() const {
   if (!partial_) return;
+  const bool few = runs_as_decode(node_, lowering_.target) || node_.dims[kQueries] == 1;
   // Many queries fill the device by themselves, and have few splits to share.
-  const int64_t columns = node_.dims[kQueries] == 1 ? 16 : 64;
-  Hooks merge(lowering_.graph, lowering_.target, {"attention_merge", "attention_store"},
-              node_.dims[kQueries] == 1 ? 256 : 64);
+  const int64_t columns = few ? 16 : 64;
+  Hooks merge(lowering_.graph, lowering_.target, {"attention_merge", "attention_store"}, few ? 256 : 64);
   merge.define("COLUMNS", columns);
   merge.define("VALUE_DEPTH", node_.dims[kValueDepth]);
   add_final_stores(merge);

@@ -19,8 +19,8 @@ Results results_of(const ir::Node& node) {
   return {ir::result(0, compute_type(node.inputs[0]->dtype))};
 }
 
-void add_reduction(Hooks& hooks, const ir::Node& node, size_t stage) {
-  const int64_t rows = node.dims[kRows];
+void add_reduction(Hooks& hooks, const ir::Node& node, size_t stage, int64_t tokens) {
+  const int64_t rows = node.dims[kRows] / tokens;
   const int64_t length = node.dims[kLength];
   hooks.add_fold(fmt::format("_{}", stage), node);
   hooks.define(fmt::format("ROWS_{}", stage), rows);
@@ -36,10 +36,12 @@ void add_reduction(Hooks& hooks, const ir::Node& node, size_t stage) {
 
 }  // namespace
 
-bool fits_chain(const ir::Node& node) {
-  if (node.family == ir::Family::Reduce) return node.dims[kRows] <= kThreads && node.dims[kLength] <= kThreads;
-  return node.family == ir::Family::Map &&
-         std::ranges::all_of(node.stores, [](const ir::Store& store) { return store.place->count() <= kMostMapped; });
+bool fits_chain(const ir::Node& node, int64_t tokens) {
+  const auto divides = [&](int64_t count, int64_t most) { return count % tokens == 0 && count / tokens <= most; };
+  if (node.family == ir::Family::Reduce) return divides(node.dims[kRows], kThreads) && node.dims[kLength] <= kThreads;
+  return node.family == ir::Family::Map && std::ranges::all_of(node.stores, [&](const ir::Store& store) {
+           return divides(store.place->count(), kMostMapped);
+         });
 }
 
 int64_t chain_workgroup_bytes(const ir::Node& node) {
@@ -50,7 +52,8 @@ int64_t chain_workgroup_bytes(const ir::Node& node) {
 void lower_chain(const Chain& chain, Lowering& lowering) {
   Hooks hooks(lowering.graph, lowering.target, {"chain"}, kThreads);
   hooks.fix_sizes();
-  hooks.keep_in_workgroup(chain.locals);
+  hooks.keep_in_workgroup(chain.locals, chain.tokens);
+  hooks.define("ONE_TOKEN", chain.tokens == 1);
   hooks.define("STAGES", std::ssize(chain.nodes));
   const auto changes_in_storage = [&](ir::BufferId buffer) {
     const auto writes = [&](const ir::Node& node) { return std::ranges::count(node.writes(), buffer) > 0; };
@@ -66,14 +69,14 @@ void lower_chain(const Chain& chain, Lowering& lowering) {
     hooks.define(fmt::format("USES_STORAGE_{}", n), shared && n + 1 < chain.nodes.size());
     for (size_t s = 0; s < node.stores.size(); ++s) {
       hooks.add_store(fmt::format("store_{}_{}", n, s), node.stores[s], results_of(node));
-      hooks.define(fmt::format("COUNT_{}_{}", n, s), node.stores[s].place->count());
+      hooks.define(fmt::format("COUNT_{}_{}", n, s), node.stores[s].place->count() / chain.tokens);
     }
   }
   hooks.write_stores();
   for (size_t n = 0; n < chain.nodes.size(); ++n) {
-    if (chain.nodes[n].family == ir::Family::Reduce) add_reduction(hooks, chain.nodes[n], n);
+    if (chain.nodes[n].family == ir::Family::Reduce) add_reduction(hooks, chain.nodes[n], n, chain.tokens);
   }
-  lowering.dispatches.push_back(hooks.finish(fmt::format("chain_{}", chain.nodes.size()), 1));
+  lowering.dispatches.push_back(hooks.finish(fmt::format("chain_{}", chain.nodes.size()), chain.tokens));
 }
 
 }  // namespace torchwick::kernels

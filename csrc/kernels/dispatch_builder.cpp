@@ -100,8 +100,9 @@ std::string DispatchBuilder::add_divisor(int64_t value) {
   return divisors_fixed_ ? fmt::format("{}u", value) : add_size(value);
 }
 
-void DispatchBuilder::keep_in_workgroup(std::span<const ir::BufferId> buffers) {
-  for (const ir::BufferId buffer : buffers) locals_.push_back({buffer, false});
+void DispatchBuilder::keep_in_workgroup(std::span<const ir::BufferId> buffers, int64_t workgroups) {
+  for (const ir::BufferId buffer : buffers)
+    locals_.push_back({buffer, graph_.buffers[buffer].bytes / workgroups, false});
 }
 
 ir::DType DispatchBuilder::stored_type(const ir::Term& access) const {
@@ -126,7 +127,12 @@ BoundBuffer DispatchBuilder::bound(size_t entry, const ir::Term& access) const {
 }
 
 BoundBuffer DispatchBuilder::bound(const Local& local, const ir::Term& access) const {
-  return {fmt::format("local{}", &local - locals_.data()), 1, local.atomic, stored_type(access), 0};
+  return {fmt::format("local{}", &local - locals_.data()),
+          1,
+          local.atomic,
+          stored_type(access),
+          0,
+          local.bytes < graph_.buffers[local.buffer].bytes ? local.bytes / size_of(stored_type(access)) : 0};
 }
 
 BoundBuffer DispatchBuilder::bind_for_writing(const ir::Term& place, int words, bool atomic) {
@@ -175,7 +181,7 @@ std::string DispatchBuilder::declarations() const {
   }
   for (size_t i = 0; i < locals_.size(); ++i) {
     text += fmt::format("var<workgroup> local{}: array<{}, {}>;\n", i, item_type(1, locals_[i].atomic),
-                        ceil_div(graph_.buffers[locals_[i].buffer].bytes, 4));
+                        ceil_div(locals_[i].bytes, 4));
   }
   for (const auto& [name, value] : defines_) text += fmt::format("const {} = {}u;\n", name, value);
   return fmt::format("{}\n{}", text, code_);

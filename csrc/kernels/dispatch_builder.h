@@ -20,6 +20,8 @@ struct BoundBuffer {
   ir::DType stored;
   // The element at the start of the binding.
   int64_t base;
+  // Where each workgroup holds its own part of the buffer: the elements in a part.
+  int64_t own_elements = 0;
 };
 
 // Gathers what specialises a skeleton. Defines and code select the shader; parameters only fill its uniform block.
@@ -44,8 +46,8 @@ class DispatchBuilder {
   // and a division by a parameter is twenty instructions.
   void fix_divisors(bool fixed) { divisors_fixed_ = fixed; }
   std::string add_divisor(int64_t value);
-  // For a dispatch of one workgroup: these temporaries get no binding.
-  void keep_in_workgroup(std::span<const ir::BufferId> buffers);
+  // These temporaries get no binding. Each of the workgroups uses only its own, equal part of them.
+  void keep_in_workgroup(std::span<const ir::BufferId> buffers, int64_t workgroups);
 
   // While this is on, a read takes its buffer's binding of any width: slower, but it never needs one more.
   void share_bindings(bool share) { share_bindings_ = share; }
@@ -70,6 +72,7 @@ class DispatchBuilder {
 
   struct Local {
     ir::BufferId buffer;
+    int64_t bytes;
     bool atomic;
   };
 

@@ -25,14 +25,14 @@ std::string word_at(const BoundBuffer& buffer, const std::string& word) {
   return fmt::format("{0}[({1}) / {2}u][({1}) % {2}u]", buffer.name, word, buffer.words);
 }
 
+}  // namespace
+
 bool keeps_packets(const ir::Layout& layout, int64_t length) {
   const auto& axes = layout.axes();
   if (axes.empty() || layout.offset() % length != 0) return false;
   return axes.back().stride == 1 && axes.back().size % length == 0 &&
          std::all_of(axes.begin(), axes.end() - 1, [&](const ir::Axis& axis) { return axis.stride % length == 0; });
 }
-
-}  // namespace
 
 bool is_uniform(const Expr& expr, int64_t length) {
   if (expr->kind == Kind::Result) return false;
@@ -205,7 +205,9 @@ std::string ExprWriter::position(const Expr& expr, int64_t base, const Element& 
 
 std::string ExprWriter::address(const Expr& access, const BoundBuffer& buffer, const Element& element) {
   const std::string direct = position(access, buffer.base, element);
-  return let(access->args.empty() ? direct : fmt::format("{} + u32({})", direct, value(access->args[0], element)));
+  const std::string at =
+      access->args.empty() ? direct : fmt::format("{} + u32({})", direct, value(access->args[0], element));
+  return let(buffer.own_elements > 0 ? fmt::format("({}) % {}u", at, buffer.own_elements) : at);
 }
 
 std::string ExprWriter::strips(const Expr& expr, const Element& element, int count) {

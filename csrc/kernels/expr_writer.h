@@ -8,6 +8,7 @@
 namespace torchwick::kernels {
 
 // Whether each `length` elements from a multiple of `length` lie side by side, at a position that is such a multiple.
+bool keeps_packets(const ir::Layout& layout, int64_t length);
 bool is_packed(const ir::Term& access, int64_t length);
 
 // Whether every term's innermost axis is a broadcast that holds whole packets of `length`.

@@ -31,7 +31,8 @@ void lower_by_family(const ir::Node& node, Lowering& lowering) {
       return runs_as_tiles(node, lowering.target) ? lower_attention_tiled(node, lowering)
                                                   : lower_attention(node, lowering);
     case ir::Family::Matmul:
-      return runs_as_matvec(node, lowering.target) ? lower_matvec(node, lowering) : lower_matmul(node, lowering);
+      return runs_as_matvec(node, lowering.graph, lowering.target) ? lower_matvec(node, lowering)
+                                                                   : lower_matmul(node, lowering);
   }
 }
 
@@ -40,7 +41,9 @@ void lower_by_family(const ir::Node& node, Lowering& lowering) {
 void lower(const ir::Node& node, Lowering& lowering) {
   const size_t earlier = lowering.dispatches.size();
   lower_by_family(node, lowering);
-  estimate_work(node, std::span(lowering.dispatches).subspan(earlier));
+  // A mat-vec may follow a small dispatch that rounds its rows.
+  const bool is_matvec = node.family == ir::Family::Matmul && runs_as_matvec(node, lowering.graph, lowering.target);
+  estimate_work(node, std::span(lowering.dispatches).subspan(is_matvec ? lowering.dispatches.size() - 1 : earlier));
 }
 
 bool holds_quads(const ir::Store& store) {

@@ -16,10 +16,12 @@ struct Lowering {
   std::vector<plan::Dispatch> dispatches = {};
 };
 
-// Small nodes that one workgroup runs in turn, with the temporaries that only they use. Their sizes select the shader.
+// Small nodes that a workgroup runs in turn, with the temporaries that only they use. Their sizes select the shader.
 struct Chain {
   std::span<const ir::Node> nodes;
   std::vector<ir::BufferId> locals;
+  // Each token has a workgroup, and an equal part of every node and of every buffer that the chain writes.
+  int64_t tokens;
 };
 
 void lower(const ir::Node& node, Lowering& lowering);
@@ -41,8 +43,13 @@ void lower_causal_conv(const ir::Node& node, Lowering& lowering);
 
 // What the compiler must know of those choices, since it may only fuse what the chosen kernel can run.
 
+// A check of drafts with up to this many tokens keeps the kernels of a single one.
+constexpr int64_t kFewTokens = 8;
+
 // Only the mat-vec kernel takes several stores, several right operands or a row sum.
-bool runs_as_matvec(const ir::Node& matmul, const Target& target);
+bool runs_as_matvec(const ir::Node& matmul, const ir::Graph& graph, const Target& target);
+// Whether a row sum costs the kernel less than a norm's own dispatches would.
+bool can_sum_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target);
 // Whether one mat-vec can take the right operands of both.
 bool can_share_kernel(const ir::Node& one, const ir::Node& other, const ir::Graph& graph);
 // The right operands whose products `store` uses.
@@ -50,7 +57,7 @@ std::vector<int> weights_of(const ir::Store& store);
 // Deeper products would pass the 65,535 loop iterations that lavapipe allows a thread.
 constexpr int64_t kMaxMatmulDepth = 32768;
 
-bool fits_chain(const ir::Node& node);
+bool fits_chain(const ir::Node& node, int64_t tokens);
 // The workgroup memory that the node needs in a chain, beside the chain's locals.
 int64_t chain_workgroup_bytes(const ir::Node& node);
 
@@ -61,7 +68,7 @@ bool can_append(const ir::Node& attention, const Target& target);
 bool benefits_from_key_bounds(const ir::Node& attention, const Target& target);
 
 // Whether one workgroup can take a whole head, as a sum over its outputs needs.
-bool can_sum_outputs(const ir::Node& recurrence);
+bool can_sum_outputs(const ir::Node& recurrence, const Target& target);
 
 // Whether the store can take four elements at once.
 bool holds_quads(const ir::Store& store);

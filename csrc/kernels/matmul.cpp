@@ -21,7 +21,7 @@ int64_t choose_splits(int64_t outputs, int64_t depth, const Profile& profile) {
 }
 
 // The fastest first. The last fits the specification's workgroup memory, unless its operands are f32.
-std::vector<Tile> matrix_tiles(int64_t rows, const TiledProduct& product, const MatrixShape& shape) {
+std::vector<Tile> matrix_tiles(int64_t rows, bool is_indexed, const TiledProduct& product, const MatrixShape& shape) {
   // So many rows and columns give each of a subgroup's threads kOutputsAThread sums.
   const int64_t own_rows = shape.subgroup_size >= 32 ? 32 : 16;
   const int64_t own_columns = kOutputsAThread * shape.subgroup_size / own_rows;
@@ -32,8 +32,8 @@ std::vector<Tile> matrix_tiles(int64_t rows, const TiledProduct& product, const 
   if (rows == kRowClasses.back() && !product.converts()) {
     return {{128, 128, product.both_along_depth() ? 64 : 32, 4, 4}, {128, 128, 32, 4, 4}, modest};
   }
-  const Tile wide = rows <= 32 ? Tile{32, 128, 64, 2, 1} : Tile{std::min<int64_t>(rows, 128), 128, 64, 2, 2};
-  return {wide, {64, 128, 32, 2, 2}, modest};
+  if (rows <= 32) return {{32, 128, 64, is_indexed ? 2 : 1, 1}, {64, 128, 32, 2, 2}, modest};
+  return {rows <= 64 ? Tile{64, 256, 64, 2, 2} : Tile{128, 128, 64, 2, 2}, {64, 128, 32, 2, 2}, modest};
 }
 
 void add_products(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering) {
@@ -41,7 +41,7 @@ void add_products(const ir::Node& node, int64_t batch, int64_t rows, int64_t spl
   const std::optional<MatrixShape>& shape = target.capabilities.matrices;
   TiledProduct product(node, splits, lowering);
   if (shape && may_use_matrices(node, node.inputs[kRight], target) && product.suits_matrices()) {
-    for (const Tile& tile : matrix_tiles(rows, product, *shape)) {
+    for (const Tile& tile : matrix_tiles(rows, is_indexed(node.inputs[kRight]), product, *shape)) {
       if (matrix_workgroup_bytes(tile, *shape) <= target.capabilities.max_workgroup_bytes) {
         return product.add_matrices(tile, *shape);
       }
@@ -58,8 +58,10 @@ void lower_matmul(const ir::Node& node, Lowering& lowering) {
   int64_t rows = std::max(row_class(node.dims[kRows], lowering.target), kRowClasses[1]);
   if (indexed) rows = std::min(rows, kRowClasses[3]);
   const int64_t outputs = node.stores[0].place->count();
+  // The fourth class starts at a third of its rows, and so splits as if it had half.
+  const int64_t usual_rows = rows == kRowClasses[3] ? rows / 2 : rows;
   const int64_t splits =
-      indexed ? 1 : choose_splits(batch * rows * node.dims[kColumns], node.dims[kDepth], lowering.target.profile);
+      indexed ? 1 : choose_splits(batch * usual_rows * node.dims[kColumns], node.dims[kDepth], lowering.target.profile);
   // Past the last class, there may be too many rows for the splits' sums to fit a binding.
   if (splits == 1 || 4 * splits * outputs > std::min(lowering.target.capabilities.max_binding_bytes, 64 * kMiB)) {
     return add_products(node, batch, rows, 1, lowering);

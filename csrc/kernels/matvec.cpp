@@ -6,6 +6,7 @@
 #include "kernels/hooks.h"
 #include "kernels/indexed.h"
 #include "kernels/matvec_tiling.h"
+#include "kernels/rounded_rows.h"
 #include "kernels/tiles.h"
 
 namespace torchwick::kernels {
@@ -15,6 +16,10 @@ using namespace ir::matmul;
 
 // With so many weights, the tiled kernel pays for its extra dispatches from the second class of rows on.
 constexpr int64_t kManyWeights = 8 * kMiB;
+// With more rows than these, tensor cores are faster than products of bytes, and than those of floats.
+constexpr int64_t kMostRoundedRows = 20;
+constexpr int64_t kMostFloatRows = 9;
+constexpr int64_t kMostSummedRows = 7;
 constexpr int kStrip = ir::BlockFormat::kStrip;
 
 void add_right(Hooks& hooks, const std::string& suffix, ir::Expr right, const ir::Node& node, int packet) {
@@ -38,13 +43,25 @@ bool can_share_kernel(const ir::Node& one, const ir::Node& other, const ir::Grap
   return kind_of(one.inputs[kRight]) == kind_of(other.inputs[kRight]);
 }
 
-bool runs_as_matvec(const ir::Node& matmul, const Target& target) {
+bool runs_as_matvec(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {
   const ir::Expr& right = matmul.inputs[kRight];
   if (!is_indexed(right) && !runs_along_inner(right, matmul.dims[kDepth])) return false;
   if (matmul.dims[kRows] == 1 || !target.profile.threads_cooperate) return true;
-  const int64_t rows = row_class(matmul.dims[kRows], target);
-  const bool tiles_early = is_indexed(right) || matmul.dims[kColumns] * matmul.dims[kDepth] >= kManyWeights;
-  return rows <= kRowClasses[tiles_early ? 0 : 1];
+  const int64_t rows = target.variants.rows.value_or(matmul.dims[kRows]);
+  if (is_indexed(right)) return rows <= kRowClasses[0];
+  const bool has_matrices = may_use_matrices(matmul, right, target);
+  if (can_round_rows(matmul, graph, target)) return rows <= (has_matrices ? kMostRoundedRows : kRowClasses[3]);
+  if (matmul.dims[kColumns] * matmul.dims[kDepth] < kManyWeights) return rows <= kRowClasses[1];
+  return has_matrices && target.generates && !target.variants.rows ? rows <= kMostFloatRows : rows <= kRowClasses[0];
+}
+
+// Every workgroup repeats the norm's arithmetic, which is free only while the kernel waits for memory.
+bool can_sum_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {
+  if (!runs_as_matvec(matmul, graph, target)) return false;
+  if (can_round_rows(matmul, graph, target)) return true;
+  if (target.generates) return matmul.dims[kRows] <= kMostSummedRows;
+  // One token's experts are a batch that shares its row.
+  return matmul.dims[kRows] == 1 && constant_along(matmul.inputs[kLeft], 1, matmul.dims[kBatch], matmul.dims[kDepth]);
 }
 
 std::vector<int> weights_of(const ir::Store& store) {
@@ -71,19 +88,27 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   const int packet = tiling.packet;
   const int shuffled = std::min(tiling.lanes, lowering.target.capabilities.min_subgroup_size);
 
+  const ir::Expr rounded = tiling.rounded && !tiling.staged ? add_rounding(node, lowering) : ir::Expr();
+
   Hooks hooks(lowering.graph, lowering.target, {"matvec"}, tiling.threads);
   // The inner dimensions of experts are those of their weights.
-  hooks.fix_divisors(indexed && rows == 1);
+  hooks.fix_divisors((indexed && rows == 1) || lowering.target.generates);
   hooks.define("LANES", tiling.lanes);
   hooks.define("TEAMWORK", tiling.lanes > 1);
   hooks.define("SHUFFLED", shuffled);
   const int shuffles = std::countr_zero(static_cast<unsigned>(shuffled));
-  const int products = tiling.rows * tiling.columns * weights;
   hooks.define("SHUFFLES", shuffles);
-  for (int step = 0; step < shuffles; ++step) hooks.define(fmt::format("HALF_{}", step), products >> (step + 1));
-  hooks.define("KEPT", std::max(products >> shuffles, 1));
-  hooks.define("FENCE", tiling.fenced);
+  int kept = tiling.rows * tiling.columns * weights;
+  for (int step = 0; step < shuffles; ++step) {
+    hooks.define(fmt::format("HALF_{}", step), kept % 2 == 0 ? kept / 2 : 0);
+    if (kept % 2 == 0) kept /= 2;
+  }
+  hooks.define("KEPT", kept);
+  hooks.define("FENCE", tiling.fenced && !tiling.staged);
   hooks.define("STAGED", tiling.staged ? ceil_div(tiling.lanes * packet / 4, tiling.threads) : 0);
+  hooks.define("STAGED_DEPTH", tiling.staged ? depth : 0);
+  hooks.define("ONE_STEP",
+               (tiling.staged || lowering.target.generates) && depth <= int64_t{tiling.unroll} * tiling.lanes * packet);
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
   hooks.define("UNROLL", tiling.unroll);
@@ -91,10 +116,12 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   hooks.define("QUADS", ceil_div(packet, 4));
   hooks.define("WEIGHTS", weights);
   hooks.define("STORES", std::ssize(node.stores));
-  hooks.define("ROW_SUM", static_cast<bool>(row_sum));
+  hooks.define("ROW_SUM", row_sum && !rounded);
+  hooks.define("ROUNDED", tiling.rounded);
+  hooks.define("ROUNDED_SUM", row_sum && rounded);
   hooks.define("STRIPS", strips);
   hooks.define("INDEXED", indexed);
-  hooks.define("SKIPS", indexed && !tiling.fenced && !row_sum);
+  hooks.define("SKIPS", indexed && !tiling.fenced && !tiling.staged && (rounded || !row_sum));
   hooks.define("SINGLE_ROW", batch * rows == 1);
 
   const int64_t row_blocks = ceil_div(rows, tiling.rows);
@@ -119,8 +146,13 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   }
   hooks.write_stores();
 
-  hooks.add_packet("left", node.inputs[kLeft], tiling.staged ? 4 : packet);
-  if (row_sum) hooks.add_packet("row_sum_term", row_sum, tiling.staged ? 4 : packet);
+  if (rounded) {
+    add_rounded_left(hooks, node, rounded);
+  } else {
+    const int at_once = !tiling.staged ? packet : tiling.rounded ? kStrip : 4;
+    hooks.add_packet("left", node.inputs[kLeft], at_once);
+    if (row_sum) hooks.add_packet("row_sum_term", row_sum, at_once);
+  }
   for (size_t s = 0; s < node.stores.size(); ++s) {
     int w = 0;
     for (const int slot : weights_of(node.stores[s])) {
@@ -129,7 +161,10 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   }
   const std::string name =
       fmt::format("matvec_{}x{}_lanes{}{}{}{}", tiling.rows, tiling.columns * weights, tiling.lanes,
-                  strips > 0 ? "_blocks" : "", indexed ? "_indexed" : "", row_sum ? "_norm" : "");
+                  tiling.rounded ? "_bytes"
+                  : strips > 0   ? "_blocks"
+                                 : "",
+                  indexed ? "_indexed" : "", row_sum ? "_norm" : "");
   lowering.dispatches.push_back(hooks.finish(name, workgroups));
 }
 

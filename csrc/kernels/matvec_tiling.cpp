@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/expr_writer.h"
+#include "kernels/rounded_rows.h"
 
 namespace torchwick::kernels {
 namespace {
@@ -22,25 +23,86 @@ constexpr int64_t kFewestTimedWeights = 256 * kKiB;
 constexpr int64_t kTimedBytes = 64 * kMiB;
 constexpr int64_t kMostTimedDispatches = 32;
 
-Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights, const Profile& profile) {
-  if (!profile.threads_cooperate) {
-    if (rows == 1) return {.threads = 64, .lanes = 1, .columns = 4 / weights};
-    return {.threads = 16, .lanes = 1, .rows = 4, .columns = 8 / weights};
+// One row of fewer weights waits for memory's latency, and rounding it would only add to that.
+constexpr int64_t kFewestRoundedWeights = 2 * kMiB;
+// A product with no more columns, such as a router, needs many workgroups more than it needs shared loads.
+constexpr int64_t kFewColumns = 1024;
+
+// What a tiling depends on.
+struct Product {
+  int64_t rows;
+  // Of all stores, and of all batches if their number is fixed.
+  int64_t columns;
+  int64_t depth;
+  int weights;
+  bool is_indexed;
+};
+
+int lanes_for(int64_t packets, int64_t most) {
+  return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most));
+}
+
+// In generation, the rows are cut into equal blocks. Elsewhere one shader serves every count.
+int rows_of_a_team(int64_t rows, int most, const Target& target) {
+  return target.generates ? static_cast<int>(ceil_div(rows, ceil_div(rows, most))) : most;
+}
+
+Tiling software_tiling(const Product& product) {
+  if (product.rows == 1) return {.threads = 64, .lanes = 1, .columns = 4 / product.weights};
+  return {.threads = 16, .lanes = 1, .rows = 4, .columns = 8 / product.weights};
+}
+
+Tiling several_rows_tiling(const Product& product, int64_t packets, const Target& target) {
+  if (target.generates && product.columns <= kFewColumns && !product.is_indexed) {
+    const int lanes = lanes_for(packets, 256);
+    return {.threads = std::max(lanes, 128), .lanes = lanes, .rows = 2, .columns = 2 / product.weights, .fenced = true};
   }
-  const auto lanes_up_to = [&](int most) {
-    return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most));
-  };
-  const int columns_of_rows = profile.matvec_sums >= 32 ? 4 : 2;
-  if (rows > 1) {
-    return {.threads = 128,
-            .lanes = lanes_up_to(32),
-            .rows = profile.matvec_sums / columns_of_rows,
-            .columns = columns_of_rows / weights};
+  const int columns = target.profile.matvec_sums >= 32 ? 4 : 2;
+  // A fence would keep an expert's empty tiles from being skipped.
+  const bool fills_teams = target.generates && !product.is_indexed;
+  return {.threads = 128,
+          .lanes = lanes_for(packets, fills_teams && product.rows <= 16 ? 128 : 32),
+          .rows = rows_of_a_team(product.rows, target.profile.matvec_sums / columns, target),
+          .columns = columns / product.weights,
+          .fenced = fills_teams};
+}
+
+// Each workgroup rounds the rows for itself, which saves a dispatch. Narrow teams give it many columns for that work.
+Tiling staged_bytes_tiling(const Product& product, int64_t packets) {
+  const int64_t sums = product.columns * product.weights;
+  const int lanes = lanes_for(packets, product.is_indexed && sums >= 16384 ? 16 : sums >= 4096 ? 32 : 64);
+  return {.threads = 256,
+          .lanes = lanes,
+          .rows = static_cast<int>(product.rows),
+          .columns = 2 / product.weights,
+          .unroll = packets >= 4 * lanes && packets > 64 ? 2 : 1,
+          .staged = true};
+}
+
+// Products of bytes are fastest with few registers, and so with many threads at once.
+Tiling bytes_tiling(const Product& product, int64_t packets, const Target& target) {
+  const int64_t staged = product.rows * product.depth;
+  // It takes a byte and a half for each element, and the teams' sums need some room too.
+  if (product.rows <= 2 && staged <= (product.rows == 1 ? 12288 : 8192) &&
+      2 * staged <= target.capabilities.max_workgroup_bytes) {
+    return staged_bytes_tiling(product, packets);
   }
+  const bool is_long =
+      (product.rows > 20 || (product.is_indexed && product.rows > 1)) && target.profile.matvec_sums >= 32;
+  const int64_t sums = product.columns * product.weights;
+  const int64_t widest = product.is_indexed || sums >= 6144 || is_long ? 32 : sums >= 4096 ? 64 : 128;
+  return {.threads = is_long && !product.is_indexed ? 256 : 128,
+          .lanes = lanes_for(packets / 2, widest),
+          .rows = rows_of_a_team(product.rows, target.profile.matvec_sums / (is_long ? 4 : 3), target),
+          .columns = (is_long ? 4 : 2) / product.weights,
+          .fenced = !product.is_indexed};
+}
+
+Tiling one_row_tiling(int64_t columns, int64_t packets, int weights) {
   // A small matrix is bound by latency, so a team is wide enough to have all of a column in flight at once. Many short
   // columns fill the device anyway, and narrow teams spend less on adding up.
   const bool many_short = columns * weights >= 16384 && packets <= 256;
-  const int lanes = lanes_up_to(many_short ? 32 : 256);
+  const int lanes = lanes_for(packets, many_short ? 32 : 256);
   const int columns_at_once = columns * weights >= 4096 ? 4 : 2;
   const auto unroll = static_cast<int>(std::min<int64_t>(ceil_div(packets, lanes), kLoadsInFlight / columns_at_once));
   return {.threads = std::max(lanes, 128), .lanes = lanes, .columns = columns_at_once / weights, .unroll = unroll};
@@ -48,14 +110,13 @@ Tiling choose_tiling(int64_t rows, int64_t columns, int64_t packets, int weights
 
 // Decoding makes these bound by arithmetic as much as by memory, and by the time to fetch their own code. So a thread
 // takes few columns unless there are very many.
-Tiling choose_strip_tiling(int64_t outputs, int64_t packets, int strips, int weights, const Profile& profile) {
+Tiling one_row_strip_tiling(int64_t outputs, int64_t packets, int strips, int weights, const Profile& profile) {
   auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, 128));
   // Lanes past the end of a row work as hard as the others. Half as many pay where they save an eighth of the work.
   if (packets > lanes && 8 * round_up(packets, lanes / 2) <= 7 * round_up(packets, lanes)) lanes /= 2;
   const int64_t products = outputs * weights;
   if (strips == 2) {
-    return {
-        .threads = 256, .lanes = lanes, .columns = (products < 8192 ? 2 : 4) / weights, .fenced = true, .staged = true};
+    return {.threads = 256, .lanes = lanes, .columns = (products < 8192 ? 2 : 4) / weights, .staged = true};
   }
   const int sums = products < 4096 ? 2 : products < 16384 ? 4 : profile.strip_sums;
   return {.threads = 128, .lanes = lanes, .columns = sums / weights, .fenced = true};
@@ -84,16 +145,49 @@ int choose_packet(const ir::Node& node, const ir::Graph& graph) {
   return whole ? packet : 1;
 }
 
-Tiling usual_tiling(const ir::Node& node, int64_t outputs, int weights, const Lowering& lowering) {
-  const Profile& profile = lowering.target.profile;
-  const int strips = strips_at_once(node, lowering);
+// The batch may vary without a new shader, except in generation, and where it is one row's choice of experts.
+bool has_fixed_batch(const ir::Node& node, const Target& target) {
+  const int64_t row_block = node.dims[kRows] * node.dims[kDepth];
+  return is_indexed(node.inputs[kRight]) &&
+         (target.generates || constant_along(node.inputs[kLeft], 1, node.dims[kBatch], row_block));
+}
+
+Product product_of(const ir::Node& node, const Target& target) {
+  int64_t outputs = 0;
+  for (const ir::Store& store : node.stores) outputs += store.place->count();
+  return {.rows = node.dims[kRows] == 1 ? 1 : target.variants.rows.value_or(node.dims[kRows]),
+          .columns = outputs / node.dims[kRows] / (has_fixed_batch(node, target) ? 1 : node.dims[kBatch]),
+          .depth = node.dims[kDepth],
+          .weights = static_cast<int>(weights_of(node.stores[0]).size()),
+          .is_indexed = is_indexed(node.inputs[kRight])};
+}
+
+Tiling usual_tiling(const ir::Node& node, const Lowering& lowering) {
+  const Target& target = lowering.target;
+  const Product product = product_of(node, target);
+  const bool rounded = rounds_rows(node, lowering.graph, target);
+  const int strips = rounded ? kRoundedPacket / kStrip : strips_at_once(node, lowering);
   const int packet = strips > 0 ? strips * kStrip : choose_packet(node, lowering.graph);
-  const int64_t packets = node.dims[kDepth] / packet;
-  Tiling tiling = strips > 0 && node.dims[kRows] == 1 && profile.threads_cooperate
-                      ? choose_strip_tiling(outputs, packets, strips, weights, profile)
-                      : choose_tiling(node.dims[kRows], outputs, packets, weights, profile);
+  const int64_t packets = product.depth / packet;
+  const int64_t first_columns = node.dims[kColumns] * (has_fixed_batch(node, target) ? node.dims[kBatch] : 1);
+
+  Tiling tiling = [&] {
+    if (!target.profile.threads_cooperate) return software_tiling(product);
+    if (rounded) return bytes_tiling(product, packets, target);
+    if (product.rows > 1) return several_rows_tiling(product, packets, target);
+    if (strips > 0) return one_row_strip_tiling(first_columns, packets, strips, product.weights, target.profile);
+    return one_row_tiling(first_columns, packets, product.weights);
+  }();
   tiling.packet = packet;
   tiling.strips = strips;
+  tiling.rounded = rounded;
+
+  // Without subgroups, every thread leaves all its sums in workgroup memory.
+  const int64_t sums = int64_t{tiling.rows} * (tiling.columns * product.weights + (node.inputs[kRowSum] ? 1 : 0));
+  while (4 * sums * tiling.threads > target.capabilities.max_workgroup_bytes * target.capabilities.min_subgroup_size) {
+    tiling.threads /= 2;
+    tiling.lanes = std::min(tiling.lanes, tiling.threads);
+  }
   return tiling;
 }
 
@@ -144,26 +238,31 @@ Trials matvec_trials(const ir::Term& right, int64_t columns, int64_t depth, int 
 
 }  // namespace
 
-MatvecTiling choose_matvec_tiling(const ir::Node& node, const Lowering& lowering) {
-  const int64_t batch = node.dims[kBatch];
-  const int64_t depth = node.dims[kDepth];
-  const ir::Expr& right = node.inputs[kRight];
-  const auto weights = static_cast<int>(weights_of(node.stores[0]).size());
-  // The batch may vary without a new shader, except where it is one row's choice of experts.
-  const bool one_row = is_indexed(right) && constant_along(node.inputs[kLeft], 1, batch, node.dims[kRows] * depth);
-  const Tiling usual = usual_tiling(node, node.dims[kColumns] * (one_row ? batch : 1), weights, lowering);
+bool rounds_rows(const ir::Node& node, const ir::Graph& graph, const Target& target) {
+  if (!can_round_rows(node, graph, target)) return false;
+  const Product product = product_of(node, target);
+  return product.rows > 1 || product.columns * product.weights * product.depth >= kFewestRoundedWeights;
+}
 
-  int64_t outputs = 0;
-  for (const ir::Store& store : node.stores) outputs += store.place->count();
-  const bool decodes = node.dims[kRows] == 1 && (batch == 1 || one_row) && right->is_load() && usual.packet > 1;
+MatvecTiling choose_matvec_tiling(const ir::Node& node, const Lowering& lowering) {
   const Target& target = lowering.target;
+  const ir::Expr& right = node.inputs[kRight];
+  const Tiling usual = usual_tiling(node, lowering);
+  const Product product = product_of(node, target);
+  const int64_t outputs = product.columns;
+  const int64_t depth = product.depth;
+  const int weights = product.weights;
+  const bool one_row = product.rows == 1 && constant_along(node.inputs[kLeft], 1, node.dims[kBatch], depth) &&
+                       (node.dims[kBatch] == 1 || product.is_indexed);
+  const bool decodes = one_row && right->is_load() && usual.packet > 1 && (usual.staged || !usual.rounded);
   if (!decodes || outputs * depth < kFewestTimedWeights || target.profile.timed_outputs == 0) return usual;
 
   const ir::BlockFormat* format = lowering.graph.buffers[right->buffer].format;
   const std::vector<Tiling> tilings = rivals_of(usual, weights, target.profile);
   return tilings[target.winner_of({
-      .name = fmt::format("matvec-{}x{}x{}-{}-from-{}x{}x{}", weights, outputs, depth,
-                          format ? format->name : name_of(right->dtype), usual.lanes, usual.columns, usual.packet),
+      .name = fmt::format("matvec-{}x{}x{}-{}-from-{}x{}x{}{}", weights, outputs, depth,
+                          format ? format->name : name_of(right->dtype), usual.lanes, usual.columns, usual.packet,
+                          usual.rounded ? "-bytes" : ""),
       .entries = tilings.size(),
       .is_close = true,
       .make_trials = [&] { return matvec_trials(*right, outputs, depth, weights, tilings, lowering); },

@@ -13,13 +13,16 @@ struct MatvecTiling {
   int unroll = 1;
   // Whether a barrier keeps all of a step's loads ahead of its arithmetic.
   bool fenced = unroll > 1;
-  // Whether the one row passes through workgroup memory. It needs the fence.
+  // Whether the one or two rows pass through workgroup memory.
   bool staged = false;
   // The elements of a weight that a thread loads at once, and the strips that they make if they are quantised.
   int packet = 0;
   int strips = 0;
+  // Whether the rows are rounded to bytes first.
+  bool rounded = false;
 };
 
+bool rounds_rows(const ir::Node& node, const ir::Graph& graph, const Target& target);
 MatvecTiling choose_matvec_tiling(const ir::Node& node, const Lowering& lowering);
 void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowering);
 

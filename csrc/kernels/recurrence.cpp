@@ -28,7 +28,7 @@ struct Tiling {
   int64_t workgroup_bytes() const { return staged * (32 * (quads * lanes + 1) + 12 * width() + 16); }
 };
 
-Tiling choose_tiling(const ir::Node& node, const Target& target) {
+Tiling choose_tiling(const ir::Node& node, bool sums_outputs, const Target& target) {
   const int64_t depth_quads = node.dims[kDepth] / 4;
   const int64_t lanes =
       std::min({kMostLanes, int64_t{target.capabilities.min_subgroup_size}, next_power_of_two(depth_quads)});
@@ -36,7 +36,8 @@ Tiling choose_tiling(const ir::Node& node, const Target& target) {
   const int64_t threads = std::clamp<int64_t>(next_power_of_two(node.dims[kValueDepth] * lanes), 32, most_threads);
   Tiling tiling{.threads = static_cast<int>(threads), .lanes = lanes, .quads = ceil_div(depth_quads, lanes)};
 
-  if (node.inputs[kOutputTerm]) {
+  if (sums_outputs) {
+    tiling.staged = node.dims[kSteps];
     const int64_t rows_each = ceil_div(node.dims[kValueDepth], threads / lanes);
     tiling.rows = std::clamp<int64_t>(target.profile.query_share / (2 * tiling.quads), 1, rows_each);
     tiling.passes = ceil_div(rows_each, tiling.rows);
@@ -83,12 +84,14 @@ void add_inputs(Hooks& hooks, const ir::Node& node) {
 
 }  // namespace
 
-bool can_sum_outputs(const ir::Node& recurrence) {
-  return recurrence.dims[kSteps] == 1 && recurrence.dims[kValueDepth] <= kWidestSummedHead;
+bool can_sum_outputs(const ir::Node& recurrence, const Target& target) {
+  return recurrence.dims[kSteps] <= (target.has_one_size ? kFewTokens : 1) &&
+         recurrence.dims[kValueDepth] <= kWidestSummedHead &&
+         choose_tiling(recurrence, true, target).workgroup_bytes() <= target.capabilities.max_workgroup_bytes;
 }
 
 void lower_recurrence(const ir::Node& node, Lowering& lowering) {
-  const Tiling tiling = choose_tiling(node, lowering.target);
+  const Tiling tiling = choose_tiling(node, static_cast<bool>(node.inputs[kOutputTerm]), lowering.target);
   const bool is_step = node.dims[kSteps] == 1;
   Hooks hooks(lowering.graph, lowering.target, {"recurrence"}, tiling.threads);
   hooks.define("HEADS", node.dims[kHeads]);
@@ -101,7 +104,7 @@ void lower_recurrence(const ir::Node& node, Lowering& lowering) {
   hooks.define("PASSES", tiling.passes);
   hooks.define("STAGED", tiling.staged);
   // In a step, only the batch varies.
-  hooks.fix_divisors(is_step);
+  hooks.fix_divisors(is_step || (lowering.target.has_one_size && node.dims[kSteps] <= kFewTokens));
   add_stores(hooks, node);
   add_inputs(hooks, node);
   hooks.add_parameter("steps", node.dims[kSteps]);

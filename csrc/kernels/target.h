@@ -44,6 +44,11 @@ struct Target {
   Capabilities capabilities;
   Profile profile = profile_for(capabilities);
   Variants variants = {};
+  // Whether the graph is a step of generation. It recurs many times, so its kernels may be made for an exact count of a
+  // few rows. They may also round activations to 8 bits.
+  bool generates = false;
+  // Whether that step has one width, unlike a prompt's chunks, whose shaders are built ahead for all widths.
+  bool has_one_size = false;
   // Without one, entry 0 wins.
   Judge judge = {};
 

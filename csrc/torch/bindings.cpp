@@ -111,9 +111,9 @@ void bind_programs(py::module_& module) {
 
 // Other threads run while shaders compile. The function takes the interpreter's lock for itself.
 std::unique_ptr<Recording> make_recording(const std::function<void()>& function,
-                                          const std::vector<at::Tensor>& arguments, bool sizes_vary) {
+                                          const std::vector<at::Tensor>& arguments, bool sizes_vary, bool is_chunk) {
   const py::gil_scoped_release released;
-  return std::make_unique<Recording>(function, arguments, sizes_vary);
+  return std::make_unique<Recording>(function, arguments, sizes_vary, is_chunk);
 }
 
 // Taking the interpreter's lock at each step lets Ctrl-C stop a loop.
@@ -180,7 +180,8 @@ void bind_decoding(py::module_& module) {
   module.def("reserve_random", [](c10::Device device, int64_t count) { return reserve_random({}, device, count); });
   module.def("return_unused_random", &return_unused_random);
   py::class_<Recording>(module, "Recording", py::module_local())
-      .def(py::init(&make_recording))
+      .def(py::init(&make_recording), py::arg("function"), py::arg("arguments"), py::arg("sizes_vary") = false,
+           py::arg("is_chunk") = false)
       .def("run", &Recording::run, py::call_guard<py::gil_scoped_release>());
   py::class_<Scoring>(module, "Scoring", py::module_local())
       .def(py::init<std::optional<double>, std::optional<double>, std::optional<at::Tensor>>(), py::arg("scale"),

@@ -59,7 +59,7 @@ py::dict describe_kernels(int index) {
   }
   return py::dict("profile"_a = engine.profile(), "exact_halves"_a = found.has_exact_halves,
                   "ieee_math"_a = found.has_ieee_math, "subgroup_size"_a = found.min_subgroup_size,
-                  "matrices"_a = matrices);
+                  "matrices"_a = matrices, "rounds_activations"_a = found.has_byte_products);
 }
 
 // As if the process had started with these variables besides its own.

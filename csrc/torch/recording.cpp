@@ -46,7 +46,8 @@ void record_call(Trace& trace, HostCall::Function function, const at::Tensor& in
 
 }  // namespace
 
-Recording::Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary)
+Recording::Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary,
+                     bool is_chunk)
     : device_(arguments.at(0).device()) {
   ir::Graph graph;
   Schedule schedule;
@@ -63,10 +64,11 @@ Recording::Recording(const std::function<void()>& function, const std::vector<at
     graph = std::move(trace.graph());
   }
   buffer_count_ = graph.buffers.size();
-  add_stages(graph, std::move(schedule), sizes_vary);
+  add_stages(graph, std::move(schedule), sizes_vary, is_chunk);
 }
 
-void Recording::add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary) {
+void Recording::add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary, bool is_chunk) {
+  const engine::Use use = is_chunk ? engine::Use::Chunk : engine::Use::Step;
   stages_.resize(schedule.stages.size());
   std::map<ir::BufferId, std::set<size_t>> users;
   for (size_t stage = 0; stage < stages_.size(); ++stage) {
@@ -99,10 +101,11 @@ void Recording::add_stages(const ir::Graph& graph, Schedule schedule, bool sizes
       for (ir::Buffer& buffer : part.buffers) buffer.external = false;
       for (const ir::BufferId buffer : arguments[{stage, device}]) part.buffers[buffer].external = true;
       engine::Engine& engine = engine::Engine::of_device(device);
-      if (sizes_vary) engine.prepare_other_sizes(part);
-      stages_[stage].parts.push_back({.device = c10::Device(kWebGpu, device),
-                                      .executable = with_torch_errors([&] { return engine.build(std::move(part)); }),
-                                      .arguments = std::move(arguments[{stage, device}])});
+      if (sizes_vary) engine.prepare_other_sizes(part, use);
+      stages_[stage].parts.push_back(
+          {.device = c10::Device(kWebGpu, device),
+           .executable = with_torch_errors([&] { return engine.build(std::move(part), use); }),
+           .arguments = std::move(arguments[{stage, device}])});
     }
   }
 }

@@ -17,7 +17,9 @@ namespace torchwick::backend {
 // for paged caches of any size. Other tensors that it used, such as weights, stay bound, but are not kept alive.
 class Recording {
  public:
-  Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary);
+  // With `sizes_vary`, it also builds the shaders of other sizes. A chunk keeps to kernels that serve many sizes.
+  Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary,
+            bool is_chunk);
 
   void run(const std::vector<at::Tensor>& arguments) const;
   // For a loop to run. It keeps alive the storages that it uses, but not the recording.
@@ -46,7 +48,7 @@ class Recording {
     std::vector<ir::BufferId> dropped;
   };
 
-  void add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary);
+  void add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary, bool is_chunk);
   // By buffer.
   std::vector<c10::Storage> bind(const std::vector<at::Tensor>& arguments) const;
   void run_stages(std::vector<c10::Storage> storages) const;

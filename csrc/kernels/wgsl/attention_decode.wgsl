@@ -1,36 +1,46 @@
-// Attention for one query a head, which is bound by latency: short code, and no sharing between keys. A workgroup takes
+// Attention for one query a head, or a few, which is bound by latency: short code, and no sharing between keys. A workgroup takes
 // ROWS queries that share a head of keys, and one split of the keys. A team of LANES threads shares the depth of a key,
 // and keeps a running softmax of its own; the teams are joined at the end.
 //
 // Defines:
-//   GROUP, DEPTH                   the node's sizes
+//   GROUP, QUERIES, DEPTH          the node's sizes
 //   ROWS, LANES                    the queries of a workgroup, and the threads of a team
 //   SHUFFLES, SPANS_SUBGROUPS      the shuffles that add up a subgroup's part of a team, and whether a team has several
 //   PACKET, QUADS, PIECES          one load, in elements and in quads, and a thread's loads for one key
-//   UNROLL, FENCE                  the keys that a team loads at once, and whether a barrier keeps those loads together
-//   APPEND                         whether it also writes the step's key and value to the cache
+//   TEAM_SHUFFLES                  those that join the teams of a subgroup
+//   UNROLL                         the keys that a team loads at once
+//   APPEND                         whether it also writes the step's keys and values to the cache
 //   QUERY_SUM, KEY_SUM, HEAD_SUMS  whether the query, the new key, or either needs a sum over its head, for a norm
 // Hooks: query, first_key, end_key, mask, score, and raw_ and decoded_ for key and value. For a norm, query_sum_term and
 //   key_sum_term. To append, new_, append_ and appended_..._offset for key and value.
 
 const LOWEST = -0x1.fffffep127f;
 const TEAMS = THREADS / LANES;
-const BLOCKS = (GROUP + ROWS - 1u) / ROWS;
+// The queries that share a head of keys.
+const HEAD_ROWS = GROUP * QUERIES;
+const BLOCKS = (HEAD_ROWS + ROWS - 1u) / ROWS;
 const KEY_ROW = ROWS;
-const VALUE_ROW = ROWS + 1u;
-const STAGED = (ROWS + 2u * APPEND) * DEPTH;
+const VALUE_ROW = ROWS + QUERIES;
+const STAGED = (ROWS + 2u * APPEND * QUERIES) * DEPTH;
 
 alias Packet = array<vec4f, QUADS>;
 
-// The queries, then the key and the value to append.
+// The queries, then the keys and the values to append.
 var<workgroup> staged: array<f32, STAGED>;
-// First the terms of each head's sum, then those of scores, and last the teams' outputs.
-var<workgroup> pooled: array<f32, max(TEAMS * DEPTH, STAGED)>;
-var<workgroup> maxima: array<f32, TEAMS>;
-var<workgroup> totals: array<f32, TEAMS>;
+// The teams of a subgroup join by shuffles, which leaves this many parts of each row.
+const PARTS = TEAMS >> TEAM_SHUFFLES;
+// First the terms of each head's sum, then those of scores, and last the parts of the outputs.
+var<workgroup> pooled: array<f32, max(ROWS * PARTS * DEPTH, STAGED)>;
+// Each part's largest score and total weight.
+var<workgroup> weighings: array<vec2f, ROWS * PARTS>;
+
+// The next tile, which is on its way while the present one is used.
+var<private> next_places: array<u32, UNROLL>;
+var<private> next_keys: array<Raw_key, UNROLL * PIECES>;
+var<private> next_values: array<Raw_value, UNROLL * PIECES>;
 
 fn row_number(head: u32, block: u32, r: u32) -> u32 {
-  return head * GROUP + min(block * ROWS + r, GROUP - 1u);
+  return head * HEAD_ROWS + min(block * ROWS + r, HEAD_ROWS - 1u);
 }
 
 fn staged_packet(at: u32) -> Packet {
@@ -42,39 +52,53 @@ fn staged_packet(at: u32) -> Packet {
   );
 }
 
+fn shuffled_sum(part: f32) -> f32 {
+  var sum = part;
+#for step in SHUFFLES
+  sum += subgroupShuffleXor(sum, 1u << ${step}u);
+#end
+  return sum;
+}
+
 fn stage(head: u32, block: u32, thread: u32) {
+  let first_new = head * QUERIES * DEPTH;
 #if HEAD_SUMS
-  for (var slot = thread; slot < STAGED; slot += THREADS) {
+  const SUMMED = (ROWS + KEY_SUM * QUERIES) * DEPTH;
+  for (var start = 0u; start < SUMMED; start += THREADS) {
+    let slot = start + thread;
+    var term = 0.0;
 #if QUERY_SUM
     if slot < ROWS * DEPTH {
-      pooled[slot] = query_sum_term(row_number(head, block, slot / DEPTH) * DEPTH + slot % DEPTH);
+      term = query_sum_term(row_number(head, block, slot / DEPTH) * DEPTH + slot % DEPTH);
     }
 #end
 #if KEY_SUM
-    if slot / DEPTH == KEY_ROW {
-      pooled[slot] = key_sum_term(head * DEPTH + slot % DEPTH);
+    if slot >= KEY_ROW * DEPTH && slot < SUMMED {
+      term = key_sum_term(first_new + slot - KEY_ROW * DEPTH);
     }
 #end
+    let sum = shuffled_sum(term);
+    if slot % (1u << SHUFFLES) == 0u && slot < SUMMED {
+      pooled[slot >> SHUFFLES] = sum;
+    }
   }
   workgroupBarrier();
 #end
   for (var slot = thread; slot < STAGED; slot += THREADS) {
     let r = slot / DEPTH;
-    let d = slot % DEPTH;
-    var sums = vec4f();
+    var head_sum = 0.0;
 #if HEAD_SUMS
-    for (var at = r * DEPTH; at < (r + 1u) * params.depth && r != VALUE_ROW; at += 4u) {
-      sums += vec4f(pooled[at], pooled[at + 1u], pooled[at + 2u], pooled[at + 3u]);
+    for (var part = 0u; part < (DEPTH >> SHUFFLES) && slot < SUMMED; part++) {
+      head_sum += pooled[r * (DEPTH >> SHUFFLES) + part];
     }
 #end
-    let head_sum = (sums.x + sums.y) + (sums.z + sums.w);
     if r < ROWS {
-      staged[slot] = query(row_number(head, block, r) * DEPTH + d, head_sum);
+      staged[slot] = query(row_number(head, block, r) * DEPTH + slot % DEPTH, head_sum);
 #if APPEND
-    } else if r == KEY_ROW {
-      staged[slot] = new_key(head * DEPTH + d, head_sum);
+    } else if r < VALUE_ROW {
+      staged[slot] = new_key(first_new + slot - KEY_ROW * DEPTH, head_sum);
     } else {
-      staged[slot] = new_value(head * DEPTH + d);
+      staged[slot] = new_value(first_new + slot - VALUE_ROW * DEPTH);
 #end
     }
   }
@@ -82,10 +106,7 @@ fn stage(head: u32, block: u32, thread: u32) {
 }
 
 fn team_sum(thread: u32, part: f32) -> f32 {
-  var sum = part;
-#for step in SHUFFLES
-  sum += subgroupShuffleXor(sum, 1u << ${step}u);
-#end
+  var sum = shuffled_sum(part);
 #if SPANS_SUBGROUPS
   workgroupBarrier();
   pooled[thread] = sum;
@@ -96,6 +117,22 @@ fn team_sum(thread: u32, part: f32) -> f32 {
   }
 #end
   return sum;
+}
+
+// Keys past the end have no weight, so they may read the last again.
+fn fetch(head: u32, first_place: u32, tile: u32, end: u32, thread: u32) {
+#for u in UNROLL
+  let number_$u = min(tile + ${u}u * TEAMS + thread / LANES, end - 1u);
+#if ONE_PAGE
+  next_places[$u] = first_place + number_$u * DEPTH;
+#else
+  next_places[$u] = place_of(head, number_$u, DEPTH);
+#end
+#for p in PIECES
+  next_keys[${u}u * PIECES + $p] = raw_key(next_places[$u] + (${p}u * LANES + thread % LANES) * PACKET);
+  next_values[${u}u * PIECES + $p] = raw_value(next_places[$u] + (${p}u * LANES + thread % LANES) * PACKET);
+#end
+#end
 }
 
 fn run(group: u32, thread: u32) {
@@ -117,21 +154,36 @@ fn run(group: u32, thread: u32) {
   seen = vec2u(min(seen.x, bounds_$r.x), max(seen.y, bounds_$r.y));
 #end
 #if APPEND
-  let new_key_at = u32(appended_key_offset(head * DEPTH));
-  let new_value_at = u32(appended_value_offset(head * DEPTH));
+  let first_new = head * QUERIES * DEPTH;
+#for n in QUERIES
+  let new_at_$n = vec2u(vec2(appended_key_offset(first_new + ${n}u * DEPTH), appended_value_offset(first_new + ${n}u * DEPTH)));
+#end
+#end
+#if SPLIT
+  let span = max((max(seen.y, seen.x) - seen.x + params.splits - 1u) / params.splits, TEAMS * UNROLL);
+  let begin = seen.x + split * span;
+  let end = min(begin + span, seen.y);
+#else
+  let begin = seen.x;
+  let end = seen.y;
 #end
 #if ONE_PAGE
-  // The driver would load the page's start again after each barrier.
+  // The driver would load the page's start again and again.
   let first_place = place_of(head, 0u, DEPTH);
+#else
+  let first_place = 0u;
 #end
+  if begin < end {
+    fetch(head, first_place, begin, end, thread);
+  }
   stage(head, block, thread);
 
 #if APPEND
-  // One workgroup writes the new row. All take it from their own copy, so none waits for another.
+  // One workgroup writes the new rows. All take them from their own copy, so none waits for another.
   if block == 0u && split == 0u {
-    for (var d = thread * PACKET; d < DEPTH; d += THREADS * PACKET) {
-      append_key(head * DEPTH + d, staged_packet(KEY_ROW * DEPTH + d));
-      append_value(head * DEPTH + d, staged_packet(VALUE_ROW * DEPTH + d));
+    for (var d = thread * PACKET; d < QUERIES * DEPTH; d += THREADS * PACKET) {
+      append_key(first_new + d, staged_packet(KEY_ROW * DEPTH + d));
+      append_value(first_new + d, staged_packet(VALUE_ROW * DEPTH + d));
     }
   }
 #end
@@ -144,42 +196,22 @@ fn run(group: u32, thread: u32) {
 #end
 #end
 
-#if SPLIT
-  let span = max((max(seen.y, seen.x) - seen.x + params.splits - 1u) / params.splits, TEAMS * UNROLL);
-  let begin = seen.x + split * span;
-  let end = min(begin + span, seen.y);
-#else
-  let begin = seen.x;
-  let end = seen.y;
-#end
   for (var tile = begin; tile < end; tile += TEAMS * UNROLL) {
-    // Keys past the end have no weight, so they may read the last again.
 #for u in UNROLL
     let wanted_$u = tile + ${u}u * TEAMS + team;
     let number_$u = min(wanted_$u, end - 1u);
-#if ONE_PAGE
-    let place_$u = first_place + number_$u * DEPTH;
-#else
-    let place_$u = place_of(head, number_$u, DEPTH);
-#end
+    let place_$u = next_places[$u];
 #for p in PIECES
-    let raw_key_${u}_$p = raw_key(place_$u + ${p}u * LANES * PACKET + column);
-    let raw_value_${u}_$p = raw_value(place_$u + ${p}u * LANES * PACKET + column);
+    var key_${u}_$p = decoded_key(next_keys[${u}u * PIECES + $p]);
+    var value_${u}_$p = decoded_value(next_values[${u}u * PIECES + $p]);
 #end
 #for r in ROWS
     let bias_${u}_$r = mask(row_$r * params.keys + number_$u);
 #end
 #end
-#if FENCE
-    // Keeps the driver from waiting for each load in turn.
-    workgroupBarrier();
-#end
-#for u in UNROLL
-#for p in PIECES
-    var key_${u}_$p = decoded_key(raw_key_${u}_$p);
-    var value_${u}_$p = decoded_value(raw_value_${u}_$p);
-#end
-#end
+    if tile + TEAMS * UNROLL < end {
+      fetch(head, first_place, tile + TEAMS * UNROLL, end, thread);
+    }
 #if APPEND
 #for u in UNROLL
 #if PAGE
@@ -187,12 +219,17 @@ fn run(group: u32, thread: u32) {
 #else
     let offsets_$u = number_$u * vec2u(params.key_step, params.value_step);
 #end
+    // The staged rows that stand for this key and this value, if any.
+    var fresh_$u = vec2u();
+#for n in QUERIES
+    fresh_$u = select(fresh_$u, vec2u(KEY_ROW, VALUE_ROW) + ${n}u, offsets_$u == new_at_$n);
+#end
 #for p in PIECES
-    if offsets_$u.x == new_key_at {
-      key_${u}_$p = staged_packet(KEY_ROW * DEPTH + ${p}u * LANES * PACKET + column);
+    if fresh_$u.x > 0u {
+      key_${u}_$p = staged_packet(fresh_$u.x * DEPTH + ${p}u * LANES * PACKET + column);
     }
-    if offsets_$u.y == new_value_at {
-      value_${u}_$p = staged_packet(VALUE_ROW * DEPTH + ${p}u * LANES * PACKET + column);
+    if fresh_$u.y > 0u {
+      value_${u}_$p = staged_packet(fresh_$u.y * DEPTH + ${p}u * LANES * PACKET + column);
     }
 #end
 #end
@@ -213,16 +250,23 @@ fn run(group: u32, thread: u32) {
       let score_$u = score(row_$r * params.keys + number_$u, scaled_$u) + bias_${u}_$r;
       largest = select(largest, max(largest, score_$u), visible_$u);
 #end
-      let fade = exp(max(largest_$r - largest, -200.0));
-      largest_$r = largest;
-      total_$r *= fade;
+      // After the first few keys, this is rare.
+      if largest > largest_$r {
+        let fade = exp(max(largest_$r - largest, -200.0));
+        largest_$r = largest;
+        total_$r *= fade;
+#for p in PIECES
+#for q in QUADS
+        output_${r}_$p[$q] *= fade;
+#end
+#end
+      }
 #for u in UNROLL
-      let weight_$u = select(0.0, exponential(score_$u - largest), visible_$u);
+      let weight_$u = select(0.0, softmax_weight(score_$u - largest), visible_$u);
       total_$r += weight_$u;
 #end
 #for p in PIECES
 #for q in QUADS
-      output_${r}_$p[$q] *= fade;
 #for u in UNROLL
       output_${r}_$p[$q] = fma(vec4f(weight_$u), value_${u}_$p[$q], output_${r}_$p[$q]);
 #end
@@ -232,48 +276,58 @@ fn run(group: u32, thread: u32) {
 #end
   }
 
+#if SPANS_SUBGROUPS
+  workgroupBarrier();
+#end
 #for r in ROWS
   {
-    let largest = largest_of_teams(thread, largest_$r);
+    var largest = largest_$r;
+#for step in TEAM_SHUFFLES
+    largest = max(largest, subgroupShuffleXor(largest, LANES << ${step}u));
+#end
     let fade = exp(max(largest_$r - largest, -200.0));
+    let part = ${r}u * PARTS + (team >> TEAM_SHUFFLES);
+    let leads = team % (1u << TEAM_SHUFFLES) == 0u;
 #for p in PIECES
 #for q in QUADS
+    let quad_${p}_$q = sum_over_teams(output_${r}_$p[$q] * fade);
+    if leads {
 #for j in FOUR
-    pooled[team * DEPTH + ${p}u * LANES * PACKET + column + 4u * ${q}u + ${j}u] = output_${r}_$p[$q][$j] * fade;
+      pooled[part * DEPTH + ${p}u * LANES * PACKET + column + 4u * ${q}u + ${j}u] = quad_${p}_$q[$j];
 #end
-#end
-#end
-    if column == 0u {
-      totals[team] = total_$r * fade;
     }
-    workgroupBarrier();
-    if block * ROWS + ${r}u < GROUP {
-      join_teams(thread, row_$r, split, largest);
+#end
+#end
+    let total = sum_over_teams(vec4f(total_$r * fade)).x;
+    if leads && column == 0u {
+      weighings[part] = vec2f(largest, total);
     }
   }
 #end
-}
-
-fn largest_of_teams(thread: u32, own: f32) -> f32 {
-  if thread % LANES == 0u {
-    maxima[thread / LANES] = own;
-  }
   workgroupBarrier();
-  var largest = LOWEST;
-  for (var team = 0u; team < params.teams; team++) {
-    largest = max(largest, maxima[team]);
+  for (var slot = thread; slot < min(ROWS, HEAD_ROWS - block * ROWS) * DEPTH; slot += THREADS) {
+    join_parts(slot / DEPTH, row_number(head, block, slot / DEPTH), split, slot % DEPTH);
   }
-  return largest;
 }
 
-fn join_teams(thread: u32, row: u32, split: u32, largest: f32) {
-  for (var d = thread; d < DEPTH; d += THREADS) {
-    var output = 0.0;
-    var total = 0.0;
-    for (var team = 0u; team < params.teams; team++) {
-      output += pooled[team * DEPTH + d];
-      total += totals[team];
-    }
-    store_split(row, split, d, output, total, largest);
+// Over the teams of a subgroup.
+fn sum_over_teams(own: vec4f) -> vec4f {
+  var sum = own;
+#for step in TEAM_SHUFFLES
+  sum += subgroupShuffleXor(sum, LANES << ${step}u);
+#end
+  return sum;
+}
+
+fn join_parts(r: u32, row: u32, split: u32, d: u32) {
+  var largest = LOWEST;
+  for (var part = 0u; part < PARTS; part++) {
+    largest = max(largest, weighings[r * PARTS + part].x);
   }
+  var sums = vec2f();
+  for (var part = 0u; part < PARTS; part++) {
+    let weighing = weighings[r * PARTS + part];
+    sums += exp(max(weighing.x - largest, -200.0)) * vec2f(pooled[(r * PARTS + part) * DEPTH + d], weighing.y);
+  }
+  store_split(row, split, d, sums.x, sums.y, largest);
 }

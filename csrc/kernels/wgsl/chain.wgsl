@@ -1,6 +1,7 @@
-// Several small maps and reductions, run in turn by one workgroup. A barrier costs far less than a dispatch.
+// Several small maps and reductions, run in turn by a workgroup for each token. A barrier costs far less than a dispatch.
 //
-// Defines, where n numbers the stages and s their stores:
+// Defines, where n numbers the stages and s their stores; counts are those of one token:
+//   ONE_TOKEN                  whether there is only one
 //   STAGES                     how many there are
 //   FOLDS_n                    whether it is a reduction; otherwise it is a map
 //   ROWS_n, LENGTH_n, LANES_n  a reduction's sizes, and the threads that share a row
@@ -15,15 +16,17 @@ var<workgroup> partial_$n: array<Shared_$n, THREADS>;
 #end
 
 fn run(group: u32, thread: u32) {
+  let token = select(group, 0u, ONE_TOKEN == 1u);
 #for n in STAGES
 #if FOLDS_$n
   {
     let row = thread % ROWS_$n;
+    let place = token * ROWS_$n + row;
     let lane = thread / ROWS_$n;
     var total = identity_$n(0u);
     if lane < LANES_$n {
       for (var k = lane; k < params.length_$n; k += LANES_$n) {
-        total = combine_$n(0u, total, element_$n(row * LENGTH_$n + k));
+        total = combine_$n(0u, total, element_$n(place * LENGTH_$n + k));
       }
       partial_$n[thread] = Shared_$n(total);
     }
@@ -32,13 +35,13 @@ fn run(group: u32, thread: u32) {
       for (var other = 1u; other < params.lanes_$n; other++) {
         total = combine_$n(0u, total, Value_$n(partial_$n[other * ROWS_$n + row]));
       }
-      store_${n}_0(row, total);
+      store_${n}_0(place, total);
     }
   }
 #else
 #for s in STORES_$n
   for (var i = thread; i < COUNT_${n}_$s; i += THREADS) {
-    store_${n}_$s(i);
+    store_${n}_$s(token * COUNT_${n}_$s + i);
   }
 #end
 #end

@@ -6,16 +6,19 @@
 //   STORES                  the products of one input that share the dispatch, as Q, K and V do
 //   LANES, TEAMWORK         the threads of a team, and whether there are several
 //   SHUFFLED, SHUFFLES      the lanes that share a subgroup, and that number's logarithm
-//   HALF_n, KEPT            the sums that a lane keeps after shuffle n, and after the last
+//   HALF_n, KEPT            the sums that a lane keeps after shuffle n, or 0 if they no longer halve; and after the last
 //   PACKET, QUADS, STRIPS   the weights in one load, as elements, as quads, and as strips if they are quantised
 //   UNROLL                  the packets of a column that a thread loads before it uses any
 //   FENCE                   whether a barrier keeps those loads ahead of the arithmetic
-//   STAGED                  the quads of the one row that each thread puts in workgroup memory; 0 if it is not staged
+//   ONE_STEP                whether those loads cover the whole depth
+//   STAGED, STAGED_DEPTH    the quads of the one row that each thread puts in workgroup memory, or 0; and its length
 //   ROW_SUM                 whether it also sums a term along each row, for a norm
+//   ROUNDED, ROUNDED_SUM    whether the rows are bytes, and whether round_rows.wgsl has taken their sums. If they
+//                           are STAGED, each workgroup rounds them itself, and there may be two.
 //   INDEXED, SKIPS          whether an offset picks each matrix, and whether an absent matrix is branched over
 //   SINGLE_ROW              whether there is one row in all
 //   ONE_ROW_BLOCK           whether each batch has one row
-// Hooks, for store s and its matrix w: left, row_sum_term, raw_s_w, decoded_s_w, place_s_w, store_s
+// Hooks, for store s and its matrix w: left or rounded, row_sum_term, raw_s_w, decoded_s_w, place_s_w, store_s
 
 const TEAMS = THREADS / LANES;
 const OUTPUTS = ROWS * COLUMNS;
@@ -51,6 +54,60 @@ fn packet_sum(x: Packet) -> f32 {
   return sum;
 }
 
+#if ROUNDED
+struct RoundedPacket {
+  levels: array<vec4u, 2>,
+  // Those of both strips.
+  factors: vec4f,
+}
+
+fn add_product(sum: f32, x: RoundedPacket, y: Right, counts: bool) -> f32 {
+  let first = add_byte_product(sum, y[0], x.levels[0], x.factors.xy, counts);
+  return add_byte_product(first, y[1], x.levels[1], x.factors.zw, counts);
+}
+
+#if STAGED
+// The rows, rounded once for all teams: the packets' first strips, their second strips, and their factors.
+const ROW_PACKETS = STAGED_DEPTH / PACKET;
+var<workgroup> staged: array<vec4u, 2u * ROWS * ROW_PACKETS>;
+var<workgroup> staged_factors: array<array<vec2f, 2>, ROWS * ROW_PACKETS>;
+
+// Returns the thread's part of the row sum.
+fn stage_left(r: u32, row: u32, thread: u32) -> f32 {
+  var sums = vec4f();
+  for (var number = thread; number < 2u * ROW_PACKETS; number += THREADS) {
+    let strip = rounded_strip(left(row + 16u * number));
+    staged[(2u * r + number % 2u) * ROW_PACKETS + number / 2u] = strip.levels;
+    staged_factors[r * ROW_PACKETS + number / 2u][number % 2u] = strip.factors;
+#if ROW_SUM
+    let terms = row_sum_term(row + 16u * number);
+    sums += (terms[0] + terms[1]) + (terms[2] + terms[3]);
+#end
+  }
+  return dot(sums, vec4f(1.0));
+}
+
+fn staged_left(r: u32, packet: u32) -> RoundedPacket {
+  let factors = staged_factors[r * ROW_PACKETS + packet];
+  return RoundedPacket(array(staged[2u * r * ROW_PACKETS + packet], staged[(2u * r + 1u) * ROW_PACKETS + packet]),
+                       vec4f(factors[0], factors[1]));
+}
+#else
+fn left(at: u32) -> RoundedPacket {
+  let packet = at / PACKET;
+  return RoundedPacket(array(rounded(packet), rounded(params.packets + packet)),
+                       bitcast<vec4f>(rounded(2u * params.packets + packet)));
+}
+
+fn rounded_row_sum(row: u32) -> f32 {
+  return bitcast<f32>(rounded(3u * params.packets + row).x);
+}
+#end
+#else
+fn add_product(sum: f32, x: Packet, y: Right, counts: bool) -> f32 {
+  return sum + select(0.0, product(x, y), counts);
+}
+
 fn product(x: Packet, y: Right) -> f32 {
 #if STRIPS
   var sum = 0.0;
@@ -77,7 +134,7 @@ const STAGED_QUADS = LANES * QUADS;
 var<workgroup> staged: array<vec4f, STAGED_QUADS + LANES>;
 
 // Returns the thread's part of the row sum.
-fn stage_left(row: u32, thread: u32) -> f32 {
+fn stage_left(r: u32, row: u32, thread: u32) -> f32 {
   var sum = 0.0;
 #for l in STAGED
   let quad_$l = min(thread + ${l}u * THREADS, STAGED_QUADS - 1u);
@@ -91,13 +148,14 @@ fn stage_left(row: u32, thread: u32) -> f32 {
   return sum;
 }
 
-fn staged_left(packet: u32) -> Packet {
+fn staged_left(r: u32, packet: u32) -> Packet {
   return Packet(
 #for q in QUADS
     staged[packet * (QUADS + 1u) + ${q}u],
 #end
   );
 }
+#end
 #end
 
 #if TEAMWORK
@@ -120,10 +178,12 @@ fn share_products(thread: u32, products: array<f32, PRODUCTS>) {
              subgroupShuffleXor(select(sums[${i}u + HALF_$step], sums[$i], upper_$step), 1u << ${step}u);
 #end
 #else
-  sums[0] += subgroupShuffleXor(sums[0], 1u << ${step}u);
+#for i in KEPT
+  sums[$i] += subgroupShuffleXor(sums[$i], 1u << ${step}u);
 #end
 #end
-  if thread % SHUFFLED < PRODUCTS {
+#end
+  if thread % SHUFFLED < PRODUCTS / KEPT {
 #for i in KEPT
     leave_part(thread, first + ${i}u, sums[$i]);
 #end
@@ -152,7 +212,7 @@ fn gather_row_sum(team: u32, row: u32) -> f32 {
 #if STAGED
   var total = 0.0;
   for (var each = 0u; each < TEAMS; each++) {
-    total += gather(each, PRODUCTS);
+    total += gather(each, PRODUCTS + row);
   }
   return total;
 #else
@@ -196,7 +256,7 @@ fn multiply_$s(group: u32, thread: u32) {
 #end
 #end
 
-  for (var step = 0u; step < select(params.depth, 1u, STAGED > 0u); step += UNROLL * LANES * PACKET) {
+  for (var step = 0u; step < select(params.depth, 1u, ONE_STEP == 1u); step += UNROLL * LANES * PACKET) {
     let start = step + thread % LANES * PACKET;
     // Steps past the end read the last packet again: a branch would keep the loads from being in flight together.
 #for u in UNROLL
@@ -232,7 +292,12 @@ fn multiply_$s(group: u32, thread: u32) {
 #end
 #end
 #if STAGED
-    row_sum_0 += stage_left(row_0, thread);
+    if step == 0u {
+#for r in ROWS
+      row_sum_$r += stage_left(${r}u, row_$r, thread);
+#end
+      workgroupBarrier();
+    }
 #end
 #if FENCE
     // Keeps the driver from saving registers by waiting for each load in turn.
@@ -241,7 +306,7 @@ fn multiply_$s(group: u32, thread: u32) {
 #for u in UNROLL
 #for r in ROWS
 #if STAGED
-    let left_${u}_$r = staged_left(thread % LANES);
+    let left_${u}_$r = staged_left(${r}u, k_$u / PACKET);
 #else
     let left_${u}_$r = left(row_$r + k_$u);
 #if ROW_SUM
@@ -250,7 +315,7 @@ fn multiply_$s(group: u32, thread: u32) {
 #end
 #for c in COLUMNS
 #for w in WEIGHTS
-    sum_${r}_${c}_$w += select(0.0, product(left_${u}_$r, decoded_${s}_$w(raw_${u}_${c}_$w)), counts_${u}_$w);
+    sum_${r}_${c}_$w = add_product(sum_${r}_${c}_$w, left_${u}_$r, decoded_${s}_$w(raw_${u}_${c}_$w), counts_${u}_$w);
 #end
 #end
 #end
@@ -283,6 +348,9 @@ fn multiply_$s(group: u32, thread: u32) {
         (batch * rows + first_row + r) * columns + column,
 #if ROW_SUM
         gather_row_sum(team, r),
+#end
+#if ROUNDED_SUM
+        rounded_row_sum(batch * rows + first_row + r),
 #end
 #for w in WEIGHTS
         gather(team, (r * COLUMNS + output % COLUMNS) * WEIGHTS + ${w}u),

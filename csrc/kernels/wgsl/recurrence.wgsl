@@ -5,10 +5,10 @@
 //   HEADS, DEPTH, VALUE_DEPTH  the node's sizes
 //   LANES, SHUFFLES            the threads of the team that shares a row, and that number's logarithm
 //   QUADS                      the quads of a row that one thread holds
-//   ROWS, PASSES               a team takes ROWS rows at once, PASSES times; more than one only in a single step
+//   ROWS, PASSES               a team takes ROWS rows at once, PASSES times; more than one only with OUTPUT_SUM
 //   STAGED                     the steps whose inputs are in workgroup memory at once
 //   ERASES, NORMALIZES         whether the node has an erasure, and a norm's epsilon
-//   OUTPUT_SUM                 whether outputs need their head's sum; the workgroup then has the whole head
+//   OUTPUT_SUM                 whether outputs need their head's sum; the workgroup then has a whole head and all steps
 //   OUTPUT, FINAL_STATE        whether those stores exist
 //   STATE_IN_QUADS             whether store_state takes a quad
 // Hooks: query, key, value, decay, erasure, norm_epsilon, initial_state, output_term, store_output, store_state
@@ -30,7 +30,7 @@ var<workgroup> gates: array<vec2f, STAGED>;
 var<workgroup> values: array<f32, STAGED * WIDTH>;
 var<workgroup> outputs: array<f32, STAGED * WIDTH>;
 #if OUTPUT_SUM
-var<workgroup> terms: array<f32, WIDTH>;
+var<workgroup> terms: array<f32, STAGED * WIDTH>;
 #end
 
 struct Work {
@@ -97,20 +97,23 @@ fn team_sum(parts: vec4f) -> f32 {
 #if OUTPUT
 fn store_outputs(work: Work, first: u32, thread: u32) {
   workgroupBarrier();
-  var sums = vec4f();
 #if OUTPUT_SUM
-  for (var row = thread; row < WIDTH; row += THREADS) {
-    let at = step_number(work, 0u) * VALUE_DEPTH + min(row, VALUE_DEPTH - 1u);
-    terms[row] = select(0.0, output_term(at, outputs[row]), row < VALUE_DEPTH);
+  for (var slot = thread; slot < STAGED * WIDTH; slot += THREADS) {
+    let at = step_number(work, slot / WIDTH) * VALUE_DEPTH + min(slot % WIDTH, VALUE_DEPTH - 1u);
+    terms[slot] = select(0.0, output_term(at, outputs[slot]), slot % WIDTH < VALUE_DEPTH);
   }
   workgroupBarrier();
-  for (var row = 0u; row < WIDTH; row += 4u) {
-    sums += vec4f(terms[row], terms[row + 1u], terms[row + 2u], terms[row + 3u]);
-  }
 #end
   for (var slot = thread; slot < STAGED * WIDTH; slot += THREADS) {
     let step = first + slot / WIDTH;
     let row = work.first_row + slot % WIDTH;
+    var sums = vec4f();
+#if OUTPUT_SUM
+    let start = slot / WIDTH * WIDTH;
+    for (var term = 0u; term < WIDTH; term += 4u) {
+      sums += vec4f(terms[start + term], terms[start + term + 1u], terms[start + term + 2u], terms[start + term + 3u]);
+    }
+#end
     if step < params.steps && row < VALUE_DEPTH {
       store_output(step_number(work, step) * VALUE_DEPTH + row, outputs[slot], dot(sums, vec4f(1.0)));
     }

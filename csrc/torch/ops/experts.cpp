@@ -4,6 +4,7 @@
 #include "torch/ops/decoding.h"
 #include "torch/ops/pairs.h"
 #include "torch/ops/pointwise.h"
+#include "torch/quantized.h"
 
 // The experts of a mixture: SwiGLU ones as one op, and any others as two products.
 namespace torchwick::backend {
@@ -56,8 +57,12 @@ Tensor experts(const Tensor& hidden, const Tensor& chosen, const Tensor& weights
         const int64_t length = tensor.size(-1);
         return reindex(recorder.read(tensor), {ir::Layout::contiguous(tokens * length, start * length)});
       };
-      Pairs pairs(recorder,
-                  {.chosen = part(chosen), .tokens = tokens, .first = first, .held = down.size(0), .total = total});
+      Pairs pairs(recorder, {.chosen = part(chosen),
+                             .tokens = tokens,
+                             .first = first,
+                             .held = down.size(0),
+                             .total = total,
+                             .are_quantized = format_of(down) != nullptr});
       const Expr rows = pairs.lay_out_tokens(part(hidden), width);
       const Expr gate = pairs.project(rows, gate_up.narrow(1, 0, inner));
       const Expr up = pairs.project(rows, gate_up.narrow(1, inner, inner));
@@ -75,7 +80,12 @@ Pairs pairs_for(Recorder& recorder, const Tensor& rows, int64_t row_count, const
               chosen.sizes(), " and contiguous weights of shape ", stack.sizes(), " and dtype ", stack.dtype());
   const int64_t held = stack.size(0);
   return {recorder,
-          {.chosen = recorder.read(chosen), .tokens = chosen.size(0), .first = 0, .held = held, .total = held + 1}};
+          {.chosen = recorder.read(chosen),
+           .tokens = chosen.size(0),
+           .first = 0,
+           .held = held,
+           .total = held + 1,
+           .are_quantized = format_of(stack) != nullptr}};
 }
 
 }  // namespace

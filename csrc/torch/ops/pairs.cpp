@@ -11,13 +11,19 @@ using ir::int32;
 using ir::Layout;
 using ir::repeating;
 
-// Below this many tokens, pairs rarely share an expert, so grouping them would save nothing.
-constexpr int64_t kFewestGrouped = 8;
+constexpr int64_t kFewestGroupedTokens = 8;
 
-// The rows of a tile: as many as the mat-vec kernel takes at once, or the tiled one. Half of each expert's last is
+// Grouping takes a dozen small dispatches, and saves reading an expert again. Quantised ones cost little to read.
+bool pays_to_group(const Pairs::Choices& choices) {
+  const int64_t pairs = choices.chosen->count();
+  const bool share_experts = choices.are_quantized ? pairs > 3 * choices.total : 2 * pairs > choices.total;
+  return choices.tokens >= kFewestGroupedTokens && share_experts;
+}
+
+// The rows of a tile: a few for the mat-vec kernel, or as many as the tiled one takes. Half of each expert's last is
 // idle.
 int64_t tile_rows(int64_t pairs, int64_t experts) {
-  if (pairs <= 8 * experts) return 8;
+  if (pairs <= 7 * experts) return 4;
   return pairs <= 128 * experts ? 32 : 128;
 }
 
@@ -37,7 +43,7 @@ Pairs::Pairs(Recorder& recorder, const Choices& choices)
   experts_ = recorder.temporary(DType::I32, count_);
   recorder.store(experts_, where(less_equal(int32(0), number) & less(number, int32(held_)), number, int32(-1)));
   tile_experts_ = experts_;
-  if (tokens_ >= kFewestGrouped) assign_slots();
+  if (pays_to_group(choices)) assign_slots();
 }
 
 void Pairs::assign_slots() {

@@ -17,6 +17,7 @@ class Pairs {
     int64_t first;
     int64_t held;
     int64_t total;
+    bool are_quantized;
   };
 
   Pairs(Recorder& recorder, const Choices& choices);

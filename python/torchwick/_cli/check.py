@@ -18,6 +18,7 @@ from torchwick._extension import native
 _WAYS_OUT = [
     {"TORCHWICK_SAFE": "subnormals"},
     {"TORCHWICK_SAFE": "math"},
+    {"TORCHWICK_SAFE": "activations"},
     {"TORCHWICK_SAFE": "matrices"},
     {"TORCHWICK_PROFILE": "narrow"},
     {"TORCHWICK_SAFE": "subgroups"},

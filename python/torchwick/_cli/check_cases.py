@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 
 import torchwick
+from torchwick._extension import native
 from torchwick._weights import quantized
 from torchwick._weights.gguf.random_blocks import BLOCK_TYPES, random_blocks
 
@@ -119,6 +120,21 @@ def _weight_format(block_type: str) -> float:
     return max(errors)
 
 
+def _rounded_rows(block_type: str) -> float:
+    """Only a recording, as generation makes, rounds its activations."""
+    blocks = random_blocks(block_type, (40, 256))
+    expected = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[block_type]))
+    weight = quantized.from_blocks(torch.from_numpy(blocks), block_type, expected.shape, torch.bfloat16)
+
+    def error(x: Tensor) -> float:
+        rows, products = x.to("webgpu"), torch.empty(len(x), 40, device="webgpu")
+        step = native.Recording(lambda: products.copy_(functional.linear(rows, weight)), [rows, products])
+        step.run([rows, products])
+        return _error(products, functional.linear(x.float(), expected))
+
+    return max(error(torch.randn(rows, 256).bfloat16()) for rows in (2, 5))
+
+
 def _generation(dtype: torch.dtype, is_hybrid: bool = False) -> float:
     """How far, by the CPU's logits, each generated token is from the best. Rounding may break a near tie."""
     sizes: dict[str, Any] = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 256, "head_dim": 128}
@@ -171,6 +187,8 @@ def all_cases() -> Iterator[Case]:
             yield Case(f"{kernel}, {name}", partial(run, dtype), _ALLOWED[dtype])
     for block_type in BLOCK_TYPES:
         yield Case(f"{block_type} weights", partial(_weight_format, block_type))
+    for block_type in ("Q4_K", "Q8_0"):
+        yield Case(f"{block_type} weights, 8-bit rows", partial(_rounded_rows, block_type), _ALLOWED[torch.bfloat16])
     yield Case("tiny Qwen3, f32", partial(_generation, torch.float32))
     yield Case("tiny Qwen3, bf16", partial(_generation, torch.bfloat16), 0.1)
     yield Case("tiny Qwen3.5, f32", partial(_generation, torch.float32, is_hybrid=True))

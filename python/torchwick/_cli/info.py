@@ -29,6 +29,7 @@ def _kernels_of(index: int) -> dict[str, str]:
         "division and exp": "the GPU's own" if kernels["ieee_math"] else "safe variant",
         "subgroups": f"{kernels['subgroup_size']} threads" if kernels["subgroup_size"] > 1 else "not used",
         "tensor cores": kernels["matrices"] or "not used",
+        "8-bit products": "used" if kernels["rounds_activations"] and kernels["profile"] != "software" else "not used",
     }
 
 

@@ -34,7 +34,7 @@ class Plans:
         def record() -> Any:
             # vLLM wraps a few helpers in torch.compile.
             with torch.compiler.set_stance("force_eager"):
-                return native.Recording(lambda: function(*tensors, **settings), tensors, False)
+                return native.Recording(lambda: function(*tensors, **settings), tensors)
 
         recording = self.find((function, *settings.items(), *(argument.shape for argument in arguments)), record)
         if self._runs:

@@ -90,10 +90,10 @@ class Forward:
             return self._run(Step(**tensors), None)[0].cpu()
 
         try:
-            self._recordings.record(self._model, learn, list(tensors.values()), False)
+            self._recordings.record(self._model, learn, list(tensors.values()))
         except NeedsSlowLoopError as refusal:
             self._facts.claimed_length = 0
-            self._recordings.record(self._model, learn, list(tensors.values()), False)
+            self._recordings.record(self._model, learn, list(tensors.values()))
             longest = min(getattr(self._model.config.get_text_config(), "max_position_embeddings", 0), _LONG_TEXT)
             with self._recordings.lock, torch.no_grad():
                 if longest <= 2 * SHORTEST_BATCH or not logits_if(longest - 2 * SHORTEST_BATCH).equal(logits_if(0)):

@@ -72,16 +72,18 @@ def _only_real(gates: Tensor) -> Tensor:
 
 
 def _recur(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, erasure: Tensor | None, *others: Any
+    query: Tensor, key: Tensor, value: Tensor, share: Tensor, log_decay: Tensor, erasure: Tensor | None, *others: Any
 ) -> tuple[Tensor, Tensor]:
+    """Each head writes that `share` of its value. Both runs scale it themselves, which spares a dispatch."""
+
     def stopped_after(count: Tensor) -> Tensor:
         counts = (torch.arange(key.shape[1], device=key.device) < count)[:, None]
-        writes = value.where(counts[..., None], 0), log_decay.where(counts, 0)
+        writes = value.where(counts[..., None], 0) * share.where(counts, 0)[..., None], log_decay.where(counts, 0)
         erases = None if erasure is None else erasure.where(counts, 0)
         state: Tensor = torch.ops.torchwick.recur(query, key, *writes, erases, *others)[1]
         return state
 
-    outputs, final = torch.ops.torchwick.recur(query, key, value, log_decay, erasure, *others)
+    outputs, final = torch.ops.torchwick.recur(query, key, value * share[..., None], log_decay, erasure, *others)
     if (step := _recorded_step(key)) is not None:
         step.recurrences.append(Recurrence(final, stopped_after))
     return outputs, final
@@ -103,7 +105,7 @@ def _delta_rule(
         return None
     share = _only_real(beta.float())
     outputs, final = _recur(
-        *(query, key, value * share[..., None], _only_real(g), share),
+        *(query, key, value, share, _only_real(g), share),
         None if initial_state is None else initial_state.mT,
         key.shape[-1] ** -0.5,
         _NORM_EPSILON if use_qk_l2norm_in_kernel else None,
@@ -141,7 +143,7 @@ def _mamba2_scan(
     if not _fits(B, hidden_states):
         return None
     dt = _only_real(_time_steps(dt, dt_bias, dt_softplus).clamp(*dt_limit))
-    outputs, final = _recur(C, B, hidden_states * dt[..., None], A.float() * dt, None, initial_states, 1.0, None)
+    outputs, final = _recur(C, B, hidden_states, dt, A.float() * dt, None, initial_states, 1.0, None)
     if D is not None:
         outputs = outputs + D[..., None] * hidden_states.float()
     return (outputs, final) if return_final_states else outputs
@@ -167,8 +169,8 @@ def _mamba2_step(
             raise NotImplementedError("its recurrence has a decay for each element of its state")
         return None
     dt = _only_real(_time_steps(dt[:, None, :, 0], None if dt_bias is None else dt_bias[:, 0], dt_softplus))
-    value = hidden_states[:, None] * dt[..., None]
-    outputs, final = _recur(C[:, None], B[:, None], value, A[:, 0, 0].float() * dt, None, state, 1.0, None)
+    value = hidden_states[:, None]
+    outputs, final = _recur(C[:, None], B[:, None], value, dt, A[:, 0, 0].float() * dt, None, state, 1.0, None)
     state.copy_(final)
     outputs = outputs[:, 0] if D is None else outputs[:, 0] + hidden_states * D
     return (outputs if z is None else outputs * functional.silu(z)).to(hidden_states.dtype)

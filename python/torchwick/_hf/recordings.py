@@ -67,20 +67,18 @@ def _tensor_ids(tables: list[dict[str, Any]]) -> list[int]:
     return [id(value) for table in tables for value in table.values() if isinstance(value, torch.Tensor)]
 
 
-def _record_until_settled(
-    model: Any, function: Callable[[], None], arguments: list[torch.Tensor], sizes_vary: bool
-) -> Any:
+def _record_until_settled(model: Any, record: Callable[[], Any]) -> Any:
     """A first run may fill in a setting. A model whose state changes in every run needs every run."""
     before = _describe(model)
     for _ in range(2):
-        recording = native.Recording(function, arguments, sizes_vary)
+        recording = record()
         before, earlier = _describe(model), before
         if before == earlier:
             return recording
     raise NotImplementedError("its forward pass changes the model's Python state")
 
 
-def _record(model: Any, function: Callable[[], None], arguments: list[torch.Tensor], sizes_vary: bool) -> Any:
+def _record(model: Any, record: Callable[[], Any]) -> Any:
     tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
     saved = [dict(table) for table in tables]
     # Tensors made while recording have no contents, so none may stay behind: not in autocast's cache either.
@@ -88,7 +86,7 @@ def _record(model: Any, function: Callable[[], None], arguments: list[torch.Tens
     torch.set_autocast_cache_enabled(False)
     try:
         _check_hooks(model)
-        recording = _record_until_settled(model, function, arguments, sizes_vary)
+        recording = _record_until_settled(model, record)
         if _tensor_ids(tables) != _tensor_ids(saved):
             raise NotImplementedError("its forward pass stores tensors in the model")
         return recording
@@ -114,10 +112,10 @@ class Recordings:
         self.draft_costs: dict[Hashable, dict[int, float]] = {}
         self._plans = Plans(_MOST_RECORDINGS)
 
-    def record(self, model: Any, function: Callable[[], None], arguments: list[torch.Tensor], sizes_vary: bool) -> Any:
+    def record(self, model: Any, function: Callable[[], None], arguments: list[torch.Tensor], **options: bool) -> Any:
         with _lock:
             try:
-                return _record(model, function, arguments, sizes_vary)
+                return _record(model, lambda: native.Recording(function, arguments, **options))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -129,10 +127,8 @@ class Recordings:
     ) -> Any:
         """The first recording of a kind builds the shaders for all sizes, unless `sizes` is None."""
         with _lock:
-            covers_all_sizes = sizes is not None and kind not in self.kinds
-            recording = self._plans.find(
-                (kind, sizes), lambda: self.record(model, function, arguments, covers_all_sizes)
-            )
+            options = {"sizes_vary": sizes is not None and kind not in self.kinds, "is_chunk": sizes is not None}
+            recording = self._plans.find((kind, sizes), lambda: self.record(model, function, arguments, **options))
             self.kinds.add(kind)
             return recording
 

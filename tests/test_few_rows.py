@@ -1,0 +1,148 @@
+"""Steps of a few rows: small batches, and the checks of drafts."""
+
+import copy
+
+import pytest
+import torch
+import torchwick
+from families import DELTA, text_model
+from gguf_files import BLOCK_TYPES
+from helpers import DEVICE, assert_same, fuses_whole_layers, moved, stat
+from kernel_choice import gpu_profile
+from test_experts import by_loop, by_op, mixture, problem
+from test_generate import generate
+from test_quantized import OFTEN_TESTED, pair
+from torch.nn.functional import linear, rms_norm, silu
+from torchwick._decoding import decoder, drafting
+from torchwick._extension import native
+from torchwick._hf import drafts
+
+
+@pytest.fixture
+def rounding(gpu_kernels):
+    if not native.describe_kernels(0)["rounds_activations"]:
+        pytest.skip("no products of bytes")
+
+
+def in_a_step(function, *inputs):
+    """Runs it as generation would, and returns its result in f32."""
+    inputs, results = moved(inputs, DEVICE), []
+    native.Recording(lambda: results.append(function(*inputs).shape), list(inputs))
+    result = torch.empty(results[0], device=DEVICE)
+    step = native.Recording(lambda: result.copy_(function(*inputs)), [*inputs, result])
+    torch.webgpu.reset_stats()
+    step.run([*inputs, result])
+    return result.cpu()
+
+
+def in_bytes(rows):
+    strips = rows.float().unflatten(-1, (-1, 16))
+    scales = strips.abs().amax(-1, keepdim=True) / 127
+    return ((strips / scales).round() * scales).flatten(-2)
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+@pytest.mark.parametrize(
+    "block_type", [pytest.param(each, marks=() if each in OFTEN_TESTED else pytest.mark.slow) for each in BLOCK_TYPES]
+)
+def test_every_type_meets_rows_that_are_rounded_to_bytes(rounding, block_type):
+    weight, expected = pair(block_type, 37, 768, dtype=torch.float16)
+    x = torch.randn(3, 768).half()
+    actual = in_a_step(lambda x: linear(x, weight), x)
+    assert relative_error(actual, linear(in_bytes(x), expected)) < 1e-3 < relative_error(actual, x.float() @ expected.T)
+    assert stat("dispatches") == 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth"),
+    [(2, 2080), (5, 9248), (11, 96), *(pytest.param(n, 320, marks=pytest.mark.slow) for n in (*range(2, 21), 40))],
+)
+def test_a_norm_and_swiglu_stay_fused_and_rows_stay_apart(rounding, rows, depth):
+    (gate, up), expected = zip(*(pair(kind, 21, depth, dtype=torch.bfloat16) for kind in ("Q4_0", "Q5_1")), strict=True)
+    x = (torch.randn(rows, depth) * torch.logspace(-2, 6, rows)[:, None]).bfloat16()
+    x[-1, 5] = torch.nan
+
+    def layer(x, gate=gate, up=up):
+        normed = (x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+        return silu(linear(normed, gate)) * linear(normed, up)
+
+    actual = in_a_step(layer, x)
+    assert relative_error(actual[:-1], layer(x.float(), *expected)[:-1]) < 0.04
+    assert actual[-1].isnan().all()
+    assert rows > 20 or stat("dispatches") == (1 if rows == 2 else 2)
+
+
+def test_one_row_is_rounded_only_for_many_weights(rounding):
+    x = torch.randn(1, 4096).half()
+    for columns, rounds in ((40, False), (520, True)):
+        weight, expected = pair("Q4_0", columns, 4096, dtype=torch.float16)
+        actual = in_a_step(lambda x, weight=weight: linear(x, weight), x)
+        assert relative_error(actual, linear(in_bytes(x) if rounds else x.float(), expected)) < 1e-3
+        assert stat("dispatches") == 1
+
+
+def test_f32_models_eager_calls_and_the_safe_setting_are_not_rounded(configure):
+    x = torch.randn(3, 256).half()
+    configure(PROFILE=gpu_profile())
+    weight, expected = pair("Q4_0", 37, 256)
+    halves, exact = pair("Q4_0", 37, 256, dtype=torch.float16)[0], linear(x.float(), expected)
+    assert_same(in_a_step(lambda x: linear(x, weight), x.float()), exact)
+    assert relative_error(linear(x.to(DEVICE), halves).cpu().float(), exact) < 1e-3
+    configure(SAFE="activations")
+    assert relative_error(in_a_step(lambda x: linear(x, halves), x), exact) < 1e-3
+
+
+def test_grouped_experts_are_rounded_too(rounding):
+    stacks, expected = zip(*(pair("Q4_0", 6, n, 64, dtype=torch.bfloat16) for n in (128, 64)), strict=True)
+    hidden, chosen, shares = problem(12, count=6, width=64)[:3]
+    hidden = hidden.bfloat16()
+    actual = in_a_step(lambda *routing: by_op(*routing, *stacks), hidden, chosen, shares)
+    assert relative_error(actual, by_loop(hidden.float(), chosen, shares, *expected)) < 0.04
+
+
+@pytest.mark.parametrize(
+    "rows", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4, 5, 6, 7, 9, 13, 17, 33))]
+)
+def test_float_rows_of_every_count(gpu_kernels, rows):
+    x, weight = torch.randn(rows, 520), torch.randn(1030, 520) / 20
+    actual = in_a_step(lambda x, weight: linear(rms_norm(x, (520,)), weight), x, weight)
+    assert_same(actual, linear(rms_norm(x, (520,)), weight))
+
+
+def model_of(kind, layers):
+    if kind == "hybrid":
+        return text_model("qwen3.5-moe", num_hidden_layers=2 * layers, layer_types=DELTA["layer_types"] * layers)
+    return mixture("qwen3", num_hidden_layers=layers)
+
+
+# A check also joins a convolution's past with its inputs, and runs the recurrence again for the tokens that count.
+@pytest.mark.parametrize(("kind", "added_by_a_check"), [("experts", 0), ("hybrid", 3)])
+def test_a_few_rows_keep_the_fusions_of_one(gpu_kernels, monkeypatch, kind, added_by_a_check):
+    steps, prompt, run = [], torch.randint(1, 200, (3, 6)), decoder.Decoder.run
+
+    def counting_a_step(self, observer):
+        tokens = run(self, observer)
+        recording, arguments = self._check(2) if isinstance(self, drafting.DraftingDecoder) else self._step()
+        torch.webgpu.reset_stats()
+        recording.run(arguments)
+        steps.append(stat("dispatches"))
+        return tokens
+
+    monkeypatch.setattr(decoder.Decoder, "run", counting_a_step)
+    for layers in (1, 2):
+        reference = model_of(kind, layers)
+        model = torchwick.optimize(copy.deepcopy(reference))
+        for rows, options in ((1, {}), (3, {}), (1, {"prompt_lookup_num_tokens": 2})):
+            with drafts.always_the_most():
+                assert (
+                    generate(model, prompt[:rows], max_new_tokens=8, **options)
+                    .cpu()
+                    .equal(generate(reference, prompt[:rows], max_new_tokens=8))
+                )
+    one, batch, check = (more - fewer for fewer, more in zip(steps[:3], steps[3:], strict=True))
+    if fuses_whole_layers():
+        assert batch == one
+        assert check <= one + added_by_a_check
