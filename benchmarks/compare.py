@@ -18,7 +18,7 @@ from torchwick._extension import native
 from works import WORKS, eager_decode
 
 LIBRARY = native.library_choice()[0]
-GENERATING = {"fast_generate", "decode_after_cache"}
+GENERATING = {"fast_generate", "decode_after_cache", "few_rows"}
 
 
 def _run(work: Callable[..., Any], setup: Setup, *arguments: Any) -> Any:
@@ -38,6 +38,8 @@ def has_llama_peer(setup: Setup) -> bool:
 
 
 def peer_figures(work: str, cuda: Setup) -> Figures:
+    if work == "few_rows":
+        return llama_bench.measure_rows(cuda.gguf) if has_llama_peer(cuda) else {}
     if work in GENERATING and has_llama_peer(cuda):
         return llama_bench.measure(cuda.gguf, DEEP if work == "fast_generate" else cuda.depth)
     if work in GENERATING:

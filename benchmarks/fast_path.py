@@ -97,6 +97,7 @@ def sampled_and_batched(setup: Setup, model: Any, repeats: int = 5) -> Figures:
 
 def deep(setup: Setup, model: Any) -> Figures:
     """One call is both checked and timed, since its prompt takes seconds. That also warms the GPU up."""
+    from torchwick._cli.bench import prefill_rate
     from torchwick._weights.quantized import stored_bytes
 
     torch.webgpu.empty_cache()
@@ -105,7 +106,8 @@ def deep(setup: Setup, model: Any) -> Figures:
     state = state_bytes(model.config, DEEP + NEW_TOKENS, setup.bytes_a_key)
     needed = state + sum(map(stored_bytes, model.parameters()))
     over = (torch.webgpu.max_memory_reserved() - needed) / 2**20
-    return {"deep decode, tok/s": rate, "deep peak over weights and cache, MiB": over}
+    figures = {"deep decode, tok/s": rate, "deep peak over weights and cache, MiB": over}
+    return figures | {"long prompt, tok/s": prefill_rate(model, 1, DEEP, 1)}
 
 
 def fast_generate(setup: Setup) -> Figures:

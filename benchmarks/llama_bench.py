@@ -5,23 +5,33 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from setups import NEW_TOKENS, PREFILL, Figures
+from setups import DEEP, NEW_TOKENS, PREFILL, Figures
+
+_REPEATS = 5
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-def figures_of(report: str, depth: int) -> Figures:
-    rates = {}
-    for run in json.loads(report):
-        if "Vulkan" not in run["backends"] or not run["gpu_info"]:
-            raise RuntimeError(f"llama-bench ran on {run['backends']}, without a Vulkan GPU")
-        rates[run["n_gen"] > 0, run["n_depth"]] = statistics.median(run["samples_ts"])
-    return {
-        "decode, tok/s": rates[True, 0],
-        "prefill, tok/s": rates[False, 0],
-        "deep decode, tok/s": rates[True, depth],
-    }
+def rates(path: Path, *options: str) -> dict[tuple[int, int], float]:
+    """By the length of the prompt, which is 0 for decoding, and by the depth."""
+    command = ["llama-bench", "-m", path, "-fa", "1", "-ngl", "99", "-o", "json", *options]
+    runs = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
+    if any("Vulkan" not in run["backends"] or not run["gpu_info"] for run in runs):
+        raise RuntimeError(f"llama-bench ran on {runs[0]['backends']}, without a Vulkan GPU")
+    return {(run["n_prompt"], run["n_depth"]): statistics.median(run["samples_ts"]) for run in runs}
 
 
 def measure(path: Path, depth: int) -> Figures:
-    sizes = ["-p", str(PREFILL), "-n", str(NEW_TOKENS), "-d", f"0,{depth}"]
-    command = ["llama-bench", "-m", path, "-fa", "1", "-ngl", "99", "-r", "9", "-o", "json", *sizes]
-    return figures_of(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout, depth)
+    shallow = rates(path, "-r", str(_REPEATS), "-p", f"{PREFILL},{DEEP}", "-n", str(NEW_TOKENS))
+    deep = rates(path, "-r", str(_REPEATS), "-p", "0", "-n", str(NEW_TOKENS), "-d", str(depth))
+    return {
+        "decode, tok/s": shallow[0, 0],
+        "prefill, tok/s": shallow[PREFILL, 0],
+        "long prompt, tok/s": shallow[DEEP, 0],
+        "deep decode, tok/s": deep[0, depth],
+    }
+
+
+def measure_rows(path: Path) -> Figures:
+    """A prompt of so many tokens stands for a batch."""
+    found = rates(path, "-r", str(_REPEATS), "-p", ",".join(map(str, _ROWS)), "-n", "0")
+    return {f"batch of {rows}, ms": 1000 * rows / found[rows, 0] for rows in _ROWS}

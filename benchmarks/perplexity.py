@@ -1,4 +1,4 @@
-"""Prints what each setting of `quantize`, or of `cache_dtype`, costs a trained model in perplexity."""
+"""Prints what `quantize`, `cache_dtype` or 8-bit activations cost a trained model in perplexity."""
 
 import argparse
 from pathlib import Path
@@ -9,6 +9,7 @@ import torch
 import torchwick
 from torch.nn.functional import cross_entropy
 from torchwick._decoding.sampling import Sampler
+from torchwick._extension import native
 
 
 @torch.no_grad()
@@ -35,6 +36,15 @@ def perplexity_of_decoding(model: Any, chunks: torch.Tensor) -> float:
     return losses[:, 1:].mean().exp().item()
 
 
+def perplexities_by_activations(source: str, chunks: torch.Tensor) -> dict[str, float]:
+    """For a model with quantised weights. A batch of up to 20 rows rounds the activations of every product."""
+    figures = {}
+    for label, variables in (("16 bits", {"TORCHWICK_SAFE": "activations"}), ("8 bits", {})):
+        native.configure(variables)
+        figures[label] = perplexity_of_decoding(torchwick.load(source, torch.bfloat16), chunks)
+    return figures
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -42,10 +52,15 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=16, help="of 512 tokens each")
     parser.add_argument("--device", default="webgpu", help="cpu scores the same weights, expanded")
     parser.add_argument("--cache", action="store_true", help="vary cache_dtype, and score by decoding on the device")
+    parser.add_argument("--activations", action="store_true", help="vary those of a quantised file, in the same way")
     options = parser.parse_args()
 
     tokens = torchwick.load_tokenizer(options.model).encode(options.text.read_text(encoding="utf-8"))
     chunks = torch.tensor(tokens).unfold(0, 512, 512)[: options.chunks]
+    if options.activations:
+        for label, figure in perplexities_by_activations(options.model, chunks).items():
+            print(f"{label:8}{figure:9.3f}")
+        return
     for setting in (None, "q8_0") if options.cache else (None, "q8_0", "q6_k", "q4_k", "q4_0"):
         if options.cache:
             figure = perplexity_of_decoding(torchwick.load(options.model, torch.float32, cache_dtype=setting), chunks)

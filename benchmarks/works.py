@@ -7,6 +7,7 @@ import torch
 import transformers
 from after_cache import decode_after_cache
 from fast_path import fast_generate
+from few_rows import few_rows
 from models import random_tokens
 from paged import paged_decode
 from setups import NEW_TOKENS, PROMPT, Figures, Setup
@@ -108,6 +109,7 @@ WORKS = {
     for work in (
         fast_generate,
         decode_after_cache,
+        few_rows,
         paged_decode,
         decode_plan,
         compiled_generate,

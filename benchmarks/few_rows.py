@@ -1,0 +1,75 @@
+"""The cost of a step of several rows: of a batch, and of the tokens of one sequence that a check of drafts reads."""
+
+from typing import Any
+from unittest import mock
+
+import torch
+from fast_path import checked_decode, load
+from models import random_tokens
+from setups import PROMPT, Figures, Setup
+
+BATCHES = (*range(1, 17), 20, 24, 32, 33, 48, 64, 65, 96, 128, 192, 256)
+TOKENS = (2, 4, 8)
+_CHECKED_BATCHES = (2, 4, 8, 32)
+_STEPS = 24
+# Larger batches of a hybrid's states would not fit beside its weights.
+_MOST_HYBRID_ROWS = 64
+
+
+def _always_drafting(model: Any) -> Any:
+    """Random weights repeat nothing, so the lookup's text gets every token ahead of the prompt."""
+    from torchwick._extension import native
+
+    loop, vocabulary = native.DraftLoop, list(range(model.config.vocab_size))
+    return mock.patch.object(native, "DraftLoop", lambda *settings: loop(*settings[:-1], vocabulary + settings[-1]))
+
+
+def checked_tokens(setup: Setup, model: Any, count: int) -> float:
+    """The logit error of a check of `count` tokens, the first of which is the prompt's last."""
+    from torchwick._decoding.sampling import Sampler
+    from torchwick._hf import drafts, recordings
+
+    tokens = random_tokens(PROMPT).to(setup.device)
+    logits, choose_after_each = torch.zeros(model.config.vocab_size, device=setup.device), Sampler.choose_after_each
+
+    def keep(sampler: Any, scores: torch.Tensor, known: torch.Tensor, read: torch.Tensor) -> torch.Tensor:
+        logits.copy_(torch.where(known == PROMPT, scores[0], logits))
+        return choose_after_each(sampler, scores, known, read)
+
+    def follow_the_prompt(_: Any, scores: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
+        return tokens.index_select(1, known.clamp(max=PROMPT - 1))
+
+    recordings.by_model.clear()
+    sampler = mock.patch.multiple(Sampler, choose=follow_the_prompt, choose_after_each=keep)
+    with sampler, _always_drafting(model), drafts.always_the_most():
+        # A plain step comes before the first round.
+        model.generate(tokens[:, :-2], max_new_tokens=count + 3, prompt_lookup_num_tokens=count - 1)
+    recordings.by_model.clear()
+    return setup.check(logits, PROMPT)["mean logit error"]
+
+
+def logit_errors(setup: Setup, model: Any) -> Figures:
+    errors = [checked_decode(setup, model, PROMPT, batch)[0] for batch in _CHECKED_BATCHES]
+    return {"mean logit error": max(*errors, *(checked_tokens(setup, model, count) for count in TOKENS))}
+
+
+def step_times(model: Any, batches: tuple[int, ...], repeats: int = 3) -> Figures:
+    from torchwick._cli.bench import decode_rate
+
+    return {f"batch of {rows}, ms": 1000 * rows / decode_rate(model, rows, 1, _STEPS, repeats) for rows in batches}
+
+
+def check_times(model: Any, repeats: int = 3) -> Figures:
+    """A whole round of drafts from a lookup, with its readback."""
+    from torchwick._cli.bench import round_seconds
+
+    with _always_drafting(model):
+        seconds = {n: round_seconds(model, PROMPT, _STEPS, repeats, prompt_lookup_num_tokens=n - 1) for n in TOKENS}
+    return {f"check of {count}, ms": 1000 * each for count, each in seconds.items() if each}
+
+
+def few_rows(setup: Setup) -> Figures:
+    model = load(setup)[0]
+    is_hybrid = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+    batches = tuple(rows for rows in BATCHES if not is_hybrid or rows <= _MOST_HYBRID_ROWS)
+    return logit_errors(setup, model) | step_times(model, batches) | check_times(model)
