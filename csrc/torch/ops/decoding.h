@@ -21,7 +21,8 @@ at::Tensor attend_between(const at::Tensor& query, const at::Tensor& key, const 
                           const at::Tensor& first, const at::Tensor& end, const Scoring& scoring);
 
 // The same, over caches of shape (slots, depth). `pages` lists, for each batch row and head of keys, the first slot of
-// each of its pages. With one query a row, no row may see a key that was just written for another.
+// each of its pages. A write just before, of a key for each query, may become part of it. So those keys must be in the
+// order (rows, heads, queries), and no row may see one that was written for another.
 //
 // This and `write_slots` check no slot, and nothing in their plans depends on the size of a cache that fits one
 // binding.

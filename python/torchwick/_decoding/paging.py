@@ -33,13 +33,18 @@ class Layout:
         # Masked keys get weight 0, and 0 * NaN is NaN, so one request's bad value would spoil the others in its pass.
         # It is stored as 0 with a NaN in its key, which reaches only the queries that see it.
         finite = value.abs() < math.inf
-        for cache, new in zip(caches, (key.where(finite, math.nan), value.where(finite, 0)), strict=True):
-            cache.view(-1, depth).index_copy_(0, rows.flatten().long(), new.reshape(-1, depth))
+        batch = len(self.table)
 
-        batch, end = len(self.table), self.bases + self.positions + 1
+        def by_head(by_token: Tensor) -> Tensor:
+            return by_token.unflatten(0, (batch, -1)).transpose(1, 2)
+
+        for cache, new in zip(caches, (key.where(finite, math.nan), value.where(finite, 0)), strict=True):
+            cache.view(-1, depth).index_copy_(0, by_head(rows).flatten().long(), by_head(new).reshape(-1, depth))
+
+        end = self.bases + self.positions + 1
         first = self.bases.maximum(end - window) if window else self.bases
         output: Tensor = native.attend_paged(
-            query.unflatten(0, (batch, -1)).transpose(1, 2),
+            by_head(query),
             *(cache.view(-1, depth) for cache in caches),
             (self.table[:, None] * count + heads[:, None]) * block_size,
             block_size,
