@@ -87,7 +87,6 @@ def test_quantization_rounds_as_load_does(engine, name, quantization):
     ("options", "name"),
     [
         ({"enable_lora": True}, "--enable-lora"),
-        ({"gpu_memory_utilization": 0.5}, "--gpu-memory-utilization.*--kv-cache-memory-bytes"),
         ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"async_scheduling": True}, "async scheduling"),

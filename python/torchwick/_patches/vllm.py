@@ -20,3 +20,15 @@ def fail_requests_without_a_token(scheduling: Any) -> None:
         # Of the scheduler's lists of requests to fail, only this one has room for a message.
         scheduler.grammar_compile_error_reqs.update(dict.fromkeys(output.num_nans_in_logits or (), no_token))
         return original(scheduler, step, output)
+
+
+def refuse_tokens_that_the_model_lacks(rendering: Any) -> None:
+    """vLLM lets a prompt hold any of the tokenizer's tokens. One without an embedding would end the engine."""
+    from vllm.exceptions import VLLMValidationError
+
+    @around(rendering.BaseRenderer, "validate_token_ids")
+    def validate(original: Any, renderer: Any, token_ids: Any, *, parameter: str | None = None) -> None:
+        original(renderer, token_ids, parameter=parameter)
+        if (largest := max(token_ids, default=0)) >= (vocabulary := renderer.model_config.get_vocab_size()):
+            message = f"token id {largest} is past the model's vocabulary of {vocabulary}"
+            raise VLLMValidationError(message, parameter=parameter)

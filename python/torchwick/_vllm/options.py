@@ -15,7 +15,6 @@ _SUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "a model with recurrent state": ("model_config.has_inner_state", (None, False)),
     "a diffusion model": ("model_config.is_diffusion", (None, False)),
     "a model with rswa_window": ("model_config.rswa_window", (None,)),
-    "--gpu-memory-utilization": ("cache_config.gpu_memory_utilization", (None,)),
     "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
     "--kv-offloading-size": ("cache_config.kv_offloading_size", (None,)),
     "--prefix-match-unit": ("cache_config.prefix_match_unit", (None,)),
@@ -49,7 +48,6 @@ _SUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
     ),
     "--speculative-config's draft_sample_method": ("speculative_config.draft_sample_method", (None, "greedy")),
 }
-_ADVICE = {"--gpu-memory-utilization": ", which does not tell how much memory a GPU has; use --kv-cache-memory-bytes"}
 _UNSUPPORTED_IN_REQUESTS = (
     "logprob_token_ids",
     "prompt_logprob_token_ids",
@@ -63,7 +61,7 @@ def check_config(config: Any) -> None:
         value = getattr(config, path.partition(".")[0]) and operator.attrgetter(path)(config)
         if value not in supported:
             shown = f" ({value})" if isinstance(value, (str, float)) or type(value) is int else ""
-            raise ValueError(f"{flag}{shown} is not supported on WebGPU{_ADVICE.get(flag, '')}")
+            raise ValueError(f"{flag}{shown} is not supported on WebGPU")
     if config.speculative_config and config.parallel_config.pipeline_parallel_size > 1:
         raise ValueError("--speculative-config with --pipeline-parallel-size is not supported on WebGPU")
 

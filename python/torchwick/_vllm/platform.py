@@ -72,6 +72,9 @@ class WebGpuPlatform(Platform):
         options.check_config(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.cache_config.enable_extensible_kv_cache = False
+        # This is `--max-model-len -1`: the context shrinks to what the cache holds, with a notice.
+        if vllm_config.model_config is not None and vllm_config.model_config.original_max_model_len is None:
+            vllm_config.model_config.original_max_model_len = -1
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

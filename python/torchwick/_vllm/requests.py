@@ -38,13 +38,15 @@ class Request:
                 banned.append(last)
         return banned
 
-    def edits(self, drafts: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    def edits(self, drafts: list[int], vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
         """Distinct tokens, and for each: a bias, then a repetition penalty, and then another bias."""
         params, output = self.params, self.tokens[self.prompt_length :] + drafts
         said, counts = np.unique(np.array(output, np.int64), return_counts=True)
         seen = np.concatenate([said, self._prompt_tokens]) if params.repetition_penalty != 1 else said
         biases = params.logit_bias or {}
         biased, banned = np.array(list(biases), np.int64), np.array(self._banned(output), np.int64)
+        # A tokenizer may have an end token or a word that the model lacks, and so never chooses.
+        banned = banned[banned < vocabulary]
         tokens = np.unique(np.concatenate([seen, biased, banned]))
 
         values = np.zeros((3, len(tokens)), np.float32)

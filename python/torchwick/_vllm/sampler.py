@@ -63,7 +63,11 @@ class Sampler:
 
     def _scores(self, logits: Tensor, choices: list[Choice]) -> Tensor:
         masks = any(each.grammar is not None or each.request.params.allowed_token_ids for each in choices)
-        edits = [(row, *each.request.edits(each.drafts)) for row, each in enumerate(choices) if each.request.has_edits]
+        edits = [
+            (row, *each.request.edits(each.drafts, self._vocabulary))
+            for row, each in enumerate(choices)
+            if each.request.has_edits
+        ]
         if not masks and not edits:
             return logits
         self._plans.run(Tensor.copy_, scores := _empty(*logits.shape), logits)

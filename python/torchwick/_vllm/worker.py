@@ -16,10 +16,8 @@ from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from torchwick import _device
+from torchwick._vllm.cache_size import cache_bytes
 from torchwick._vllm.runner import Runner
-
-# WebGPU does not tell how much memory there is.
-_DEFAULT_CACHE_BYTES = 2 * 2**30
 
 
 class Worker(WorkerBase):
@@ -63,12 +61,7 @@ class Worker(WorkerBase):
         if self.cache_config.kv_cache_memory_bytes:
             return int(self.cache_config.kv_cache_memory_bytes)
         block_bytes: int = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
-        # One more block holds drafts, and another is vLLM's empty one.
-        context: int = -(-self.model_config.max_model_len // self.cache_config.block_size) + 2
-        wanted: int = min(
-            max(_DEFAULT_CACHE_BYTES // block_bytes, context), context * self.scheduler_config.max_num_seqs
-        )
-        return min(wanted, self._most_blocks()) * block_bytes
+        return cache_bytes(self.vllm_config, block_bytes, self._most_blocks())
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
