@@ -8,7 +8,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-COLOURS = {"torchwick": "#d9590d", "torchwick on Dawn": "#f2a65a", "llama.cpp Vulkan": "#8a94a0"}
+COLOURS = {"torchwick": "#d9590d", "torchwick without tensor cores": "#f2a65a", "llama.cpp Vulkan": "#8a94a0"}
 TITLES = {"decode": "Decode, tokens a second", "prefill": "Prefill, tokens a second"}
 
 
@@ -19,7 +19,8 @@ def bars_of(record: dict) -> Iterator[tuple[str, str, str, float | None]]:
             yield panel, f"{record['model']} {record['dtype']}", "torchwick", record[f"{panel}_tokens_per_second"]
         elif record.get("figure") == f"{panel}, tok/s":
             model = f"{record['shape']} {record['dtype']}"
-            yield panel, model, "torchwick on Dawn" if record["library"] == "dawn" else "torchwick", record["torchwick"]
+            series = "torchwick" if record["library"] == "dawn" else "torchwick without tensor cores"
+            yield panel, model, series, record["torchwick"]
             yield panel, model, "llama.cpp Vulkan", record["peer"]
 
 
@@ -31,6 +32,12 @@ def draw(axes: Any, models: list[str], rates: dict[str, dict[str, float]]) -> No
             axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
     axes.set(xticks=[], xmargin=0.16)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def save(figure: Any, path: str) -> None:
+    """The same figures give the same file."""
+    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "torchwick"}):
+        figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
@@ -45,7 +52,6 @@ def main() -> None:
     for panel, model, series, rate in bars:
         rates[panel][series][model] = rate
 
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "torchwick", "font.family": "sans-serif"})
     figure, panels = plt.subplots(1, 2, sharey=True, figsize=(9, 0.9 + 0.65 * len(models)), layout="constrained")
     for axes, (panel, title) in zip(panels, TITLES.items(), strict=True):
         draw(axes, models, rates[panel])
@@ -53,7 +59,7 @@ def main() -> None:
     panels[0].set_yticks(range(len(models)), models)
     panels[0].invert_yaxis()
     panels[0].legend(frameon=False, loc="lower right")
-    figure.savefig(options.picture, metadata={"Date": None})
+    save(figure, options.picture)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,9 @@ def test_dropout_drops_weights():
     assert abs(kept.mean() - 1) < 0.1
 
 
-@pytest.mark.parametrize(("batch", "queries", "pages"), [(3, 1, 4), (2, 1, 50), (2, 5, 4), (1, 21, 5), (1, 9, 50), (1, 40, 9)])
+@pytest.mark.parametrize(
+    ("batch", "queries", "pages"), [(3, 1, 4), (2, 1, 50), (2, 5, 4), (1, 21, 5), (1, 9, 50), (1, 40, 9)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_paged_keys_with_an_append(kernels, batch, queries, pages, dtype):
     heads, length, depth = 2, 12, 16
