@@ -63,9 +63,12 @@ int64_t matrix_workgroup_bytes(const ir::Node& node) {
 bool suits_matrices(const ir::Node& node, const Capabilities& capabilities) {
   const MatrixShape& shape = *capabilities.matrices;
   const bool square = shape.rows == shape.columns && shape.rows == shape.depth;
+  // GPUs with several sizes of subgroup, such as AMD's, run out of registers sooner.
+  const int64_t longest_head = shape.sets_subgroup_size ? 128 : 256;
   return square && !shape.f32_operands && !shape.is_emulated && shape.subgroup_size >= shape.rows &&
          kMatrixKeys * shape.rows >= int64_t{8} * shape.subgroup_size && node.dims[kValueDepth] % kMatrixKeys == 0 &&
-         node.dims[kDepth] <= 256 && matrix_workgroup_bytes(node) <= capabilities.max_workgroup_bytes;
+         std::max(node.dims[kDepth], node.dims[kValueDepth]) <= longest_head &&
+         matrix_workgroup_bytes(node) <= capabilities.max_workgroup_bytes;
 }
 
 void add_matrices(const ir::Node& node, const AttentionSplits& splits, const MatrixShape& shape, Lowering& lowering) {

@@ -38,6 +38,8 @@ struct Product {
   bool is_indexed;
 };
 
+bool has_many_registers(const Profile& profile) { return profile.matvec_sums >= 32; }
+
 int lanes_for(int64_t packets, int64_t most) {
   return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most));
 }
@@ -57,7 +59,7 @@ Tiling several_rows_tiling(const Product& product, int64_t packets, const Target
     const int lanes = lanes_for(packets, 256);
     return {.threads = std::max(lanes, 128), .lanes = lanes, .rows = 2, .columns = 2 / product.weights, .fenced = true};
   }
-  const int columns = target.profile.matvec_sums >= 32 ? 4 : 2;
+  const int columns = has_many_registers(target.profile) ? 4 : 2;
   // A fence would keep an expert's empty tiles from being skipped.
   const bool fills_teams = target.generates && !product.is_indexed;
   return {.threads = 128,
@@ -68,14 +70,14 @@ Tiling several_rows_tiling(const Product& product, int64_t packets, const Target
 }
 
 // Each workgroup rounds the rows for itself, which saves a dispatch. Narrow teams give it many columns for that work.
-Tiling staged_bytes_tiling(const Product& product, int64_t packets) {
+Tiling staged_bytes_tiling(const Product& product, int64_t packets, const Profile& profile) {
   const int64_t sums = product.columns * product.weights;
   const int lanes = lanes_for(packets, product.is_indexed && sums >= 16384 ? 16 : sums >= 4096 ? 32 : 64);
   return {.threads = 256,
           .lanes = lanes,
           .rows = static_cast<int>(product.rows),
           .columns = 2 / product.weights,
-          .unroll = packets >= 4 * lanes && packets > 64 ? 2 : 1,
+          .unroll = packets >= int64_t{4} * lanes && packets > 64 && has_many_registers(profile) ? 2 : 1,
           .staged = true};
 }
 
@@ -85,10 +87,10 @@ Tiling bytes_tiling(const Product& product, int64_t packets, const Target& targe
   // It takes a byte and a half for each element, and the teams' sums need some room too.
   if (product.rows <= 2 && staged <= (product.rows == 1 ? 12288 : 8192) &&
       2 * staged <= target.capabilities.max_workgroup_bytes) {
-    return staged_bytes_tiling(product, packets);
+    return staged_bytes_tiling(product, packets, target.profile);
   }
   const bool is_long =
-      (product.rows > 20 || (product.is_indexed && product.rows > 1)) && target.profile.matvec_sums >= 32;
+      (product.rows > 20 || (product.is_indexed && product.rows > 1)) && has_many_registers(target.profile);
   const int64_t sums = product.columns * product.weights;
   const int64_t widest = product.is_indexed || sums >= 6144 || is_long ? 32 : sums >= 4096 ? 64 : 128;
   return {.threads = is_long && !product.is_indexed ? 256 : 128,
