@@ -5,7 +5,7 @@ CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
 tests = $(patsubst %,tests/test_%.py,$(1))
-KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attention linear_attention layers compile models experts quantized)
+KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attention linear_attention layers compile models experts quantized few_rows)
 GREEDY_TESTS := tests/test_generate.py::test_greedy_tokens_equal_the_cpus \
   tests/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks
 # What depends most on transformers' version. `test-slow` runs all of the second list.

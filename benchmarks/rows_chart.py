@@ -35,7 +35,7 @@ def main() -> None:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0, 0].set_ylabel("tokens a second, in all")
-    panels[0, 0].legend(frameon=False)
+    panels[0, 0].legend(frameon=False, loc="lower right")
     save(figure, options.picture)
 
 
