@@ -16,6 +16,7 @@ from torch.nn.functional import linear, rms_norm, silu
 from torchwick._decoding import decoder, drafting
 from torchwick._extension import native
 from torchwick._hf import drafts
+from torchwick._weights import quantized
 
 
 @pytest.fixture
@@ -73,6 +74,16 @@ def test_a_norm_and_swiglu_stay_fused_and_rows_stay_apart(rounding, rows, depth)
     assert relative_error(actual[:-1], layer(x.float(), *expected)[:-1]) < 0.04
     assert actual[-1].isnan().all()
     assert rows > 20 or stat("dispatches") == (1 if rows == 2 else 2)
+
+
+def test_weights_that_take_different_counts_of_rows_do_not_share_a_kernel(rounding):
+    """FP8 is never rounded, and so many weights take at most 16 rows of floats."""
+    large, expected = pair("Q4_0", 8192, 1024, dtype=torch.bfloat16)
+    blocks = torch.zeros(quantized.FORMATS["FP8/32"].bytes_for(8 * 1024), dtype=torch.uint8, device=DEVICE)
+    zeros, x = native.as_quantized(blocks, "FP8/32", (8, 1024), torch.bfloat16), torch.randn(17, 1024).bfloat16()
+    actual = in_a_step(lambda x: torch.cat([linear(x, large), linear(x, zeros) + 1], 1), x)
+    assert relative_error(actual[:, :-8], linear(x.float(), expected)) < 0.02
+    assert actual[:, -8:].eq(1).all()
 
 
 def test_one_row_is_rounded_only_for_many_weights(rounding):

@@ -65,6 +65,7 @@ std::optional<Node> with_second_product(const Node& first, const Node& second, c
 
   Node fused = first;
   fused.inputs.push_back(second.inputs[kRight]);
+  if (!kernels::runs_as_matvec(fused, graph, target)) return std::nullopt;
   const Expr product = rewrite(second.stores[0].value, [](const Expr& term) {
     return term->kind == Term::Kind::Result ? ir::result(kRight + 1, term->dtype) : term;
   });

@@ -87,6 +87,8 @@ void merge_sibling_matvecs(Dataflow& flow, const Target& target) {
       if (second <= first || node.stores.size() == kMostSiblings || !is_matvec(other, flow.graph(), target)) continue;
       if (!are_siblings(node, other, flow.graph()) || !flow.can_move(second, first)) continue;
       Node fused = joined(node, other);
+      // Weights of another format may take fewer rows.
+      if (!is_matvec(fused, flow.graph(), target)) continue;
       if (!fits_one_dispatch(fused, flow.graph(), target.capabilities)) continue;
       flow.remove(second);
       flow.replace(first, std::move(fused));

@@ -19,6 +19,7 @@ constexpr int64_t kManyWeights = 8 * kMiB;
 // With more rows than these, tensor cores are faster than products of bytes, and than those of floats.
 constexpr int64_t kMostRoundedRows = 20;
 constexpr int64_t kMostFloatRows = 9;
+// With more rows of floats, a norm is faster by itself.
 constexpr int64_t kMostSummedRows = 7;
 constexpr int kStrip = ir::BlockFormat::kStrip;
 

@@ -89,6 +89,7 @@ Tiling bytes_tiling(const Product& product, int64_t packets, const Target& targe
       2 * staged <= target.capabilities.max_workgroup_bytes) {
     return staged_bytes_tiling(product, packets, target.profile);
   }
+  // Many blocks of rows fill the GPU anyway, so a thread takes more columns for each load of a row.
   const bool is_long =
       (product.rows > 20 || (product.is_indexed && product.rows > 1)) && has_many_registers(target.profile);
   const int64_t sums = product.columns * product.weights;
@@ -113,7 +114,7 @@ Tiling one_row_tiling(int64_t columns, int64_t packets, int weights) {
 // Decoding makes these bound by arithmetic as much as by memory, and by the time to fetch their own code. So a thread
 // takes few columns unless there are very many.
 Tiling one_row_strip_tiling(int64_t outputs, int64_t packets, int strips, int weights, const Profile& profile) {
-  auto lanes = static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, 128));
+  int lanes = lanes_for(packets, 128);
   // Lanes past the end of a row work as hard as the others. Half as many pay where they save an eighth of the work.
   if (packets > lanes && 8 * round_up(packets, lanes / 2) <= 7 * round_up(packets, lanes)) lanes /= 2;
   const int64_t products = outputs * weights;
@@ -186,7 +187,9 @@ Tiling usual_tiling(const ir::Node& node, const Lowering& lowering) {
 
   // Without subgroups, every thread leaves all its sums in workgroup memory.
   const int64_t sums = int64_t{tiling.rows} * (tiling.columns * product.weights + (node.inputs[kRowSum] ? 1 : 0));
-  while (4 * sums * tiling.threads > target.capabilities.max_workgroup_bytes * target.capabilities.min_subgroup_size) {
+  const int64_t staged_bytes = rounded && tiling.staged ? 3 * product.rows * product.depth / 2 : 0;
+  const int64_t room = target.capabilities.max_workgroup_bytes - staged_bytes;
+  while (4 * sums * tiling.threads > room * target.capabilities.min_subgroup_size) {
     tiling.threads /= 2;
     tiling.lanes = std::min(tiling.lanes, tiling.threads);
   }
