@@ -52,12 +52,14 @@ bool reports_faults(const Term& term) {
   return term.is(Op::CheckIndex) || term.is(Op::Require) || (divides && !is_float(term.dtype));
 }
 
-// Never too few: a load that a kernel may read in packets is taken to need a binding of its own.
+// Never too few: floats that a kernel may read in packets are taken to need a binding of their own.
 size_t count_bindings(const ir::Node& node, const ir::Graph& graph, const Capabilities& capabilities) {
   std::vector<const Term*> packed;
   for (size_t input = 0; input < node.inputs.size(); ++input) {
     if (!node.input_rule(input).in_packets) continue;
-    visit(node.inputs[input], [&](const Term& term) { packed.push_back(&term); });
+    visit(node.inputs[input], [&](const Term& term) {
+      if (is_float(term.dtype)) packed.push_back(&term);
+    });
   }
 
   const std::vector<ir::BufferId> written = node.writes();

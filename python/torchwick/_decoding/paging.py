@@ -36,7 +36,7 @@ class Layout:
         batch = len(self.table)
 
         def by_head(by_token: Tensor) -> Tensor:
-            return by_token.unflatten(0, (batch, -1)).transpose(1, 2)
+            return torch.unflatten(by_token, 0, (batch, -1)).transpose(1, 2)
 
         for cache, new in zip(caches, (key.where(finite, math.nan), value.where(finite, 0)), strict=True):
             cache.view(-1, depth).index_copy_(0, by_head(rows).flatten().long(), by_head(new).reshape(-1, depth))
