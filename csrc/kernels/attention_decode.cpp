@@ -17,10 +17,6 @@ constexpr int kStrip = ir::BlockFormat::kStrip;
 
 int widest_packet(int64_t depth) { return depth % 8 == 0 ? 8 : 4; }
 
-bool is_in_strips(const ir::Expr& cache, const ir::Graph& graph) {
-  return cache->is_load() && graph.buffers[cache->buffer].format != nullptr && is_packed(*cache, kStrip);
-}
-
 // A team is no wider than a subgroup, unless that would leave each thread too large a share. All its threads repeat
 // the softmax's arithmetic, so it has more than 16 only for the longest heads.
 int64_t lanes_for(int64_t depth, int packet, const Target& target) {
@@ -50,8 +46,8 @@ int64_t workgroup_bytes(const Tiling& tiling, const ir::Node& node) {
 Tiling choose_tiling(const ir::Node& node, const Lowering& lowering) {
   const Target& target = lowering.target;
   const int64_t depth = node.dims[kDepth];
-  const bool in_strips = is_in_strips(node.inputs[kKey], lowering.graph) &&
-                         is_in_strips(node.inputs[kValue], lowering.graph) && depth % kStrip == 0 &&
+  const bool in_strips = is_quantized_in_runs(node.inputs[kKey], kStrip, lowering.graph) &&
+                         is_quantized_in_runs(node.inputs[kValue], kStrip, lowering.graph) && depth % kStrip == 0 &&
                          depth / lanes_for(depth, kStrip, target) <= kLargestShare;
   const int packet = in_strips ? kStrip
                                : std::min(packet_length(node.inputs[kKey], depth, lowering.graph),

@@ -73,6 +73,10 @@ bool runs_along_inner(const ir::Expr& expr, int64_t inner) {
   return outer_step == 0 || position_of(1, load->index) - origin <= outer_step;
 }
 
+bool is_quantized_in_runs(const ir::Expr& operand, int64_t length, const ir::Graph& graph) {
+  return operand->is_load() && graph.buffers[operand->buffer].format != nullptr && is_packed(*operand, length);
+}
+
 int packet_length(const ir::Expr& operand, int64_t length, const ir::Graph& graph) {
   const ir::Term* load = main_load(operand);
   const bool narrow = load != nullptr && size_of(load->dtype) == 2 && !graph.buffers[load->buffer].wide;

@@ -80,6 +80,8 @@ bool fits_f16(const ir::Expr& operand, const ir::Graph& graph);
 
 // Whether, in a domain seen as (..., outer, inner), memory is closer along `inner` than along `outer`.
 bool runs_along_inner(const ir::Expr& expr, int64_t inner);
+// Whether `operand` is a load of quantised weights that lie together in runs of `length`.
+bool is_quantized_in_runs(const ir::Expr& operand, int64_t length, const ir::Graph& graph);
 // The elements that fill a 16-byte load of `operand`, fewer if rows of `length` do not hold whole packets.
 int packet_length(const ir::Expr& operand, int64_t length, const ir::Graph& graph);
 

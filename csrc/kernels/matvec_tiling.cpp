@@ -129,9 +129,8 @@ Tiling one_row_strip_tiling(int64_t outputs, int64_t packets, int strips, int we
 int strips_at_once(const ir::Node& node, const Lowering& lowering) {
   const auto packed_in = [&](int64_t length) {
     return node.dims[kDepth] % length == 0 &&
-           std::all_of(node.inputs.begin() + kRight, node.inputs.end(), [&](const ir::Expr& right) {
-             return right->is_load() && lowering.graph.buffers[right->buffer].format && is_packed(*right, length);
-           });
+           std::all_of(node.inputs.begin() + kRight, node.inputs.end(),
+                       [&](const ir::Expr& right) { return is_quantized_in_runs(right, length, lowering.graph); });
   };
   const bool staged =
       node.dims[kRows] == 1 && node.dims[kDepth] <= kLongestStaged && lowering.target.profile.threads_cooperate;

@@ -21,9 +21,8 @@ int64_t rounded_words(const ir::Node& node) { return kItemWords * (3 * packets_o
 
 bool can_round_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {
   const auto decodes_to_bytes = [&](const ir::Expr& right) {
-    const ir::BlockFormat* format = right->is_load() ? graph.buffers[right->buffer].format : nullptr;
-    return format != nullptr && format->decoder() != "FP8" && size_of(right->dtype) == 2 &&
-           is_packed(*right, kRoundedPacket);
+    return is_quantized_in_runs(right, kRoundedPacket, graph) && size_of(right->dtype) == 2 &&
+           graph.buffers[right->buffer].format->decoder() != "FP8";
   };
   return target.generates && target.capabilities.has_byte_products && target.profile.threads_cooperate &&
          matmul.dims[kDepth] % kRoundedPacket == 0 &&

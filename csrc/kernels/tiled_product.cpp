@@ -49,8 +49,7 @@ TiledProduct::Operand TiledProduct::operand(int side) const {
 int TiledProduct::widest_packet(const Operand& operand) const {
   const ir::Expr& expr = operand.expr;
   constexpr int kStrip = ir::BlockFormat::kStrip;
-  const bool quantised = expr->is_load() && lowering_.graph.buffers[expr->buffer].format != nullptr;
-  if (quantised && operand.inner % kStrip == 0 && is_packed(*expr, kStrip)) return kStrip;
+  if (operand.inner % kStrip == 0 && is_quantized_in_runs(expr, kStrip, lowering_.graph)) return kStrip;
   // A packet may not run from one indexed matrix into the next.
   const int packet = packet_length(expr, operand.inner, lowering_.graph);
   return !is_indexed(expr) || is_packed(*expr, packet) ? packet : 1;

@@ -109,12 +109,17 @@ def _delta_rule(steps: int) -> float:
     return _random(rule, *[(1, steps, 2, 128)] * 3, (2, 1, steps, 2), (1, 2, 128, 128))
 
 
+def _random_weight(block_type: str, dtype: torch.dtype, deviation: float = 0.05) -> tuple[Tensor, Tensor]:
+    """On the device, and as `gguf` decodes it."""
+    blocks = random_blocks(block_type, (40, 256), deviation)
+    expected = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[block_type]))
+    return quantized.from_blocks(torch.from_numpy(blocks), block_type, expected.shape, dtype), expected
+
+
 def _weight_format(block_type: str) -> float:
     errors = []
     for deviation in (0.05, _TINY):
-        blocks = random_blocks(block_type, (40, 256), deviation)
-        expected = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[block_type]))
-        weight = quantized.from_blocks(torch.from_numpy(blocks), block_type, expected.shape, torch.float32)
+        weight, expected = _random_weight(block_type, torch.float32, deviation)
         for x in (torch.randn(rows, 256) for rows in (1, 5, 70)):
             errors.append(_error(functional.linear(x.to("webgpu"), weight), functional.linear(x, expected)))
     return max(errors)
@@ -122,9 +127,7 @@ def _weight_format(block_type: str) -> float:
 
 def _rounded_rows(block_type: str) -> float:
     """Only a recording, as generation makes, rounds its activations."""
-    blocks = random_blocks(block_type, (40, 256))
-    expected = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[block_type]))
-    weight = quantized.from_blocks(torch.from_numpy(blocks), block_type, expected.shape, torch.bfloat16)
+    weight, expected = _random_weight(block_type, torch.bfloat16)
 
     def error(x: Tensor) -> float:
         rows, products = x.to("webgpu"), torch.empty(len(x), 40, device="webgpu")
