@@ -28,7 +28,8 @@ MAY_IMPORT = {
     "_hf": {"_decoding", "_weights", "transformers"},
     "_vllm": {"_decoding", "_weights", "_patches", "transformers", "vllm"},
     "_patches": {"_compiler", "_hf", "transformers", "vllm"},
-    "_cli": {"_decoding", "_weights", "_hf", "transformers", "vllm"},
+    "_export": {"_decoding", "_weights", "_hf"},
+    "_cli": {"_decoding", "_weights", "_hf", "_export", "transformers", "vllm"},
 }
 # These are where users and torch come in.
 ENTRANCES = {"__init__.py", "_registration.py", "vllm.py"}

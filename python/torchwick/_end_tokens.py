@@ -1,6 +1,7 @@
 """The tokens that end a reply, by their text. Checkpoints often name only one of theirs."""
 
 from collections.abc import Mapping
+from typing import Any
 
 _ENDS_OF_TEXT = (
     "<|endoftext|>",
@@ -22,3 +23,10 @@ def find_end_tokens(vocabulary: Mapping[str, int]) -> list[int]:
     found = [text for text in (*_ENDS_OF_TURN, *_ENDS_OF_TEXT) if text in vocabulary]
     has_parts = any(pair.issubset(found) for pair in _MULTIPART_ENDS)
     return [vocabulary[text] for text in found if not (has_parts and text == "<|end|>")]
+
+
+def end_tokens_of(model: Any, tokenizer: Any) -> list[int]:
+    """Fine-tunes often leave the end of a turn out of their generation config. There may be no tokenizer."""
+    named = [model.generation_config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
+    numbers = [number for each in named if each is not None for number in ([each] if isinstance(each, int) else each)]
+    return list(dict.fromkeys(numbers + find_end_tokens({} if tokenizer is None else tokenizer.get_added_vocab())))

@@ -15,7 +15,7 @@ from torchwick._cli.pictures import Eyes, Picture, read_image
 from torchwick._cli.printer import Printer
 from torchwick._cli.progress import ShaderProgress
 from torchwick._cli.prompts import Prompt, Prompter
-from torchwick._end_tokens import find_end_tokens
+from torchwick._end_tokens import end_tokens_of
 from torchwick._hf.cache import CACHE_ARGUMENT, length_of
 from torchwick._hf.generation import quantize_cache
 from torchwick._hf.traits import context_length
@@ -30,13 +30,6 @@ _USUAL_CONTEXT = 4096
 def as_typed(text: str) -> str:
     """Without what Windows adds to a file that is piped in."""
     return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").removesuffix("\r")
-
-
-def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """Fine-tunes often leave the end of a turn out of their generation config."""
-    named = [model.generation_config.eos_token_id, tokenizer.eos_token_id]
-    numbers = [number for each in named if each is not None for number in ([each] if isinstance(each, int) else each)]
-    return list(dict.fromkeys(numbers + find_end_tokens(tokenizer.get_added_vocab())))
 
 
 class Replier:
@@ -57,7 +50,7 @@ class Replier:
             # Older checkpoints keep it with their processor alone.
             with contextlib.suppress(OSError):
                 self.tokenizer.chat_template = checkpoint.processor().chat_template
-        self._ends = _end_tokens(self.model, self.tokenizer)
+        self._ends = end_tokens_of(self.model, self.tokenizer)
         if checkpoint.gguf_file:
             self.model.generation_config.update(**gguf.sampling_settings(checkpoint.gguf_file, gguf_sampling))
         self.prompter = Prompter(self.tokenizer, options)
