@@ -106,6 +106,9 @@ void bind_programs(py::module_& module) {
       .def(py::init(&make_program))
       .def("run", &run_program);
   module.def("download_all", &download_all, py::call_guard<py::gil_scoped_release>());
+  py::class_<Readback>(module, "Readback", py::module_local())
+      .def(py::init<const at::Tensor&>())
+      .def("wait", &Readback::wait, py::call_guard<py::gil_scoped_release>());
   module.def("fingerprint", &fingerprint);
 }
 

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/runtime.h"
+
 namespace torchwick::backend {
 
 // `copy_` from the CPU to the device, and from the device to the CPU.
@@ -13,6 +15,20 @@ void download(const at::Tensor& to, const at::Tensor& from);
 
 // Copies whole storages to the CPU in one readback. Tensors keep their strides, and share memory if they did.
 std::vector<at::Tensor> download_all(const std::vector<at::Tensor>& tensors);
+
+// A tensor's present values, on their way to the CPU. Work that is queued later neither changes nor delays them.
+class Readback {
+ public:
+  // The tensor is contiguous, starts its storage, and is made of whole words.
+  explicit Readback(const at::Tensor& tensor);
+
+  at::Tensor wait();
+
+ private:
+  runtime::Runtime& runtime_;
+  at::Tensor host_;
+  runtime::PendingDownload pending_;
+};
 
 // A number that changes with a CPU tensor's version, address, layout, or a sample of its contents.
 uint64_t fingerprint(const at::Tensor& tensor);
