@@ -14,12 +14,11 @@ import torch
 import transformers
 
 from torchwick import _device
-from torchwick._cli import random_weights
 from torchwick._cli.drafts import NO_DRAFTS, Tally, switches
 from torchwick._cli.progress import ShaderProgress
 from torchwick._hf import drafts, slow_loop
 from torchwick._hf.generation import quantize_cache
-from torchwick._weights import fitting, quantized
+from torchwick._weights import fitting, quantized, random_weights
 from torchwick._weights.checkpoint import Checkpoint
 from torchwick._weights.structure import without_peft
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from torchwick import _device
-from torchwick._cli.random_weights import random_model
 from torchwick._extension import native
 from torchwick._hf import drafts
 from torchwick._hf.generation import takes_fast_path
 from torchwick._weights import fitting
 from torchwick._weights.checkpoint import Checkpoint
+from torchwick._weights.random_weights import random_model
 from torchwick._weights.structure import without_peft
 
 NO_DRAFTS = {"use_mtp": False, "prompt_lookup_num_tokens": None}

@@ -1,4 +1,4 @@
-"""Models for `bench --random`, from a config alone."""
+"""Models from a config alone, for `bench --random` and vLLM's `--load-format dummy`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-import torchwick
-from torchwick._weights import empty, fitting, heads, pretrained, quantizing
+from torchwick._weights import empty, fitting, heads, placement, pretrained, quantizing
 
 
 def _random_values(name: str, like: torch.Tensor) -> torch.Tensor:
@@ -35,7 +34,8 @@ def random_model(source: str, dtype: torch.dtype | None, quantize: str | None, r
     model.tie_weights()
     # No weights are to be read from there.
     model.config.name_or_path = ""
-    return torchwick.optimize(model.requires_grad_(False))
+    placement.optimize(model.requires_grad_(False))
+    return model
 
 
 def config_has_head(model: Any) -> bool:
