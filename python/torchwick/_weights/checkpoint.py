@@ -27,6 +27,21 @@ class Checkpoint:
                 raise OSError(f"{source} is an adapter, and needs its base: {error}") from None
             self.gguf_file = self._base.gguf_file
 
+    @property
+    def has_own_config(self) -> bool:
+        """Whether other libraries can open it as a transformers checkpoint."""
+        return self.gguf_file is None and self._base is None
+
+    def configs(self, vision: bool = False) -> tuple[Any, Any]:
+        """The model's config and its generation config, as `model` would have them. It opens no device."""
+        if self._base is not None:
+            return self._base.configs(vision)
+        if self.gguf_file is None:
+            return pretrained.load_configs(self._source)
+        file = self.gguf_file
+        model = gguf.plan_loading(file, gguf.usual_dtype(file), self._sight(file) if vision else None).model
+        return model.config, model.generation_config
+
     def model(
         self, dtype: torch.dtype | None, quantize: str | None, vision: bool = False, room: fitting.Room | None = None
     ) -> Any:

@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
 
 def room_for(max_memory: int | str | None, device_map: str | None = None) -> Room:
-    return Room(_bytes_in(max_memory), spreading.devices_for(device_map))
+    return Room(bytes_in(max_memory), spreading.devices_for(device_map))
 
 
 def remember(model: Any, room: Room) -> None:
@@ -55,7 +55,7 @@ def room_beside(model: Any) -> Room:
     return Room(left, (model.device.index,))
 
 
-def _bytes_in(max_memory: int | str | None) -> int | None:
+def bytes_in(max_memory: int | str | None) -> int | None:
     if isinstance(max_memory, str) and not max_memory.isdigit():
         from accelerate.utils import convert_file_size_to_int  # type: ignore[import-untyped]
 

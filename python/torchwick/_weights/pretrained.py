@@ -124,6 +124,16 @@ def load_model(
         return model
 
 
+def load_configs(source: Path | str) -> tuple[Any, Any]:
+    with refusing(source, "its config is damaged"), readable(source) as name:
+        config = transformers.AutoConfig.from_pretrained(name)
+        vars(config).pop("quantization_config", None)
+        try:
+            return config, transformers.GenerationConfig.from_pretrained(name)
+        except OSError:
+            return config, transformers.GenerationConfig.from_model_config(config)
+
+
 def load_tokenizer(source: Path | str) -> Any:
     with refusing(source, "its tokenizer is damaged"), readable(source) as name:
         return transformers.AutoTokenizer.from_pretrained(name)

@@ -4,7 +4,7 @@ from torchwick._weights.gguf.config import sampling_settings
 from torchwick._weights.gguf.sources import open_if_gguf, open_projector
 from torchwick._weights.gguf.tokenizer import load_tokenizer
 from torchwick._weights.gguf.towers import Sight, tower_of
-from torchwick._weights.gguf.weights import load_head, load_model
+from torchwick._weights.gguf.weights import load_head, load_model, plan_loading, usual_dtype
 
 __all__ = [
     "Sight",
@@ -13,6 +13,8 @@ __all__ = [
     "load_tokenizer",
     "open_if_gguf",
     "open_projector",
+    "plan_loading",
     "sampling_settings",
     "tower_of",
+    "usual_dtype",
 ]

@@ -181,15 +181,21 @@ def _block_types_in(loading: Loading) -> dict[str, str]:
     return {name: kind for name, kind in kinds.items() if kind not in FLOATS} | scaled
 
 
+def _is_plain(file: GgufFile) -> bool:
+    return all(tensor.tensor_type.name in FLOATS for tensor in file.tensors.values())
+
+
+def usual_dtype(file: GgufFile) -> torch.dtype:
+    kinds = {tensor.tensor_type.name for tensor in file.tensors.values()}
+    return FLOATS[max(kinds, key=list(FLOATS).index, default="F32")] if _is_plain(file) else torch.bfloat16
+
+
 def load_model(
     file: GgufFile, dtype: torch.dtype | None, block_type: str | None, sight: Sight | None, room: fitting.Room
 ) -> Any:
-    kinds = {tensor.tensor_type.name for tensor in file.tensors.values()}
-    is_plain = kinds <= FLOATS.keys()
-    dtype = dtype or (FLOATS[max(kinds, key=list(FLOATS).index, default="F32")] if is_plain else torch.bfloat16)
-    text = plan_loading(file, dtype, sight)
+    text = plan_loading(file, dtype or usual_dtype(file), sight)
     loadings = {"Loading weights": text} | ({"Loading the tower": _plan_tower(sight, text)} if sight else {})
-    if block_type and not is_plain:
+    if block_type and not _is_plain(file):
         raise ValueError(f"{file.path} is already quantised")
     model = text.model
     wanted = quantizing.block_types(model, block_type) if block_type else {}
