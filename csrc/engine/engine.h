@@ -16,6 +16,9 @@ void set_cache_folder(std::filesystem::path folder);
 // What a graph is for. Both a prompt's chunk and a step of one size are generation, as a Target says.
 enum class Use : uint8_t { General, Chunk, Step };
 
+// For a device that is elsewhere, so nothing is timed.
+plan::Plan compile_for(ir::Graph graph, const Capabilities& capabilities, std::string_view profile, Use use);
+
 // Compiles graphs for one device and runs them.
 class Engine {
  public:
@@ -41,8 +44,6 @@ class Engine {
   void force_winner(std::optional<size_t> entry);
 
  private:
-  kernels::Target target_for(Use use) const;
-
   runtime::Runtime& runtime_;
   const runtime::Adapter& adapter_;
   kernels::Judge by_timing_;

@@ -41,4 +41,8 @@ kernels::Target find_target(runtime::Runtime& runtime, const runtime::Adapter& a
   return {.capabilities = capabilities, .profile = profile};
 }
 
+plan::Plan probe_for(const Capabilities& hoped_for) { return kernels::basic_probe(hoped_for); }
+
+int64_t probe_bytes() { return int64_t{4} * kernels::kProbeThreads; }
+
 }  // namespace torchwick::engine

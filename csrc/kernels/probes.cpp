@@ -15,9 +15,8 @@ constexpr uint32_t kWrongMath = 2;
 // And the bits above it, for each wider shuffle.
 constexpr uint32_t kWrongShuffle = 4;
 
-// The bits that any thread stores.
-uint32_t failures(std::string_view skeleton, int threads, const Capabilities& capabilities, const ProbeRunner& run,
-                  const std::function<void(Hooks&)>& specialise) {
+plan::Plan plan_of(std::string_view skeleton, int threads, const Capabilities& capabilities,
+                   const std::function<void(Hooks&)>& specialise) {
   ir::Graph graph;
   const Target target{capabilities};
   const ir::Expr bits = ir::result(0, ir::DType::I32);
@@ -27,37 +26,49 @@ uint32_t failures(std::string_view skeleton, int threads, const Capabilities& ca
   hooks.write_stores();
   hooks.add_parameter("zero", 0);
   specialise(hooks);
+  return {.argument_count = 1, .scratch_bytes = {}, .dispatches = {hooks.finish(std::string(skeleton), 1)}};
+}
 
+// The bits that any thread stores.
+uint32_t failures(plan::Plan plan, int threads, const ProbeRunner& run) {
   std::vector<uint32_t> words(threads);
-  run({.argument_count = 1, .scratch_bytes = {}, .dispatches = {hooks.finish(std::string(skeleton), 1)}}, words);
+  run(std::move(plan), words);
   return std::reduce(words.begin(), words.end(), 0U, std::bit_or());
 }
 
 bool matrices_work(const MatrixShape& shape, const Capabilities& capabilities, const ProbeRunner& run) {
+  const int threads = 2 * shape.subgroup_size;
+  const auto specialise = [&](Hooks& hooks) { hooks.use_matrices(shape); };
   try {
-    return failures("probe_matrices", 2 * shape.subgroup_size, capabilities, run,
-                    [&](Hooks& hooks) { hooks.use_matrices(shape); }) == 0;
+    return failures(plan_of("probe_matrices", threads, capabilities, specialise), threads, run) == 0;
   } catch (const Error&) {
     // The feature is experimental, and a driver may refuse a shape that it has offered.
     return false;
   }
 }
 
+int shuffles_of(const Capabilities& capabilities) {
+  return std::countr_zero(static_cast<unsigned>(capabilities.min_subgroup_size));
+}
+
 }  // namespace
 
-Capabilities probe(Capabilities hoped_for, const ProbeRunner& run) {
-  const int shuffles = std::countr_zero(static_cast<unsigned>(hoped_for.min_subgroup_size));
-  const uint32_t wrong = failures("probe", 256, hoped_for, run, [&](Hooks& hooks) {
-    hooks.define("SHUFFLES", shuffles);
-    hooks.define("WRONG_HALVES", kWrongHalves);
-    hooks.define("WRONG_MATH", kWrongMath);
+plan::Plan basic_probe(const Capabilities& hoped_for) {
+  return plan_of("probe", kProbeThreads, hoped_for, [&](Hooks& hooks) {
+    hooks.define("SHUFFLES", shuffles_of(hoped_for));
+    hooks.define("WRONG_HALVES", hoped_for.has_exact_halves ? kWrongHalves : 0);
+    hooks.define("WRONG_MATH", hoped_for.has_ieee_math ? kWrongMath : 0);
     hooks.define("WRONG_SHUFFLE", kWrongShuffle);
     hooks.add_parameter("infinity", 0x7f800000);
   });
+}
+
+Capabilities probe(Capabilities hoped_for, const ProbeRunner& run) {
+  const uint32_t wrong = failures(basic_probe(hoped_for), kProbeThreads, run);
   Capabilities found = hoped_for;
   found.has_exact_halves &= (wrong & kWrongHalves) == 0;
   found.has_ieee_math &= (wrong & kWrongMath) == 0;
-  found.min_subgroup_size = 1 << std::min(shuffles, std::countr_zero(wrong / kWrongShuffle));
+  found.min_subgroup_size = 1 << std::min(shuffles_of(hoped_for), std::countr_zero(wrong / kWrongShuffle));
   if (found.matrices && !matrices_work(*found.matrices, found, run)) found.matrices.reset();
   return found;
 }

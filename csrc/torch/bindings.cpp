@@ -11,6 +11,7 @@
 #include "torch/description.h"
 #include "torch/device_bindings.h"
 #include "torch/errors.h"
+#include "torch/export.h"
 #include "torch/generator.h"
 #include "torch/ops/decoding.h"
 #include "torch/program.h"
@@ -237,4 +238,5 @@ PYBIND11_MODULE(_C, module) {
   torchwick::backend::bind_decoding(module);
   torchwick::backend::bind_loops(module);
   torchwick::backend::bind_quantized(module);
+  torchwick::backend::bind_export(module);
 }
