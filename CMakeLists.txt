@@ -52,6 +52,9 @@ install(TARGETS _C LIBRARY DESTINATION torchwick)
 file(CONFIGURE OUTPUT built_for_torch.txt CONTENT "${TORCH_VERSION}")
 install(FILES "${CMAKE_BINARY_DIR}/built_for_torch.txt" DESTINATION torchwick)
 
+# The browser's runtime is plain files, which an export copies.
+install(DIRECTORY web DESTINATION torchwick PATTERN node_modules EXCLUDE)
+
 if(TORCHWICK_TESTS)
   find_package(GTest)
   if(GTest_FOUND)

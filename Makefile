@@ -138,7 +138,12 @@ sanitize: setup
 	cmake --build build/sanitized --target core_tests
 	build/sanitized/core_tests --gtest_brief=1
 
-lint: setup
+web/node_modules/ready: web/package.json
+	cd web && npm install --silent --no-package-lock --no-audit --no-fund
+	touch $@
+
+lint: setup web/node_modules/ready
+	cd web && npm run --silent lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -146,7 +151,8 @@ lint: setup
 	clang-format --dry-run --Werror $(CXX_FILES)
 	scripts/tidy.sh
 
-format: .venv/ready
+format: .venv/ready web/node_modules/ready
+	cd web && npm run --silent format
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	clang-format -i $(CXX_FILES)

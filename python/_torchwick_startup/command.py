@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     chat = commands.add_parser("chat", help="talk to a model")
     generate = commands.add_parser("generate", help="write one reply to stdout")
     bench = commands.add_parser("bench", help="measure a model's speed")
+    export = commands.add_parser("export", help="write a web page that runs a model on the visitor's GPU")
     serve = commands.add_parser("serve", help="serve a model with vLLM, behind OpenAI's API")
     serve.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     serve.add_argument("flags", metavar="...", nargs=argparse.REMAINDER, help="any flags of `vllm serve`")
@@ -65,20 +66,21 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument(
         "model", metavar="MODEL", nargs="?", default=_DEFAULT_MODEL, help=f"{source}; default: %(default)s"
     )
-    for command in (generate, bench):
+    for command in (generate, bench, export):
         command.add_argument("model", metavar="MODEL", help=source)
-    for command in (chat, generate, bench):
+    for command in (chat, generate, bench, export):
         command.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
         command.add_argument(
             "--quantize", choices=["q8_0", "q6_k", "q4_k", "q4_0"], type=str.lower, help="quantise while loading"
         )
+        command.add_argument("--cache-dtype", choices=["q8_0"], type=str.lower, help="keep keys and values in 8 bits")
+    for command in (chat, generate, bench):
         command.add_argument(
             "--max-memory",
             metavar="SIZE",
             help="such as 8GiB: the most that weights take on the GPU, with the rest in host memory; "
             "default: what is free, less room for the cache",
         )
-        command.add_argument("--cache-dtype", choices=["q8_0"], type=str.lower, help="keep keys and values in 8 bits")
         command.add_argument(
             "--draft",
             metavar="mtp|lookup|none|MODEL",
@@ -89,6 +91,11 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     for command in (chat, generate):
         _add_reply_options(command)
+
+    export.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    export.add_argument(
+        "--max-length", type=_COUNT, default=4096, metavar="N", help="of a whole conversation; default: %(default)s"
+    )
 
     bench.add_argument("--random", action="store_true", help="use random weights; MODEL may then be a config.json")
     bench.add_argument("--prompt-tokens", type=_COUNT, default=512, metavar="N", help="default: %(default)s")

@@ -8,7 +8,16 @@ import torch
 
 from torchwick import _registration
 
-__all__ = ["SlowLoopWarning", "enable_trainer", "load", "load_processor", "load_tokenizer", "optimize", "save_gguf"]
+__all__ = [
+    "SlowLoopWarning",
+    "enable_trainer",
+    "export",
+    "load",
+    "load_processor",
+    "load_tokenizer",
+    "optimize",
+    "save_gguf",
+]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -98,6 +107,24 @@ def save_gguf(
     from torchwick._weights.gguf import writing
 
     writing.save(model, path, tokenizer, quantize)
+
+
+def export(
+    model: torch.nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    max_length: int = 4096,
+    example_inputs: tuple[torch.Tensor, ...] | None = None,
+) -> None:
+    """Writes a static site that runs the model on the visitor's GPU, into a new or empty folder.
+
+    A causal LM gets a chat page, for conversations of up to `max_length` tokens. Its tokenizer is that of its source,
+    unless one is given. With `example_inputs`, any module is exported at those shapes. The model stays as it is.
+    """
+    from torchwick._export import site
+
+    site.export(model, folder, tokenizer, max_length, example_inputs)
 
 
 def enable_trainer() -> None:

@@ -1,0 +1,62 @@
+"""Puts the parts of an export together."""
+
+import json
+import os
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchwick._export import module, text, tokenizing
+from torchwick._export.folder import DataFiles, web_folder, writing_whole
+from torchwick._export.graphs import Graphs
+from torchwick._export.variants import write_variants
+from torchwick._export.weights import write_weights
+
+FORMAT = "torchwick-export"
+# It goes up when an older runtime would misread a folder. Newer runtimes go on opening every older version.
+FORMAT_VERSION = 1
+
+_RUNTIME = ("torchwick.js", "torchwick.d.ts")
+_CHAT_PAGE = ("index.html", "chat.js", "chat.css")
+
+
+def _name_of(model: Any) -> str:
+    """A path would tell visitors about this machine."""
+    source = str(getattr(getattr(model, "config", None), "name_or_path", "") or type(model).__name__)
+    return Path(source).resolve().name if os.path.isabs(source) or os.path.exists(source) else source
+
+
+def _write(site: Path, model: Any, graphs: Graphs, interface: dict[str, Any], pages: tuple[str, ...]) -> None:
+    files = DataFiles(site)
+    manifest = {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "exporter": f"Torchwick {version('torchwick')}",
+        "name": _name_of(model),
+        **interface,
+        "variants": write_variants(graphs, files),
+        **write_weights(graphs.weights(), files),
+    }
+    (site / "model.json").write_text(json.dumps(manifest, indent=1, allow_nan=False), encoding="utf-8")
+    (site / "runtime").mkdir()
+    for file in [*(web_folder() / name for name in _RUNTIME + pages), *(web_folder() / "runtime").glob("*.js")]:
+        shutil.copyfile(file, site / file.relative_to(web_folder()))
+
+
+def export(model: Any, folder: str | os.PathLike[str], tokenizer: Any, max_length: int, example_inputs: Any) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"export takes a torch.nn.Module, not a {type(model).__name__}")
+    if example_inputs is not None and tokenizer is not None:
+        raise ValueError("a module that is exported with `example_inputs` takes no `tokenizer`")
+    with writing_whole(folder) as site, torch.no_grad(), torch.autocast("webgpu", enabled=False):
+        if example_inputs is not None:
+            graphs, interface = module.trace(model, example_inputs)
+            return _write(site, model, graphs, {"module": interface}, ())
+        text.check(model, max_length)
+        tokenizer = tokenizing.own_tokenizer(model) if tokenizer is None else tokenizer
+        tokenizer_entry = None if tokenizer is None else tokenizing.write_tokenizer(tokenizer, site)
+        graphs, interface = text.trace(model, tokenizer, max_length)
+        _write(site, model, graphs, {"text": interface | {"tokenizer": tokenizer_entry}}, _CHAT_PAGE)

@@ -1,0 +1,77 @@
+"""Gives the page a model's tokenizer, and Hugging Face's JavaScript libraries that run it."""
+
+import json
+import shutil
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torchwick._export.folder import DataFiles, web_folder
+from torchwick._weights.checkpoint import Checkpoint
+
+# Each is one ES module that imports nothing. web/package.json has their versions.
+_MODULES = {"@huggingface/tokenizers": "dist/tokenizers.mjs", "@huggingface/jinja": "dist/index.js"}
+_NPM_SECONDS = 120
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(f"the export takes only token ids, and its chat page will not work: {reason}", stacklevel=2)
+
+
+def own_tokenizer(model: Any) -> Any:
+    """That of the model's source, or None."""
+    source = model.config.name_or_path
+    try:
+        tokenizer = Checkpoint(source, for_model=False).tokenizer() if source else None
+    except OSError:
+        tokenizer = None
+    # transformers makes an empty one for a folder that has none.
+    if tokenizer is None or not tokenizer.encode("a", add_special_tokens=False):
+        _warn("the model's tokenizer was not found; pass one as `tokenizer`")
+        return None
+    return tokenizer
+
+
+def copy_libraries(node_modules: Path, site: Path) -> None:
+    """Many hosts leave node_modules out of a site, or serve .mjs files as something else than JavaScript."""
+    (site / "lib").mkdir()
+    for package, module in _MODULES.items():
+        name = Path(package).name
+        shutil.copyfile(node_modules / package / module, site / "lib" / f"{name}.js")
+        shutil.copyfile(node_modules / package / "LICENSE", site / "lib" / f"{name}.LICENSE.txt")
+
+
+def _install_libraries(site: Path) -> str | None:
+    """Returns why that failed, if it did."""
+    if (npm := shutil.which("npm")) is None:
+        return "the command `npm` is missing; install Node.js, which has it, and export again"
+    versions = json.loads((web_folder() / "package.json").read_text())["dependencies"]
+    command = [npm, "install", "--ignore-scripts", "--no-audit", "--no-fund", "--no-package-lock", "--prefer-offline"]
+    with tempfile.TemporaryDirectory() as project:
+        Path(project, "package.json").write_text(json.dumps({"dependencies": versions}))
+        try:
+            ran = subprocess.run(command, cwd=project, capture_output=True, errors="replace", timeout=_NPM_SECONDS)
+        except subprocess.TimeoutExpired:
+            return f"`npm install` did not finish in {_NPM_SECONDS} seconds"
+        if ran.returncode != 0:
+            return f"`npm install` failed: {' '.join(ran.stderr.splitlines()[:3])}"
+        copy_libraries(Path(project, "node_modules"), site)
+    return None
+
+
+def write_tokenizer(tokenizer: Any, site: Path) -> dict[str, Any] | None:
+    """Returns its entry for the manifest, or None if the page cannot run it."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TypeError(
+            f"a page needs a tokenizer that has a tokenizer.json, and a {type(tokenizer).__name__} has none"
+        )
+    if reason := _install_libraries(site):
+        _warn(reason)
+        return None
+    return {
+        "file": DataFiles(site).write("tokenizer", ".json", tokenizer.backend_tokenizer.to_str().encode()),
+        "specialTokens": tokenizer.special_tokens_map,
+        "chatTemplate": tokenizer.get_chat_template() if tokenizer.chat_template else None,
+    }

@@ -1,0 +1,144 @@
+"""Writing an export, and refusing to. No browser is needed."""
+
+import dataclasses
+import hashlib
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torchwick
+from exports import byte_tokenizer, export_quietly, manifest_of
+from helpers import tiny_model
+from torch import nn
+from torchwick._export import site, variants
+
+INPUTS = (torch.ones(2, 4),)
+
+
+def test_weights_are_stored_by_name_and_the_model_stays_as_it_was(tmp_path):
+    model = tiny_model("Qwen2", tie_word_embeddings=True).train()
+    model.config.name_or_path = str(tmp_path / "private" / "tuned")
+    folder = export_quietly(model, tmp_path / "new" / "site", max_length=10**6)
+    assert model.training and all(each.device.type == "cpu" and each.requires_grad for each in model.parameters())
+    assert all(each.device.type == "cpu" for each in model.buffers())
+
+    manifest = manifest_of(folder)
+    assert manifest["name"] == "tuned" and manifest["text"]["maxLength"] == model.config.max_position_embeddings
+    stream = b""
+    for shard in manifest["shards"]:
+        stream += (content := (folder / shard["path"]).read_bytes())
+        assert hashlib.sha256(content).hexdigest() == shard["sha256"]
+    for name, parameter in model.named_parameters():
+        place = manifest["weights"][name]
+        assert stream[place["offset"] :][: place["bytes"]] == parameter.detach().numpy().tobytes()
+    assert len(stream) < sum(each.nbytes for each in model.parameters()) + 1024
+    assert os.listdir(folder.parent) == ["site"]
+
+
+def test_an_empty_folder_is_filled_in_place(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torchwick.export(nn.Linear(4, 4), ".", example_inputs=INPUTS)
+    assert sorted(os.listdir()) == ["data", "model.json", "runtime", "torchwick.d.ts", "torchwick.js"]
+
+
+@pytest.mark.parametrize("target", [".", "notes.txt"])
+def test_it_never_writes_over_other_files(tmp_path, command, target):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="not an empty folder"):
+        torchwick.export(nn.Linear(4, 4), tmp_path / target, example_inputs=INPUTS)
+    with pytest.raises(SystemExit, match="not an empty folder"):
+        command("export", tmp_path, tmp_path / target)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("target", [".", "site"])
+def test_an_interrupted_export_leaves_nothing(tmp_path, monkeypatch, target):
+    def interrupt(*_):
+        assert list(tmp_path.rglob("core-*.json"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(site, "write_weights", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        torchwick.export(nn.Linear(4, 4), tmp_path / target, example_inputs=INPUTS)
+    assert os.listdir(tmp_path) == []
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: torch.fft.rfft(x).abs(), "aten::_fft_r2c cannot be part of a plan"),
+        (lambda x: x.nonzero(), "aten::nonzero cannot be part of a plan"),
+        (lambda x: x + torch.rand_like(x), "aten::rand_like cannot be part of a plan"),
+        (lambda x: x if x.sum() > 0 else -x, "aten::_local_scalar_dense cannot be part of a plan"),
+        (lambda x: None, "returns no tensor"),
+        (lambda x: x[:0], "cannot export an output"),
+    ],
+)
+def test_what_cannot_be_exported_is_named(tmp_path, function, message):
+    with pytest.raises(ValueError, match=message):
+        torchwick.export(Calling(function), tmp_path, example_inputs=INPUTS)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_text_model_off_the_fast_path_is_refused_with_the_reason(tmp_path):
+    model = tiny_model("Llama")
+    model.model.norm = Calling(lambda x: torch.linalg.inv(x.mT @ x)[:, :1] + x)
+    with pytest.raises(ValueError, match="cannot export LlamaForCausalLM: aten::linalg_inv_ex cannot be part"):
+        export_quietly(model, tmp_path)
+    model = tiny_model("Llama")
+    model.model.norm.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="it has forward hooks"):
+        export_quietly(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "error", "message"),
+    [
+        (lambda: "gpt2", {}, TypeError, "takes a torch.nn.Module, not a str"),
+        (nn.ReLU, {}, TypeError, "needs `example_inputs`"),
+        (nn.ReLU, {"example_inputs": INPUTS[0]}, TypeError, "tuple of tensors"),
+        (nn.ReLU, {"example_inputs": (INPUTS[0].double(),)}, ValueError, "an input of torch.float64"),
+        (nn.ReLU, {"example_inputs": INPUTS, "tokenizer": "gpt2"}, ValueError, "takes no `tokenizer`"),
+        (lambda: tiny_model("Llama"), {"max_length": 1}, ValueError, "max_length is 1"),
+        (lambda: tiny_model("Llama"), {"tokenizer": "gpt2"}, TypeError, "a str has none"),
+    ],
+)
+def test_bad_arguments(tmp_path, model, options, error, message):
+    with pytest.raises(error, match=message):
+        torchwick.export(model(), tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("npm", "message"), [(None, "the command `npm` is missing"), ("exit 1", "`npm install` failed")]
+)
+def test_without_npm_it_says_so_and_exports_for_token_ids(tmp_path, monkeypatch, npm, message):
+    if npm:
+        Path(tmp_path, "npm").write_text(f"#!/bin/sh\n{npm}")
+        Path(tmp_path, "npm").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.warns(UserWarning, match=message):
+        torchwick.export(tiny_model("Llama", vocab_size=260), tmp_path / "site", tokenizer=byte_tokenizer())
+    text = manifest_of(tmp_path / "site")["text"]
+    assert text["tokenizer"] is None and text["endTokens"] == [256]
+
+
+def test_a_variant_whose_buffers_are_too_small_is_left_out(tmp_path, monkeypatch):
+    core, inputs = variants.VARIANTS[-1], (torch.ones(2**20),)
+    small = dataclasses.replace(core, name="small", binding_bytes=2**20, buffer_bytes=2**21)
+    monkeypatch.setattr(variants, "VARIANTS", [small])
+    with pytest.raises(ValueError, match="a tensor of 4 MiB, and one buffer holds 2 MiB"):
+        torchwick.export(nn.ReLU(), tmp_path, example_inputs=inputs)
+    monkeypatch.setattr(variants, "VARIANTS", [small, core])
+    with pytest.warns(UserWarning, match='no variant "small"'):
+        torchwick.export(nn.ReLU(), tmp_path, example_inputs=inputs)
+    assert [each["name"] for each in manifest_of(tmp_path)["variants"]] == ["core"]
