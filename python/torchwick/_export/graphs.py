@@ -24,9 +24,7 @@ def twin_of(model: nn.Module) -> nn.Module:
 
 
 class _FailedOp(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.op: Any = None
+    op: Any = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -41,7 +39,7 @@ def refusal(model: nn.Module, error: Exception, attempt: Callable[[], object]) -
     if isinstance(error, torch.OutOfMemoryError):
         return error
     reason = str(error).strip().partition("\n")[0] or repr(error)
-    with _FailedOp() as failed, contextlib.suppress(Exception):
+    with _FailedOp() as failed, contextlib.suppress(Exception):  # type: ignore[no-untyped-call]
         attempt()
     if failed.op is not None:
         reason = f"{failed.op.name()} cannot be part of a plan ({reason})"
