@@ -44,7 +44,7 @@ def peer_figures(work: str, cuda: Setup) -> Figures:
         return llama_bench.measure(cuda.gguf, DEEP if work == "fast_generate" else cuda.depth)
     if work in GENERATING:
         return in_own_process(eager_decode, cuda)
-    return {} if work in ("decode_plan", "paged_decode", "first_token") else in_own_process(WORKS[work], cuda)
+    return {} if work in ("decode_plan", "first_token") else in_own_process(WORKS[work], cuda)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import functools
 import os
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -238,6 +238,13 @@ def _without_weights(shape: str, dtype: torch.dtype) -> transformers.PreTrainedM
     return model.eval()
 
 
+def random_weights(shape: str, dtype: torch.dtype, device: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those of `random_model`, one at a time."""
+    for name, parameter in _without_weights(shape, dtype).named_parameters():
+        yield name, _filled(torch.empty_like(parameter.data, device=device), shape, name, "F32")
+    _pool_values.cache_clear()
+
+
 def streamed_model(shape: str, dtype: torch.dtype, device: str, quantization: str | None) -> torch.nn.Module:
     """Each module has its weights, expanded, only while it runs. So any shape fits, even in f32."""
     model = _without_weights(shape, dtype)
@@ -276,7 +283,9 @@ def _stored(shape: str, name: str, size: torch.Size, kind: str, with_values: boo
     return list(gguf_files.stored_rows(config, name, values.reshape(*size[:-1], -1), block))
 
 
-def write_gguf(shape: str, dtype: torch.dtype, quantization: str | None, path: Path) -> None:
+def write_gguf(
+    shape: str, dtype: torch.dtype, quantization: str | None, path: Path, adjust: Callable | None = None
+) -> None:
     """llama.cpp's 16-bit type is f16. The header says where each tensor lies, so threads can make them in any order."""
     model = _without_weights(shape, dtype)
     sizes = {name: tensor.shape for name, tensor in tensors_in(model).items()}
@@ -284,6 +293,8 @@ def write_gguf(shape: str, dtype: torch.dtype, quantization: str | None, path: P
     kinds = {name: "F16" if is_half and not _is_small(name) else _kind(shape, name, quantization) for name in sizes}
 
     writer, small = gguf_files.start_without_tokenizer(path, SHAPES[shape])
+    if adjust is not None:
+        adjust(writer)
     # Laying a tensor out may copy it, so the first of the layers that are alike stands for all.
     laid_out, first_tensors = {}, {}
     for name, size in sizes.items():
