@@ -9,7 +9,6 @@ from after_cache import decode_after_cache
 from fast_path import fast_generate
 from few_rows import few_rows
 from models import random_tokens
-from paged import paged_decode
 from setups import NEW_TOKENS, PROMPT, Figures, Setup
 from single_kernels import attention, matmul
 from start_up import first_token
@@ -110,7 +109,6 @@ WORKS = {
         fast_generate,
         decode_after_cache,
         few_rows,
-        paged_decode,
         decode_plan,
         compiled_generate,
         eager_generate,

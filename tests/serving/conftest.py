@@ -22,19 +22,41 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def engine(saved):
-    """Starts vLLM in this process, with limits small enough that prompts are cut into chunks."""
+    """Starts vLLM in this process, with limits small enough that prompts are cut into chunks.
+
+    It takes a model, or the path of one.
+    """
     import vllm
     from vllm.distributed import cleanup_dist_env_and_memory
 
     @contextlib.contextmanager
     def start(model, **options):
-        limits = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 16, "block_size": 16}
+        limits = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 16}
         with contextlib.ExitStack() as stack:
             # A start that is refused leaves its process groups behind too.
             stack.callback(gc.collect)
             stack.callback(cleanup_dist_env_and_memory)
-            llm = vllm.LLM(saved(model), **{"skip_tokenizer_init": True, "dtype": model.dtype, **limits, **options})
+            source, dtype = (str(model), "float32") if isinstance(model, os.PathLike) else (saved(model), model.dtype)
+            llm = vllm.LLM(source, **{"skip_tokenizer_init": True, "dtype": dtype, **limits, **options})
             stack.callback(llm.llm_engine.engine_core.shutdown)
             yield llm
 
     return start
+
+
+@pytest.fixture
+def proposals(monkeypatch):
+    """Collects each text for which there are drafts, with those drafts."""
+    from torchwick._vllm.runner import Runner
+
+    found, take = [], Runner.take_drafts
+
+    def note(runner):
+        drafts, requests, latest = take(runner), runner._requests, runner._latest.tokens.flatten().tolist()
+        for name in drafts.req_ids:
+            if tokens := [each if each >= 0 else latest[-1 - each] for each in runner._proposed[name]]:
+                found.append((requests.text(requests.seats[name]).tolist(), tokens))
+        return drafts
+
+    monkeypatch.setattr(Runner, "take_drafts", note)
+    return found

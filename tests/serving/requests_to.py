@@ -16,6 +16,7 @@ import openai
 import requests
 import torch
 import vllm
+from helpers import assert_same, stat
 
 
 def prompts(*lengths):
@@ -39,6 +40,40 @@ def ask(llm, given, **options):
 
 def answers(llm, given, **options):
     return [list(choice.token_ids) for result in ask(llm, given, **options) for choice in result.outputs]
+
+
+def prompt_logprobs(llm, prompt):
+    (result,) = ask(llm, [prompt], prompt_logprobs=0, max_tokens=1)
+    pairs = zip(result.prompt_logprobs[1:], prompt[1:], strict=True)
+    return torch.tensor([each[token].logprob for each, token in pairs])
+
+
+def expected_logprobs(model, prompt):
+    logprobs = model(torch.tensor([prompt])).logits[0, :-1].detach().float().log_softmax(-1)
+    return logprobs[range(len(prompt) - 1), prompt[1:]]
+
+
+def check_against(llm, model, given=PROMPTS):
+    """Tokens and log probabilities, from plans that were all made at start-up."""
+    torch.webgpu.reset_stats()
+    assert answers(llm, given) == greedy(model, given)
+    assert_same(prompt_logprobs(llm, given[-1]), expected_logprobs(model, given[-1]), 1e-4)
+    assert stat("dispatches") > 0
+    assert stat("shaders_compiled") == stat("plans_compiled") == stat("cpu_fallbacks") == 0
+
+
+def metric(llm, name):
+    return next(each.value for each in llm.get_metrics() if each.name == f"vllm:{name}")
+
+
+def counted_step(generate):
+    """What one more token adds to the counters."""
+    counts = []
+    for count in (3, 4):
+        torch.webgpu.reset_stats()
+        generate(count)
+        counts.append(torch.webgpu.stats())
+    return {key: counts[1][key] - counts[0][key] for key in counts[0]}
 
 
 def free_port():

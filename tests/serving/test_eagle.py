@@ -8,7 +8,6 @@ from helpers import stat
 from requests_to import PROMPTS, answers, ask, greedy, prompts
 from test_experts import mixture
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
-from torchwick._vllm.runner import Runner
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 # So few that a random head is often right.
@@ -67,17 +66,7 @@ def drafts_after(tokens, target, config, weights):
     return tokens[-3:]
 
 
-def test_drafts_are_the_heads_own_and_change_no_output(llm, target, head, monkeypatch):
-    proposals, take = [], Runner.take_drafts
-
-    def note(runner):
-        drafts = take(runner)
-        proposals.extend(
-            zip((list(runner._requests[name].tokens) for name in drafts.req_ids), drafts.draft_token_ids, strict=True)
-        )
-        return drafts
-
-    monkeypatch.setattr(Runner, "take_drafts", note)
+def test_drafts_are_the_heads_own_and_change_no_output(llm, target, head, proposals):
     expected = greedy(target, PROMPTS, 20, prefix_allowed_tokens_fn=lambda *_: ALLOWED)
     assert answers(llm, PROMPTS, max_tokens=20, allowed_token_ids=ALLOWED) == expected
     assert len(proposals) > 20

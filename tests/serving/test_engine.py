@@ -7,9 +7,21 @@ import torch
 import torchwick
 import vllm
 from helpers import DEVICE, stat, tiny_model
-from requests_to import PROMPTS, answers, ask, greedy, prompts
+from requests_to import (
+    PROMPTS,
+    answers,
+    ask,
+    check_against,
+    counted_step,
+    expected_logprobs,
+    greedy,
+    prompt_logprobs,
+    prompts,
+)
 from test_experts import mixture
 from torchwick._extension import native
+from torchwick._vllm.forward import Forward
+from torchwick._vllm.runner import Runner
 
 MODELS = {
     "qwen2": lambda: tiny_model("Qwen2", tie_word_embeddings=True),
@@ -21,28 +33,12 @@ MODELS = {
 }
 
 
-def prompt_logprobs(llm, prompt):
-    (result,) = ask(llm, [prompt], prompt_logprobs=0, max_tokens=1)
-    pairs = zip(result.prompt_logprobs[1:], prompt[1:], strict=True)
-    return torch.tensor([each[token].logprob for each, token in pairs])
-
-
-def expected_logprobs(model, prompt):
-    logprobs = model(torch.tensor([prompt])).logits[0, :-1].detach().float().log_softmax(-1)
-    return logprobs[range(len(prompt) - 1), prompt[1:]]
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_models_match_and_compile_nothing_after_warm_up(engine, name):
     model = MODELS[name]()
     with engine(model) as llm:
-        torch.webgpu.reset_stats()
-        assert answers(llm, PROMPTS) == greedy(model, PROMPTS)
-        torch.testing.assert_close(
-            prompt_logprobs(llm, PROMPTS[3]), expected_logprobs(model, PROMPTS[3]), atol=1e-4, rtol=0
-        )
+        check_against(llm, model)
         ask(llm, prompts(*range(2, 13)), temperature=1, top_k=5, repetition_penalty=1.2, logprobs=3)
-        assert stat("dispatches") > 0
         assert stat("shaders_compiled") == stat("plans_compiled") == stat("cpu_fallbacks") == 0
 
 
@@ -54,21 +50,26 @@ def test_long_contexts_in_the_gpus_kernels(engine, gpu_kernels):
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 def test_a_step_is_one_readback_and_about_the_fast_paths_dispatches(engine, gpu_kernels, name):
-    def a_step(generate):
-        counts = []
-        for count in (2, 3):
-            torch.webgpu.reset_stats()
-            generate(count)
-            counts.append(torch.webgpu.stats())
-        return {key: counts[1][key] - counts[0][key] for key in counts[0]}
-
     model = tiny_model(name.capitalize(), torch.bfloat16, num_hidden_layers=12)
     with engine(model, max_num_seqs=1, max_num_batched_tokens=8) as llm:
-        served = a_step(lambda count: ask(llm, PROMPTS[1:2], max_tokens=count))
+        served = counted_step(lambda count: ask(llm, PROMPTS[1:2], max_tokens=count))
     fast = torchwick.optimize(copy.deepcopy(model))
-    own = a_step(lambda count: fast.generate(torch.tensor(PROMPTS[1:2], device=DEVICE), max_new_tokens=count))
+    own = counted_step(lambda count: fast.generate(torch.tensor(PROMPTS[1:2], device=DEVICE), max_new_tokens=count))
     assert served["readbacks"] == 1
     assert 0 < served["dispatches"] <= 1.15 * own["dispatches"]
+
+
+def test_a_step_is_queued_before_the_last_ones_tokens_are_read_and_has_no_padding(engine, monkeypatch):
+    model, events = MODELS["llama"](), []
+    with engine(model) as llm:
+        submit, finish = Forward._submit, Runner._finish
+        monkeypatch.setattr(Forward, "_submit", lambda *given: events.append(given[1].rows) or submit(*given))
+        monkeypatch.setattr(Runner, "_finish", lambda *given: events.append("read") or finish(*given))
+        given = prompts(2, 3, 4)
+        assert answers(llm, given, max_tokens=4) == greedy(model, given, 4)
+        assert events == [1, 3, "read", 3, "read", 3, "read", "read"]
+        # Neither the tokens nor the tables travel: only seven numbers for each row, and where its choice goes.
+        assert counted_step(lambda count: ask(llm, given, max_tokens=count))["bytes_uploaded"] < 64 * len(given)
 
 
 @pytest.mark.parametrize(("name", "quantization"), [("qwen2", "q8_0"), ("qwen3-moe", "q4_0")])
@@ -86,17 +87,18 @@ def test_quantization_rounds_as_load_does(engine, name, quantization):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"enable_lora": True}, "--enable-lora"),
         ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
-        ({"async_scheduling": True}, "async scheduling"),
+        ({"additional_config": {"cache_dtype": "q4_0"}}, "cache_dtype takes"),
+        ({"additional_config": {"max_memory": "much"}}, "max_memory takes"),
+        ({"model_impl": "transformers", "hf_overrides": {"rms_norm_eps": 0.1}}, "--hf-overrides"),
         ({"attention_config": {"use_non_causal": True}}, "use_non_causal"),
         ({"attention_config": {"backend_per_kind": {"full_attention": "TRITON_ATTN"}}}, "backend_per_kind"),
         ({"hf_overrides": {"rswa_window": 8}}, r"rswa_window \(8\)"),
         ({"hf_overrides": {"canvas_length": 8}}, "a diffusion model"),
         ({"quantization": "fp8"}, "fp8 quantization"),
         ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, r"method \(ngram\)"),
+        ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, r"method \(ngram_gpu\)"),
     ],
 )
 def test_unsupported_options_are_refused_by_name(saved, options, name):

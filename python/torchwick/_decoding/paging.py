@@ -1,55 +1,97 @@
-"""Attention over a cache of blocks. It needs no vLLM."""
+"""State that many texts share, each at a length of its own. It needs no vLLM."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchwick._decoding import quantized_keys
+from torchwick._decoding.state import Convolution, KeysShape
+from torchwick._decoding.step import Step
 from torchwick._extension import native
 
+# A block's scale is an f16, by which bytes are multiplied.
+_LARGEST_QUANTIZED = 65504 * 127
 
-@dataclass
-class Layout:
-    """Where a pass's tokens lie in the cache. All but `table` have a number for each token.
 
-    `table` has a row of blocks for each token, or else one row with the blocks of all the requests, end to end. `bases`
-    then says where in it a token's own request starts.
+class PagedStep(Step):
+    """Its tensors are (rows, width), but for `table`.
+
+    That has a row of blocks for each row of the step. A row may hold several texts, whose blocks then lie end to end,
+    and `starts` says at which slot of them a token's own text starts. `blocks` has the block of the token itself.
     """
 
-    table: Tensor
-    bases: Tensor
-    positions: Tensor
-    blocks: Tensor
+    def __init__(
+        self,
+        tokens: Tensor,
+        table: Tensor,
+        slots: Tensor,
+        starts: Tensor,
+        offsets: Tensor,
+        blocks: Tensor,
+        **others: Any,
+    ) -> None:
+        # There is no one length, so no layer may go by that.
+        super().__init__(tokens, slots[0, :1], starts, offsets, slots[0, :1], slots[0, :1], **others)
+        self.table, self.blocks, self.slots = table, blocks, slots
+        self._pages: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, caches: Sequence[Tensor], scale: float, window: int | None
-    ) -> Tensor:
-        """Takes (tokens, heads, depth). The key and value go into caches of (blocks, heads, block size, depth)."""
-        _, count, block_size, depth = caches[0].shape
-        heads = torch.arange(count, dtype=torch.int32, device=query.device)
-        rows = (self.blocks[:, None] * count + heads) * block_size + (self.positions % block_size)[:, None]
-        # Masked keys get weight 0, and 0 * NaN is NaN, so one request's bad value would spoil the others in its pass.
-        # It is stored as 0 with a NaN in its key, which reaches only the queries that see it.
-        finite = value.abs() < math.inf
-        batch = len(self.table)
+    @property
+    def positions(self) -> Tensor:
+        return (self.slots + self.offsets).long()
 
-        def by_head(by_token: Tensor) -> Tensor:
-            return torch.unflatten(by_token, 0, (batch, -1)).transpose(1, 2)
+    def visible_slots(self, window: int | None) -> tuple[Tensor, Tensor]:
+        if window not in self._bounds:
+            first, ends = self.starts[:, None], self.slots[:, None] + 1
+            self._bounds[window] = first.maximum(ends - window) if window else first, ends
+        return self._bounds[window]
 
-        for cache, new in zip(caches, (key.where(finite, math.nan), value.where(finite, 0)), strict=True):
-            cache.view(-1, depth).index_copy_(0, by_head(rows).flatten().long(), by_head(new).reshape(-1, depth))
+    def pages(self, heads: int, block_size: int) -> tuple[Tensor, Tensor]:
+        """For each row and head: the first place of each of its blocks, and the places of its new tokens."""
+        if heads not in self._pages:
+            numbers = torch.arange(heads, dtype=torch.int32, device=self.table.device)[:, None]
+            pages, own = ((each[:, None] * heads + numbers) * block_size for each in (self.table, self.blocks))
+            self._pages[heads] = pages, own + (self.slots % block_size)[:, None]
+        return self._pages[heads]
 
-        end = self.bases + self.positions + 1
-        first = self.bases.maximum(end - window) if window else self.bases
-        output: Tensor = native.attend_paged(
-            by_head(query),
-            *(cache.view(-1, depth) for cache in caches),
-            (self.table[:, None] * count + heads[:, None]) * block_size,
-            block_size,
-            first.view(batch, 1, -1),
-            end.view(batch, 1, -1),
-            native.Scoring(scale),
-        )
-        return output.transpose(1, 2).flatten(0, 1)
+
+class Blocks:
+    """One layer's keys and values, each as (blocks, heads, block size, depth) with the first three flattened."""
+
+    def __init__(self, shape: KeysShape, count: int, block_size: int) -> None:
+        self.shape, self._block_size = shape, block_size
+        self.tensors = [self._zeros(count * shape.heads * block_size) for _ in range(2)]
+
+    def _zeros(self, places: int) -> Tensor:
+        shape, sizes = self.shape, (places, self.shape.key_depth)
+        if not shape.is_quantized:
+            return torch.zeros(sizes, dtype=shape.dtype, device="webgpu")
+        stored = torch.zeros(shape.bytes_for(math.prod(sizes)), dtype=torch.uint8, device="webgpu")
+        zeros: Tensor = native.as_quantized(stored, quantized_keys.BLOCK_TYPE, sizes, shape.dtype)
+        return zeros
+
+    def attend(self, step: PagedStep, query: Tensor, new: tuple[Tensor, Tensor] | None, scoring: Any) -> Tensor:
+        """Takes (rows, heads, width, depth). First stores the `new` keys and values, unless an earlier layer has."""
+        pages, places = step.pages(self.shape.heads, self._block_size)
+        if new:
+            # Masked keys get weight 0, and 0 * NaN is NaN, so one text's bad value would spoil the others in its row.
+            # It is stored as 0 with a NaN in its key, which reaches only the queries that see it.
+            key, value = new
+            finite = value.abs() < (_LARGEST_QUANTIZED if self.shape.is_quantized else math.inf)
+            for cache, rows in zip(self.tensors, (key.where(finite, math.nan), value.where(finite, 0)), strict=True):
+                native.write_slots(cache, places, rows)
+        bounds = step.visible_slots(self.shape.window)
+        output: Tensor = native.attend_paged(query, *self.tensors, pages, self._block_size, *bounds, scoring)
+        return output
+
+
+class ConvolutionOfRows(Convolution):
+    """In a tentative step, each row keeps its own count of tokens."""
+
+    def extend(self, step: Step, inputs: Tensor) -> Tensor:
+        joined, (past,) = super().extend(step, inputs), self.tensors
+        if step.is_tentative:
+            steps = torch.arange(self.shape.steps, device=past.device)
+            step.commits[-1] = lambda counts: past.copy_(joined.gather(2, (counts[..., None] + steps).expand_as(past)))
+        return joined

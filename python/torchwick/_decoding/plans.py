@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,18 +28,34 @@ class Plans:
         self._recordings.move_to_end(key)
         return self._recordings[key]
 
-    def run(self, function: Callable[..., Any], *arguments: Tensor, **settings: Hashable) -> None:
-        """`function` writes its results into tensors that exist. Arguments on the CPU are uploaded."""
-        tensors = [argument.to("webgpu") for argument in arguments]
+    def run(
+        self,
+        function: Callable[..., Any],
+        *arguments: Tensor | np.ndarray,
+        is_chunk: bool = False,
+        **settings: Hashable,
+    ) -> None:
+        """`function` writes its results into tensors that exist. A chunk keeps to kernels that serve many sizes.
 
-        def record() -> Any:
+        Arrays are uploaded, each time into the same memory, so that the runtime finds the commands of the last run.
+        """
+
+        def with_arrays_in(rooms: dict[int, Tensor]) -> list[Any]:
+            return [rooms.get(number, argument) for number, argument in enumerate(arguments)]
+
+        def record() -> tuple[Any, dict[int, Tensor]]:
+            rooms = {number: torch.empty_like(array, device="webgpu") for number, array in arrays.items()}
+            tensors = with_arrays_in(rooms)
             # vLLM wraps a few helpers in torch.compile.
             with torch.compiler.set_stance("force_eager"):
-                return native.Recording(lambda: function(*tensors, **settings), tensors)
+                return native.Recording(lambda: function(*tensors, **settings), tensors, is_chunk=is_chunk), rooms
 
-        recording = self.find((function, *settings.items(), *(argument.shape for argument in arguments)), record)
+        arrays = {number: torch.from_numpy(each) for number, each in enumerate(arguments) if type(each) is np.ndarray}
+        recording, rooms = self.find((function, *settings.items(), *(each.shape for each in arguments)), record)
         if self._runs:
-            recording.run(tensors)
+            for number, array in arrays.items():
+                rooms[number].copy_(array)
+            recording.run(with_arrays_in(rooms))
 
     @contextlib.contextmanager
     def only_recording(self) -> Iterator[None]:

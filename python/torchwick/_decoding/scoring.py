@@ -55,13 +55,13 @@ def edit(scores: Tensor, places: Tensor, values: Tensor) -> None:
     scores.view(-1).index_copy_(0, places, penalized(biased, penalty) + after)
 
 
-def take_best(scores: Tensor, tokens: Tensor) -> None:
+def best_of(scores: Tensor) -> Tensor:
     """A row whose best score is not finite gets -1. NaN counts as the best."""
     best = scores.argmax(-1, keepdim=True)
-    tokens.copy_(best.where(scores.gather(1, best).abs() < math.inf, -1))
+    return best.where(scores.gather(1, best).abs() < math.inf, -1)
 
 
-def draw(scores: Tensor, tokens: Tensor, reals: Tensor, integers: Tensor, ranked: int) -> None:
+def drawn_from(scores: Tensor, reals: Tensor, integers: Tensor, ranked: int) -> Tensor:
     """A temperature of 0 is greedy. Filters other than min-p see only the `ranked` best scores of a row."""
     temperature, top_p, log_min_p = reals
     scaled = scores / torch.where(temperature > 0, temperature, 1)
@@ -69,13 +69,13 @@ def draw(scores: Tensor, tokens: Tensor, reals: Tensor, integers: Tensor, ranked
     kept = truncated(truncated(scaled, 0, None, None, log_min_p), ranked, integers[2], top_p, None)
     # Given the scores themselves, `perturb` would raise for the whole batch if one were NaN.
     noise = native.perturb(torch.zeros_like(scaled), integers, integers.new_zeros(1))
-    take_best(torch.where(temperature > 0, kept + noise, scores), tokens)
+    return best_of(torch.where(temperature > 0, kept + noise, scores))
 
 
 def rate(logits: Tensor, tokens: Tensor, ids: Tensor, logprobs: Tensor, ranks: Tensor) -> None:
     """The given token comes first, and then the likeliest."""
     every = logits.log_softmax(-1)
-    own, top = every.gather(1, tokens.clamp(min=0)), every.topk(ids.shape[1] - 1)
+    own, top = every.gather(1, tokens), every.topk(ids.shape[1] - 1)
     ids.copy_(torch.cat([tokens, top.indices], dim=1))
     logprobs.copy_(torch.cat([own, top.values], dim=1))
     ranks.copy_((every >= own).sum(-1))

@@ -13,7 +13,8 @@ def round_up_coarsely(count: int, smallest: int) -> int:
 
 
 def size_class(count: int) -> int:
-    return 1 if count == 1 else round_up_coarsely(count, SHORTEST_BATCH)
+    """A step of a few rows has kernels for its exact count."""
+    return count if count < SHORTEST_BATCH else round_up_coarsely(count, SHORTEST_BATCH)
 
 
 def size_classes(most: int) -> list[int]:

@@ -15,7 +15,7 @@ class Recurrence(NamedTuple):
     """A recurrent state that was computed with a step's `is_real` in mind. Any other would be corrupted."""
 
     final: Tensor
-    # Gives the state after only a count of the step's tokens.
+    # Gives the state after only a count of the step's tokens: one for all rows, or a column of them.
     stopped_after: Callable[[Tensor], Tensor]
 
 

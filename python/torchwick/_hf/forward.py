@@ -14,12 +14,12 @@ from torchwick._decoding.sizes import SHORTEST_BATCH
 from torchwick._decoding.state import KeysShape, Name, Shape, State
 from torchwick._decoding.step import Step, current_step
 from torchwick._hf import cache_dtype, long_rope
-from torchwick._hf.attention import attending_through
-from torchwick._hf.cache import CACHE_ARGUMENT
 from torchwick._hf.recordings import recordings_of
 from torchwick._hf.slow_loop import NeedsSlowLoopError
-from torchwick._hf.step_cache import StepCache
 from torchwick._hf.traits import context_length, prepares_its_own_inputs
+from torchwick._stepping.attention import attending_through
+from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._stepping.step_cache import StepCache
 from torchwick._weights import spreading
 
 # Long enough for any model that treats long texts differently.
@@ -128,7 +128,8 @@ class Forward:
         return {"input_ids": step.tokens}
 
     def _run(self, step: Step, state: State | None) -> tuple[Tensor, StepCache]:
-        model, cache = self._model, StepCache(self._model.config, step, state, self._facts.claimed_length)
+        model = self._model
+        cache = StepCache(model.config, step, state.parts if state else None, self._facts.claimed_length)
         kept = step.tokens.shape[1] if step.is_tentative else 1
         entered = current_step.set(step)
         try:

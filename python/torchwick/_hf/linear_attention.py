@@ -77,7 +77,7 @@ def _recur(
     """Each head writes that `share` of its value. Both runs scale it themselves, which spares a dispatch."""
 
     def stopped_after(count: Tensor) -> Tensor:
-        counts = (torch.arange(key.shape[1], device=key.device) < count)[:, None]
+        counts = (torch.arange(key.shape[1], device=key.device) < count)[..., None]
         writes = value.where(counts[..., None], 0) * share.where(counts, 0)[..., None], log_decay.where(counts, 0)
         erases = None if erasure is None else erasure.where(counts, 0)
         state: Tensor = torch.ops.torchwick.recur(query, key, *writes, erases, *others)[1]

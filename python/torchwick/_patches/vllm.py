@@ -1,8 +1,32 @@
 """Changes to vLLM, which `_vllm/registration.py` applies once Torchwick is its platform."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torchwick._patches.tools import around
+
+
+def before_making_the_config(arguments: Any, prepare: Callable[[Any], None]) -> None:
+    """A platform is first asked about a model once vLLM has opened it, which is too late for a GGUF file."""
+
+    @around(arguments.EngineArgs, "create_engine_config")
+    def prepare_and_create(original: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+        prepare(given)
+        return original(given, *args, **kwargs)
+
+
+def after_starting_the_engine(core: Any, finish: Callable[[Any], None]) -> None:
+    """The scheduler's class is chosen before a worker has seen which kinds of state the model has."""
+
+    @around(core.EngineCore, "__init__")
+    def start_and_finish(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
+        original(engine, *args, **kwargs)
+        finish(engine)
+
+
+def leave_mtp_heads_to_the_worker(mtp: Any) -> None:
+    """vLLM would open the checkpoint again, as a model of a class of its own. Our worker reads the head itself."""
+    mtp.MTPSpeculatorConfig.configure = classmethod(mtp.SpeculatorConfig.configure.__func__)
 
 
 def fail_requests_without_a_token(scheduling: Any) -> None:

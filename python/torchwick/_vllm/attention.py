@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from torchwick._decoding.paging import Layout
+from torchwick._decoding.paging import Blocks, PagedStep
+from torchwick._extension import native
 
 
 class Attention(AttentionImpl):
@@ -29,7 +30,7 @@ class Attention(AttentionImpl):
         if given := [name for name, value in others.items() if value is not None]:
             raise ValueError(f"attention with {given[0]} is not supported on WebGPU")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.scale, self.kv_cache_dtype, self._window = scale, kv_cache_dtype, sliding_window
+        self.scale, self.kv_cache_dtype, self.window = scale, kv_cache_dtype, sliding_window
 
     def forward(
         self,
@@ -37,12 +38,16 @@ class Attention(AttentionImpl):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        kv_cache: list[Tensor],
-        attn_metadata: Layout,
+        kv_cache: Blocks,
+        attn_metadata: PagedStep,
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        return output.copy_(attn_metadata.attend(query, key, value, kv_cache, self.scale, self._window))
+        query, key, value = (
+            torch.unflatten(each, 0, attn_metadata.tokens.shape).transpose(1, 2) for each in (query, key, value)
+        )
+        attended = kv_cache.attend(attn_metadata, query, (key, value), native.Scoring(self.scale))
+        return output.copy_(attended.transpose(1, 2).flatten(0, 1))
 
 
 class Backend(AttentionBackend):

@@ -3,11 +3,13 @@
 from typing import Any
 
 from torchwick import _device
+from torchwick._vllm import recurrent
 
 # For the temporaries of the largest forward pass, and the sampler's logits.
 _WORKING_BYTES = 512 * 2**20
 # Where the GPU's memory is the system's, other programs need it too.
 _MOST_SHARED_BYTES = 2 * 2**30
+_RECURRENT_SHARE = 1 / 3
 
 
 def _room(config: Any) -> int:
@@ -20,11 +22,30 @@ def _room(config: Any) -> int:
     return room - min(_WORKING_BYTES, room // 4)
 
 
-def cache_bytes(config: Any, block_bytes: int, most_blocks: int) -> int:
+def _holds_back(config: Any) -> bool:
+    return config.cache_config.gpu_memory_utilization is None and _device.get_device_properties().kind != "discrete"
+
+
+def most_binding_bytes() -> int:
+    return min(_device.get_device_properties().max_binding_bytes, 2**31)
+
+
+def seats(config: Any, row_bytes: list[int]) -> int:
+    """How many requests can run at once, where each layer's recurrent state takes one of `row_bytes`."""
+    most: int = config.scheduler_config.max_num_seqs
+    if not row_bytes:
+        return most
+    room = min(int(_room(config) * _RECURRENT_SHARE), _MOST_SHARED_BYTES if _holds_back(config) else 2**63)
+    rows = min(room // sum(row_bytes), most_binding_bytes() // max(row_bytes))
+    return next((count for count in range(most, 1, -1) if recurrent.rows_for(count) <= rows), 1)
+
+
+def cache_bytes(config: Any, block_bytes: int, most_blocks: int, recurrent_bytes: int) -> int:
     """`block_bytes` are those of one block in all of the rank's layers."""
     # One more block holds drafts, and another is vLLM's empty one.
     context: int = -(-config.model_config.max_model_len // config.cache_config.block_size) + 2
-    blocks: int = min(_room(config) // block_bytes, context * config.scheduler_config.max_num_seqs, most_blocks)
-    if config.cache_config.gpu_memory_utilization is None and _device.get_device_properties().kind != "discrete":
+    fitting = (_room(config) - recurrent_bytes) // block_bytes
+    blocks: int = min(fitting, context * config.scheduler_config.max_num_seqs, most_blocks)
+    if _holds_back(config):
         blocks = min(blocks, max(_MOST_SHARED_BYTES // block_bytes, context))
     return max(blocks, 0) * block_bytes

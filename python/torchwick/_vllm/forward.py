@@ -1,97 +1,142 @@
-"""Runs the passes of a model, and of its draft model, in step with the other ranks."""
+"""Runs a model's forward passes over its states, in step with the other ranks."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from vllm.distributed import get_dp_group, get_pp_group
-from vllm.forward_context import create_forward_context, override_forward_context
-from vllm.sequence import IntermediateTensors
 
-from torchwick._decoding.paging import Layout
+from torchwick._decoding.paging import PagedStep
 from torchwick._decoding.plans import Plans
-from torchwick._vllm.passes import Pass, Passes, Span
+from torchwick._extension import native
+from torchwick._vllm.cache import Cache
+from torchwick._vllm.latest import Latest
+from torchwick._vllm.passes import Pass, Passes
+from torchwick._vllm.requests import Requests, Spans
+from torchwick._vllm.served import Served
 
 
 class Forward:
     """Leaves each token's last hidden state in a row of `hidden`, and what a draft model reads in one of `features`."""
 
-    def __init__(self, config: Any, plans: Plans, model: Any, draft: Any) -> None:
-        self._config, self._plans, self._model, self._draft = config, plans, model, draft
-        self._passes = Passes(config)
+    def __init__(
+        self, config: Any, plans: Plans, requests: Requests, latest: Latest, model: Served, cache: Cache
+    ) -> None:
+        self._plans, self._requests, self._latest, self._model, self._cache = plans, requests, latest, model, cache
+        self._passes = Passes(config, requests, is_recurrent=cache.states is not None)
         self._stages, self._replicas = get_pp_group(), get_dp_group()
-        dtype, rows = config.model_config.dtype, self._passes.spare_row + 1
+        rows = self._passes.spare_row + 1
+        self.hidden = torch.zeros(rows, model.width, dtype=config.model_config.dtype, device="webgpu")
+        self._features: Tensor | None = None
+        self._is_draft = False
+        self._count_accepted: Callable[[], np.ndarray]
 
-        def states(width: int) -> Tensor:
-            return torch.zeros(rows, width, dtype=dtype, device="webgpu")
+    def draft_for(self, target: "Forward") -> None:
+        self._features = target._features = torch.zeros_like(self.hidden)
+        self._is_draft = True
 
-        self.hidden = states(config.model_config.get_hidden_size())
-        if draft is not None:
-            self.draft_hidden, self._features = states(draft.config.hidden_size), states(draft.config.hidden_size)
-        self._relayed = model.make_empty_intermediate_tensors(1, dtype, "cpu") if self._stages.world_size > 1 else {}
-
-    @contextlib.contextmanager
-    def _context(self, table: Tensor, columns: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        tokens, positions, blocks, bases, rows = columns
-        layout = Layout(table, bases, positions, blocks)
-        with override_forward_context(create_forward_context(layout, self._config, slot_mapping={})):
-            yield tokens.long(), positions.long(), rows.long()
-
-    def _target_pass(self, table: Tensor, columns: Tensor, *relayed: Tensor) -> None:
+    def _pass(self, columns: Tensor, table: Tensor, *relayed: Tensor, has_prompts: bool, blocks: int) -> None:
         """`relayed` comes from the stage before, and goes on to the next."""
-        named = dict(zip((name for name, _ in self._relayed.items()), relayed, strict=True))
-        with self._context(table, columns) as (tokens, positions, rows):
-            earlier = None if self._stages.is_first_rank else IntermediateTensors(dict(named))
-            output = self._model(input_ids=tokens, positions=positions, intermediate_tensors=earlier)
+        tokens, slots, starts, offsets, own_blocks, rows, seats = columns
+        is_real, rows = seats != self._requests.spare_seat, rows.flatten().long()
+        step = PagedStep(
+            self._latest.resolve(tokens),
+            table if has_prompts else self._requests.device_blocks[seats[:, 0], :blocks],
+            *(slots, starts, offsets, own_blocks),
+            is_wanted=is_real,
+            last=is_real.sum(1) - 1 if has_prompts else None,
+            is_tentative=not has_prompts and tokens.shape[1] > 1,
+        )
+        given = dict(zip(self._model.relayed, relayed, strict=True))
+        if self._is_draft and self._features is not None:
+            given["features"] = self._features[rows]
+        outputs = self._model.forward(step, self._cache.parts(len(tokens), has_prompts), given)
         if not self._stages.is_last_rank:
-            for name, copy in {name: output[name].clone() for name in named}.items():
-                named[name].copy_(copy)
+            for name, copy in {name: outputs[name].clone() for name in given}.items():
+                given[name].copy_(copy)
             return
-        if self._draft is not None:
-            output, auxiliary = output
-            self._features.index_copy_(0, rows, self._draft.combine_hidden_states(torch.cat(auxiliary, dim=-1)))
-        self.hidden.index_copy_(0, rows, output)
+        self.hidden.index_copy_(0, rows, outputs["hidden"])
+        if self._features is not None:
+            self._features.index_copy_(0, rows, outputs.get("features", outputs["hidden"]))
+        if step.commits:
+            step.commit(native.call_on_host(self._fill_counts, rows, [len(tokens), 1]))
 
-    def _draft_pass(self, table: Tensor, columns: Tensor) -> None:
-        with self._context(table, columns) as (tokens, positions, rows):
-            hidden, features = self._draft(tokens, positions, self._features[rows])
-        self.draft_hidden.index_copy_(0, rows, hidden)
-        self._features.index_copy_(0, rows, features)
+    def _fill_counts(self, _: Tensor, counts: Tensor) -> None:
+        """A check pauses here, with the inputs of its recurrences at hand, until its drafts have been judged."""
+        accepted = self._count_accepted()
+        counts.copy_(torch.from_numpy(np.pad(accepted, (0, len(counts) - len(accepted))))[:, None])
 
-    def _room_to_relay(self, size: int) -> dict[str, Tensor]:
-        return {name: row.new_empty(size, *row.shape[1:], device="webgpu") for name, row in self._relayed.items()}
+    def _room_to_relay(self, current: Pass) -> list[Tensor]:
+        size = current.rows * current.width
+        return [row.new_empty(size, *row.shape[1:], device="webgpu") for row in self._model.relayed.values()]
 
     def _agreed(self, passes: list[Pass]) -> list[Pass]:
         """Replicas pool their tokens in every sparse layer, so all must run passes of the same sizes."""
         everyones: list[Any] = [None] * self._replicas.world_size
-        dist.all_gather_object(everyones, [each.size for each in passes], group=self._replicas.cpu_group)
+        dist.all_gather_object(everyones, [each.rows * each.width for each in passes], group=self._replicas.cpu_group)
         sizes = [max(column) for column in itertools.zip_longest(*everyones, fillvalue=1)]
         passes = passes + [self._passes.idle() for _ in sizes[len(passes) :]]
         for each, size in zip(passes, sizes, strict=True):
-            each.size = size
+            each.pad_to(size)
         return passes
 
-    def run(self, spans: list[Span]) -> None:
-        passes = self._passes.plan(spans)
-        for current in self._agreed(passes) if self._replicas.world_size > 1 else passes:
-            if self._stages.is_first_rank:
-                relayed = self._room_to_relay(current.size)
-            else:
-                relayed = {name: tensor.to("webgpu") for name, tensor in self._stages.recv_tensor_dict().items()}
-            self._plans.run(self._target_pass, *self._passes.inputs(current), *relayed.values())
-            if not self._stages.is_last_rank:
-                self._stages.send_tensor_dict({name: tensor.cpu() for name, tensor in relayed.items()})
+    def _submit(self, current: Pass, tokens: np.ndarray, relayed: list[Tensor]) -> None:
+        inputs, has_prompts = self._passes.inputs(current, tokens), current.has_prompts
+        self._plans.run(
+            self._pass, *inputs, *relayed, is_chunk=has_prompts, has_prompts=has_prompts, blocks=current.blocks
+        )
 
-    def run_draft(self, spans: list[Span]) -> None:
-        for current in self._passes.plan(spans):
-            self._plans.run(self._draft_pass, *self._passes.inputs(current))
+    def _run(self, passes: list[Pass], tokens: np.ndarray) -> None:
+        states = self._cache.states
+        for current in passes:
+            if self._stages.is_first_rank:
+                relayed = self._room_to_relay(current)
+            else:
+                received = self._stages.recv_tensor_dict()
+                relayed = [received[name].to("webgpu") for name in self._model.relayed]
+            if states is not None and current.has_prompts:
+                states.take_for_reading(current.spans.seats[0])
+            elif states is not None and len(current.spans):
+                current.spans = current.spans[states.line_up(current.spans.seats)]
+            self._submit(current, tokens, relayed)
+            if states is not None and current.snapshot is not None:
+                states.save(current.snapshot)
+            if not self._stages.is_last_rank:
+                self._stages.send_tensor_dict(dict(zip(self._model.relayed, map(Tensor.cpu, relayed), strict=True)))
+
+    def run(
+        self,
+        spans: Spans,
+        tokens: np.ndarray,
+        is_reading: np.ndarray,
+        snapshots: Mapping[int, Mapping[int, int]],
+        judge: Callable[[], np.ndarray] | None = None,
+    ) -> None:
+        """`judge` is called once all hidden states are queued. It returns how many tokens each seat has gained."""
+        passes = self._passes.plan(spans, is_reading, snapshots)
+        if self._replicas.world_size > 1 and not self._is_draft:
+            passes = self._agreed(passes)
+        if judge is None or self._cache.states is None or passes[0].has_prompts or passes[0].width == 1:
+            self._run(passes, tokens)
+            if judge is not None:
+                judge()
+            return
+
+        def count_accepted() -> np.ndarray:
+            self._run(passes[1:], tokens)
+            # A request's latest token is read whatever becomes of its drafts.
+            counts: np.ndarray = judge()[passes[0].spans.seats].clip(min=1)
+            return counts
+
+        self._count_accepted = count_accepted
+        self._run(passes[:1], tokens)
 
     def warm_up(self) -> None:
-        for shape in self._passes.every_shape(self._replicas.world_size > 1):
-            self._plans.run(self._target_pass, *self._passes.inputs(shape), *self._room_to_relay(shape.size).values())
-            if self._draft is not None:
-                self._plans.run(self._draft_pass, *self._passes.inputs(shape))
+        for shape in self._passes.usual_shapes():
+            self._submit(shape, np.zeros(0, np.int32), self._room_to_relay(shape))
+        if self._cache.states is not None:
+            self._cache.states.warm_up()

@@ -40,7 +40,7 @@ _SUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--expert-placement-strategy": ("parallel_config.expert_placement_strategy", ("linear",)),
     "--all2all-backend": ("parallel_config.all2all_backend", ("allgather_reducescatter",)),
     "--distributed-executor-backend": ("parallel_config.distributed_executor_backend", (None, "uni", "mp")),
-    "--speculative-config's method": ("speculative_config.method", (None, "eagle3")),
+    "--speculative-config's method": ("speculative_config.method", (None, "eagle3", "mtp", "ngram")),
     "--speculative-config's parallel_drafting": ("speculative_config.parallel_drafting", (None, False)),
     "--speculative-config's rejection_sample_method": (
         "speculative_config.rejection_sample_method",
@@ -62,8 +62,17 @@ def check_config(config: Any) -> None:
         if value not in supported:
             shown = f" ({value})" if isinstance(value, (str, float)) or type(value) is int else ""
             raise ValueError(f"{flag}{shown} is not supported on WebGPU")
+    if config.additional_config.get("source") and config.parallel_config.world_size_across_dp > 1:
+        raise ValueError("several ranks are not supported on WebGPU for a model that Torchwick loads itself")
     if config.speculative_config and config.parallel_config.pipeline_parallel_size > 1:
         raise ValueError("--speculative-config with --pipeline-parallel-size is not supported on WebGPU")
+
+
+def can_run_ahead(config: Any) -> bool:
+    """Whether a step can be queued before the last one's tokens are read. Drafts and other ranks need them first."""
+    parallel = config.parallel_config
+    is_alone = parallel.distributed_executor_backend == "uni" and parallel.data_parallel_size == 1
+    return is_alone and config.speculative_config is None
 
 
 def check_request(params: Any) -> None:

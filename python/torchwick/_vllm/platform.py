@@ -57,19 +57,11 @@ class WebGpuPlatform(Platform):
         return "torchwick._vllm.communicator.GlooCommunicator"
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
-        from vllm.v1.executor.multiproc_executor import MultiprocExecutor
-        from vllm.v1.executor.uniproc_executor import UniProcExecutor
-
-        # vLLM asks only the executors, and then turns it off by default and refuses it by name.
-        for executor in (UniProcExecutor, MultiprocExecutor):
-            executor.supports_async_scheduling = classmethod(lambda _: False)
-
-    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config.compilation import CompilationMode
 
         options.check_config(vllm_config)
+        vllm_config.scheduler_config.async_scheduling &= options.can_run_ahead(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.cache_config.enable_extensible_kv_cache = False
         # This is `--max-model-len -1`: the context shrinks to what the cache holds, with a notice.

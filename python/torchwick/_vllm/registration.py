@@ -1,23 +1,32 @@
-"""Puts our layers, models and quantisation methods in vLLM's registries."""
+"""Puts our layers, models and quantisation methods in vLLM's registries, and patches it."""
 
 import functools
 
 from vllm import ModelRegistry
+from vllm.engine import arg_utils
 from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.renderers import base as rendering
+from vllm.transformers_utils.config import register_config_parser
 from vllm.v1.core.sched import scheduler
+from vllm.v1.engine import core
+from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp_config
 
+from torchwick._patches import vllm as patches
 from torchwick._patches.tools import apply
-from torchwick._patches.vllm import fail_requests_without_a_token, refuse_tokens_that_the_model_lacks
-from torchwick._vllm import experts, quantization, qwen3_moe
+from torchwick._vllm import experts, quantization, qwen3_moe, snapshots, sources
 
 
 @functools.cache
 def register() -> None:
     PluggableLayer.register_oot(experts.Experts, name="MoERunner")
     ModelRegistry.register_model("Qwen3MoeForCausalLM", qwen3_moe.Qwen3MoeForCausalLM)
-    apply(fail_requests_without_a_token, scheduler)
-    apply(refuse_tokens_that_the_model_lacks, rendering)
+    ModelRegistry.register_model(sources.TorchwickForCausalLM.__name__, sources.TorchwickForCausalLM)
+    register_config_parser(sources.CONFIG_FORMAT)(sources.ConfigParser)
+    patches.before_making_the_config(arg_utils, sources.prepare)
+    patches.after_starting_the_engine(core, snapshots.attach)
+    apply(patches.fail_requests_without_a_token, scheduler)
+    apply(patches.refuse_tokens_that_the_model_lacks, rendering)
+    apply(patches.leave_mtp_heads_to_the_worker, mtp_config)
     for config in (quantization.EightBits, quantization.FourBits):
         register_quantization_config(config.get_name())(config)

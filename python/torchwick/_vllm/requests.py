@@ -1,69 +1,137 @@
-"""What the runner knows of a request, and what its sampling parameters make of the next token's scores."""
+"""What the runner knows of the running requests. Each has a seat, its row in arrays that a step reads all at once."""
 
-import functools
-from dataclasses import dataclass, field
+import itertools
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-# Finite, so that a ban gives way when a grammar allows nothing else.
-_BAN = -1e30
+import torch
 
 
 @dataclass
-class Request:
-    params: Any
-    tokens: list[int]
-    prompt_length: int
-    blocks: list[int]
-    computed: int
-    seed: int
-    # What the chunks of the prompt have yielded so far.
-    prompt_logprobs: list[Any] = field(default_factory=list)
+class Spans:
+    """For each of some seats: `counts` tokens from position `starts` on, whose hidden states go to `rows` and on."""
 
-    @functools.cached_property
-    def _prompt_tokens(self) -> np.ndarray:
-        return np.unique(np.array(self.tokens[: self.prompt_length], np.int64))
+    seats: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    rows: np.ndarray
 
-    @functools.cached_property
-    def has_edits(self) -> bool:
-        params = self.params
+    def __len__(self) -> int:
+        return len(self.seats)
+
+    def __getitem__(self, some: Any) -> "Spans":
+        return Spans(self.seats[some], self.starts[some], self.counts[some], self.rows[some])
+
+    @property
+    def ends(self) -> np.ndarray:
+        ends: np.ndarray = self.starts + self.counts
+        return ends
+
+    def each_token(self) -> tuple[np.ndarray, np.ndarray]:
+        """Its span's number, and its own number in that span."""
+        spans = np.arange(len(self)).repeat(self.counts)
+        return spans, np.arange(len(spans)) - (self.counts.cumsum() - self.counts)[spans]
+
+
+class Requests:
+    """The last seat is for padding. Its blocks are all block 0, which vLLM keeps empty."""
+
+    def __init__(self, config: Any, count: int) -> None:
+        self.spare_seat, self.vocabulary = count, config.model_config.get_vocab_size()
+        self._seeds = random.Random(f"{config.model_config.seed} {config.parallel_config.data_parallel_index}")
+        self.seats: dict[str, int] = {}
+        self._free = list(range(count))
+        # Each is told of a seat that has become free.
+        self.listeners: list[Callable[[int], object]] = []
+        # As the scheduler first described each.
+        self.details: list[Any] = [None] * (count + 1)
+
+        def column(dtype: type = np.int64) -> np.ndarray:
+            return np.zeros(count + 1, dtype)
+
+        length = config.model_config.max_model_len + 2 * config.num_speculative_tokens + 2
+        self.tokens = np.zeros((count + 1, length), np.int32)
+        # The tokens that the host has. The device may be one further.
+        self.known, self._computed = column(), column()
+        # Counts a seat's requests, so that a late token cannot go to the next of them.
+        self.turns = column()
+        self.blocks = np.zeros((count + 1, -(-length // config.cache_config.block_size)), np.int32)
+        self.block_counts = column()
+        self.device_blocks = torch.zeros(self.blocks.shape, dtype=torch.int32, device="webgpu")
+
+        # The temperature, top-p and the logarithm of min-p.
+        self.reals = np.zeros((3, count + 1), np.float32)
+        self.seeds, self.top_k = column(), column()
+        # How many of the likeliest tokens are reported, or -1 for no log probabilities.
+        self.logprobs, self.prompt_logprobs = column(), column()
+        self.has_edits, self.has_mask, self.has_grammar = column(bool), column(bool), column(bool)
+
+    def update(self, step: Any) -> Spans:
+        """Returns what is scheduled. A preempted request comes back as a new one."""
+        for name in step.finished_req_ids | (step.preempted_req_ids or set()):
+            if name in self.seats:
+                self._leave(name)
+        for new in step.scheduled_new_reqs:
+            self._join(new)
+        cached = step.scheduled_cached_reqs
+        seats = self.seats_of(cached.req_ids)
+        self._computed[seats] = cached.num_computed_tokens
+        for seat, blocks in itertools.compress(zip(seats, cached.new_block_ids, strict=True), cached.new_block_ids):
+            self._add_blocks(seat, blocks)
+        # In a pipeline, only the last stage has seen the tokens that it chose.
+        for seat, start, tokens in zip(seats, cached.num_computed_tokens, cached.new_token_ids, strict=False):
+            self._put(seat, start, tokens)
+
+        seats = self.seats_of(step.num_scheduled_tokens)
+        counts = np.fromiter(step.num_scheduled_tokens.values(), np.int64, len(seats))
+        return Spans(seats, self._computed[seats], counts, counts.cumsum() - counts)
+
+    def seats_of(self, names: Any) -> np.ndarray:
+        return np.fromiter(map(self.seats.__getitem__, names), np.int64, len(names))
+
+    def _leave(self, name: str) -> None:
+        self._free.append(seat := self.seats.pop(name))
+        self.details[seat] = None
+        self.turns[seat] += 1
+        for listener in self.listeners:
+            listener(seat)
+
+    def _join(self, new: Any) -> None:
+        if new.req_id in self.seats:
+            self._leave(new.req_id)
+        seat = self.seats[new.req_id] = self._free.pop()
+        self.details[seat], self._computed[seat] = new, new.num_computed_tokens
+        self.known[seat] = self.block_counts[seat] = 0
+        self._put(seat, 0, new.prefill_token_ids)
+        self._add_blocks(seat, new.block_ids)
+        if new.sampling_params is not None:
+            self._note_settings(seat, new.sampling_params)
+
+    def _put(self, seat: int, start: int, tokens: list[int]) -> None:
+        self.tokens[seat, start : start + len(tokens)] = tokens
+        self.known[seat] = max(self.known[seat], start + len(tokens))
+
+    def _add_blocks(self, seat: int, by_group: tuple[list[int], ...]) -> None:
+        for blocks in filter(None, by_group):
+            places = seat, slice(self.block_counts[seat], self.block_counts[seat] + len(blocks))
+            self.blocks[places] = blocks
+            self.device_blocks[places].copy_(torch.from_numpy(self.blocks[places]))
+            self.block_counts[seat] += len(blocks)
+
+    def _note_settings(self, seat: int, params: Any) -> None:
+        self.reals[:, seat] = params.temperature, params.top_p, math.log(params.min_p) if params.min_p else -math.inf
+        self.seeds[seat] = self._seeds.getrandbits(63) if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63
+        self.top_k[seat] = params.top_k if 0 < params.top_k < self.vocabulary else 0
+        for counts, asked in ((self.logprobs, params.logprobs), (self.prompt_logprobs, params.prompt_logprobs)):
+            counts[seat] = -1 if asked is None else self.vocabulary if asked < 0 else asked
         penalises = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        return bool(penalises or params.logit_bias or params.min_tokens or params.bad_words_token_ids)
+        self.has_edits[seat] = bool(penalises or params.logit_bias or params.min_tokens or params.bad_words_token_ids)
+        self.has_mask[seat] = bool(params.allowed_token_ids)
+        self.has_grammar[seat] = params.structured_outputs is not None
 
-    def _banned(self, output: list[int]) -> list[int]:
-        banned = list(self.params.all_stop_token_ids) if len(output) < self.params.min_tokens else []
-        for *start, last in self.params.bad_words_token_ids or ():
-            if not start or output[-len(start) :] == start:
-                banned.append(last)
-        return banned
-
-    def edits(self, drafts: list[int], vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
-        """Distinct tokens, and for each: a bias, then a repetition penalty, and then another bias."""
-        params, output = self.params, self.tokens[self.prompt_length :] + drafts
-        said, counts = np.unique(np.array(output, np.int64), return_counts=True)
-        seen = np.concatenate([said, self._prompt_tokens]) if params.repetition_penalty != 1 else said
-        biases = params.logit_bias or {}
-        biased, banned = np.array(list(biases), np.int64), np.array(self._banned(output), np.int64)
-        # A tokenizer may have an end token or a word that the model lacks, and so never chooses.
-        banned = banned[banned < vocabulary]
-        tokens = np.unique(np.concatenate([seen, biased, banned]))
-
-        values = np.zeros((3, len(tokens)), np.float32)
-        values[0, tokens.searchsorted(biased)] = list(biases.values())
-        values[1] = 1
-        values[1, tokens.searchsorted(seen)] = np.clip(params.repetition_penalty, 1e-20, 1e20)
-        values[2, tokens.searchsorted(said)] = -params.frequency_penalty * counts - params.presence_penalty
-        values[2, tokens.searchsorted(banned)] = _BAN
-        return tokens, values
-
-
-@dataclass
-class Choice:
-    """One token to choose, from the hidden state in `row`, as if `drafts` followed the request's tokens."""
-
-    request: Request
-    row: int
-    drafts: list[int]
-    # A bit for each token that the grammar allows.
-    grammar: np.ndarray | None = None
+    def text(self, seat: int) -> np.ndarray:
+        return self.tokens[seat, : self.known[seat]]

@@ -1,159 +1,241 @@
 """Carries out the scheduler's steps."""
 
+import functools
 import itertools
-import random
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from vllm import SamplingParams
 from vllm.distributed import get_pp_group, get_tp_group
-from vllm.v1.outputs import DraftTokenIds, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from torchwick._decoding.plans import Plans
+from torchwick._extension import native
 from torchwick._vllm import failures
-from torchwick._vllm.drafter import Drafter
+from torchwick._vllm.cache import Cache
+from torchwick._vllm.drafters import Drafter, HeadDrafter, LookupDrafter
 from torchwick._vllm.forward import Forward
-from torchwick._vllm.passes import Span
-from torchwick._vllm.requests import Choice, Request
-from torchwick._vllm.sampler import Sampler
+from torchwick._vllm.latest import Latest
+from torchwick._vllm.requests import Requests, Spans
+from torchwick._vllm.sampler import Choices, Sampler
+from torchwick._vllm.served import Served
 
-# Between them, these take every step of the sampler.
-_EXAMPLES: list[Any] = [{"logit_bias": {0: 1.0}, "allowed_token_ids": [0]}, {"top_k": 1}, {"top_p": 0.5}]
+
+@dataclass
+class _Step:
+    """Its arrays have a number for each span, but for `tokens`, which has one for each row of hidden states."""
+
+    names: list[str]
+    spans: Spans
+    turns: np.ndarray
+    tokens: np.ndarray
+    draft_counts: np.ndarray
+    # Whether a span is read as a prompt, and whether a token is chosen after it.
+    is_reading: np.ndarray
+    is_answered: np.ndarray
+    snapshots: dict[int, dict[int, int]]
+
+    @functools.cached_property
+    def answers(self) -> Spans:
+        """The positions of the tokens to choose, and the rows of the hidden states before them."""
+        spans, drafts = self.spans, self.draft_counts
+        counts = (drafts + 1) * self.is_answered
+        return Spans(spans.seats, spans.ends - drafts, counts, spans.rows + spans.counts - drafts - 1)
+
+
+class _Output(AsyncModelRunnerOutput):
+    """It waits for the device only when vLLM asks, which may be after the next step has been queued."""
+
+    def __init__(self, finish: Callable[[], Any]) -> None:
+        self._finish = functools.cache(finish)
+
+    def get_output(self) -> Any:
+        return self._finish()
+
+    def get_kv_connector_output(self) -> None:
+        return None
 
 
 class Runner:
-    def __init__(self, config: Any, model: Any, draft: Any) -> None:
-        self._plans = Plans()
-        self._vocabulary: int = config.model_config.get_vocab_size()
-        self._forward = Forward(config, self._plans, model, draft)
-        self._sampler = Sampler(self._plans, model, self._forward.hidden, self._vocabulary)
-        self._drafter = None
-        if draft is not None:
-            sampler = Sampler(self._plans, draft, self._forward.draft_hidden, self._vocabulary)
-            self._drafter = Drafter(config, self._forward, sampler)
-        self._seeds = random.Random(f"{config.model_config.seed} {config.parallel_config.data_parallel_index}")
-        self._requests: dict[str, Request] = {}
-        self._scheduled: dict[str, tuple[Request, Span]] = {}
-        self._drafts: dict[str, list[int]] = {}
+    def __init__(self, config: Any, models: list[tuple[Served, Cache]], blocks: int, seats: int) -> None:
+        """A second model drafts for the first."""
+        self._plans, self._requests = Plans(), Requests(config, seats)
+        self._latest = Latest(seats, config.num_speculative_tokens)
+        self._is_async: bool = config.scheduler_config.async_scheduling
+        shared = self._plans, self._requests, self._latest
+        self._forwards, self._samplers = [], []
+        for model, cache in models:
+            cache.allocate(blocks, seats, self._plans)
+            self._forwards.append(Forward(config, *shared, model, cache))
+            self._samplers.append(Sampler(*shared, model, self._forwards[-1].hidden))
+        self._forward, self._sampler, self._states = self._forwards[0], self._samplers[0], models[0][1].states
+        if self._states is not None:
+            self._requests.listeners.append(self._states.leave)
+
+        self._drafter: Drafter | None = None
+        if len(models) > 1:
+            self._forwards[1].draft_for(self._forward)
+            self._drafter = HeadDrafter(config, self._requests, self._latest, self._forwards[1], self._samplers[1])
+        elif config.speculative_config is not None:
+            self._drafter = LookupDrafter(config, self._requests)
         self._proposed: dict[str, list[int]] = {}
+        # What the chunks of each seat's prompt have yielded so far.
+        self._rated: dict[int, list[Any]] = {}
+        self._requests.listeners.append(lambda seat: self._rated.pop(seat, None))
+        self._last_output: _Output | None = None
 
     def warm_up(self) -> None:
         with self._plans.only_recording():
-            self._forward.warm_up()
-            if get_pp_group().is_last_rank:
-                requests = [Request(SamplingParams(**each), [0], 1, [], 0, 0) for each in _EXAMPLES]
-                self._sampler.warm_up([Choice(request, 0, []) for request in requests])
-            if self._drafter is not None:
-                self._drafter.warm_up()
+            for forward, sampler in zip(self._forwards, self._samplers, strict=True):
+                forward.warm_up()
+                if get_pp_group().is_last_rank:
+                    sampler.warm_up(only_best=sampler is not self._sampler)
 
-    def _update_requests(self, step: Any) -> None:
-        """A preempted request comes back as a new one."""
-        for name in step.finished_req_ids | (step.preempted_req_ids or set()):
-            self._requests.pop(name, None)
-        for new in step.scheduled_new_reqs:
-            params = new.sampling_params
-            seed = self._seeds.getrandbits(63) if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63
-            self._requests[new.req_id] = Request(
-                params,
-                list(new.prefill_token_ids),
-                new.prompt_len,
-                list(new.block_ids[0]),
-                new.num_computed_tokens,
-                seed,
-            )
-        cached = step.scheduled_cached_reqs
-        for number, name in enumerate(cached.req_ids):
-            request = self._requests[name]
-            request.computed = cached.num_computed_tokens[number]
-            if blocks := cached.new_block_ids[number]:
-                request.blocks += blocks[0]
-            # In a pipeline, only the last stage has seen the tokens that it chose.
-            if cached.new_token_ids:
-                request.tokens += cached.new_token_ids[number][len(request.tokens) - request.computed :]
+    def _step_for(self, scheduled: Any) -> _Step:
+        requests, spans = self._requests, self._requests.update(scheduled)
+        names = list(scheduled.num_scheduled_tokens)
+        draft_counts, is_special = np.zeros((2, requests.spare_seat), np.int64)
+        for name, drafts in scheduled.scheduled_spec_decode_tokens.items():
+            seat, proposed = requests.seats[name], self._proposed.get(name, [])[: len(drafts)]
+            requests.tokens[seat, requests.known[seat] :][: len(proposed)] = proposed
+            draft_counts[seat] = len(drafts)
 
-    def execute(self, step: Any) -> None:
-        self._update_requests(step)
-        joined = {new.req_id for new in step.scheduled_new_reqs}
-        self._scheduled, self._drafts, row = {}, step.scheduled_spec_decode_tokens, 0
-        for name, count in step.num_scheduled_tokens.items():
-            request = self._requests[name]
-            # The scheduler pads with drafts of -1, which no choice will equal.
-            drafts = [max(token, 0) for token in self._drafts.get(name, ())]
-            tokens = request.tokens[request.computed : request.computed + count] + drafts
-            self._scheduled[name] = request, Span(tokens, request.computed, request.blocks, row, name in joined)
-            row += count
-        if self._scheduled:
-            self._forward.run([span for _, span in self._scheduled.values()])
+        snapshots = {}
+        if self._states is not None:
+            for name, snapshot in scheduled.snapshots.restored.items():
+                self._states.restore(requests.seats[name], snapshot)
+            snapshots = {requests.seats[name]: saved for name, saved in scheduled.snapshots.saved.items()}
+        # A request that has just joined may share cached blocks that another fills in this very step.
+        is_special[[*snapshots, *(requests.seats[new.req_id] for new in scheduled.scheduled_new_reqs)]] = True
+
+        owners, numbers = spans.each_token()
+        tokens = requests.tokens[spans.seats[owners], spans.starts[owners] + numbers]
+        known, draft_counts = requests.known[spans.seats], draft_counts[spans.seats]
+        is_ahead = spans.starts >= known
+        tokens[spans.rows[is_ahead]] = self._latest.choice(spans.seats[is_ahead], 0)
+        is_reading = (spans.counts > draft_counts + 1) | (is_special[spans.seats] > 0)
+        # A prompt's pass cannot take back wrong drafts, so it leaves out those that only pad a new request.
+        spans.counts, draft_counts = spans.counts - draft_counts * is_reading, draft_counts * ~is_reading
+        turns = requests.turns[spans.seats]
+        return _Step(names, spans, turns, tokens, draft_counts, is_reading, spans.ends >= known, snapshots)
+
+    def _run(self, step: _Step, judge: Callable[[], np.ndarray] | None = None) -> None:
+        self._forward.run(step.spans, step.tokens, step.is_reading, step.snapshots, judge)
+
+    def execute(self, scheduled: Any) -> None:
+        self._step, self._scheduled_drafts = self._step_for(scheduled), scheduled.scheduled_spec_decode_tokens
+        if self._step.names and self._drafter is None:
+            self._run(self._step)
 
     def keep_in_step(self) -> None:
-        self._forward.run([])
+        nothing = np.zeros(0, np.int64)
+        self._forward.run(Spans(nothing, nothing, nothing, nothing), nothing, nothing > 0, {})
 
-    def _choices(self, grammars: Any) -> dict[str, list[Choice]]:
-        masks, rows = {}, iter(grammars.grammar_bitmask if grammars else ())
+    def _choices(self, step: _Step, grammars: Any) -> Choices:
+        answers = step.answers
+        owners, numbers = answers.each_token()
+        choices = Choices(
+            answers.seats[owners], answers.rows[owners] + numbers, answers.starts[owners] + numbers, numbers
+        )
+        masks = iter(grammars.grammar_bitmask if grammars else ())
         for name in grammars.structured_output_request_ids if grammars else ():
-            masks[name] = list(itertools.islice(rows, 1 + len(self._drafts.get(name, ()))))
-        choices = {}
-        for name, (request, span) in self._scheduled.items():
-            known = len(request.tokens) - span.start
-            if len(span.tokens) >= known:
-                choices[name] = [
-                    Choice(request, span.row + known - 1 + count, span.tokens[known : known + count], mask)
-                    for count, mask in enumerate(masks.get(name) or [None] * (len(span.tokens) - known + 1))
-                ]
+            own = np.flatnonzero(choices.seats == self._requests.seats[name]).tolist()
+            given = list(itertools.islice(masks, 1 + len(self._scheduled_drafts.get(name, ()))))
+            choices.grammars.update(zip(own, given, strict=False))
         return choices
 
-    def _logprob_count(self, asked: int) -> int:
-        return self._vocabulary if asked < 0 else asked
-
-    def _prompt_logprobs(self) -> dict[str, Any]:
-        finished = {}
-        for name, (request, span) in self._scheduled.items():
-            if request.params.prompt_logprobs is None or len(request.tokens) > request.prompt_length:
+    def _prompt_logprobs(self, step: _Step) -> dict[str, Any]:
+        requests, spans, finished = self._requests, step.spans, {}
+        for number in np.flatnonzero(requests.prompt_logprobs[spans.seats] >= 0):
+            seat, start, end = int(spans.seats[number]), spans.starts[number], spans.ends[number]
+            length = requests.details[seat].prompt_len
+            if requests.known[seat] > length:
                 continue
-            if following := request.tokens[span.start + 1 : span.end + 1]:
-                count = self._logprob_count(request.params.prompt_logprobs)
-                rows = range(span.row, span.row + len(following))
-                request.prompt_logprobs.append(self._sampler.rate(rows, following, count))
-            if span.end >= request.prompt_length and request.prompt_logprobs:
-                finished[name] = LogprobsTensors(*map(torch.cat, zip(*request.prompt_logprobs, strict=True)))
-                request.prompt_logprobs = []
+            if len(following := requests.tokens[seat, start + 1 : min(end + 1, length)]):
+                rows = spans.rows[number] + np.arange(len(following))
+                rated = self._sampler.rate(rows, following, int(requests.prompt_logprobs[seat]))
+                self._rated.setdefault(seat, []).append(rated)
+            if end >= length and seat in self._rated:
+                finished[step.names[number]] = LogprobsTensors(
+                    *map(torch.cat, zip(*self._rated.pop(seat), strict=True))
+                )
         return finished
 
-    def _accept(self, choices: dict[str, list[Choice]], output: Any) -> None:
-        """A draft counts while it equals the target's own choice, so the output is the same as without drafts."""
-        every = [choice for some in choices.values() for choice in some]
-        asked = [self._logprob_count(n) for choice in every if (n := choice.request.params.logprobs) is not None]
-        column, *logprobs = self._sampler.choose(every, max(asked, default=None))
-        # Adapters of different makes could round a close call differently.
-        tokens = get_tp_group().broadcast_object(column.flatten().tolist())
-        first = 0
-        kept: list[int] = []
-        for name, accepted in zip(output.req_ids, output.sampled_token_ids, strict=True):
-            for token, draft in zip(
-                tokens[first:], [*self._drafts.get(name, ()), None] * (name in choices), strict=False
-            ):
-                accepted.append(token)
-                if token != draft or token < 0:
-                    break
-            if accepted and accepted[-1] < 0:
-                accepted.clear()
-                failures.mark(output, name)
-            kept += range(first, first + len(accepted))
-            first += len(choices.get(name, ()))
-            self._requests[name].tokens += accepted
-        if logprobs:
-            starts = [0, *itertools.accumulate(map(len, output.sampled_token_ids))]
-            output.logprobs = LogprobsLists(*(each.numpy()[kept] for each in logprobs), starts)
+    def _accepted(self, step: _Step, latest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each span's chosen tokens, and how many count. A draft counts while it equals the target's own choice."""
+        answers, most = step.answers, self._latest.drafts
+        chosen = latest[answers.seats, : most + 1]
+        if not step.draft_counts.any():
+            return chosen, answers.counts
+        numbers = np.arange(most)
+        drafts = step.tokens.take(answers.rows[:, None] + 1 + numbers, mode="clip")
+        drafts = np.where(drafts < 0, latest[answers.seats, most + 1 :].clip(min=0), drafts)
+        matches = (chosen[:, :most] == drafts) & (numbers < step.draft_counts[:, None])
+        return chosen, (1 + matches.cumprod(1).sum(1)) * step.is_answered
 
-    def sample(self, grammars: Any) -> Any:
-        names = list(self._scheduled)
-        output = ModelRunnerOutput(names, [[] for _ in names], prompt_logprobs_dict=self._prompt_logprobs())
-        if choices := self._choices(grammars):
-            self._accept(choices, output)
-        if self._drafter is not None:
-            self._proposed = self._drafter.propose(self._scheduled, set(choices))
+    def _finish(self, step: _Step, readback: Any, logprobs: list[Any], output: Any) -> Any:
+        requests, answers = self._requests, step.answers
+        # Adapters of different makes could round a close call differently.
+        chosen, counts = self._accepted(step, get_tp_group().broadcast_object(readback.wait().numpy()))
+        has_failed = ((chosen < 0) & (np.arange(chosen.shape[1]) < counts[:, None])).any(1)
+        for number in np.flatnonzero(has_failed):
+            failures.mark(output, step.names[number])
+        counts = counts * ~has_failed
+        output.sampled_token_ids = chosen.tolist()
+        for number in np.flatnonzero(counts < chosen.shape[1]):
+            del output.sampled_token_ids[number][counts[number] :]
+
+        is_here = (requests.turns[answers.seats] == step.turns) & (counts > 0)
+        seats, starts = answers.seats[is_here], answers.starts[is_here]
+        requests.tokens[seats[:, None], starts[:, None] + np.arange(chosen.shape[1])] = chosen[is_here].clip(min=0)
+        requests.known[seats] = starts + counts[is_here]
+        if logprobs:
+            owners, numbers = answers.each_token()
+            kept = (each.numpy()[numbers < counts[owners]] for each in logprobs)
+            output.logprobs = LogprobsLists(*kept, [0, *counts.cumsum().tolist()])
         return output
 
+    def _choose(self, step: _Step, grammars: Any) -> _Output:
+        output = ModelRunnerOutput(step.names, prompt_logprobs_dict=self._prompt_logprobs(step))
+        choices = self._choices(step, grammars)
+        # Penalties need the last token on the host. The device has this step's forward passes to get on with.
+        if self._last_output is not None and self._requests.has_edits[choices.seats].any():
+            self._last_output.get_output()
+        logprobs = self._sampler.choose(choices) if len(choices.seats) else []
+        readback = native.Readback(self._latest.tokens)
+        self._last_output = _Output(lambda: self._finish(step, readback, logprobs, output))
+        return self._last_output
+
+    def _sample_with_drafts(self, step: _Step, grammars: Any, drafter: Drafter) -> Any:
+        requests, outputs = self._requests, []
+        known = requests.known.copy()
+
+        def judge() -> np.ndarray:
+            outputs.append(self._choose(step, grammars).get_output())
+            gained: np.ndarray = requests.known - known
+            return gained
+
+        self._run(step, judge)
+        is_answered = (requests.known > known)[step.spans.seats]
+        proposed = dict(zip(step.names, drafter.propose(step.spans, step.is_reading, is_answered), strict=True))
+        # A request that sits out a step keeps its drafts.
+        self._proposed = {name: each for name, each in self._proposed.items() if name in requests.seats} | proposed
+        seats = step.spans.seats
+        needs_them = (requests.has_edits[seats] | requests.has_grammar[seats]).any() or get_tp_group().world_size > 1
+        if needs_them and any(each and each[0] < 0 for each in proposed.values()):
+            latest = get_tp_group().broadcast_object(self._latest.tokens.cpu().flatten().clamp(min=0).tolist())
+            self._proposed |= {name: [latest[-1 - each] for each in some] for name, some in proposed.items()}
+        return outputs[0]
+
+    def sample(self, grammars: Any) -> Any:
+        if self._drafter is not None:
+            return self._sample_with_drafts(self._step, grammars, self._drafter)
+        output = self._choose(self._step, grammars)
+        return output if self._is_async else output.get_output()
+
     def take_drafts(self) -> Any:
-        proposed, self._proposed = self._proposed, {}
-        return DraftTokenIds(list(proposed), list(proposed.values()))
+        """The scheduler needs only the count of those that stay on the device."""
+        names = self._step.names
+        return DraftTokenIds(names, [[max(each, 0) for each in self._proposed[name]] for name in names])

@@ -1,8 +1,8 @@
-"""Turns hidden states into tokens and log probabilities, with one readback for any number of them."""
+"""Turns hidden states into tokens, which stay on the device, and into log probabilities."""
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,20 +12,34 @@ from torchwick._decoding import scoring
 from torchwick._decoding.plans import Plans
 from torchwick._decoding.sizes import size_class, size_classes
 from torchwick._extension import native
-from torchwick._vllm.requests import Choice
+from torchwick._vllm.edits import edits_after
+from torchwick._vllm.latest import Latest
+from torchwick._vllm.requests import Requests
+from torchwick._vllm.served import Served
 
 # Bounds the logits' memory, and is the most long rows that `topk` takes without sorting them.
 _MOST_ROWS = 64
 # Widths that have plans from the start. The second is the OpenAI API's limit.
 _USUAL_TOP_K, _USUAL_LOGPROBS = 64, 20
 _EDITS_AT_ONCE = 4096
-_Item = TypeVar("_Item")
+_BITS = (1 << np.arange(32)).astype(np.int32)
 
 
-def _padded_chunks(items: Sequence[_Item]) -> Iterator[list[_Item]]:
-    for first in range(0, len(items), _MOST_ROWS):
-        chunk = list(items[first : first + _MOST_ROWS])
-        yield chunk + chunk[-1:] * (size_class(len(chunk)) - len(chunk))
+@dataclass
+class Choices:
+    """Each is the token at one of `positions`, from the hidden state in one of `rows`, after `numbers` drafts."""
+
+    seats: np.ndarray
+    rows: np.ndarray
+    positions: np.ndarray
+    numbers: np.ndarray
+    # By a choice's number: a bit for each token that the grammar allows.
+    grammars: dict[int, np.ndarray] = field(default_factory=dict)
+
+
+def _padded_chunks(count: int) -> Iterator[np.ndarray]:
+    for first in range(0, count, _MOST_ROWS):
+        yield np.minimum(np.arange(first, first + size_class(min(count - first, _MOST_ROWS))), count - 1)
 
 
 def _read_back(chunks: list[list[Tensor]], count: int) -> list[Tensor]:
@@ -38,103 +52,112 @@ def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class Sampler:
-    def __init__(self, plans: Plans, model: Any, hidden: Tensor, vocabulary: int) -> None:
-        self._plans, self._model, self._hidden, self._vocabulary = plans, model, hidden, vocabulary
+    def __init__(self, plans: Plans, requests: Requests, latest: Latest, model: Served, hidden: Tensor) -> None:
+        self._plans, self._requests, self._latest, self._model, self._hidden = plans, requests, latest, model, hidden
+        self._vocabulary = requests.vocabulary
+        self._logit_rows = _empty(_MOST_ROWS, self._vocabulary)
 
     def _project(self, rows: Tensor, logits: Tensor) -> None:
-        logits.copy_(self._model.compute_logits(self._hidden[rows]))
+        logits.copy_(self._model.logits(self._hidden[rows]))
 
-    def _logits(self, rows: list[int]) -> Tensor:
-        logits = _empty(len(rows), self._vocabulary)
-        self._plans.run(self._project, torch.tensor(rows), logits)
+    def _logits(self, rows: np.ndarray) -> Tensor:
+        self._plans.run(self._project, rows, logits := self._logit_rows[: len(rows)])
         return logits
 
-    def _best(self, scores: Tensor) -> Tensor:
-        self._plans.run(scoring.take_best, scores, tokens := _empty(len(scores), 1, dtype=torch.long))
-        return tokens
+    def _take_best(self, scores: Tensor, references: Tensor) -> None:
+        self._latest.store(references, scoring.best_of(scores))
 
-    def _allowed_bits(self, choice: Choice) -> np.ndarray:
+    def _take_drawn(self, scores: Tensor, reals: Tensor, integers: Tensor, ranked: int) -> None:
+        self._latest.store(integers[3], scoring.drawn_from(scores, reals, integers, ranked))
+
+    def _allowed_bits(self, seat: int, grammar: np.ndarray | None) -> np.ndarray:
         bits = np.full(-(-self._vocabulary // 32), -1, np.int32)
-        if allowed := choice.request.params.allowed_token_ids:
+        if self._requests.has_mask[seat]:
             flags = np.zeros(32 * len(bits), bool)
-            flags[allowed] = True
+            flags[self._requests.details[seat].sampling_params.allowed_token_ids] = True
             bits = np.packbits(flags, bitorder="little").view("<i4")
-        return bits if choice.grammar is None else bits & choice.grammar
+        return bits if grammar is None else bits & grammar
 
-    def _scores(self, logits: Tensor, choices: list[Choice]) -> Tensor:
-        masks = any(each.grammar is not None or each.request.params.allowed_token_ids for each in choices)
-        edits = [
-            (row, *each.request.edits(each.drafts, self._vocabulary))
-            for row, each in enumerate(choices)
-            if each.request.has_edits
-        ]
-        if not masks and not edits:
+    def _edit(self, scores: Tensor, places: np.ndarray, values: np.ndarray) -> None:
+        for first in range(0, len(places), _EDITS_AT_ONCE):
+            piece = np.arange(first, first + _EDITS_AT_ONCE).clip(max=len(places) - 1)
+            self._plans.run(scoring.edit, scores, places[piece], values.take(piece, 1))
+
+    def _scores(self, logits: Tensor, choices: Choices, some: np.ndarray) -> Tensor:
+        requests, seats = self._requests, choices.seats[some]
+        edited = np.flatnonzero(requests.has_edits[seats])
+        masks = requests.has_mask[seats].any() or not choices.grammars.keys().isdisjoint(some.tolist())
+        if not masks and not len(edited):
             return logits
         self._plans.run(Tensor.copy_, scores := _empty(*logits.shape), logits)
         if masks:
-            words = torch.from_numpy(np.stack([*map(self._allowed_bits, choices)]))
-            self._plans.run(scoring.mask, scores, words, 1 << torch.arange(32, dtype=torch.int32))
+            words = [*map(self._allowed_bits, seats, map(choices.grammars.get, some.tolist()))]
+            self._plans.run(scoring.mask, scores, np.stack(words), _BITS)
+        edits = [
+            edits_after(requests.tokens[seat, :position], requests.details[seat], self._vocabulary)
+            for seat, position in zip(seats[edited], choices.positions[some[edited]], strict=True)
+        ]
         if edits:
-            places = np.concatenate([row * self._vocabulary + tokens for row, tokens, _ in edits])
-            values = np.concatenate([values for _, _, values in edits], axis=1)
-            for first in range(0, len(places), _EDITS_AT_ONCE):
-                piece = np.arange(first, first + _EDITS_AT_ONCE).clip(max=len(places) - 1)
-                self._plans.run(scoring.edit, scores, torch.tensor(places[piece]), torch.tensor(values.take(piece, 1)))
+            places = [row * self._vocabulary + tokens for row, (tokens, _) in zip(edited, edits, strict=True)]
+            self._edit(scores, np.concatenate(places), np.concatenate([values for _, values in edits], axis=1))
         return scores
 
-    def _draw(self, scores: Tensor, choices: list[Choice]) -> Tensor:
+    def _draw(self, scores: Tensor, seats: np.ndarray, positions: np.ndarray, references: np.ndarray) -> None:
         """A draw depends only on the request's seed and the position, whatever else is in the batch."""
-        reals, integers, ranked = [], [], 0
-        for row, choice in enumerate(choices):
-            request, params = choice.request, choice.request.params
-            top_k = params.top_k if 0 < params.top_k < self._vocabulary else 0
-            if top_k or params.top_p < 1:
-                ranked = max(ranked, _USUAL_TOP_K if 0 < top_k <= _USUAL_TOP_K else self._vocabulary)
-            position = len(request.tokens) + len(choice.drafts)
-            reals.append((params.temperature, params.top_p, math.log(params.min_p) if params.min_p else -math.inf))
-            integers.append((request.seed, (position - row) * self._vocabulary, top_k))
-        tokens = _empty(len(scores), 1, dtype=torch.long)
-        columns = (
-            torch.tensor(each, dtype=dtype).T.contiguous()[:, :, None]
-            for each, dtype in ((reals, torch.float32), (integers, torch.long))
-        )
-        self._plans.run(scoring.draw, scores, tokens, *columns, ranked=min(ranked, self._vocabulary))
-        return tokens
+        requests = self._requests
+        reals, top_k = requests.reals.take(seats, 1), requests.top_k[seats]
+        ranks = np.where(top_k > 0, top_k, (reals[1] < 1) * self._vocabulary).max()
+        ranked = ranks and min(_USUAL_TOP_K if ranks <= _USUAL_TOP_K else self._vocabulary, self._vocabulary)
+        offsets = (positions - np.arange(len(seats))) * self._vocabulary
+        integers = np.stack([requests.seeds[seats], offsets, top_k, references])
+        self._plans.run(self._take_drawn, scores, reals[..., None], integers[..., None], ranked=int(ranked))
 
-    def _rate(self, logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:
+    def _rate_tokens(self, logits: Tensor, tokens: Tensor, *outputs: Tensor) -> None:
+        scoring.rate(logits, self._latest.resolve(tokens)[:, None], *outputs)
+
+    def _rate(self, logits: Tensor, tokens: np.ndarray, count: int) -> list[Tensor]:
         """Counts above the usual one are rounded up, so that requests cannot make plans without end."""
         likeliest = _USUAL_LOGPROBS if count <= _USUAL_LOGPROBS else 1 << (count - 1).bit_length()
         shape = len(logits), 1 + min(likeliest, self._vocabulary)
         outputs = [_empty(*shape, dtype=torch.int32), _empty(*shape), _empty(len(logits), dtype=torch.int32)]
-        self._plans.run(scoring.rate, logits, tokens, *outputs)
+        self._plans.run(self._rate_tokens, logits, tokens.astype(np.int32), *outputs)
         return outputs
 
-    def choose(self, choices: list[Choice], logprobs: int | None) -> list[Tensor]:
-        """A column of tokens or -1. With `logprobs`, also ids, log probabilities and ranks, as vLLM lays them out."""
-        chunks = []
-        for chunk in _padded_chunks(choices):
-            logits = self._logits([choice.row for choice in chunk])
-            scores = self._scores(logits, chunk)
-            draws = any(choice.request.params.temperature > 0 for choice in chunk)
-            tokens = self._draw(scores, chunk) if draws else self._best(scores)
-            chunks.append([tokens] if logprobs is None else [tokens, *self._rate(logits, tokens, logprobs)])
-        return _read_back(chunks, len(choices))
+    def choose(self, choices: Choices) -> list[Tensor]:
+        """Leaves a token or -1 for each. If asked for: ids, log probabilities and ranks, as vLLM lays them out."""
+        logprobs, chunks = int(self._requests.logprobs[choices.seats].max()), []
+        references = self._latest.choice(choices.seats, choices.numbers)
+        for some in _padded_chunks(len(references)):
+            logits, seats = self._logits(choices.rows[some]), choices.seats[some]
+            scores = self._scores(logits, choices, some)
+            if self._requests.reals[0, seats].any():
+                self._draw(scores, seats, choices.positions[some], references[some])
+            else:
+                self._plans.run(self._take_best, scores, references[some])
+            if logprobs >= 0:
+                chunks.append(self._rate(logits, references[some], logprobs))
+        return _read_back(chunks, len(references)) if chunks else []
 
-    def rate(self, rows: Sequence[int], tokens: list[int], logprobs: int) -> list[Tensor]:
-        chunks = [
-            self._rate(self._logits(some_rows), torch.tensor(some_tokens)[:, None], logprobs)
-            for some_rows, some_tokens in zip(_padded_chunks(rows), _padded_chunks(tokens), strict=True)
-        ]
+    def rate(self, rows: np.ndarray, tokens: np.ndarray, logprobs: int) -> list[Tensor]:
+        chunks = [self._rate(self._logits(rows[some]), tokens[some], logprobs) for some in _padded_chunks(len(rows))]
         ids, values, ranks = _read_back(chunks, len(rows))
         return [ids[:, : logprobs + 1], values[:, : logprobs + 1], ranks]
 
-    def best(self, rows: list[int]) -> list[int]:
-        """For drafts, where any token will do if the scores are not finite."""
-        chunks = [[self._best(self._logits(chunk))] for chunk in _padded_chunks(rows)]
-        return _read_back(chunks, len(rows))[0].flatten().clamp(min=0).tolist()
+    def take_best(self, rows: np.ndarray, references: np.ndarray) -> None:
+        for some in _padded_chunks(len(rows)):
+            self._plans.run(self._take_best, self._logits(rows[some]), references[some])
 
-    def warm_up(self, examples: list[Choice]) -> None:
+    def warm_up(self, only_best: bool) -> None:
         for size in size_classes(_MOST_ROWS):
-            self.best([0] * size)
-            for example in examples:
-                self.choose([example] * size, 0)
+            zeros = functools.partial(np.zeros, dtype=np.int64)
+            self.take_best(zeros(size), zeros(size))
+            if only_best:
+                continue
+            logits, scores = self._logit_rows[:size], _empty(size, self._vocabulary)
+            self._plans.run(Tensor.copy_, scores, logits)
+            self._plans.run(scoring.mask, scores, np.zeros((size, -(-self._vocabulary // 32)), np.int32), _BITS)
+            self._edit(scores, zeros(1), np.zeros((3, 1), np.float32))
+            for ranked in {0, min(_USUAL_TOP_K, self._vocabulary), self._vocabulary}:
+                settings = np.zeros((3, size, 1), np.float32), zeros((4, size, 1))
+                self._plans.run(self._take_drawn, scores, *settings, ranked=ranked)
+            self._rate(logits, zeros(size), 0)

@@ -5,18 +5,14 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from vllm.config import get_layers_from_vllm_config, set_current_vllm_config
+from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, get_pp_group, init_distributed_environment
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.model_loader import get_model
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
-from vllm.v1.worker.gpu.attn_utils import get_kv_cache_spec
-from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
-from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from torchwick import _device
-from torchwick._vllm.cache_size import cache_bytes
+from torchwick._vllm import cache_size, loading, recurrent, sources
+from torchwick._vllm.cache import Cache
 from torchwick._vllm.runner import Runner
 
 
@@ -34,51 +30,55 @@ class Worker(WorkerBase):
         ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with set_current_vllm_config(self.vllm_config), torch.no_grad():
-            self._model, self._draft = get_model(vllm_config=self.vllm_config), None
-            if self.speculative_config is not None:
-                set_eagle3_aux_hidden_state_layers(self._model, self.speculative_config)
-                self._draft = load_eagle_model(self._model, self.vllm_config)
-                for layer in self._draft.modules():
-                    if isinstance(layer, AttentionLayerBase):
-                        layer.is_draft_layer = True
+        config = self.vllm_config
+        with set_current_vllm_config(config), torch.no_grad():
+            models = filter(None, loading.load(config))
+        is_quantized = sources.quantizes_cache(config)
+        self._models = [(each, Cache(each.shapes, self.cache_config.block_size, is_quantized)) for each in models]
+        self._row_bytes = [recurrent.row_bytes(shape) for shape in self._models[0][1].other_shapes.values()]
+        self._seats = cache_size.seats(config, self._row_bytes)
 
     def get_model(self) -> Any:
-        return self._model
+        return self._models[0][0].module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
 
-    def get_kv_cache_spec(self) -> Any:
-        return get_kv_cache_spec(self.vllm_config)
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        by_model = [cache.specs(is_draft=number > 0) for number, (_, cache) in enumerate(self._models)]
+        return {name: spec for specs in by_model for name, spec in specs.items()}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        """vLLM needs one to count bytes by."""
+        return ["LBHNC"]
+
+    def recurrent_seats(self) -> int | None:
+        """How many requests this rank has recurrent states for, if it has any."""
+        return self._seats if self._row_bytes else None
 
     def _most_blocks(self) -> int:
         """A layer's keys must fit one binding, and so must its values."""
-        largest: int = max(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
-        return min(_device.get_device_properties().max_binding_bytes, 2**31) // (largest // 2)
+        largest: int = max((spec.page_size_bytes for spec in self.get_kv_cache_spec().values()), default=2)
+        return cache_size.most_binding_bytes() // (largest // 2)
 
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
             return int(self.cache_config.kv_cache_memory_bytes)
         block_bytes: int = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
-        return cache_bytes(self.vllm_config, block_bytes, self._most_blocks())
+        recurrent_bytes = sum(self._row_bytes) * recurrent.rows_for(self._seats)
+        return cache_size.cache_bytes(self.vllm_config, max(block_bytes, 1), self._most_blocks(), recurrent_bytes)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         blocks, block_size = kv_cache_config.num_blocks, self.cache_config.block_size
-        if len(kv_cache_config.kv_cache_groups) > 1:
-            raise ValueError("--no-disable-hybrid-kv-cache-manager is not supported on WebGPU")
         if blocks > self._most_blocks():
             raise ValueError(
                 f"a cache of {blocks * block_size:,} tokens is more than the {self._most_blocks() * block_size:,} that "
                 f'"{_device.get_device_name()}" can bind for this model; lower --kv-cache-memory-bytes'
             )
-        for layer in get_layers_from_vllm_config(self.vllm_config, AttentionLayerBase).values():
-            shape = blocks, layer.num_kv_heads, block_size, layer.head_size
-            layer.kv_cache = [torch.zeros(shape, dtype=layer.dtype, device=self.device) for _ in range(2)]
-        self._runner = Runner(self.vllm_config, self._model, self._draft)
+        self._runner = Runner(self.vllm_config, self._models, blocks, self._seats)
 
     @torch.no_grad()
     def compile_or_warm_up_model(self) -> Any:

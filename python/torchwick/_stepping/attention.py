@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from torchwick._extension import native
-from torchwick._hf.step_cache import StepCache
+from torchwick._stepping.step_cache import StepCache
 
 _NAME = "torchwick"
 _WITHOUT_EFFECT = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}

@@ -1,5 +1,6 @@
 """The cache object that a model gets while a step is recorded. Through it, each layer names the state that it means."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,16 +8,16 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from torchwick._decoding.state import ConvolutionShape, Keys, KeysShape, Name, RecurrentShape, Shape, State
+from torchwick._decoding.state import ConvolutionShape, Keys, KeysShape, Name, RecurrentShape, Shape
 from torchwick._decoding.step import Step
 from torchwick._extension import native
-from torchwick._hf.cache import is_known_cache
+from torchwick._stepping.known_caches import is_known_cache
 
 
 class StepCache(transformers.DynamicCache):
-    """Without a state, it only learns the shapes of one, from a chunk that starts a text."""
+    """Without the `parts` of a state, it only learns their shapes, from a chunk that starts a text."""
 
-    def __init__(self, config: Any, step: Step, state: State | None, claimed_length: int | None) -> None:
+    def __init__(self, config: Any, step: Step, parts: Mapping[Name, Any] | None, claimed_length: int | None) -> None:
         # Models show what their masks would hide, and any other state that they keep, in the cache that they ask for.
         usual = transformers.DynamicCache(config=config)
         if not is_known_cache(usual):
@@ -26,10 +27,11 @@ class StepCache(transformers.DynamicCache):
         self.layer_devices: dict[int, torch.device] = {}
         # False if a model caches something smaller than its keys, such as a latent, where we keep the keys.
         self.holds_what_is_attended = True
-        self._step, self._state, self._claimed_length = step, state, claimed_length
+        self.was_asked_its_length = False
+        self._step, self._parts, self._claimed_length = step, parts, claimed_length
         self._announced: tuple[int, Tensor, Tensor] | None = None
         self._attended: list[tuple[Tensor, Tensor, Name]] = []
-        for name, part in state.parts.items() if state else ():
+        for name, part in (parts or {}).items():
             if name.kind is not KeysShape:
                 layer: Any = self.layers[name.layer]
                 states = layer.conv_states if name.kind is ConvolutionShape else layer.recurrent_states
@@ -40,6 +42,7 @@ class StepCache(transformers.DynamicCache):
         return self._step.on(tensor.device)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
+        self.was_asked_its_length = True
         return self._step.length[0] if self._claimed_length is None else self._claimed_length
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
@@ -59,10 +62,10 @@ class StepCache(transformers.DynamicCache):
             query, key, value = (each.to(torch.get_autocast_dtype("webgpu")) for each in (query, key, value))
         self.shapes[name] = KeysShape(key.shape[1], key.shape[3], value.shape[3], key.dtype, window)
         step = self._step_for(name.layer, key)
-        if self._state is None:
+        if self._parts is None:
             output: Tensor = native.attend_between(query, key, value, *step.visible_slots(window), scoring)
             return output
-        keys: Keys = self._state.parts[name]
+        keys: Keys = self._parts[name]
         return keys.attend(step, query, (key, value) if is_new else None, scoring)
 
     def _name_of(self, key: Tensor, value: Tensor) -> tuple[Name, bool]:
@@ -84,12 +87,12 @@ class StepCache(transformers.DynamicCache):
             raise NotImplementedError("its convolution does not keep its past in transformers' usual way")
         self.shapes[name] = ConvolutionShape(conv_states.shape[1], options["conv_kernel_size"], conv_states.dtype)
         step = self._step_for(layer_idx, conv_states)
-        return conv_states if self._state is None else self._state.parts[name].extend(step, conv_states)
+        return conv_states if self._parts is None else self._parts[name].extend(step, conv_states)
 
     def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Any:
         name, step = Name(layer_idx, RecurrentShape, state_idx), self._step_for(layer_idx, recurrent_states)
-        if self._state is not None:
-            return self._state.parts[name].update(step, recurrent_states)
+        if self._parts is not None:
+            return self._parts[name].update(step, recurrent_states)
         if not any(recurrent_states.data_ptr() == ours.final.data_ptr() for ours in step.recurrences[-1:]):
             raise NotImplementedError("its recurrent layers are neither the gated delta rule nor Mamba-2")
         self.shapes[name] = RecurrentShape(tuple(recurrent_states.shape[1:]), not recurrent_states.is_contiguous())

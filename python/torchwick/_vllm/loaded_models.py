@@ -1,0 +1,97 @@
+"""transformers' own model, as `torchwick.load` gives it, as the runner sees it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchwick._decoding.paging import PagedStep
+from torchwick._decoding.sizes import SHORTEST_BATCH
+from torchwick._decoding.state import Shape
+from torchwick._decoding.step import Step, current_step
+from torchwick._extension import native
+from torchwick._stepping.attention import attending_through
+from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._stepping.step_cache import StepCache
+
+
+class _LearnedError(Exception):
+    """Ends a recording that was made only to watch the model, before anything is compiled."""
+
+
+def _fix_rope(module: Any, length: int) -> None:
+    """Some kinds of RoPE choose their frequencies by a text's length. Cached keys need one choice: the longest's."""
+    for rope in module.modules():
+        if getattr(rope, "rope_type", None) in ("longrope", "dynamic"):
+            rope(rope.inv_freq, torch.tensor([[length - 1]], device=rope.inv_freq.device))
+            rope.rope_type = "default"
+
+
+@contextlib.contextmanager
+def _returning(module: Any, outputs: Any) -> Iterator[None]:
+    module.forward = lambda *_, **__: outputs
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+class LoadedModel:
+    """Raises ValueError for a model that cannot run as steps."""
+
+    def __init__(self, module: Any, length: int) -> None:
+        self.module = module
+        self.relayed: Mapping[str, Tensor] = {}
+        self.shapes: Mapping[Any, Shape] = {}
+        _fix_rope(module, length)
+        tokens = torch.zeros(1, SHORTEST_BATCH, dtype=torch.long, device="webgpu")
+        try:
+            with contextlib.suppress(_LearnedError):
+                native.Recording(lambda: self._learn(tokens), [tokens])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A model's own code may raise anything.
+            reason = str(error).partition("\n")[0] or repr(error)
+            raise ValueError(f"{type(module).__name__} is not supported by vLLM on WebGPU: {reason}") from error
+
+    def _learn(self, tokens: Tensor) -> None:
+        zero = tokens[0, :1]
+        outputs, cache = self._run(Step(tokens, zero, zero[None], zero[None], zero, zero, last=zero), None, {})
+        if cache.was_asked_its_length:
+            raise NotImplementedError("it goes by one length for all rows")
+        self.shapes, self.width, self._output_class = cache.shapes, outputs[0].shape[-1], type(outputs)
+        self.logits(outputs[0][0])
+        raise _LearnedError
+
+    def _inputs(self, step: Step, given: Mapping[str, Tensor]) -> dict[str, Any]:
+        return {"input_ids": step.tokens, "position_ids": step.positions}
+
+    def _run(self, step: Step, parts: Mapping[Any, Any] | None, given: Mapping[str, Tensor]) -> tuple[Any, StepCache]:
+        cache = StepCache(self.module.config, step, parts, None)
+        entered = current_step.set(step)
+        try:
+            with attending_through(cache, self.module):
+                inputs = self._inputs(step, given) | {CACHE_ARGUMENT: cache}
+                outputs = self.module.base_model(**inputs, use_cache=True, return_dict=True)
+        finally:
+            current_step.reset(entered)
+        cache.check_complete()
+        return outputs, cache
+
+    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {"hidden": self._run(step, parts, given)[0][0].flatten(0, 1)}
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The model's own code runs after its last layer, since some scale or cap their logits there."""
+        with _returning(self.module.base_model, self._output_class(last_hidden_state=hidden[:, None])):
+            logits: Tensor = self.module(return_dict=True).logits[:, 0]
+        return logits
+
+
+class MtpHead(LoadedModel):
+    def _inputs(self, step: Step, given: Mapping[str, Tensor]) -> dict[str, Any]:
+        embeddings = self.module.get_input_embeddings()(step.tokens)
+        features = given["features"].view_as(embeddings) if given else embeddings
+        return {"inputs_embeds": self.module.joiner(embeddings, features), "position_ids": step.positions}

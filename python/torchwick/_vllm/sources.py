@@ -1,0 +1,144 @@
+"""Decides whose model is served, and describes one that Torchwick loads to the rest of vLLM.
+
+vLLM's own classes serve an ordinary checkpoint. For anything else, the worker runs transformers' model as
+`torchwick.load` gives it, and vLLM reads a folder of settings that names a stand-in for its class.
+"""
+
+import dataclasses
+import tempfile
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from vllm.transformers_utils.config_parser_base import ConfigParserBase
+
+from torchwick._weights import fitting
+from torchwick._weights.checkpoint import Checkpoint
+
+CONFIG_FORMAT = "torchwick"
+# They are removed when the process ends.
+_folders: list[tempfile.TemporaryDirectory[str]] = []
+# These reach only vLLM's own loader.
+_LOADER_OPTIONS = ("hf_overrides", "hf_config_path", "revision", "download_dir", "hf_token", "disable_sliding_window")
+
+
+@dataclass
+class Source:
+    """It reaches the workers in `additional_config`."""
+
+    name: str
+    quantize: str | None
+    max_memory: int | str | None
+
+    @staticmethod
+    def of(config: Any) -> "Source | None":
+        fields = config.additional_config.get("source")
+        return Source(**fields) if fields else None
+
+
+def quantizes_cache(config: Any) -> bool:
+    return config.additional_config.get("cache_dtype") is not None
+
+
+class TorchwickForCausalLM(torch.nn.Module):
+    """vLLM learns what a model can do from the methods of its class."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        raise TypeError("this class only describes the models that Torchwick's worker loads")
+
+    def embed_input_ids(self, input_ids: Any) -> NoReturn:
+        raise NotImplementedError
+
+    def forward(self, input_ids: Any, positions: Any) -> NoReturn:
+        raise NotImplementedError
+
+    def compute_logits(self, hidden_states: Any) -> NoReturn:
+        raise NotImplementedError
+
+
+class ConfigParser(ConfigParserBase):
+    """vLLM's usual one puts its own config classes in the place of transformers', whose models then do not load."""
+
+    def parse(self, model: Any, *_: Any, **__: Any) -> tuple[dict[str, Any], Any]:
+        config = transformers.AutoConfig.from_pretrained(model)
+        return config.to_dict(), config
+
+
+def _settings_in(name: str) -> dict[str, Any]:
+    """vLLM's own loader says best what is wrong with a checkpoint that has none."""
+    try:
+        return dict(transformers.PreTrainedConfig.get_config_dict(name)[0])
+    except OSError:
+        return {}
+
+
+def _loader_flags(arguments: Any) -> list[str]:
+    given = [name for name in _LOADER_OPTIONS if getattr(arguments, name)]
+    given += ["load_format"] * (arguments.load_format not in ("auto", "dummy"))
+    return [f"--{name.replace('_', '-')}" for name in given]
+
+
+def _needs_transformers(arguments: Any, settings: dict[str, Any]) -> bool:
+    speculation = (arguments.speculative_config or {}).get("method") or arguments.spec_method or ""
+    asked = arguments.additional_config.get("max_memory") is not None or arguments.enable_lora or "mtp" in speculation
+    if (
+        asked
+        or arguments.model_impl == "transformers"
+        or settings.get("quantization_config")
+        or "text_config" in settings
+    ):
+        return True
+    kinds = set(settings.get("layer_types") or ())
+    if any(kind == "linear_attention" or not kind.endswith("attention") for kind in kinds):
+        return True
+    # Models with windows in only some layers tend to have sinks, caps or shared keys, which vLLM's classes lack here.
+    ranks = arguments.tensor_parallel_size * arguments.pipeline_parallel_size * arguments.data_parallel_size
+    needs_vllm = ranks > 1 or speculation == "eagle3" or _loader_flags(arguments)
+    return kinds == {"full_attention", "sliding_attention"} and not needs_vllm
+
+
+def _describe(arguments: Any, checkpoint: Checkpoint) -> None:
+    _folders.append(folder := tempfile.TemporaryDirectory(prefix="torchwick-"))
+    config, generation_config = checkpoint.configs()
+    config.architectures = [TorchwickForCausalLM.__name__]
+    config.to_json_file(f"{folder.name}/config.json")
+    generation_config.to_json_file(f"{folder.name}/generation_config.json")
+    arguments.hf_config_path, arguments.config_format = folder.name, CONFIG_FORMAT
+    if not checkpoint.has_own_config:
+        if not arguments.skip_tokenizer_init and arguments.tokenizer in (None, arguments.model):
+            checkpoint.tokenizer().save_pretrained(folder.name)
+            arguments.tokenizer = folder.name
+        arguments.model, arguments.served_model_name = folder.name, arguments.served_model_name or arguments.model
+
+
+def _take_our_options(arguments: Any) -> None:
+    ours = arguments.additional_config = dict(arguments.additional_config)
+    if arguments.kv_cache_dtype == "q8_0":
+        ours["cache_dtype"], arguments.kv_cache_dtype = "q8_0", "auto"
+    if str(ours.get("cache_dtype") or "q8_0").lower() != "q8_0":
+        raise ValueError(f"cache_dtype takes 'q8_0', or None for the model's own dtype, not {ours['cache_dtype']!r}")
+    fitting.bytes_in(ours.get("max_memory"))
+
+
+def prepare(arguments: Any) -> None:
+    """Changes vLLM's `EngineArgs`, before it makes its config from them."""
+    if "source" in arguments.additional_config:
+        return
+    _take_our_options(arguments)
+    if arguments.model_impl == "vllm" or "://" in arguments.model:
+        return
+    try:
+        checkpoint = Checkpoint(arguments.model)
+    except OSError:
+        if _loader_flags(arguments):
+            return
+        raise
+    if checkpoint.has_own_config and not _needs_transformers(arguments, _settings_in(arguments.model)):
+        return
+    if flags := _loader_flags(arguments):
+        raise ValueError(f"{flags[0]} is not supported on WebGPU for {arguments.model}, which Torchwick loads itself")
+    source = Source(arguments.model, arguments.quantization, arguments.additional_config.get("max_memory"))
+    arguments.additional_config["source"] = dataclasses.asdict(source)
+    arguments.quantization, arguments.model_impl = None, "auto"
+    _describe(arguments, checkpoint)

@@ -1,0 +1,69 @@
+"""The models and sources that Torchwick loads itself, against transformers on the CPU."""
+
+import pytest
+import torch
+import torchwick
+import vllm
+from checkpoints_on_disk import TEMPLATE, saved_as_gguf
+from families import text_model
+from helpers import DEVICE, assert_same, tiny_model
+from requests_to import PROMPTS, check_against, expected_logprobs, prompt_logprobs
+from test_packed import WIDE, as_fp8, formats_of, repacked
+from torchwick._extension import native
+
+SLOW = ["gemma-2", "gemma-3", "gemma-4-moe", "qwen3.5", "qwen3-next", "lfm2", "granite-4"]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma-4", *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)])
+def test_families(engine, name):
+    model = text_model(name)
+    with engine(model, max_num_seqs=2, max_num_batched_tokens=8) as llm:
+        check_against(llm, model)
+
+
+def test_a_gguf_file_brings_its_tokenizer_and_template_and_may_lie_in_host_memory(engine, tmp_path):
+    def adjust(writer):
+        writer.add_chat_template(TEMPLATE)
+
+    model = tiny_model("Qwen3", vocab_size=258, intermediate_size=96)
+    path = saved_as_gguf(tmp_path / "model.gguf", model, kind="Q4_0", adjust=adjust)
+    reference, tokenizer = torchwick.load(path, torch.float32).to("cpu"), torchwick.load_tokenizer(path)
+    options = {"skip_tokenizer_init": False, "max_num_seqs": 1, "additional_config": {"max_memory": "20KiB"}}
+    with engine(path, **options) as llm:
+        (served,) = llm.apply_model(lambda served: served)
+        assert formats_of(served) == {"Q4_0"}
+        assert {native.is_in_host_memory(each) for each in served.parameters()} == {False, True}
+        check_against(llm, reference, PROMPTS[2:])
+        chat = [{"role": "user", "content": "ok"}]
+        (result,) = llm.chat(chat, vllm.SamplingParams(max_tokens=1), use_tqdm=False)
+        assert result.prompt_token_ids == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+@pytest.mark.slow
+def test_a_hub_quantisation_keeps_its_blocks(engine, tmp_path):
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    folder = repacked(tmp_path, tiny_model("Qwen3", **WIDE), settings, as_fp8(128))
+    with engine(folder, max_num_seqs=1) as llm:
+        assert llm.apply_model(formats_of) == [{"FP8/128"}]
+        check_against(llm, torchwick.load(folder, torch.float32).to("cpu"))
+
+
+@pytest.mark.parametrize("implementation", ["vllm", pytest.param("transformers", marks=pytest.mark.slow)])
+def test_a_cache_of_8_bits_rounds_as_generates_does(engine, implementation):
+    model, prompt = tiny_model("Qwen3", head_dim=32), PROMPTS[3]
+    exact = expected_logprobs(model, prompt)
+    with engine(model, kv_cache_dtype="q8_0", model_impl=implementation, max_num_seqs=1) as llm:
+        served = prompt_logprobs(llm, prompt)
+        (result,) = llm.generate([{"prompt_token_ids": prompt}], vllm.SamplingParams(temperature=0), use_tqdm=False)
+        (spec, _), *_ = llm.collective_rpc(lambda worker: list(worker.get_kv_cache_spec().values()))
+    assert spec.page_size_bytes == 2 * 2 * 16 * 34
+    assert (served - exact).abs().max() > 1e-4
+    assert_same(served, exact, 0.02)
+    fast = torchwick.optimize(model, cache_dtype="q8_0")
+    tokens = fast.generate(torch.tensor([prompt], device=DEVICE), max_new_tokens=16)
+    assert result.outputs[0].token_ids == tokens[0, len(prompt) :].tolist()
+
+
+def test_heads_that_are_too_small_for_8_bits_are_refused(engine):
+    with pytest.raises(ValueError, match="multiple of 32"), engine(tiny_model("Qwen3"), kv_cache_dtype="q8_0"):
+        pass

@@ -1,0 +1,72 @@
+"""Drafts from the text so far, and from a hybrid's own head, against transformers on the CPU."""
+
+import pytest
+import torch
+from checkpoints_on_disk import saved
+from helpers import stat, tiny_model
+from mtp_heads import add_to_checkpoint, checkpoint_tensors, drafts_after, with_head
+from requests_to import PROMPTS, answers, ask, greedy, metric, prompts
+from torchwick._vllm.runner import Runner
+
+# So few that the text repeats itself.
+ALLOWED = [10, 20, 30]
+
+
+def some_drafts_were_right(llm):
+    return 0 < metric(llm, "spec_decode_num_accepted_tokens") < metric(llm, "spec_decode_num_draft_tokens")
+
+
+class TestAHybridsHead:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def models(cls):
+        return with_head("qwen3.5")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def llm(cls, engine, models, tmp_path_factory):
+        folder = add_to_checkpoint(saved(tmp_path_factory.mktemp("qwen"), models[0]), checkpoint_tensors(models[1]))
+        speculation = {"method": "mtp", "num_speculative_tokens": 2}
+        with engine(folder, speculative_config=speculation, max_num_seqs=2, disable_log_stats=False) as llm:
+            yield llm
+
+    def test_drafts_are_the_heads_own_and_change_no_output(self, llm, models, proposals):
+        given = [*PROMPTS, PROMPTS[3] + [7]]
+        assert answers(llm, given, max_tokens=20) == greedy(models[0], given, 20)
+        assert len(proposals) > 20
+        expected = [drafts_after(*models, torch.tensor([text]), 2) for text, _ in proposals]
+        assert [drafts for _, drafts in proposals] == expected
+        assert some_drafts_were_right(llm)
+        assert stat("shaders_compiled") == stat("plans_compiled") == 0
+
+    def test_a_step_is_one_readback(self, llm, monkeypatch):
+        steps, sample = [], Runner.sample
+        monkeypatch.setattr(Runner, "sample", lambda *given: steps.append(1) or sample(*given))
+        ask(llm, PROMPTS, temperature=1)
+        assert stat("readbacks") == len(steps)
+
+    def test_penalties_see_the_drafts(self, llm, models):
+        assert answers(llm, PROMPTS, repetition_penalty=1.5) == greedy(models[0], PROMPTS, repetition_penalty=1.5)
+
+
+def test_lookup_proposes_what_followed_before(engine, gpu_kernels, proposals):
+    model, given = tiny_model("Qwen3"), prompts(1, 9, 30)
+    speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 2, "prompt_lookup_max": 3}
+    with engine(model, speculative_config=speculation, max_num_seqs=2, disable_log_stats=False) as llm:
+        expected = greedy(model, given, 30, prefix_allowed_tokens_fn=lambda *_: ALLOWED)
+        assert answers(llm, given, max_tokens=30, allowed_token_ids=ALLOWED) == expected
+        assert some_drafts_were_right(llm)
+    for text, drafts in proposals:
+        matches = [
+            (size, end) for size in (2, 3) for end in range(size, len(text)) if text[end - size : end] == text[-size:]
+        ]
+        assert drafts == (text[max(matches)[1] :] * 2)[:2]
+
+
+def test_a_model_without_a_head_is_refused(engine):
+    speculation = {"method": "mtp", "num_speculative_tokens": 2}
+    with (
+        pytest.raises(ValueError, match="needs an MTP head"),
+        engine(tiny_model("Qwen3"), speculative_config=speculation),
+    ):
+        pass
