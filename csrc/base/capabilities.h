@@ -32,6 +32,7 @@ struct Capabilities {
   int64_t max_binding_bytes = 128 * kMiB;
   int max_storage_buffers = 8;
   int64_t max_workgroup_bytes = 16 * kKiB;
+  int max_workgroup_threads = 256;
   // Every so many threads, in the order of their indices, share a subgroup. 1 without the subgroup feature.
   int min_subgroup_size = 1;
   std::optional<MatrixShape> matrices = {};

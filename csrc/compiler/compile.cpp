@@ -42,7 +42,7 @@ plan::Plan compile(ir::Graph graph, const Target& target) {
   remove_dead_nodes(graph);
   widen_temporaries(graph, target);
 
-  const std::map<size_t, kernels::Chain> chains = find_routing(Dataflow(graph), target);
+  const std::map<size_t, kernels::Chain> chains = find_chains(Dataflow(graph), target);
   kernels::Lowering lowering{graph, target};
   for (size_t number = 0; number < graph.nodes.size();) {
     if (const auto chain = chains.find(number); chain != chains.end()) {

@@ -62,9 +62,9 @@ void batch_maps(Dataflow& flow, const Target& target);
 // Gives narrow elements of temporaries a word each, so that writing them needs no atomics.
 void widen_temporaries(ir::Graph& graph, const Target& target);
 
-// Choosing a token's experts is many tiny steps, whichever way a model does it. Those that lead up to the experts'
-// first product become one dispatch. The chains are listed by their first node.
-std::map<size_t, kernels::Chain> find_routing(const Dataflow& flow, const Target& target);
+// Runs of small nodes become one dispatch: those that choose a token's experts, and in a step of generation, the norms
+// that no other kernel has taken, with their neighbours. The chains are listed by their first node.
+std::map<size_t, kernels::Chain> find_chains(const Dataflow& flow, const Target& target);
 
 // Numbers the buffers for the plan. Temporaries whose lives do not overlap share one.
 plan::Plan assign_memory(const ir::Graph& graph, std::vector<plan::Dispatch> dispatches);

@@ -60,6 +60,8 @@ Adapter describe(const Library& library, WGPUAdapter handle) {
       static_cast<int64_t>(std::min<uint64_t>(limits.maxStorageBufferBindingSize, INT32_MAX)), kBindingAlignment);
   // Metal has 31 slots for buffers of all kinds, and more would only grow shaders.
   capabilities.max_storage_buffers = static_cast<int>(std::min(limits.maxStorageBuffersPerShaderStage, 28U));
+  capabilities.max_workgroup_threads =
+      static_cast<int>(std::min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX));
   capabilities.max_workgroup_bytes = limits.maxComputeWorkgroupStorageSize;
   capabilities.kind = kind_of(info.adapterType);
   capabilities.has_byte_products =

@@ -57,9 +57,12 @@ std::vector<int> weights_of(const ir::Store& store);
 // Deeper products would pass the 65,535 loop iterations that lavapipe allows a thread.
 constexpr int64_t kMaxMatmulDepth = 32768;
 
-bool fits_chain(const ir::Node& node, int64_t tokens);
+// Whether the node has an equal part for each token, and none that is longer than `longest_row` or a few short rows.
+bool fits_chain(const ir::Node& node, int64_t tokens, int64_t longest_row = 0);
+// Whether the node folds a long row for each of a few tokens, as a norm does.
+bool leads_chain(const ir::Node& node);
 // The workgroup memory that the node needs in a chain, beside the chain's locals.
-int64_t chain_workgroup_bytes(const ir::Node& node);
+int64_t chain_workgroup_bytes(const ir::Node& node, int64_t tokens, const Capabilities& capabilities);
 
 // Only the decode kernel takes head sums or appends.
 bool runs_as_decode(const ir::Node& attention, const Target& target);

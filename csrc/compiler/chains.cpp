@@ -4,6 +4,7 @@
 
 #include "compiler/passes.h"
 #include "kernels/kernels.h"
+#include "kernels/quantize.h"
 
 namespace torchwick::compiler {
 namespace {
@@ -61,7 +62,8 @@ std::optional<kernels::Chain> as_chain(const Dataflow& flow, size_t first, size_
   std::map<ir::BufferId, ir::DType> written;
   int64_t bytes = 0;
   for (const ir::Node& node : chain.nodes) {
-    bytes += kernels::chain_workgroup_bytes(node);
+    if (kernels::writes_blocks(node, graph)) return std::nullopt;
+    bytes += kernels::chain_workgroup_bytes(node, tokens, limits);
     for (const ir::BufferId buffer : node.reads()) buffers.insert(buffer);
     for (const ir::Store& store : node.stores) {
       const ir::Term& place = *store.place;
@@ -88,10 +90,11 @@ std::optional<kernels::Chain> as_chain(const Dataflow& flow, size_t first, size_
   return binds && bytes <= limits.max_workgroup_bytes ? std::optional(chain) : std::nullopt;
 }
 
-}  // namespace
+using Chains = std::map<size_t, kernels::Chain>;
 
-std::map<size_t, kernels::Chain> find_routing(const Dataflow& flow, const Target& target) {
-  std::map<size_t, kernels::Chain> chains;
+// Choosing a token's experts is many tiny steps, whichever way a model does it. They lead up to the first product.
+Chains find_routing(const Dataflow& flow, const Target& target) {
+  Chains chains;
   for (size_t end = 0; end < flow.size(); ++end) {
     const int64_t tokens = routed_tokens(flow.node(end));
     if (tokens == 0) continue;
@@ -101,6 +104,46 @@ std::map<size_t, kernels::Chain> find_routing(const Dataflow& flow, const Target
       if (std::optional<kernels::Chain> chain = as_chain(flow, first, end, tokens, target.capabilities)) {
         chains.emplace(first, std::move(*chain));
         break;
+      }
+    }
+  }
+  return chains;
+}
+
+// The longest chain that has the norm's sum at `leader`, and lies from `begin` to before `limit`.
+std::optional<kernels::Chain> chain_around(const Dataflow& flow, size_t leader, size_t begin, size_t limit,
+                                           const Capabilities& limits) {
+  const int64_t tokens = flow.node(leader).dims[ir::rowwise::kRows];
+  const int64_t length = flow.node(leader).dims[ir::rowwise::kLength];
+  std::optional<kernels::Chain> chain;
+  const auto extends = [&](size_t added, size_t first, size_t end) {
+    if (!kernels::fits_chain(flow.node(added), tokens, length)) return false;
+    std::optional<kernels::Chain> longer = as_chain(flow, first, end, tokens, limits);
+    return longer && (chain = std::move(longer));
+  };
+  size_t end = leader + 1;
+  while (end < limit && extends(end, leader, end + 1)) ++end;
+  for (size_t first = leader; first > begin && extends(first - 1, first - 1, end);) --first;
+  return chain;
+}
+
+}  // namespace
+
+Chains find_chains(const Dataflow& flow, const Target& target) {
+  Chains chains = find_routing(flow, target);
+  if (!target.has_one_size || !target.profile.threads_cooperate) return chains;
+  // The first node that no chain has taken.
+  size_t begin = 0;
+  for (size_t number = 0; number < flow.size(); number = std::max(number + 1, begin)) {
+    const auto next = chains.lower_bound(number);
+    const size_t limit = next == chains.end() ? flow.size() : next->first;
+    if (limit == number) {
+      begin = number + next->second.nodes.size();
+    } else if (kernels::leads_chain(flow.node(number))) {
+      if (std::optional<kernels::Chain> chain = chain_around(flow, number, begin, limit, target.capabilities)) {
+        const size_t first = chain->nodes.data() - &flow.node(0);
+        begin = first + chain->nodes.size();
+        chains.emplace(first, std::move(*chain));
       }
     }
   }
