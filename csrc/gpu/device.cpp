@@ -13,6 +13,7 @@ WGPUBufferUsage flags_of(Usage usage) {
     case Usage::HostStorage:
     case Usage::Storage: return WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc | WGPUBufferUsage_CopyDst;
     case Usage::Uniform: return WGPUBufferUsage_Uniform | WGPUBufferUsage_CopyDst;
+    case Usage::Upload: return WGPUBufferUsage_MapWrite | WGPUBufferUsage_CopySrc;
     case Usage::Readback: return WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst;
     default: return WGPUBufferUsage_QueryResolve | WGPUBufferUsage_CopySrc;
   }

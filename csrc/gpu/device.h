@@ -26,7 +26,7 @@ struct Buffer {
 };
 
 // `HostStorage` lies in the host's memory, and kernels read it there.
-enum class Usage : uint8_t { Storage, HostStorage, Uniform, Readback, Timestamps };
+enum class Usage : uint8_t { Storage, HostStorage, Uniform, Upload, Readback, Timestamps };
 
 struct Pipeline {
   Handle<WGPUBindGroupLayoutImpl> layout;

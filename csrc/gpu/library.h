@@ -20,6 +20,7 @@ namespace torchwick::gpu {
   X(DeviceGetQueue) X(DeviceHasFeature) X(DevicePushErrorScope) X(DevicePopErrorScope) X(DeviceRelease) \
   X(DeviceDestroy) \
   X(DeviceCreateBuffer) X(BufferDestroy) X(BufferRelease) X(BufferMapAsync) X(BufferGetConstMappedRange) X(BufferUnmap) \
+  X(BufferGetMappedRange) \
   X(DeviceCreateShaderModule) X(ShaderModuleRelease) \
   X(DeviceCreateBindGroupLayout) X(BindGroupLayoutRelease) X(DeviceCreatePipelineLayout) X(PipelineLayoutRelease) \
   X(DeviceCreateComputePipeline) X(ComputePipelineRelease) X(DeviceCreateBindGroup) X(BindGroupRelease) \

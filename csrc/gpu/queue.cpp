@@ -140,8 +140,8 @@ void Queue::enqueue(const Commands& commands) {
   if (submissions_in_flight() > kMostSubmissionsInFlight) wait_for(submitted_ - kMostSubmissionsInFlight / 2);
 }
 
-Record Queue::read(Buffer& buffer, int64_t record_offset, uint64_t submission,
-                   const std::function<void(const std::byte*)>& consume) {
+void Queue::map(Buffer& buffer, Usage usage, uint64_t submission) {
+  const WGPUMapMode mode = usage == Usage::Upload ? WGPUMapMode_Write : WGPUMapMode_Read;
   // Mapping comes second, so that an interrupt leaves none pending.
   wait_for(submission);
   WGPUBufferMapCallbackInfo request{};
@@ -151,10 +151,24 @@ Record Queue::read(Buffer& buffer, int64_t record_offset, uint64_t submission,
     *static_cast<std::atomic<int>*>(out) = static_cast<int>(status);
   };
   map_status_ = 0;
-  wgpu().BufferMapAsync(buffer.handle.get(), WGPUMapMode_Read, 0, buffer.bytes, request);
+  wgpu().BufferMapAsync(buffer.handle.get(), mode, 0, buffer.bytes, request);
   poll_until([&] { return map_status_ != 0; }, false);
-  if (map_status_ != WGPUMapAsyncStatus_Success) fail("WebGPU failed to read results back from \"{}\"", device_.name());
+  if (map_status_ != WGPUMapAsyncStatus_Success) {
+    fail("WebGPU failed to {} \"{}\"", mode == WGPUMapMode_Read ? "read results back from" : "upload data to",
+         device_.name());
+  }
+}
 
+void Queue::fill(Buffer& buffer, int64_t bytes, const std::function<void(std::span<std::byte>)>& produce) {
+  map(buffer, Usage::Upload, has_unsubmitted_use(buffer) ? submit() : buffer.last_use);
+  produce({static_cast<std::byte*>(wgpu().BufferGetMappedRange(buffer.handle.get(), 0, buffer.bytes)),
+           static_cast<size_t>(bytes)});
+  wgpu().BufferUnmap(buffer.handle.get());
+}
+
+Record Queue::read(Buffer& buffer, int64_t record_offset, uint64_t submission,
+                   const std::function<void(const std::byte*)>& consume) {
+  map(buffer, Usage::Readback, submission);
   const auto* data =
       static_cast<const std::byte*>(wgpu().BufferGetConstMappedRange(buffer.handle.get(), 0, buffer.bytes));
   Record record;

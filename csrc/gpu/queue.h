@@ -35,6 +35,8 @@ class Queue {
   // Offsets and sizes are multiples of 4.
   void copy(const BufferRange& from, Buffer& to, int64_t to_offset);
   void write(Buffer& buffer, int64_t offset, std::span<const std::byte> data);
+  // Waits until the GPU has done with an upload buffer, and has `produce` write its first `bytes`.
+  void fill(Buffer& buffer, int64_t bytes, const std::function<void(std::span<std::byte>)>& produce);
 
   // Each of these returns the number of the latest submission.
   uint64_t submit();
@@ -76,6 +78,7 @@ class Queue {
  private:
   void add_mark(Encoder& encoder);
   void enqueue(const Commands& commands);
+  void map(Buffer& buffer, Usage usage, uint64_t submission);
   void poll_until(const std::function<bool()>& is_done, bool interruptible);
 
   Device& device_;

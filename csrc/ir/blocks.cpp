@@ -1,6 +1,7 @@
 #include "ir/blocks.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "base/arithmetic.h"
@@ -45,6 +46,15 @@ constexpr BlockFormat kFormats[] = {
 };
 // clang-format on
 
+// The commonest sizes are spelt out, since a call for so few bytes would take most of a model's time to load.
+void copy_field(std::byte* to, const std::byte* from, int64_t bytes) {
+  switch (bytes) {
+    case 2: std::memcpy(to, from, 2); break;
+    case 16: std::memcpy(to, from, 16); break;
+    default: std::memcpy(to, from, bytes);
+  }
+}
+
 }  // namespace
 
 int64_t BlockFormat::group_bytes() const {
@@ -57,6 +67,21 @@ int64_t BlockFormat::bytes_for(int64_t count) const {
 
 int64_t BlockFormat::aligned_elements() const {
   return book_bytes > 0 ? kChapterElements : kAlignedGroups * group_elements();
+}
+
+void BlockFormat::regroup(std::span<const std::byte> blocks, std::span<std::byte> groups) const {
+  const int64_t size = group_bytes();
+  const int64_t block_bytes = size / group_blocks;
+  std::byte* to = groups.data();
+  for (; !blocks.empty(); blocks = blocks.subspan(size)) {
+    const std::byte* field = blocks.data();
+    for (const int64_t bytes : field_bytes) {
+      for (int64_t block = 0; block < group_blocks && bytes > 0; ++block, to += bytes) {
+        copy_field(to, field + block * block_bytes, bytes);
+      }
+      field += bytes;
+    }
+  }
 }
 
 std::span<const BlockFormat> block_formats() { return kFormats; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -30,6 +31,8 @@ struct BlockFormat {
   int64_t bytes_for(int64_t count) const;
   // A binding may start at any multiple of this many elements.
   int64_t aligned_elements() const;
+  // From a file's order of bytes to the device's, for whole groups.
+  void regroup(std::span<const std::byte> blocks, std::span<std::byte> groups) const;
 };
 
 // kernels/wgsl/blocks.wgsl decodes each of these.

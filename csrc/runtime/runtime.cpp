@@ -87,6 +87,7 @@ void Runtime::release_idle_memory() {
   spare_commands_.clear();
   bind_groups_.clear();
   staging_ = {};
+  upload_staging_.clear();
   uniforms_.release_idle();
   host_tensors_.release_idle();
   tensors_.release_idle();

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -74,6 +76,8 @@ class Runtime {
   Block allocate_in_host_memory(int64_t bytes);
   // `offset` is a multiple of 4, and the rest of the last word becomes zero.
   void upload(gpu::Buffer& to, int64_t offset, std::span<const std::byte> data);
+  // The same for whole words that `produce` writes straight into staging memory. It may not call the runtime.
+  void upload(gpu::Buffer& to, int64_t offset, int64_t bytes, const std::function<void(std::span<std::byte>)>& produce);
   // Copies whole words from each of `rows` rows to the start of a longer one. Neither memory may have segments.
   void copy_rows(const gpu::BufferRange& first_row, int64_t from_stride, gpu::Buffer& to, int64_t to_stride,
                  int64_t rows);
@@ -151,6 +155,8 @@ class Runtime {
   Pool uniforms_;
   Pool readbacks_;
   gpu::Buffer staging_;
+  // The host fills one while the GPU copies from the others. The first was used longest ago.
+  std::deque<gpu::Buffer> upload_staging_;
   Pacer pacer_;
   uint64_t submissions_counted_ = 0;
   LruCache<std::shared_ptr<gpu::Pipeline>> pipelines_{2048};

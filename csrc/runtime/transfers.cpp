@@ -2,6 +2,7 @@
 #include <array>
 #include <cstring>
 
+#include "base/parallel.h"
 #include "ir/ops.h"
 #include "runtime/runtime.h"
 #include "runtime/segments.h"
@@ -11,6 +12,10 @@ namespace torchwick::runtime {
 namespace {
 
 constexpr int64_t kLargestStaging = 64 * kMiB;
+// The libraries make new staging memory for each large write, which takes longer than the copy.
+constexpr int64_t kSmallestStagedUpload = 4 * kMiB;
+constexpr int64_t kUploadStagingBytes = 18 * kMiB;
+constexpr size_t kUploadStagingBuffers = 3;
 constexpr int64_t kRecordBytes = sizeof(gpu::Record);
 
 // Whole words that are copied to the staging buffer, of which the first `skipped` bytes are not wanted.
@@ -20,10 +25,44 @@ struct Piece {
   std::span<std::byte> to;
 };
 
+// One thread copies far more slowly than memory allows, above all from a file's mapped pages.
+void copy_in_parallel(std::span<const std::byte> from, std::span<std::byte> to) {
+  constexpr size_t kPiece = kMiB;
+  in_parallel((to.size() + kPiece - 1) / kPiece, [&](size_t piece) {
+    const size_t start = piece * kPiece;
+    std::memcpy(&to[start], &from[start], std::min(kPiece, to.size() - start));
+  });
+}
+
 }  // namespace
+
+void Runtime::upload(gpu::Buffer& to, int64_t offset, int64_t bytes,
+                     const std::function<void(std::span<std::byte>)>& produce) {
+  const Session session(*this);
+  // It is taken out, since one of the host's signal handlers may upload something during a wait.
+  gpu::Buffer staging;
+  if (upload_staging_.size() >= kUploadStagingBuffers) {
+    staging = std::move(upload_staging_.front());
+    upload_staging_.pop_front();
+  }
+  if (staging.bytes < bytes) staging = device_.create_buffer(std::max(bytes, kUploadStagingBytes), gpu::Usage::Upload);
+  queue_.fill(staging, bytes, produce);
+  for_each_copy({&to, offset, bytes}, capabilities(), [&](const gpu::BufferRange& part, int64_t start) {
+    queue_.copy({&staging, start, part.bytes}, *part.buffer, part.offset);
+  });
+  queue_.submit();
+  upload_staging_.push_back(std::move(staging));
+  counters().bytes_uploaded += bytes;
+}
 
 void Runtime::upload(gpu::Buffer& to, int64_t offset, std::span<const std::byte> data) {
   const Session session(*this);
+  while (std::ssize(data) >= kSmallestStagedUpload) {
+    const int64_t bytes = std::min(round_down(std::ssize(data), 4), kUploadStagingBytes);
+    upload(to, offset, bytes, [&](std::span<std::byte> staged) { copy_in_parallel(data, staged); });
+    data = data.subspan(bytes);
+    offset += bytes;
+  }
   const auto write = [&](int64_t at, std::span<const std::byte> words) {
     for_each_copy({&to, at, std::ssize(words)}, capabilities(), [&](const gpu::BufferRange& part, int64_t start) {
       queue_.write(*part.buffer, part.offset, words.subspan(start, part.bytes));

@@ -7,6 +7,7 @@
 #include "engine/engine.h"
 #include "runtime/counters.h"
 #include "runtime/devices.h"
+#include "torch/block_upload.h"
 #include "torch/device.h"
 #include "torch/generator.h"
 #include "torch/storage.h"
@@ -120,6 +121,7 @@ void bind_devices(py::module_& module) {
     current_device() = index;
   });
   module.def("synchronize", &synchronize, WithoutGil());
+  module.def("upload_blocks", &upload_blocks, WithoutGil());
   module.def("default_generator", &default_generator);
   module.def("seed_default_generators", &seed_default_generators);
   bind_counters(module);

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,15 +67,19 @@ def _memory(size: int, in_host: bool) -> Tensor:
     return memory
 
 
-def _assemble(
-    chapters: Iterable[Tensor], block_type: str, shape: Sequence[int], dtype: torch.dtype, in_host: bool
+def from_pieces(
+    stored: Sequence[Tensor],
+    order: tuple[Tensor, list[int]],
+    block_type: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    in_host: bool,
 ) -> Tensor:
-    layout = FORMATS[block_type]
-    memory, filled = _memory(layout.bytes_for(math.prod(shape)), in_host), 0
-    for blocks in chapters:
-        for part in (*([_code_book(block_type)] if layout.book_bytes else []), _grouped(blocks, layout)):
-            memory[filled : filled + len(part)].copy_(part)
-            filled += len(part)
+    """`stored` has the bytes of a file's tensors. `order` numbers the pieces to take, and counts each tensor's."""
+    layout, (numbers, counts) = FORMATS[block_type], order
+    memory = _memory(layout.bytes_for(math.prod(shape)), in_host)
+    book = _code_book(block_type) if layout.book_bytes else None
+    native.upload_blocks(memory, block_type, book, [each.contiguous() for each in stored], numbers, sum(counts))
     tensor: Tensor = native.as_quantized(memory, block_type, shape, dtype)
     return tensor
 
@@ -84,9 +88,7 @@ def from_blocks(
     data: Tensor, block_type: str, shape: Sequence[int], dtype: torch.dtype, in_host: bool = False
 ) -> Tensor:
     """`data` is the bytes that a GGUF file would hold."""
-    layout = FORMATS[block_type]
-    blocks = data.reshape(math.prod(shape) // layout.elements, layout.block_bytes)
-    return _assemble(blocks.split(_CHAPTER // layout.elements), block_type, shape, dtype, in_host)
+    return from_pieces([data], (torch.tensor([0], device="cpu"), [1]), block_type, shape, dtype, in_host)
 
 
 def _ungrouped_chapters(tensor: Tensor, layout: BlockFormat) -> Iterator[Tensor]:
@@ -104,9 +106,14 @@ def to_blocks(tensor: Tensor) -> Tensor:
 
 def quantize(tensor: Tensor, block_type: str, dtype: torch.dtype | None = None, in_host: bool = False) -> Tensor:
     """On the device and a piece at a time, wherever the tensor is."""
-    pieces, elements = tensor.detach().flatten().split(_CHAPTER), FORMATS[block_type].elements
-    blocks = (ROUNDINGS[block_type](piece.to("webgpu").float().view(-1, elements)) for piece in pieces)
-    return _assemble(blocks, block_type, tensor.shape, dtype or tensor.dtype, in_host)
+    layout = FORMATS[block_type]
+    memory, filled = _memory(layout.bytes_for(tensor.numel()), in_host), 0
+    for piece in tensor.detach().flatten().split(_CHAPTER):
+        groups = _grouped(ROUNDINGS[block_type](piece.to("webgpu").float().view(-1, layout.elements)), layout)
+        memory[filled : filled + len(groups)].copy_(groups)
+        filled += len(groups)
+    result: Tensor = native.as_quantized(memory, block_type, tensor.shape, dtype or tensor.dtype)
+    return result
 
 
 def place(tensor: Tensor, block_type: str | None, dtype: torch.dtype, in_host: bool) -> Tensor:

@@ -155,10 +155,9 @@ def _tensor_from(file: GgufFile, source: Source, shape: torch.Size, dtype: torch
         values = source.arrange(*(_floats_of(file, *each) for each in source.shapes.items())).view(shape)
         return quantized.place(values, None, dtype, target.in_host)
     kind, stored = _stored(file, source, target.taken)
-    data = source.arrange(*stored).reshape(-1)
     if kind not in FLOATS:
-        return quantized.from_blocks(data, kind, shape, dtype, target.in_host)
-    values = data.view(FLOATS[kind]).view(shape)
+        return quantized.from_pieces(stored, source.order_in_file(), kind, shape, dtype, target.in_host)
+    values = source.arrange(*stored).reshape(-1).view(FLOATS[kind]).view(shape)
     values = source.convert(values.float()) if source.convert else values
     return quantized.place(values, target.block_type, torch.float32 if source.keeps_f32 else dtype, target.in_host)
 
