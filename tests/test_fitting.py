@@ -11,10 +11,12 @@ import torchwick
 from checkpoints_on_disk import saved, saved_as_gguf
 from families import EXPERTS, text_model
 from helpers import DEVICE, assert_same, stat, tiny_model
+from kernel_choice import gpu_profile
 from test_gguf import PROMPT, compare
 from test_packed import as_fp8, repacked
 from test_segments import in_small_buffers
 from torchwick._extension import native
+from torchwick._weights import quantized
 
 SIZES = {"vocab_size": 258, "intermediate_size": 96}
 
@@ -79,6 +81,23 @@ def test_every_matrix_may_go_with_turned_experts_and_a_tied_embedding(way, tmp_p
     assert in_host(model) == {name for name, each in model.named_parameters() if each.dim() > 1}
     assert model.lm_head.weight is model.model.embed_tokens.weight
     compare(model, reference)
+
+
+@pytest.mark.usefixtures("gpu_kernels")
+def test_a_long_prompt_reads_copies_of_one_host_matrix_at_a_time():
+    reference, prompt = mixture(), torch.randint(1, 211, (1, 130))
+    expected = reference.generate(prompt, max_new_tokens=3)
+    model = torchwick.optimize(copy.deepcopy(reference), max_memory=0)
+    assert_same(model.generate(prompt.to(DEVICE), max_new_tokens=3), expected)
+
+    weight, x = torch.randn(2048, 1024), torch.randn(40, 1024)
+    far, there = quantized.place(weight, None, torch.float32, in_host=True), x.to(DEVICE)
+    torch.webgpu.reset_peak_memory_stats()
+    start = torch.webgpu.memory_allocated()
+    assert_same(there @ far.T, x @ weight.T, 1e-3)
+    is_copied = torch.webgpu.max_memory_allocated() - start >= weight.nbytes
+    assert is_copied == (gpu_profile() != "integrated")
+    assert torch.webgpu.memory_allocated() == start
 
 
 def test_a_model_larger_than_the_limit_just_runs_even_in_segments(tmp_path):

@@ -1,6 +1,7 @@
 """The fast generate() on models with other state than plain keys, against transformers' own on the CPU."""
 
 import copy
+from unittest import mock
 
 import peft
 import pytest
@@ -209,6 +210,18 @@ def test_a_growing_cache_makes_no_new_plan(name, window, monkeypatch):
     compare(models, PADDED[:2])
     compare(models, PADDED[:2], max_new_tokens=200)
     assert stat("plans_compiled") == 0
+
+
+def test_one_plan_serves_the_whole_context_and_prompts_at_any_depth(monkeypatch):
+    monkeypatch.setattr(state, "_SMALLEST_CAPACITY", 16)
+    monkeypatch.setattr(state, "_SMALLEST_PLANNED_CAPACITY", 32)
+    monkeypatch.setattr(reader, "_CHUNK_TOKENS", 8)
+    monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
+    models = pair("qwen3.5", max_position_embeddings=300)
+    compare(models, torch.randint(1, 211, (1, 20)), max_new_tokens=2)
+    with mock.patch.object(native, "Recording", wraps=native.Recording) as recording:
+        compare(models, torch.randint(1, 211, (1, 125)), max_new_tokens=170)
+    recording.assert_not_called()
 
 
 @pytest.mark.usefixtures("kernels")

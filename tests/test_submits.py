@@ -61,6 +61,20 @@ def test_a_prompt_is_paced(submits_at):
     assert_same(tokens, expected)
 
 
+def test_a_plan_for_any_cache_is_paced_by_the_one_that_it_gets(submits_at):
+    query, pages = torch.randn(1, 2, 64, 32, device=DEVICE), torch.zeros(1, 2, 1, dtype=torch.int32, device=DEVICE)
+    bounds = torch.tensor([0, 5], dtype=torch.int32, device=DEVICE)
+    small, large = (torch.ones(slots, 32, device=DEVICE) for slots in (128, 128 * 100))
+
+    def attend_to_small():
+        query.copy_(native.attend_paged(query, small, small, pages, 2**14, *bounds, native.Scoring(1)))
+
+    plan, speed = native.Recording(attend_to_small, [small]), 10 * (4 * 64 * 128 * 32) / SECONDS_A_SUBMIT
+    _, few = submits_at(speed, lambda: plan.run([small]) or query)
+    _, many = submits_at(speed, lambda: plan.run([large]) or query)
+    assert few <= 2 and many >= 10
+
+
 def test_training_is_paced(submits_at):
     def gradients(model, x):
         return torch.autograd.grad(model(x).square().mean(), list(model.parameters()))

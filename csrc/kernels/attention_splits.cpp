@@ -15,8 +15,11 @@ constexpr int64_t kFewKeys = 512;
 constexpr int64_t kLongestSpan = 16384;
 constexpr int64_t kThreadsAWorkgroup = 256;
 
-int64_t choose_splits(int64_t workgroups, int64_t keys, int64_t shortest_span, const Target& target) {
-  const int64_t fewest = ceil_div(keys, kLongestSpan);
+int64_t choose_splits(const ir::Node& node, int64_t workgroups, int64_t shortest_span, const Target& target) {
+  const int64_t keys = node.dims[kKeys];
+  // On a GPU, a plan for a growing cache should cost no more for the keys that are not there yet.
+  const bool has_no_limit = has_one_page(node) && target.capabilities.kind != AdapterKind::Software;
+  const int64_t fewest = has_no_limit ? 1 : ceil_div(keys, kLongestSpan);
   if (!target.profile.threads_cooperate) return fewest;
   const int64_t enough = target.profile.busy_threads / kThreadsAWorkgroup;
   const int64_t wanted = std::min(enough / workgroups, ceil_div(keys, shortest_span));
@@ -25,6 +28,11 @@ int64_t choose_splits(int64_t workgroups, int64_t keys, int64_t shortest_span, c
 }
 
 }  // namespace
+
+bool has_one_page(const ir::Node& attention) {
+  const ir::Expr& keys = attention.inputs[kKey];
+  return is_paged(keys) && keys->step == attention.dims[kKeys] * attention.dims[kDepth];
+}
 
 bool has_many_keys(const ir::Node& attention, const Target& target) {
   return target.variants.many_keys.value_or(attention.dims[kKeys] > kFewKeys);
@@ -46,7 +54,7 @@ AttentionSplits::AttentionSplits(const ir::Node& node, int64_t workgroups, int64
     : node_(node),
       lowering_(lowering),
       workgroups_(workgroups),
-      splits_(choose_splits(workgroups, node.dims[kKeys], shortest_span, lowering.target)) {
+      splits_(choose_splits(node, workgroups, shortest_span, lowering.target)) {
   if (splits_ > 1) partial_ = lowering.graph.add_temporary(DType::F32, rows() * splits_ * (node.dims[kValueDepth] + 2));
 }
 
@@ -72,11 +80,11 @@ void AttentionSplits::add_stores(Hooks& hooks) const {
   hooks.add_store("store_partial", {partial_, ir::result(0, DType::F32)}, {ir::result(0, DType::F32)});
 }
 
-void AttentionSplits::add_keys(Hooks& hooks, int key_packet, int value_packet) const {
+void AttentionSplits::add_keys(Hooks& hooks, int key_packet, int value_packet, bool as_strips) const {
   const ir::Expr& keys = node_.inputs[kKey];
   const int64_t page = is_paged(keys) ? keys->step / node_.dims[kDepth] : 0;
-  hooks.define("PAGE", page);
-  hooks.define("ONE_PAGE", page == node_.dims[kKeys]);
+  hooks.define("PAGE", has_one_page(node_) ? 1 : page);
+  hooks.define("ONE_PAGE", has_one_page(node_));
   if (page > 0) {
     hooks.add_value("page_start", reindex(keys->args[0], {ir::Layout({{keys->count() / keys->step, keys->step}})}));
     hooks.add_parameter("pages", node_.dims[kKeys] / page);
@@ -86,8 +94,13 @@ void AttentionSplits::add_keys(Hooks& hooks, int key_packet, int value_packet) c
     return ir::load(cache->buffer, cache->dtype,
                     ir::Layout::contiguous(cache->reach + cache->step, cache->first_element()));
   };
-  hooks.add_raw_packet("_key", table(keys), key_packet);
-  hooks.add_raw_packet("_value", table(node_.inputs[kValue]), value_packet);
+  if (as_strips) {
+    hooks.add_raw_strips("_key", table(keys), 1);
+    hooks.add_raw_strips("_value", table(node_.inputs[kValue]), 1);
+  } else {
+    hooks.add_raw_packet("_key", table(keys), key_packet);
+    hooks.add_raw_packet("_value", table(node_.inputs[kValue]), value_packet);
+  }
 }
 
 void AttentionSplits::add_dispatch(Hooks& hooks, std::string name) const {

@@ -5,6 +5,8 @@
 
 namespace torchwick::kernels {
 
+// Whether each head's keys are one page, which may be far longer than they are as yet.
+bool has_one_page(const ir::Node& attention);
 bool has_many_keys(const ir::Node& attention, const Target& target);
 
 // For attention_rows.wgsl, whose workgroups take `rows` rows.
@@ -23,8 +25,8 @@ class AttentionSplits {
 
   // For attention_store.wgsl.
   void add_stores(Hooks& hooks) const;
-  // For attention_keys.wgsl.
-  void add_keys(Hooks& hooks, int key_packet, int value_packet) const;
+  // For attention_keys.wgsl. With `as_strips`, a packet decodes to its Strip.
+  void add_keys(Hooks& hooks, int key_packet, int value_packet, bool as_strips = false) const;
   // Adds the mask, the bounds and the parameters, and then the dispatch.
   void add_dispatch(Hooks& hooks, std::string name) const;
   // Comes last.

@@ -43,7 +43,8 @@ void lower(const ir::Node& node, Lowering& lowering) {
   lower_by_family(node, lowering);
   // A mat-vec may follow a small dispatch that rounds its rows.
   const bool is_matvec = node.family == ir::Family::Matmul && runs_as_matvec(node, lowering.graph, lowering.target);
-  estimate_work(node, std::span(lowering.dispatches).subspan(is_matvec ? lowering.dispatches.size() - 1 : earlier));
+  estimate_work(node, lowering.graph,
+                std::span(lowering.dispatches).subspan(is_matvec ? lowering.dispatches.size() - 1 : earlier));
 }
 
 bool holds_quads(const ir::Store& store) {

@@ -11,11 +11,11 @@ namespace {
 
 // clang-format off
 constexpr Profile kProfiles[] = {
-    // name        cooperate  busy   timed      sums    share  rows  unroll
-    {"discrete",   true,      65536, 16 * kMiB, 32, 8,  32,    8,    4},
-    {"integrated", true,      16384, 2 * kMiB,  32, 8,  32,    8,    4},
-    {"narrow",     true,      16384, 2 * kMiB,  8,  4,  16,    4,    2},
-    {"software",   false,     0,     0,         32, 4,  32,    8,    1},
+    // name        cooperate  own    busy   timed      sums    share  rows  unroll
+    {"discrete",   true,      true,  65536, 16 * kMiB, 32, 8,  32,    8,    4},
+    {"integrated", true,      false, 16384, 2 * kMiB,  32, 8,  32,    8,    4},
+    {"narrow",     true,      true,  16384, 2 * kMiB,  8,  4,  16,    4,    2},
+    {"software",   false,     false, 0,     0,         32, 4,  32,    8,    1},
 };
 // clang-format on
 

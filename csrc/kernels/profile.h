@@ -12,6 +12,8 @@ struct Profile {
   std::string_view name;
   // Whether threads share a sum or a tile. A CPU runs them in turn, and gains nothing by that.
   bool threads_cooperate;
+  // Whether the GPU may have memory of its own, and so reach the host's through a slow bus.
+  bool has_own_memory;
   // About what the adapter needs to be busy. Smaller work is split further.
   int64_t busy_threads;
   // The outputs of the product on which tiles are timed. With none, nothing is timed.

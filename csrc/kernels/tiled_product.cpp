@@ -107,8 +107,11 @@ void TiledProduct::finish(Hooks& hooks, const Tile& tile, std::string_view name)
   hooks.add_parameter("lines_1", node_.dims[kColumns]);
   hooks.add_parameter("depth", depth);
   hooks.add_parameter("span", split_span(depth, splits_));
-  lowering_.dispatches.push_back(
+  plan::Dispatch& dispatch = lowering_.dispatches.emplace_back(
       hooks.finish(fmt::format("{}_{}x{}", name, tile.rows, tile.columns), workgroups(tile)));
+  if (const ir::Expr& right = node_.inputs[kRight]; right->is_load() && lowering_.target.profile.has_own_memory) {
+    dispatch.scattered_reads = plan::binding_of(dispatch, right->buffer);
+  }
 }
 
 void TiledProduct::add_plain(const Tile& tile) {

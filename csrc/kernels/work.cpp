@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 
+#include "kernels/attention_splits.h"
 #include "kernels/kernels.h"
 
 namespace torchwick::kernels {
@@ -69,16 +70,27 @@ bool has_spare_keys(const ir::Node& node) {
          contains(node.inputs[kEndKey], &ir::Term::is_load);
 }
 
+// Pages that are longer than the cache is as yet leave room for it to grow.
+void follow_cache(const ir::Node& attention, const ir::Graph& graph, plan::Dispatch& dispatch) {
+  const ir::Term& keys = *attention.inputs[ir::attention::kKey];
+  const ir::Buffer& cache = graph.buffers[keys.buffer];
+  const int64_t planned = cache.format ? cache.format->bytes_for(keys.count()) : keys.count() * size_of(keys.dtype);
+  if (cache.bytes >= planned) return;
+  dispatch.cache = {.binding = plan::binding_of(dispatch, keys.buffer), .bytes = cache.bytes};
+  dispatch.work = plan::scaled(dispatch.work, cache.bytes, planned);
+}
+
 }  // namespace
 
 // The first dispatch does nearly all. Those after it join its parts, or do the rare tiles that it skipped.
-void estimate_work(const ir::Node& node, std::span<plan::Dispatch> dispatches) {
+void estimate_work(const ir::Node& node, const ir::Graph& graph, std::span<plan::Dispatch> dispatches) {
   plan::Dispatch& first = dispatches.front();
   // A merge searches the other run for each key.
   const int64_t passes = std::max<int64_t>(std::bit_width(static_cast<uint64_t>(node.run_length)), 1);
   first.work = arithmetic(node) / (first.shader->uses_tensor_cores ? kMatrixSpeedup : 1) +
                passes * kWorkOfAByte * bytes_moved(node);
   first.may_do_far_less = has_spare_keys(node);
+  if (node.family == ir::Family::Attention && has_one_page(node)) follow_cache(node, graph, first);
 }
 
 }  // namespace torchwick::kernels

@@ -8,6 +8,6 @@
 namespace torchwick::kernels {
 
 // Sets the work of the dispatches that carry out `node`, from its sizes.
-void estimate_work(const ir::Node& node, std::span<plan::Dispatch> dispatches);
+void estimate_work(const ir::Node& node, const ir::Graph& graph, std::span<plan::Dispatch> dispatches);
 
 }  // namespace torchwick::kernels

@@ -4,7 +4,17 @@
 
 #include "base/error.h"
 
+#include <algorithm>
+
 namespace torchwick::plan {
+
+size_t binding_of(const Dispatch& dispatch, ir::BufferId buffer) {
+  return std::ranges::find(dispatch.bindings, buffer, &Binding::buffer) - dispatch.bindings.begin();
+}
+
+int64_t scaled(int64_t work, int64_t part, int64_t whole) {
+  return static_cast<int64_t>(static_cast<double>(work) * static_cast<double>(part) / static_cast<double>(whole));
+}
 
 std::string describe(const Dispatch& dispatch) {
   std::string reads;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,12 @@ struct Binding {
 // Workgroups are laid out in rows of this many, since one dimension of a grid holds only 65,535.
 constexpr int64_t kGridWidth = 32768;
 
+// One plan serves a cache of any size. Its work was estimated for one of `bytes`, at this binding, and grows with that.
+struct GrowingCache {
+  size_t binding;
+  int64_t bytes;
+};
+
 struct Dispatch {
   std::shared_ptr<const Shader> shader;
   std::vector<Binding> bindings;
@@ -40,6 +47,9 @@ struct Dispatch {
   int64_t work = 0;
   // Its time then says nothing of the GPU's speed.
   bool may_do_far_less = false;
+  std::optional<GrowingCache> cache = {};
+  // A binding that it reads in small pieces, and again and again. If that is in the host's memory, a copy is faster.
+  std::optional<size_t> scattered_reads = {};
 };
 
 // Buffers are numbered with the graph's external ones first, in the graph's order, and the scratch buffers after them.
@@ -48,6 +58,11 @@ struct Plan {
   std::vector<int64_t> scratch_bytes;
   std::vector<Dispatch> dispatches;
 };
+
+// The number of the binding through which a dispatch sees a buffer.
+size_t binding_of(const Dispatch& dispatch, ir::BufferId buffer);
+// `work` times `part` over `whole`. The product may not fit 64 bits.
+int64_t scaled(int64_t work, int64_t part, int64_t whole);
 
 std::string describe(const Dispatch& dispatch);
 std::string describe(const Plan& plan);

@@ -2,6 +2,7 @@
 #include <array>
 #include <chrono>
 
+#include "base/error.h"
 #include "runtime/counters.h"
 #include "runtime/runtime.h"
 
@@ -13,6 +14,9 @@ constexpr std::array<size_t, 3> kBatchSizes = {12, 36, 96};
 
 // So much work may be under way, in submissions. More would only hold up Ctrl-C and the end of the process.
 constexpr int64_t kBacklog = 4;
+
+// It fits the room that `load` leaves beside the weights.
+constexpr int64_t kLargestCopy = 384 * kMiB;
 
 struct Batch {
   size_t first;
@@ -40,6 +44,12 @@ size_t Runtime::batch_size(size_t earlier_batches) {
 
 bool Runtime::is_long(const Executable& executable) { return executable.steps.size() > batch_size(0) + batch_size(1); }
 
+int64_t Runtime::work_of(const plan::Dispatch& dispatch, std::span<gpu::Buffer* const> buffers) {
+  if (!dispatch.cache) return dispatch.work;
+  const gpu::Buffer& cache = *buffers[dispatch.bindings[dispatch.cache->binding].buffer];
+  return plan::scaled(dispatch.work, cache.bytes, dispatch.cache->bytes);
+}
+
 void Runtime::submit_paced() {
   const int64_t work = queue_.unsubmitted_sure_work();
   if (!pacer_.wants_timing(work)) {
@@ -56,11 +66,43 @@ void Runtime::make_room_for(int64_t work) {
   if (queue_.unsubmitted_work() > 0 && queue_.unsubmitted_work() + work > pacer_.budget()) submit_paced();
 }
 
-void Runtime::run_paced(const Executable& executable, std::span<gpu::Buffer* const> buffers, Submit submit) {
+gpu::Buffer* Runtime::far_weights(const plan::Dispatch& dispatch, std::span<gpu::Buffer* const> buffers) {
+  if (!dispatch.scattered_reads || dispatch.shader->writable[*dispatch.scattered_reads]) return nullptr;
+  gpu::Buffer* buffer = buffers[dispatch.bindings[*dispatch.scattered_reads].buffer];
+  return buffer->is_in_host_memory && buffer->segments.empty() && buffer->bytes <= kLargestCopy ? buffer : nullptr;
+}
+
+Block Runtime::room_for_far_weights(const Executable& executable, std::span<gpu::Buffer* const> buffers) {
+  int64_t bytes = 0;
+  for (const plan::Dispatch& dispatch : executable.plan.dispatches) {
+    if (const gpu::Buffer* far = far_weights(dispatch, buffers)) bytes = std::max(bytes, far->bytes);
+  }
+  try {
+    return bytes > 0 ? allocate(bytes) : Block();
+  } catch (const OutOfMemory&) {
+    return {};
+  }
+}
+
+void Runtime::run_paced(const Executable& executable, std::span<gpu::Buffer* const> given, Submit submit,
+                        gpu::Buffer* room) {
+  std::vector<gpu::Buffer*> with_copy;
+  const gpu::Buffer* copied = nullptr;
   for (size_t step = 0; step < executable.steps.size(); ++step) {
     const plan::Dispatch& dispatch = executable.plan.dispatches[step];
-    make_room_for(dispatch.work);
-    if (dispatch.work > pacer_.budget() && dispatch.workgroups > 1) {
+    // Products that follow each other may share their weights.
+    gpu::Buffer* far = room != nullptr ? far_weights(dispatch, given) : nullptr;
+    if (far != nullptr && far != copied) {
+      queue_.copy({far, 0, far->bytes}, *room, 0);
+      with_copy.assign(given.begin(), given.end());
+      std::ranges::replace(with_copy, far, room);
+    }
+    copied = far;
+    const std::span<gpu::Buffer* const> buffers = far != nullptr ? with_copy : given;
+
+    const int64_t work = work_of(dispatch, buffers);
+    make_room_for(work);
+    if (work > pacer_.budget() && dispatch.workgroups > 1) {
       run_in_parts(executable, step, buffers);
     } else {
       queue_.dispatch(launch_of(executable, step, buffers));
@@ -74,7 +116,7 @@ void Runtime::run_paced(const Executable& executable, std::span<gpu::Buffer* con
 // No workgroup depends on another, so running a few at a time changes no result.
 void Runtime::run_in_parts(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers) {
   const plan::Dispatch& dispatch = executable.plan.dispatches[step];
-  const int64_t work_each = std::max<int64_t>(dispatch.work / dispatch.workgroups, 1);
+  const int64_t work_each = std::max<int64_t>(work_of(dispatch, buffers) / dispatch.workgroups, 1);
   const int64_t bytes = executable.steps[step].parameters_bytes;
   const Block block(uniforms_.take(bytes).release(), {this, &uniforms_});
   std::vector<uint32_t> parameters = dispatch.parameters;

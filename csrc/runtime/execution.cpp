@@ -30,7 +30,6 @@ std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
   for (const plan::Dispatch& dispatch : plan.dispatches) {
     executable->steps.push_back({pipelines.at(dispatch.shader.get()), 4 * std::ssize(words),
                                  round_up(4 * std::ssize(dispatch.parameters), 16)});
-    executable->work += dispatch.work;
     words.insert(words.end(), dispatch.parameters.begin(), dispatch.parameters.end());
     words.resize(round_up(std::ssize(words), kBindingAlignment / 4));
   }
@@ -52,14 +51,17 @@ void Runtime::run(const Executable& executable, std::span<gpu::Buffer* const> ar
   const std::span<gpu::Buffer* const> buffers = scratch.empty() ? arguments : with_scratch;
 
   const auto is_segmented = [](const gpu::Buffer* buffer) { return !buffer->segments.empty(); };
+  int64_t work = 0;
+  for (const plan::Dispatch& dispatch : executable.plan.dispatches) work += work_of(dispatch, buffers);
+  const Block room = room_for_far_weights(executable, buffers);
   if (settings_.show_times || timeline().records()) {
     run_timed(executable, buffers);
-  } else if (submit == Submit::Early && is_long(executable) && executable.work <= pacer_.budget() &&
+  } else if (!room && submit == Submit::Early && is_long(executable) && work <= pacer_.budget() &&
              std::ranges::none_of(buffers, is_segmented)) {
-    make_room_for(executable.work);
+    make_room_for(work);
     run_in_batches(executable, buffers);
   } else {
-    run_paced(executable, buffers, submit);
+    run_paced(executable, buffers, submit, room.get());
   }
   counters().dispatches += std::ssize(executable.steps);
 }
@@ -122,7 +124,7 @@ gpu::Launch Runtime::launch_of(const Executable& executable, size_t step, std::s
           .ranges = ranges,
           .width = static_cast<uint32_t>(std::min(workgroups, plan::kGridWidth)),
           .height = static_cast<uint32_t>(ceil_div(workgroups, plan::kGridWidth)),
-          .work = workgroups == dispatch.workgroups ? dispatch.work : dispatch.work / dispatch.workgroups * workgroups,
+          .work = plan::scaled(work_of(dispatch, buffers), workgroups, dispatch.workgroups),
           .may_do_far_less = dispatch.may_do_far_less};
 }
 

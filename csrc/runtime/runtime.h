@@ -42,7 +42,6 @@ struct Executable : std::enable_shared_from_this<Executable> {
 
   // Never reused, unlike the address.
   uint64_t id = 0;
-  int64_t work = 0;
   plan::Plan plan;
   std::vector<Step> steps;
   Block parameters;
@@ -129,6 +128,7 @@ class Runtime {
 
   static size_t batch_size(size_t earlier_batches);
   static bool is_long(const Executable& executable);
+  static int64_t work_of(const plan::Dispatch& dispatch, std::span<gpu::Buffer* const> buffers);
 
   // Builds those that are missing, on all cores.
   Pipelines pipelines_for(std::span<const plan::Plan> plans);
@@ -137,7 +137,11 @@ class Runtime {
   gpu::Launch launch_of(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers,
                         const gpu::BufferRange& parameters, int64_t workgroups);
   void update_segments(const plan::Dispatch& dispatch, std::span<gpu::Buffer* const> buffers);
-  void run_paced(const Executable& executable, std::span<gpu::Buffer* const> buffers, Submit submit);
+  // The host buffer that this dispatch should get a copy of, if any.
+  static gpu::Buffer* far_weights(const plan::Dispatch& dispatch, std::span<gpu::Buffer* const> buffers);
+  // Null if none is needed, or there is no room.
+  Block room_for_far_weights(const Executable& executable, std::span<gpu::Buffer* const> buffers);
+  void run_paced(const Executable& executable, std::span<gpu::Buffer* const> buffers, Submit submit, gpu::Buffer* room);
   void run_in_parts(const Executable& executable, size_t step, std::span<gpu::Buffer* const> buffers);
   void make_room_for(int64_t work);
   void submit_paced();

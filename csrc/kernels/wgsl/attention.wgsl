@@ -46,7 +46,7 @@ fn run(group: u32, thread: u32) {
 #for r in ROWS
       var product_$r = vec4f();
 #end
-      let place = place_of(work.head, key_number, DEPTH);
+      let place = place_of(work.origin, key_number, DEPTH);
       for (var d = 0u; d < DEPTH; d += KEY_UNROLL * KEY_PACKET) {
 #for u in KEY_UNROLL
         let raw_key_$u = raw_key(place + d + ${u}u * KEY_PACKET);

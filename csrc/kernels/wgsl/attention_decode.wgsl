@@ -120,14 +120,10 @@ fn team_sum(thread: u32, part: f32) -> f32 {
 }
 
 // Keys past the end have no weight, so they may read the last again.
-fn fetch(head: u32, first_place: u32, tile: u32, end: u32, thread: u32) {
+fn fetch(origin: u32, tile: u32, end: u32, thread: u32) {
 #for u in UNROLL
   let number_$u = min(tile + ${u}u * TEAMS + thread / LANES, end - 1u);
-#if ONE_PAGE
-  next_places[$u] = first_place + number_$u * DEPTH;
-#else
-  next_places[$u] = place_of(head, number_$u, DEPTH);
-#end
+  next_places[$u] = place_of(origin, number_$u, DEPTH);
 #for p in PIECES
   next_keys[${u}u * PIECES + $p] = raw_key(next_places[$u] + (${p}u * LANES + thread % LANES) * PACKET);
   next_values[${u}u * PIECES + $p] = raw_value(next_places[$u] + (${p}u * LANES + thread % LANES) * PACKET);
@@ -167,14 +163,9 @@ fn run(group: u32, thread: u32) {
   let begin = seen.x;
   let end = seen.y;
 #end
-#if ONE_PAGE
-  // The driver would load the page's start again and again.
-  let first_place = place_of(head, 0u, DEPTH);
-#else
-  let first_place = 0u;
-#end
+  let origin = origin_of(head);
   if begin < end {
-    fetch(head, first_place, begin, end, thread);
+    fetch(origin, begin, end, thread);
   }
   stage(head, block, thread);
 
@@ -210,7 +201,7 @@ fn run(group: u32, thread: u32) {
 #end
 #end
     if tile + TEAMS * UNROLL < end {
-      fetch(head, first_place, tile + TEAMS * UNROLL, end, thread);
+      fetch(origin, tile + TEAMS * UNROLL, end, thread);
     }
 #if APPEND
 #for u in UNROLL

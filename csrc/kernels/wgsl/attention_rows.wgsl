@@ -16,6 +16,7 @@ var<workgroup> all_bounds: vec2u;
 
 struct Work {
   head: u32,
+  origin: u32,
   block: u32,
   split: u32,
   // The keys to read.
@@ -36,7 +37,8 @@ fn has_row(work: Work, r: u32) -> bool {
 fn find_work(group: u32, thread: u32) -> Work {
   // Later queries see more keys; starting them first evens out the end of the dispatch.
   let rest = group / params.splits;
-  var work = Work(rest % params.heads, params.blocks - 1u - rest / params.heads, group % params.splits, 0u, 0u);
+  let head = rest % params.heads;
+  var work = Work(head, origin_of(head), params.blocks - 1u - rest / params.heads, group % params.splits, 0u, 0u);
   if thread < ROWS {
     let row = row_number(work, thread);
     bounds[thread] = min(vec2u(max(vec2i(first_key(row), end_key(row)), vec2i())), vec2u(params.keys));
@@ -83,7 +85,7 @@ fn weights_of(scores: vec4f, largest: f32) -> vec4f {
 
 // Keys past the end have no weight, so they may read the last again.
 fn clamped_place(work: Work, key_number: u32, depth: u32) -> u32 {
-  return place_of(work.head, min(key_number, work.end - 1u), depth);
+  return place_of(work.origin, min(key_number, work.end - 1u), depth);
 }
 
 fn store_outputs(work: Work, r: u32, column: u32, outputs: vec4f, total: f32, largest: f32) {

@@ -59,8 +59,8 @@ class Decoder:
         self._step()
         # So that a long reply never waits for a plan.
         may_grow = self.model.keeps_plans or self._request.max_length - 1 > self.state.capacity
-        if self.state.is_smallest and self.state.planned_capacity and may_grow:
-            self._step_for(self.state.planned_capacity)
+        if self.state.is_smallest and self._reader.planned_capacity and may_grow:
+            self._step_for(self._reader.planned_capacity)
 
     def _reserve_for(self, known: int, length: int) -> None:
         ahead = min(self._request.max_length - 1, length + _SLOTS_AHEAD)

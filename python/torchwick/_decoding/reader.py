@@ -65,9 +65,14 @@ class Reader:
         return [*self._places.values(), *self.state.tensors]
 
     @property
+    def planned_capacity(self) -> int | None:
+        """One plan can serve all capacities up to this."""
+        return self.state.planned_capacity(self.model.context)
+
+    @property
     def largest_capacity(self) -> int | None:
         """For a Step. The fewest keys have a plan of their own, whose attention needs one dispatch less."""
-        return None if self.state.is_smallest else self.state.planned_capacity
+        return None if self.state.is_smallest else self.planned_capacity
 
     def plan(self, kind: Hashable, sizes: Hashable, function: Callable[[], Any], arguments: list[Tensor]) -> Work:
         arguments = [*arguments, *self.tensors]
@@ -110,13 +115,15 @@ class Reader:
         width = round_up_coarsely(count, SHORTEST_BATCH)
         tokens = torch.nn.functional.pad(chunk, (0, width - count)).to(self.model.device)
         counts = torch.tensor([count - 1, horizon], device=self.model.device)
+        # The smallest cache is paged too, so that its shaders serve every later prompt.
+        largest_capacity = self.planned_capacity and (self.largest_capacity or self.state.capacity)
 
         def prefill() -> None:
-            self.logits.copy_(self.forward(self.step(tokens, last=counts[:1], horizon=counts[1:])))
+            step = self.step(tokens, last=counts[:1], horizon=counts[1:], largest_capacity=largest_capacity)
+            self.logits.copy_(self.forward(step))
             self.length += counts[:1] + 1
 
-        recording, arguments = self.plan(
-            "prefill", (width, self.state.capacity), prefill, [tokens, counts, self.logits]
-        )
+        kind, sizes = ("prefill", largest_capacity is None), (width, largest_capacity or self.state.capacity)
+        recording, arguments = self.plan(kind, sizes, prefill, [tokens, counts, self.logits])
         recording.run(arguments)
         self.state.length += count

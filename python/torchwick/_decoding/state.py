@@ -18,8 +18,9 @@ from torchwick._extension import native
 
 _SMALLEST_CAPACITY = 512
 _PAGE = 64
-# Attention splits its keys over workgroups by how many there may be, so a plan for far more would be slow.
-_PLANNED_CAPACITIES = [2**14, 2**16, 2**18, 2**20]
+# Even for a shorter context. A software adapter splits attention by how many keys there may be, from here on.
+_SMALLEST_PLANNED_CAPACITY = 2**14
+_MOST_ELEMENTS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -122,10 +123,12 @@ class Keys(Part):
         pass
 
     @property
-    def can_be_paged(self) -> bool:
-        """Keys and values then share their offsets, and each is one binding."""
-        fits = self.shape.bytes_for(self.tensors[0].numel()) <= self._batch.largest_binding
-        return self.shape.key_depth == self.shape.value_depth and fits
+    def most_paged_slots(self) -> int:
+        """Paged keys and values share their offsets, and each is one binding."""
+        if self.shape.key_depth != self.shape.value_depth:
+            return 0
+        page = self._batch.rows * self.shape.heads * self.shape.key_depth * _PAGE
+        return min(self._batch.largest_binding // self.shape.bytes_for(page), _MOST_ELEMENTS // page) * _PAGE
 
     def _pages(self, step: Step) -> _Pages | None:
         """With each head as one page, the capacity is only a number on the device."""
@@ -198,6 +201,10 @@ class Window(Keys):
     def reserve(self, capacity: int, length: int) -> None:
         self._capacity = capacity
         super().reserve(min(capacity, self._ring), length)
+
+    @property
+    def most_paged_slots(self) -> int:
+        return _MOST_ELEMENTS
 
     def _pages(self, step: Step) -> _Pages | None:
         if step.largest_capacity is None and self._capacity <= self._ring:
@@ -302,6 +309,8 @@ class State:
         }
         self.length = 0
         self.capacity = 0
+        limits = [part.most_paged_slots for part in self.parts.values() if isinstance(part, Keys)]
+        self._most_paged_slots = min(limits, default=_MOST_ELEMENTS)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -324,11 +333,13 @@ class State:
             part.tensors = part.tensors if isinstance(part, Keys) else [tensor.clone() for tensor in part.tensors]
         return twin
 
-    @property
-    def planned_capacity(self) -> int | None:
-        """A larger capacity, if one plan can serve this one and all up to that."""
-        can_be_paged = all(part.can_be_paged for part in self.parts.values() if isinstance(part, Keys))
-        return next((each for each in _PLANNED_CAPACITIES if each >= self.capacity and can_be_paged), None)
+    def planned_capacity(self, context: int | None) -> int | None:
+        """The largest capacity for a plan that is to serve this one and the model's context, if any plan can."""
+        planned = max(round_up_coarsely(context or 0, 1), _SMALLEST_PLANNED_CAPACITY)
+        while planned < self.capacity:
+            planned *= 4
+        planned = min(planned, self._most_paged_slots)
+        return planned if planned >= self.capacity else None
 
     @property
     def is_smallest(self) -> bool:
