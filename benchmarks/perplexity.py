@@ -63,7 +63,7 @@ def main() -> None:
         return
     for setting in (None, "q8_0") if options.cache else (None, "q8_0", "q6_k", "q4_k", "q4_0"):
         if options.cache:
-            figure = perplexity_of_decoding(torchwick.load(options.model, torch.float32, cache_dtype=setting), chunks)
+            figure = perplexity_of_decoding(torchwick.load(options.model, torch.bfloat16, cache_dtype=setting), chunks)
         else:
             figure = perplexity(
                 torchwick.load(options.model, torch.float32, quantize=setting).to(options.device), chunks

@@ -18,8 +18,10 @@ from mtp_heads import add_to_checkpoint, checkpoint_tensors, with_head
 from perplexity import perplexity, perplexity_of_decoding
 from test_chat import THINKING, replies_in, speaking_ascii
 from test_drafts import blurred
+from test_few_rows import in_a_step, in_bytes, relative_error, rounding  # noqa: F401
 from test_generate import PADDED, PROMPT, generate
 from test_segments import in_small_buffers
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torchwick._decoding import quantized_keys, state
 from torchwick._extension import native
 from torchwick._hf import drafts
@@ -107,6 +109,27 @@ def test_a_value_that_is_not_finite_spoils_its_own_block(value):
     assert cache.cpu().view(16, 32).isfinite().all(1).tolist() == [block != 7 for block in range(16)]
     with pytest.raises(RuntimeError, match="cannot be changed in place"):
         cache.zero_()
+
+
+@pytest.mark.parametrize(("depth", "group", "queries"), [(128, 4, 1), (256, 6, 1), (64, 3, 2)])
+def test_a_step_in_16_bits_rounds_its_queries_to_meet_the_keys(rounding, depth, group, queries):
+    # The keys grow, so that the largest score moves again and again.
+    keys, values = torch.randn(2, 1, 2, 640, depth) * torch.linspace(1, 6, 640)[:, None]
+    caches = [quantized_keys.grown(torch.empty(1, 2, 0, depth, device=DEVICE).half(), 640, 0) for _ in range(2)]
+    for cache, rows in zip(caches, (keys, values), strict=True):
+        native.write_slots(cache.flatten(0, 2), torch.arange(1280, dtype=torch.int32, device=DEVICE), rows.to(DEVICE))
+    query, bounds = torch.randn(1, 2 * group, queries, depth).half(), torch.tensor([3, 601], dtype=torch.int32)
+
+    def attend(query, bounds):
+        return native.attend_between(query, *caches, *bounds, native.Scoring(depth**-0.5))
+
+    stored = [torch.from_numpy(gguf.dequantize(to_blocks(each).numpy(), Q8_0)) for each in caches]
+    seen = [each.view(keys.shape)[:, :, 3:601] for each in stored]
+    exact, expected = (sdpa(each, *seen, enable_gqa=True) for each in (query.float(), in_bytes(query)))
+    actual = in_a_step(attend, query, bounds)
+    # An element on the edge between two levels may fall either way, which spoils the odd row.
+    assert (actual - expected).abs().median() < (actual - exact).abs().median() / 4
+    assert relative_error(actual, expected) < 0.02
 
 
 @pytest.mark.usefixtures("gpu_kernels", "small_capacities")

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "kernels/attention_splits.h"
+#include "kernels/rounded_rows.h"
 
 namespace torchwick::kernels {
 namespace {
@@ -53,9 +54,7 @@ Tiling choose_tiling(const ir::Node& node, const Lowering& lowering) {
                                : std::min(packet_length(node.inputs[kKey], depth, lowering.graph),
                                           packet_length(node.inputs[kValue], depth, lowering.graph));
   const int64_t lanes = lanes_for(depth, packet, target);
-  // Decoding a quantised key costs enough to spend more registers on sharing it.
-  const bool shares_more = in_strips && target.profile.query_share >= kLargestShare;
-  const int64_t shares = std::clamp<int64_t>((shares_more ? 2 : 1) * target.profile.query_share * lanes / depth, 1, 4);
+  const int64_t shares = std::clamp<int64_t>(target.profile.query_share * lanes / depth, 1, 4);
   const int64_t unroll = std::min(shares, ceil_div(target.profile.attention_unroll, 2));
 
   // With few keys, a workgroup for each query is soonest done, until a batch has more than the GPU runs at once.
@@ -70,11 +69,21 @@ Tiling choose_tiling(const ir::Node& node, const Lowering& lowering) {
                 .packet = packet,
                 .lanes = lanes,
                 .rows = ceil_div(head_rows, ceil_div(head_rows, most_rows)),
-                .unroll = many_keys && !shares_more ? 1 : unroll,
+                .unroll = many_keys && !in_strips ? 1 : unroll,
                 .joined_teams = std::max<int64_t>(std::min(target.capabilities.min_subgroup_size, 32) / lanes, 1)};
   if (!target.profile.threads_cooperate) tiling.threads = 32;
   while (workgroup_bytes(tiling, node) > target.capabilities.max_workgroup_bytes) tiling.threads /= 2;
   return tiling;
+}
+
+// Rows that go together have their shuffles under way at once. With long shares, that takes too many registers.
+void add_turns(Hooks& hooks, int64_t rows, bool together) {
+  const int64_t turns = together ? 1 : rows;
+  hooks.define("TURNS", turns);
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    for (int64_t row = 0; row < rows; ++row)
+      hooks.define(fmt::format("TAKES_{}_{}", turn, row), together || row == turn);
+  }
 }
 
 void add_appends(Hooks& hooks, const ir::Node& node) {
@@ -124,7 +133,8 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
 
   const AttentionSplits splits(node, node.dims[kBatch] * node.dims[kHeads] * blocks, AttentionSplits::kShortestSpan,
                                lowering);
-  Hooks hooks(lowering.graph, lowering.target, {"attention_decode", "attention_keys", "attention_store"}, threads);
+  Hooks hooks(lowering.graph, lowering.target,
+              {"attention_decode", "attention_packets", "attention_keys", "attention_store"}, threads);
   hooks.define("ROWS", rows);
   hooks.define("QUERIES", node.dims[kQueries]);
   hooks.define("LANES", lanes);
@@ -136,6 +146,9 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   hooks.define("PIECES", node.dims[kDepth] / lanes / packet);
   hooks.define("UNROLL", unroll);
   hooks.define("APPEND", append);
+  const bool bytes = packet == kStrip && rounds_to_bytes(node.inputs[kKey], lowering.target);
+  hooks.define("BYTES", bytes);
+  add_turns(hooks, rows, node.dims[kDepth] / lanes <= 8 || bytes);
   // Only the keys and the batch vary, and the hooks up to the keys' own divide by neither.
   hooks.fix_divisors(true);
   splits.add_stores(hooks);
@@ -148,7 +161,7 @@ void lower_attention_decode(const ir::Node& node, Lowering& lowering) {
   add_head_sums(hooks, node);
   if (append) add_appends(hooks, node);
   hooks.fix_divisors(false);
-  splits.add_keys(hooks, packet, packet);
+  splits.add_keys(hooks, packet, packet, bytes);
   splits.add_dispatch(hooks, fmt::format("attention_decode_rows{}{}", rows, append ? "_append" : ""));
   splits.add_merge();
 }

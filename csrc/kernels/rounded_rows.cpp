@@ -19,13 +19,17 @@ int64_t rounded_words(const ir::Node& node) { return kItemWords * (3 * packets_o
 
 }  // namespace
 
+bool rounds_to_bytes(const ir::Expr& quantized, const Target& target) {
+  return target.generates && target.capabilities.has_byte_products && target.profile.threads_cooperate &&
+         size_of(quantized->dtype) == 2;
+}
+
 bool can_round_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {
   const auto decodes_to_bytes = [&](const ir::Expr& right) {
-    return is_quantized_in_runs(right, kRoundedPacket, graph) && size_of(right->dtype) == 2 &&
+    return is_quantized_in_runs(right, kRoundedPacket, graph) && rounds_to_bytes(right, target) &&
            graph.buffers[right->buffer].format->decoder() != "FP8";
   };
-  return target.generates && target.capabilities.has_byte_products && target.profile.threads_cooperate &&
-         matmul.dims[kDepth] % kRoundedPacket == 0 &&
+  return matmul.dims[kDepth] % kRoundedPacket == 0 &&
          4 * rounded_words(matmul) <= target.capabilities.max_binding_bytes &&
          std::all_of(matmul.inputs.begin() + kRight, matmul.inputs.end(), decodes_to_bytes);
 }

@@ -10,6 +10,8 @@ namespace torchwick::kernels {
 // The elements that share their loads: two strips.
 constexpr int kRoundedPacket = 2 * ir::BlockFormat::kStrip;
 
+// Whether what meets this quantised operand may be rounded to bytes.
+bool rounds_to_bytes(const ir::Expr& quantized, const Target& target);
 // Whether the product's operands and the target allow it. Models in f32 are never rounded.
 bool can_round_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target);
 

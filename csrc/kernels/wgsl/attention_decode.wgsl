@@ -1,6 +1,7 @@
 // Attention for one query a head, or a few, which is bound by latency: short code, and no sharing between keys. A workgroup takes
 // ROWS queries that share a head of keys, and one split of the keys. A team of LANES threads shares the depth of a key,
-// and keeps a running softmax of its own; the teams are joined at the end.
+// and keeps a running softmax of its own; the teams are joined at the end. Weights are relative to a *reference*, which
+// follows the largest score only when that has passed it by HEADROOM, so the outputs are rarely scaled.
 //
 // Defines:
 //   GROUP, QUERIES, DEPTH          the node's sizes
@@ -9,12 +10,14 @@
 //   PACKET, QUADS, PIECES          one load, in elements and in quads, and a thread's loads for one key
 //   TEAM_SHUFFLES                  those that join the teams of a subgroup
 //   UNROLL                         the keys that a team loads at once
+//   TURNS, TAKES_t_r               the turns in which the rows meet those keys, and whether turn t takes row r
 //   APPEND                         whether it also writes the step's keys and values to the cache
 //   QUERY_SUM, KEY_SUM, HEAD_SUMS  whether the query, the new key, or either needs a sum over its head, for a norm
 // Hooks: query, first_key, end_key, mask, score, and raw_ and decoded_ for key and value. For a norm, query_sum_term and
 //   key_sum_term. To append, new_, append_ and appended_..._offset for key and value.
 
 const LOWEST = -0x1.fffffep127f;
+const HEADROOM = 8.0;
 const TEAMS = THREADS / LANES;
 // The queries that share a head of keys.
 const HEAD_ROWS = GROUP * QUERIES;
@@ -22,8 +25,6 @@ const BLOCKS = (HEAD_ROWS + ROWS - 1u) / ROWS;
 const KEY_ROW = ROWS;
 const VALUE_ROW = ROWS + QUERIES;
 const STAGED = (ROWS + 2u * APPEND * QUERIES) * DEPTH;
-
-alias Packet = array<vec4f, QUADS>;
 
 // The queries, then the keys and the values to append.
 var<workgroup> staged: array<f32, STAGED>;
@@ -179,11 +180,11 @@ fn run(group: u32, thread: u32) {
   }
 #end
 #for r in ROWS
-  var largest_$r = LOWEST;
+  var reference_$r = LOWEST;
   var total_$r = 0.0;
 #for p in PIECES
-  let query_${r}_$p = staged_packet(${r}u * DEPTH + ${p}u * LANES * PACKET + column);
-  var output_${r}_$p = Packet();
+  let query_${r}_$p = as_query(staged_packet(${r}u * DEPTH + ${p}u * LANES * PACKET + column));
+  var output_${r}_$p = Output();
 #end
 #end
 
@@ -225,45 +226,48 @@ fn run(group: u32, thread: u32) {
 #end
 #end
 #end
+#for turn in TURNS
+    var has_risen_$turn = false;
 #for r in ROWS
-    {
-      var largest = largest_$r;
+#if TAKES_${turn}_$r
+    var largest_$r = reference_$r;
 #for u in UNROLL
-      var product_$u = vec4f();
+    var products_${r}_$u = Products();
 #for p in PIECES
-#for q in QUADS
-      product_$u = fma(query_${r}_$p[$q], key_${u}_$p[$q], product_$u);
+    products_${r}_$u = add_products(products_${r}_$u, query_${r}_$p, key_${u}_$p);
+#end
+    let visible_${r}_$u = wanted_$u >= bounds_$r.x && wanted_$u < min(bounds_$r.y, end) &&
+                          !is_minus_infinity(bias_${u}_$r);
+    let scaled_${r}_$u = team_sum(thread, sum_of(products_${r}_$u)) * bitcast<f32>(params.scale);
+    let score_${r}_$u = score(row_$r * params.keys + number_$u, scaled_${r}_$u) + bias_${u}_$r;
+    largest_$r = select(largest_$r, max(largest_$r, score_${r}_$u), visible_${r}_$u);
+#end
+    has_risen_$turn |= largest_$r > reference_$r + HEADROOM;
 #end
 #end
-      let visible_$u = wanted_$u >= bounds_$r.x && wanted_$u < min(bounds_$r.y, end) &&
-                       !is_minus_infinity(bias_${u}_$r);
-      let scaled_$u = team_sum(thread, dot(product_$u, vec4f(1.0))) * bitcast<f32>(params.scale);
-      let score_$u = score(row_$r * params.keys + number_$u, scaled_$u) + bias_${u}_$r;
-      largest = select(largest, max(largest, score_$u), visible_$u);
-#end
-      // After the first few keys, this is rare.
-      if largest > largest_$r {
-        let fade = exp(max(largest_$r - largest, -200.0));
-        largest_$r = largest;
-        total_$r *= fade;
+    if has_risen_$turn {
+#for r in ROWS
+#if TAKES_${turn}_$r
+      let fade_$r = exp(max(reference_$r - largest_$r, -200.0));
+      reference_$r = largest_$r;
+      total_$r *= fade_$r;
 #for p in PIECES
-#for q in QUADS
-        output_${r}_$p[$q] *= fade;
-#end
-#end
-      }
-#for u in UNROLL
-      let weight_$u = select(0.0, softmax_weight(score_$u - largest), visible_$u);
-      total_$r += weight_$u;
-#end
-#for p in PIECES
-#for q in QUADS
-#for u in UNROLL
-      output_${r}_$p[$q] = fma(vec4f(weight_$u), value_${u}_$p[$q], output_${r}_$p[$q]);
+      output_${r}_$p = faded(output_${r}_$p, fade_$r);
 #end
 #end
 #end
     }
+#for r in ROWS
+#if TAKES_${turn}_$r
+#for u in UNROLL
+    let weight_${r}_$u = select(0.0, softmax_weight(score_${r}_$u - reference_$r), visible_${r}_$u);
+    total_$r += weight_${r}_$u;
+#for p in PIECES
+    output_${r}_$p = add_weighed(output_${r}_$p, weight_${r}_$u, value_${u}_$p);
+#end
+#end
+#end
+#end
 #end
   }
 
@@ -272,16 +276,16 @@ fn run(group: u32, thread: u32) {
 #end
 #for r in ROWS
   {
-    var largest = largest_$r;
+    var largest = reference_$r;
 #for step in TEAM_SHUFFLES
     largest = max(largest, subgroupShuffleXor(largest, LANES << ${step}u));
 #end
-    let fade = exp(max(largest_$r - largest, -200.0));
+    let fade = exp(max(reference_$r - largest, -200.0));
     let part = ${r}u * PARTS + (team >> TEAM_SHUFFLES);
     let leads = team % (1u << TEAM_SHUFFLES) == 0u;
 #for p in PIECES
 #for q in QUADS
-    let quad_${p}_$q = sum_over_teams(output_${r}_$p[$q] * fade);
+    let quad_${p}_$q = sum_over_teams(quad_of(output_${r}_$p, ${q}u) * fade);
     if leads {
 #for j in FOUR
       pooled[part * DEPTH + ${p}u * LANES * PACKET + column + 4u * ${q}u + ${j}u] = quad_${p}_$q[$j];
