@@ -37,7 +37,9 @@ def write_cache_references(setup: Setup) -> None:
 def rate_after_cache(setup: Setup, model: Any, repeats: int = 3) -> Figures:
     tokens, rates = random_tokens(setup.depth + 2).to(setup.device), []
     for _ in range(repeats):
-        logits, rate = decode_with_logits(model, tokens, NEW_TOKENS, past_key_values=_cache(model, setup))
+        # The GPU's clock drops while the cache is made.
+        cache = _cache(model, setup)
+        logits, rate = decode_with_logits(model, tokens, NEW_TOKENS, warm_up=NEW_TOKENS, past_key_values=cache)
         rates.append(rate)
     return setup.check(logits, _LABEL) | {"deep decode, tok/s": statistics.median(rates)}
 

@@ -37,8 +37,10 @@ def load(setup: Setup) -> tuple[Any, Figures]:
     return torchwick.optimize(setup.model(), **setup.load_options), {}
 
 
-def decode_with_logits(model: Any, tokens: torch.Tensor, count: int, **options: Any) -> tuple[torch.Tensor, float]:
-    """The logits of the step that reads the last token, and the rate of `count` steps from that one on.
+def decode_with_logits(
+    model: Any, tokens: torch.Tensor, count: int, warm_up: int = 0, **options: Any
+) -> tuple[torch.Tensor, float]:
+    """The logits of the step that reads the last token, and from there the rate of `count` steps after `warm_up` more.
 
     The loop keeps no logits, so its sampler is wrapped in one that does, and that forces this token.
     """
@@ -56,7 +58,7 @@ def decode_with_logits(model: Any, tokens: torch.Tensor, count: int, **options: 
     clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
     recordings.by_model.clear()
     with mock.patch.object(sampling.Sampler, "choose", keep):
-        model.generate(tokens[:, :-1], max_new_tokens=count + 1, streamer=clock, **options)
+        model.generate(tokens[:, :-1], max_new_tokens=warm_up + count + 1, streamer=clock, **options)
     recordings.by_model.clear()
     return logits[-1], batch * count / (times[-1] - times[-1 - count])
 

@@ -12,6 +12,7 @@ BATCHES = (*range(1, 17), 20, 24, 32, 33, 48, 64, 65, 96, 128, 192, 256)
 TOKENS = (2, 4, 8)
 _CHECKED_BATCHES = (2, 4, 8, 32)
 _STEPS = 24
+_CHUNK = 32
 # Larger batches of a hybrid's states would not fit beside its weights.
 _MOST_HYBRID_ROWS = 64
 
@@ -68,8 +69,18 @@ def check_times(model: Any, repeats: int = 3) -> Figures:
     return {f"check of {count}, ms": 1000 * each for count, each in seconds.items() if each}
 
 
+def chunk_time(model: Any, repeats: int = 3) -> Figures:
+    """More tokens of one sequence than a check takes are a prompt's chunk. This is what each further one adds."""
+    from torchwick._cli.bench import prefill_rate
+    from torchwick._decoding import reader
+
+    with mock.patch.object(reader, "_CHUNK_TOKENS", _CHUNK):
+        one, nine = (length / prefill_rate(model, 1, length, repeats) for length in (_CHUNK, 9 * _CHUNK))
+    return {f"chunk of {_CHUNK}, ms": 1000 * (nine - one) / 8}
+
+
 def few_rows(setup: Setup) -> Figures:
     model = load(setup)[0]
     is_hybrid = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
     batches = tuple(rows for rows in BATCHES if not is_hybrid or rows <= _MOST_HYBRID_ROWS)
-    return logit_errors(setup, model) | step_times(model, batches) | check_times(model)
+    return logit_errors(setup, model) | step_times(model, batches) | check_times(model) | chunk_time(model)
