@@ -5,6 +5,8 @@ const NEWEST_VERSION = 1;
 // Each holds one shard, and so bounds the page's memory.
 const PARALLEL_SHARDS = 4;
 
+const ignore = () => undefined;
+
 export class Files {
   #cache;
   #onProgress;
@@ -19,12 +21,12 @@ export class Files {
     this.folder = new URL(url.pathname.replace(/\/?$/, "/"), url.href);
     this.#onProgress = onProgress;
     // Without storage, as in some private windows, every visit downloads the model.
-    this.#cache = globalThis.caches?.open(`torchwick ${this.folder}`).catch(() => undefined);
+    this.#cache = globalThis.caches?.open(`torchwick ${this.folder}`).catch(ignore);
   }
 
   /** @returns {Promise<Manifest>} */
   async manifest() {
-    const manifest = await (await this.#fetch("model.json", "no-cache")).json().catch(() => null);
+    const manifest = await (await this.#fetch("model.json", "no-cache")).json().catch(ignore);
     if (manifest?.format !== "torchwick-export") throw new Error(`${this.folder}model.json is damaged, or no export.`);
     if (manifest.version <= NEWEST_VERSION) return manifest;
     throw new Error(
@@ -44,20 +46,19 @@ export class Files {
   /** @param {DataFile} file */
   async json(file) {
     this.#used.push(file);
-    return JSON.parse(new TextDecoder().decode(await this.#read(file, new Uint8Array(file.bytes))));
+    return JSON.parse(new TextDecoder().decode(await this.#read(file)));
   }
 
-  /** `take` gets each shard and its offset in their stream, and may not keep the bytes.
+  /** `take` gets each shard and its offset in their stream.
    * @param {DataFile[]} shards @param {(bytes: Uint8Array<ArrayBuffer>, offset: number) => Promise<void>} take */
   async stream(shards, take) {
     const waiting = [...shards];
     let end = 0;
     const work = async () => {
-      const room = new Uint8Array(Math.max(0, ...shards.map((shard) => shard.bytes)));
       for (let shard = waiting.shift(); shard; shard = waiting.shift()) {
         const offset = end;
         end += shard.bytes;
-        await take(await this.#read(shard, room.subarray(0, shard.bytes)), offset);
+        await take(await this.#read(shard), offset);
       }
     };
     await Promise.all(Array.from({ length: PARALLEL_SHARDS }, work));
@@ -75,39 +76,46 @@ export class Files {
 
   /** @param {string} path @param {RequestCache} cache */
   async #fetch(path, cache) {
-    const response = await fetch(new URL(path, this.folder), { cache, signal: this.#canceller.signal }).catch(() => {});
+    const response = await fetch(new URL(path, this.folder), { cache, signal: this.#canceller.signal }).catch(ignore);
     if (response?.ok) return response;
     throw new Error(`${path} could not be downloaded: ${response ? `status ${response.status}` : "no connection"}.`);
   }
 
-  /** @param {DataFile} file @param {Uint8Array<ArrayBuffer>} bytes */
-  async #read(file, bytes) {
-    const cache = await this.#cache;
-    const stored = await cache?.match(this.#keyOf(file)).catch(() => undefined);
-    if (stored && (await this.#fill(bytes, stored, file))) return bytes;
-    if (!(await this.#fill(bytes, await this.#fetch(file.path, "no-store"), file))) {
-      throw new Error(`${file.path} is damaged or incomplete: its hash is not the one in model.json.`);
+  /** @param {number} bytes */
+  #count(bytes) {
+    this.#progress.loaded += bytes;
+    if (this.#progress.total) this.#onProgress?.({ ...this.#progress });
+  }
+
+  /** @param {DataFile} file */
+  async #read(file) {
+    const [cache, key] = [await this.#cache, this.#keyOf(file)];
+    const stored = await cache
+      ?.match(key)
+      .then((response) => response?.arrayBuffer())
+      .catch(ignore);
+    // It was hashed when it came, and doing so again would double the time of a later visit.
+    if (stored?.byteLength === file.bytes) {
+      this.#count(file.bytes);
+      return new Uint8Array(stored);
     }
-    const warn = (/** @type {Error} */ error) => console.warn(`${file.path} will be downloaded again: ${error}`);
-    await cache?.put(this.#keyOf(file), new Response(bytes)).catch(warn);
+    const bytes = await this.#download(file);
+    await cache?.put(key, new Response(bytes)).catch((error) => console.warn(`${file.path} is not kept: ${error}`));
     return bytes;
   }
 
-  /** Returns whether the response held that very file.
-   * @param {Uint8Array<ArrayBuffer>} bytes @param {Response} response @param {DataFile} file */
-  async #fill(bytes, response, file) {
-    const reader = response.body?.getReader();
-    const next = async () => (await reader?.read().catch(() => {}))?.value;
+  /** @param {DataFile} file */
+  async #download(file) {
+    const [reader, bytes] = [(await this.#fetch(file.path, "no-store")).body?.getReader(), new Uint8Array(file.bytes)];
+    const next = async () => (await reader?.read().catch(ignore))?.value;
     let filled = 0;
-    for (let chunk = await next(); chunk && filled + chunk.length <= file.bytes; chunk = await next()) {
-      bytes.set(chunk, filled);
-      filled += chunk.length;
-      this.#progress.loaded += chunk.length;
-      if (this.#progress.total) this.#onProgress?.({ ...this.#progress });
+    for (let piece = await next(); piece && filled + piece.length <= file.bytes; piece = await next()) {
+      bytes.set(piece, filled);
+      filled += piece.length;
+      this.#count(piece.length);
     }
-    const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes.subarray(0, filled)));
-    if (Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") === file.sha256) return true;
-    this.#progress.loaded -= filled;
-    return false;
+    const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
+    if (Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") === file.sha256) return bytes;
+    throw new Error(`${file.path} is damaged or incomplete: its hash is not the one in model.json.`);
   }
 }

@@ -5,7 +5,7 @@ from typing import Any
 from torchwick._export.folder import DataFiles
 
 # A page holds a few at once, and hashing and storing each copy it.
-SHARD_BYTES = 16 * 2**20
+SHARD_BYTES = 8 * 2**20
 # WebGPU uploads whole words.
 _WORD = 4
 
