@@ -4,7 +4,7 @@ import contextlib
 import http.server
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,13 @@ _GPU_FLAGS = [
 
 
 @contextlib.contextmanager
-def browser_context(profile: Path, on_gpu: bool = False, executable: str | None = None) -> Iterator[Any]:
+def browser_context(
+    profile: Path, on_gpu: bool = False, executable: str | None = None, more_flags: Sequence[str] = ()
+) -> Iterator[Any]:
     """A profile on disk, since a private window keeps its storage in memory."""
     if (executable := executable or shutil.which("chromium")) is None:
         raise FileNotFoundError("This needs chromium on the PATH.")
-    flags = [*_FLAGS, *_QUIET_FLAGS, "--disable-quic", *(_GPU_FLAGS if on_gpu else ())]
+    flags = [*_FLAGS, *_QUIET_FLAGS, "--disable-quic", *(_GPU_FLAGS if on_gpu else ()), *more_flags]
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch_persistent_context(profile, executable_path=executable, args=flags) as context,
