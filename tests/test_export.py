@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchwick
 from exports import byte_tokenizer, export_quietly, manifest_of
-from helpers import tiny_model
+from helpers import run_python, tiny_model
 from torch import nn
 from torchwick._export import site, variants
 
@@ -62,6 +62,29 @@ def test_an_interrupted_export_leaves_nothing(tmp_path, monkeypatch, target):
     with pytest.raises(KeyboardInterrupt):
         torchwick.export(nn.Linear(4, 4), tmp_path / target, example_inputs=INPUTS)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_a_module_needs_no_transformers(tmp_path):
+    code = """
+        import sys
+        sys.modules["transformers"] = None
+        import torch, torchwick
+        torchwick.export(torch.nn.Linear(4, 4), sys.argv[1], example_inputs=(torch.ones(4),))
+    """
+    ran = run_python(code, tmp_path)
+    assert (tmp_path / "model.json").exists(), ran.stderr
+
+
+def test_the_command_takes_a_folder_without_a_tokenizer(tmp_path, command):
+    tiny_model("Llama", head_dim=32).save_pretrained(tmp_path / "tuned")
+    flags = "--dtype", "bfloat16", "--quantize", "q8_0", "--cache-dtype", "q8_0", "--max-length", 20
+    printed = command("export", tmp_path / "tuned", tmp_path / "my site", *flags)
+    assert "torchwick: the export takes only token ids" in printed.err and "/my site'" in printed.out
+    manifest = manifest_of(tmp_path / "my site")
+    assert manifest["name"] == "tuned" and manifest["text"]["maxLength"] == 20
+    assert manifest["weights"]["model.layers.0.self_attn.q_proj.weight"]["blocks"] == "Q8_0"
+    assert manifest["weights"]["model.norm.weight"]["bytes"] == 2 * 64
 
 
 class Calling(nn.Module):

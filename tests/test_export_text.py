@@ -202,6 +202,13 @@ def test_a_model_with_a_tower_takes_text(sites, name):
 
 
 @pytest.mark.slow
+def test_keys_and_values_of_different_sizes(sites):
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    model = tiny_model("DeepseekV3", num_key_value_heads=4, **sizes)
+    check_two_turns(sites.loaded(sites.export(model, max_length=600)), model)
+
+
+@pytest.mark.slow
 def test_an_adapter_and_the_generation_configs_penalty(sites):
     import peft
 

@@ -14,7 +14,7 @@ export async function load(folder, { onProgress } = {}) {
   const { name, text, module, shards, weights } = manifest;
   const { gpu, variant } = await openDevice(adapter, manifest, files);
   try {
-    await files.expect([variant.program, ...shards, ...(text?.tokenizer ? [text.tokenizer.file] : [])]);
+    await files.expect(manifest, [variant.program, ...shards, ...(text?.tokenizer ? [text.tokenizer.file] : [])]);
     const program = new Program(gpu, await files.json(variant.program));
     // A model that does not fit is refused before its weights are downloaded.
     await gpu.check();

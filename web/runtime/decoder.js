@@ -123,10 +123,7 @@ export class Decoder {
 
   /** @param {number[]} prompt @param {number} first @param {number} count @param {number} width */
   #place(prompt, first, count, width) {
-    this.#program.write(
-      "@tokens",
-      int64s(Array.from({ length: width }, (_, i) => (i < count ? prompt[first + i] : 0))),
-    );
+    this.#program.write("@tokens", int64s([...prompt.slice(first, first + count), ...Array(width - count).fill(0)]));
     this.#program.write("@length", int64s([first]));
     this.#program.write("@chunk", int64s([count - 1, prompt.length]));
     this.#program.write("@ended", int64s([0]));

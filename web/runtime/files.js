@@ -12,8 +12,6 @@ export class Files {
   #onProgress;
   #progress = { loaded: 0, total: 0 };
   #canceller = new AbortController();
-  /** @type {DataFile[]} */
-  #used = [];
 
   /** @param {string | URL} folder @param {import("../torchwick.js").LoadOptions["onProgress"]} onProgress */
   constructor(folder, onProgress) {
@@ -35,17 +33,17 @@ export class Files {
     );
   }
 
-  /** Names the files that are still to come, and removes those of earlier exports. @param {DataFile[]} files */
-  async expect(files) {
-    this.#progress = { loaded: 0, total: files.reduce((sum, file) => sum + file.bytes, 0) };
-    const cache = await this.#cache;
-    const wanted = new Set([...this.#used, ...files].map((file) => this.#keyOf(file)));
-    for (const key of (await cache?.keys()) ?? []) if (!wanted.has(key.url)) await cache?.delete(key);
+  /** Removes the files of earlier exports, and starts to count progress.
+   * @param {Manifest} manifest @param {DataFile[]} coming */
+  async expect(manifest, coming) {
+    this.#progress = { loaded: 0, total: coming.reduce((sum, file) => sum + file.bytes, 0) };
+    const [cache, hashes] = [await this.#cache, JSON.stringify(manifest)];
+    for (const { url } of (await cache?.keys()) ?? [])
+      if (!hashes.includes(url.split("?")[1])) await cache?.delete(url);
   }
 
   /** @param {DataFile} file */
   async json(file) {
-    this.#used.push(file);
     return JSON.parse(new TextDecoder().decode(await this.#read(file)));
   }
 
@@ -69,11 +67,6 @@ export class Files {
     this.#canceller.abort();
   }
 
-  /** @param {DataFile} file */
-  #keyOf(file) {
-    return new URL(`${file.path}?${file.sha256}`, this.folder).href;
-  }
-
   /** @param {string} path @param {RequestCache} cache */
   async #fetch(path, cache) {
     const response = await fetch(new URL(path, this.folder), { cache, signal: this.#canceller.signal }).catch(ignore);
@@ -89,11 +82,8 @@ export class Files {
 
   /** @param {DataFile} file */
   async #read(file) {
-    const [cache, key] = [await this.#cache, this.#keyOf(file)];
-    const stored = await cache
-      ?.match(key)
-      .then((response) => response?.arrayBuffer())
-      .catch(ignore);
+    const [cache, key] = [await this.#cache, new URL(`${file.path}?${file.sha256}`, this.folder)];
+    const stored = await (await cache?.match(key).catch(ignore))?.arrayBuffer().catch(ignore);
     // It was hashed when it came, and doing so again would double the time of a later visit.
     if (stored?.byteLength === file.bytes) {
       this.#count(file.bytes);

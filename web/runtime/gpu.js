@@ -65,12 +65,12 @@ export class Gpu {
     return this.#open.pass;
   }
 
-  /** @param {(encoder: GPUCommandEncoder) => void} [addCopies] */
-  submit(addCopies) {
-    if (!this.#open && !addCopies) return;
+  /** @param {[GPUBuffer, number, GPUBuffer, number, number][]} copies They follow the dispatches. */
+  submit(copies = []) {
+    if (!this.#open && copies.length === 0) return;
     this.#open?.pass.end();
     const encoder = this.#open?.encoder ?? this.device.createCommandEncoder();
-    addCopies?.(encoder);
+    for (const copy of copies) encoder.copyBufferToBuffer(...copy);
     this.device.queue.submit([encoder.finish()]);
     this.#open = null;
     this.#unsubmitted = { work: 0, sureWork: 0 };
@@ -95,20 +95,17 @@ export class Gpu {
   /** Submits at once, so that more can be queued while the copies are on their way.
    * @param {[GPUBuffer, number][]} starts Buffers, and how many of their first bytes to read, in whole words. */
   async read(starts) {
-    const size = starts.reduce((sum, [, bytes]) => sum + bytes, 0);
+    const offsetOf = (/** @type {number} */ i) => starts.slice(0, i).reduce((sum, [, bytes]) => sum + bytes, 0);
+    const size = offsetOf(starts.length);
     const idle = this.#idleStaging.findIndex((buffer) => buffer.size === size);
     const usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;
     const staging = idle >= 0 ? this.#idleStaging.splice(idle, 1)[0] : this.device.createBuffer({ size, usage });
-    const offsets = starts.map((_, i) => starts.slice(0, i).reduce((sum, [, bytes]) => sum + bytes, 0));
-    this.submit((encoder) => {
-      for (const [i, [from, bytes]] of starts.entries())
-        encoder.copyBufferToBuffer(from, 0, staging, offsets[i], bytes);
-    });
+    this.submit(starts.map(([from, bytes], i) => [from, 0, staging, offsetOf(i), bytes]));
     const [mapping, checked] = await Promise.allSettled([staging.mapAsync(GPUMapMode.READ), this.check()]);
     if (mapping.status === "rejected" || checked.status === "rejected") this.destroy(LOST);
     if (this.#failure) throw new Error(this.#failure);
     const mapped = staging.getMappedRange();
-    const copies = starts.map(([, bytes], i) => mapped.slice(offsets[i], offsets[i] + bytes));
+    const copies = starts.map((_, i) => mapped.slice(offsetOf(i), offsetOf(i + 1)));
     staging.unmap();
     this.#idleStaging.push(staging);
     return copies;

@@ -25,7 +25,7 @@ def export(options: argparse.Namespace) -> None:
         model.generation_config.update(**gguf.sampling_settings(checkpoint.gguf_file, {}))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"torchwick: {message}", file=sys.stderr)
-        site.export(model, folder, None, options.max_length, None)
+        site.export(model, folder, None, options.max_length, None, source=options.model)
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     print(f"Wrote {size / 2**20:.0f} MiB. To see the page, run this and open http://localhost:8000")
     print(f"python -m http.server --bind 127.0.0.1 --directory {shlex.quote(str(folder))}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchwick._export import module, text, tokenizing
+from torchwick._export import module
 from torchwick._export.folder import DataFiles, web_folder, writing_whole
 from torchwick._export.graphs import Graphs
 from torchwick._export.variants import write_variants
@@ -23,40 +23,47 @@ _RUNTIME = ("torchwick.js", "torchwick.d.ts")
 _CHAT_PAGE = ("index.html", "chat.js", "chat.css")
 
 
-def _name_of(model: Any) -> str:
-    """A path would tell visitors about this machine."""
-    source = str(getattr(getattr(model, "config", None), "name_or_path", "") or type(model).__name__)
+def _public_name(source: str) -> str:
+    """A whole path would tell visitors about this machine."""
     return Path(source).resolve().name if os.path.isabs(source) or os.path.exists(source) else source
 
 
-def _write(site: Path, model: Any, graphs: Graphs, interface: dict[str, Any], pages: tuple[str, ...]) -> None:
+def _write(site: Path, name: str, graphs: Graphs, interface: dict[str, Any], pages: tuple[str, ...]) -> None:
     files = DataFiles(site)
     manifest = {
         "format": FORMAT,
         "version": FORMAT_VERSION,
         "exporter": f"Torchwick {version('torchwick')}",
-        "name": _name_of(model),
+        "name": name,
         **interface,
         "variants": write_variants(graphs, files),
         **write_weights(graphs.weights(), files),
     }
     (site / "model.json").write_text(json.dumps(manifest, indent=1, allow_nan=False), encoding="utf-8")
     (site / "runtime").mkdir()
-    for file in [*(web_folder() / name for name in _RUNTIME + pages), *(web_folder() / "runtime").glob("*.js")]:
+    for file in [*(web_folder() / each for each in _RUNTIME + pages), *(web_folder() / "runtime").glob("*.js")]:
         shutil.copyfile(file, site / file.relative_to(web_folder()))
 
 
-def export(model: Any, folder: str | os.PathLike[str], tokenizer: Any, max_length: int, example_inputs: Any) -> None:
+def export(
+    model: Any, folder: str | os.PathLike[str], tokenizer: Any, max_length: int, example_inputs: Any, source: str = ""
+) -> None:
+    """`source` gives the name and the default tokenizer. It is the one that the model's config names, unless given."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"export takes a torch.nn.Module, not a {type(model).__name__}")
     if example_inputs is not None and tokenizer is not None:
         raise ValueError("a module that is exported with `example_inputs` takes no `tokenizer`")
+    source = source or str(getattr(getattr(model, "config", None), "name_or_path", ""))
+    name = _public_name(source) if source else type(model).__name__
     with writing_whole(folder) as site, torch.no_grad(), torch.autocast("webgpu", enabled=False):
         if example_inputs is not None:
             graphs, interface = module.trace(model, example_inputs)
-            return _write(site, model, graphs, {"module": interface}, ())
+            return _write(site, name, graphs, {"module": interface}, ())
+        # A plain module needs no transformers.
+        from torchwick._export import text, tokenizing
+
         text.check(model, max_length)
-        tokenizer = tokenizing.own_tokenizer(model) if tokenizer is None else tokenizer
+        tokenizer = tokenizing.tokenizer_of(source) if tokenizer is None else tokenizer
         tokenizer_entry = None if tokenizer is None else tokenizing.write_tokenizer(tokenizer, site)
         graphs, interface = text.trace(model, tokenizer, max_length)
-        _write(site, model, graphs, {"text": interface | {"tokenizer": tokenizer_entry}}, _CHAT_PAGE)
+        _write(site, name, graphs, {"text": interface | {"tokenizer": tokenizer_entry}}, _CHAT_PAGE)

@@ -21,7 +21,7 @@ from torchwick._weights.placement import generating_model, optimize
 _CHUNK_WIDTHS = (8, 32, 128, 512)
 # Up to here, attention needs one dispatch less.
 _FEW_KEYS = 512
-# A step for few keys binds a layer's whole cache, and the specification promises no larger binding.
+# Paged attention binds a layer's whole cache, and the specification promises no larger binding.
 _LARGEST_BINDING = 128 * 2**20
 # How many of the best scores a draw ranks. The fewer, the quicker.
 _RANKED = (0, 64, 256)
@@ -62,6 +62,8 @@ class _Generation:
         self._reader = Reader(forward, _zeros(1, 1, device="cpu"), _zeros(1, 1, device="cpu"), may_forget=False)
         self._reader.reserve(max_length)
         self.state = self._reader.state
+        fits = all(tensor.nbytes <= _LARGEST_BINDING for tensor in self.state.tensors)
+        self.is_paged = fits and self._reader.planned_capacity is not None
         self._snapshot = [tensor.clone() for tensor in self.state.uncuttable]
         self._tokens, self._chunk, self._ended = _zeros(1, _CHUNK_WIDTHS[-1]), _zeros(2), _zeros(1, 1)
         self._reals, self._integers = _zeros(2, dtype=torch.float32), _zeros(3)
@@ -78,19 +80,16 @@ class _Generation:
         state = {f"@state.{number}": tensor for number, tensor in enumerate(self.state.tensors + self._snapshot)}
         return reading | choosing | {"@ended": self._ended, "@seen": self._seen} | state
 
-    def read_chunk(self, width: int) -> None:
-        """Nothing uses its logits, so the compiler drops their work."""
-        self._reader.forward(self._reader.step(self._tokens[:, :width], last=self._chunk[:1], horizon=self._chunk[1:]))
-
-    def step(self, largest_capacity: int | None) -> None:
-        reader = self._reader
-        step = reader.step(
-            self._tokens[:, :1],
-            horizon=self._chunk[1:].maximum(reader.length + 1),
-            largest_capacity=largest_capacity,
-            # The page submits steps before it has seen the end token.
-            is_wanted=None if self.state.can_be_cut_back else self._ended == 0,
-        )
+    def read(self, width: int, reach: int) -> None:
+        """Only a step of one token keeps its logits. The compiler drops the work for those of a chunk."""
+        reader, tokens, largest = self._reader, self._tokens[:, :width], reach if self.is_paged else None
+        if width > 1:
+            reader.forward(reader.step(tokens, last=self._chunk[:1], horizon=self._chunk[1:], largest_capacity=largest))
+            return
+        # The page submits steps before it has seen the end token.
+        is_wanted = None if self.state.can_be_cut_back else self._ended == 0
+        horizon = self._chunk[1:].maximum(reader.length + 1)
+        step = reader.step(tokens, horizon=horizon, largest_capacity=largest, is_wanted=is_wanted)
         reader.logits.copy_(reader.forward(step))
         reader.length += 1
 
@@ -120,20 +119,14 @@ class _Generation:
 
 
 def _add_readers(graphs: Graphs, generation: _Generation, max_length: int) -> list[dict[str, Any]]:
-    state, readers = generation.state, []
-
-    def add(name: str, body: Any, argument: int | None, width: int, reach: int) -> None:
+    capacity, readers = generation.state.capacity, []
+    sizes = [(width, capacity) for width in reversed(_CHUNK_WIDTHS) if width < max_length]
+    if generation.is_paged and capacity > _FEW_KEYS:
+        sizes.append((1, _FEW_KEYS))
+    for width, reach in [*sizes, (1, capacity)]:
         use = native.Use.STEP if width == 1 else native.Use.CHUNK
-        plan = graphs.add(name, functools.partial(body, argument), use)
+        plan = graphs.add(f"read-{width}-within-{reach}", functools.partial(generation.read, width, reach), use)
         readers.append({"plan": plan, "width": width, "reach": reach})
-
-    for width in reversed(_CHUNK_WIDTHS):
-        if width < max_length:
-            add(f"read-{width}", generation.read_chunk, width, width, state.capacity)
-    fits = all(tensor.nbytes <= _LARGEST_BINDING for tensor in state.tensors)
-    if state.capacity > _FEW_KEYS and state.planned_capacity and fits:
-        add(f"step-{_FEW_KEYS}", generation.step, _FEW_KEYS, 1, _FEW_KEYS)
-    add("step", generation.step, None, 1, state.capacity)
     return readers
 
 

@@ -20,9 +20,8 @@ def _warn(reason: str) -> None:
     warnings.warn(f"the export takes only token ids, and its chat page will not work: {reason}", stacklevel=2)
 
 
-def own_tokenizer(model: Any) -> Any:
-    """That of the model's source, or None."""
-    source = model.config.name_or_path
+def tokenizer_of(source: str) -> Any:
+    """None if it has none."""
     try:
         tokenizer = Checkpoint(source, for_model=False).tokenizer() if source else None
     except OSError:

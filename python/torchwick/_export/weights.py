@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from torchwick._export.folder import DataFiles
 
 # A page holds a few at once, and hashing and storing each copy it.
@@ -24,7 +26,9 @@ def write_weights(weights: dict[str, Any], files: DataFiles) -> dict[str, Any]:
         offset = len(shards) * SHARD_BYTES + len(pending)
         table[name] = {"offset": offset, "bytes": len(memory.bytes), "blocks": memory.block_format}
         for piece in memory.bytes.split(SHARD_BYTES):
-            pending += piece.cpu().numpy().tobytes() + bytes(-len(piece) % _WORD)
+            words = bytearray(len(piece) + -len(piece) % _WORD)
+            torch.frombuffer(words, dtype=torch.uint8)[: len(piece)] = piece.cpu()
+            pending += words
             if len(pending) >= SHARD_BYTES:
                 write_shard()
     if pending:
