@@ -1,6 +1,8 @@
 """Prompts, and ways to put them to transformers, an engine and a server."""
 
+import base64
 import contextlib
+import io
 import os
 import random
 import signal
@@ -76,6 +78,11 @@ def counted_step(generate):
     return {key: counts[1][key] - counts[0][key] for key in counts[0]}
 
 
+def data_url(picture):
+    picture.save(file := io.BytesIO(), "png")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -84,8 +91,8 @@ def free_port():
 class Server:
     def __init__(self, process, port, log):
         self.process, self.log = process, log
-        self._address = f"http://127.0.0.1:{port}"
-        self.client = openai.OpenAI(base_url=f"{self._address}/v1", api_key="none", max_retries=0, timeout=300)
+        self.address = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.address}/v1", api_key="none", max_retries=0, timeout=300)
 
     def wait(self):
         for _ in range(1200):
@@ -106,10 +113,10 @@ class Server:
 
     def ranks(self):
         """What probe.py reports of each."""
-        return requests.post(f"{self._address}/collective_rpc", json={"method": "probe"}, timeout=300).json()["results"]
+        return requests.post(f"{self.address}/collective_rpc", json={"method": "probe"}, timeout=300).json()["results"]
 
     def metric(self, name):
-        lines = requests.get(f"{self._address}/metrics", timeout=300).text.splitlines()
+        lines = requests.get(f"{self.address}/metrics", timeout=300).text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 

@@ -68,7 +68,7 @@ def test_a_step_is_queued_before_the_last_ones_tokens_are_read_and_has_no_paddin
         given = prompts(2, 3, 4)
         assert answers(llm, given, max_tokens=4) == greedy(model, given, 4)
         assert events == [1, 3, "read", 3, "read", 3, "read", "read"]
-        # Neither the tokens nor the tables travel: only seven numbers for each row, and where its choice goes.
+        # Neither the tokens nor the tables travel: only a few numbers for each row, and where its choice goes.
         assert counted_step(lambda count: ask(llm, given, max_tokens=count))["bytes_uploaded"] < 64 * len(given)
 
 
@@ -87,6 +87,7 @@ def test_quantization_rounds_as_load_does(engine, name, quantization):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
+        ({"enable_lora": True, "tensor_parallel_size": 2}, "--enable-lora with several ranks"),
         ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"additional_config": {"cache_dtype": "q4_0"}}, "cache_dtype takes"),

@@ -5,6 +5,10 @@ import signal
 
 import openai
 import pytest
+import torch
+import torchwick
+from checkpoints_on_disk import saved_as_gguf
+from families import text_model
 from requests_to import PROMPTS, TINY, free_port, greedy, prompts, serve
 from test_experts import mixture
 
@@ -58,3 +62,33 @@ def test_four_ranks_turn_sequence_parallel_on(saved):
     layout = ["--tensor-parallel-size", 2, "--data-parallel-size", 2, "--enable-expert-parallel"]
     with serve(saved(model), *FEW, *layout, "--api-server-count", 1, "--data-parallel-rpc-port", free_port()) as server:
         assert all(rank["sequence_parallel"] for rank in check(server, model, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["--tensor-parallel-size", 2, "--enable-expert-parallel"],
+        ["--pipeline-parallel-size", 2],
+        ["--tensor-parallel-size", 2, "--pipeline-parallel-size", 2],
+    ],
+    ids=["experts", "pipeline", "both"],
+)
+def test_a_hybrid(saved, layout):
+    kinds = ["linear_attention", "full_attention"] * 2
+    model = text_model("qwen3.5-moe", num_hidden_layers=4, layer_types=kinds, num_experts=5, num_key_value_heads=1)
+    with serve(saved(model), *TINY, "--max-num-seqs", 3, *layout) as server:
+        check(server, model, 4 if layout.count(2) == 2 else 2)
+        assert server.answers(PROMPTS[3:]) == greedy(model, PROMPTS[3:])
+        assert server.metric("prefix_cache_hits_total") == 32
+
+
+@pytest.mark.slow
+def test_tensor_parallel_cuts_a_gguf_files_blocks(tmp_path):
+    model = text_model("qwen3.5-moe", vocab_size=258, linear_value_head_dim=32)
+    path = saved_as_gguf(tmp_path / "model.gguf", model, kind="Q8_0")
+    with serve(str(path), *TINY, "--max-num-seqs", 2, "--tensor-parallel-size", 2) as server:
+        model.load_state_dict(
+            {name: each.cpu() for name, each in torchwick.load(path, torch.float32).state_dict().items()}
+        )
+        check(server, model, 2)

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from checkpoints_on_disk import saved
+from checkpoints_on_disk import byte_tokenizer, saved
 from helpers import stat, tiny_model
 from mtp_heads import add_to_checkpoint, checkpoint_tensors, drafts_after, with_head
 from requests_to import PROMPTS, answers, ask, greedy, metric, prompts
 from torchwick._vllm.runner import Runner
+from vllm.sampling_params import StructuredOutputsParams
 
 # So few that the text repeats itself.
 ALLOWED = [10, 20, 30]
@@ -20,14 +21,18 @@ class TestAHybridsHead:
     @pytest.fixture(scope="class")
     @classmethod
     def models(cls):
-        return with_head("qwen3.5")
+        return with_head("qwen3.5", vocab_size=257)
 
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, engine, models, tmp_path_factory):
-        folder = add_to_checkpoint(saved(tmp_path_factory.mktemp("qwen"), models[0]), checkpoint_tensors(models[1]))
+        folder = add_to_checkpoint(
+            saved(tmp_path_factory.mktemp("qwen"), models[0], byte_tokenizer("<end>", eos_token="<end>")),
+            checkpoint_tensors(models[1]),
+        )
         speculation = {"method": "mtp", "num_speculative_tokens": 2}
-        with engine(folder, speculative_config=speculation, max_num_seqs=2, disable_log_stats=False) as llm:
+        options = {"max_num_seqs": 2, "disable_log_stats": False, "skip_tokenizer_init": False}
+        with engine(folder, speculative_config=speculation, **options) as llm:
             yield llm
 
     def test_drafts_are_the_heads_own_and_change_no_output(self, llm, models, proposals):
@@ -47,6 +52,11 @@ class TestAHybridsHead:
 
     def test_penalties_see_the_drafts(self, llm, models):
         assert answers(llm, PROMPTS, repetition_penalty=1.5) == greedy(models[0], PROMPTS, repetition_penalty=1.5)
+
+    def test_a_grammar_sees_the_drafts(self, llm, models):
+        digits = byte_tokenizer().convert_tokens_to_ids(list("0123456789"))
+        expected = greedy(models[0], PROMPTS, prefix_allowed_tokens_fn=lambda *_: digits)
+        assert answers(llm, PROMPTS, structured_outputs=StructuredOutputsParams(regex="[0-9]{20}")) == expected
 
 
 def test_lookup_proposes_what_followed_before(engine, gpu_kernels, proposals):

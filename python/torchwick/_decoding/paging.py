@@ -18,23 +18,25 @@ _LARGEST_QUANTIZED = 65504 * 127
 class PagedStep(Step):
     """Its tensors are (rows, width), but for `table`.
 
-    That has a row of blocks for each row of the step. A row may hold several texts, whose blocks then lie end to end,
-    and `starts` says at which slot of them a token's own text starts. `blocks` has the block of the token itself.
+    That has a row of blocks for each row of the step. A row may hold several texts, whose blocks then lie end to end. A
+    token sees the slots from `starts` to before `ends`, and is itself stored in one of `blocks`.
     """
 
     def __init__(
         self,
-        tokens: Tensor,
         table: Tensor,
+        tokens: Tensor,
         slots: Tensor,
         starts: Tensor,
+        ends: Tensor,
         offsets: Tensor,
         blocks: Tensor,
         **others: Any,
     ) -> None:
-        # There is no one length, so no layer may go by that.
-        super().__init__(tokens, slots[0, :1], starts, offsets, slots[0, :1], slots[0, :1], **others)
-        self.table, self.blocks, self.slots = table, blocks, slots
+        # Rows have no length or capacity in common, so a model that goes by those cannot take such a step.
+        unused = slots[0, :1]
+        super().__init__(tokens, unused, starts, offsets, unused, unused, **others)
+        self.table, self.slots, self.ends, self.blocks = table, slots, ends, blocks
         self._pages: dict[int, tuple[Tensor, Tensor]] = {}
 
     @property
@@ -43,7 +45,7 @@ class PagedStep(Step):
 
     def visible_slots(self, window: int | None) -> tuple[Tensor, Tensor]:
         if window not in self._bounds:
-            first, ends = self.starts[:, None], self.slots[:, None] + 1
+            first, ends = self.starts[:, None], self.ends[:, None]
             self._bounds[window] = first.maximum(ends - window) if window else first, ends
         return self._bounds[window]
 

@@ -15,13 +15,36 @@ def before_making_the_config(arguments: Any, prepare: Callable[[Any], None]) -> 
         return original(given, *args, **kwargs)
 
 
-def after_starting_the_engine(core: Any, finish: Callable[[Any], None]) -> None:
+def after_making_the_scheduler(core: Any, finish: Callable[[Any], None]) -> None:
     """The scheduler's class is chosen before a worker has seen which kinds of state the model has."""
 
-    @around(core.EngineCore, "__init__")
-    def start_and_finish(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
-        original(engine, *args, **kwargs)
+    # A new process loads its plugins inside `__init__`, which is too late to wrap that. It calls this one next.
+    @around(core.EngineCore, "_initialize_effective_attention_block_size")
+    def go_on_and_finish(original: Any, engine: Any) -> None:
+        original(engine)
         finish(engine)
+
+
+def add_adapters_before_their_requests(offline: Any, online: Any) -> None:
+    """A bad adapter then fails its caller. vLLM would leave it to a step, whose failure ends the engine."""
+
+    @around(offline.LLMEngine, "add_request")
+    def add_both(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if adapter := _adapter_among(args, kwargs):
+            engine.add_lora(adapter)
+        return original(engine, *args, **kwargs)
+
+    @around(online.AsyncLLM, "add_request")
+    async def add_both_in_turn(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if adapter := _adapter_among(args, kwargs):
+            await engine.add_lora(adapter)
+        return await original(engine, *args, **kwargs)
+
+
+def _adapter_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A request that is already made holds its own."""
+    given = [getattr(each, "lora_request", each) for each in (*args, *kwargs.values())]
+    return next((each for each in given if hasattr(each, "lora_int_id")), None)
 
 
 def leave_mtp_heads_to_the_worker(mtp: Any) -> None:

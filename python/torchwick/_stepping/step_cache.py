@@ -1,6 +1,6 @@
 """The cache object that a model gets while a step is recorded. Through it, each layer names the state that it means."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
@@ -102,8 +102,9 @@ class StepCache(transformers.DynamicCache):
         if self._announced is not None:
             raise NotImplementedError("its layers do not all use transformers' attention interface")
 
-    def check_complete(self) -> None:
+    def check_complete(self, elsewhere: Set[int] = frozenset()) -> None:
+        """Another process runs the layers that are `elsewhere`."""
         self._check_attended()
         of_keys = {number for number, layer in enumerate(self.layers) if isinstance(layer, DynamicLayer)}
-        if not of_keys or of_keys != {name.layer for name in self.shapes if name.kind is KeysShape}:
+        if not of_keys or of_keys - elsewhere != {name.layer for name in self.shapes if name.kind is KeysShape}:
             raise NotImplementedError("its layers do not all use transformers' attention interface")

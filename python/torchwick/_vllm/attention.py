@@ -1,6 +1,6 @@
 """vLLM's attention layers, on the device's attention kernels."""
 
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,10 @@ class Attention(AttentionImpl):
         **others: Any,
     ) -> None:
         others.update(alibi_slopes=alibi_slopes, logits_soft_cap=logits_soft_cap or None)
-        others.update(kv_sharing=kv_sharing_target_layer_name, encoders=attn_type != AttentionType.DECODER or None)
+        self.is_causal = attn_type == AttentionType.DECODER
+        is_plain_encoder = attn_type == AttentionType.ENCODER_ONLY and not sliding_window
+        others.update(kv_sharing=kv_sharing_target_layer_name)
+        others["an encoder's window or keys"] = None if self.is_causal or is_plain_encoder else attn_type
         if given := [name for name, value in others.items() if value is not None]:
             raise ValueError(f"attention with {given[0]} is not supported on WebGPU")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
@@ -46,7 +49,11 @@ class Attention(AttentionImpl):
         query, key, value = (
             torch.unflatten(each, 0, attn_metadata.tokens.shape).transpose(1, 2) for each in (query, key, value)
         )
-        attended = kv_cache.attend(attn_metadata, query, (key, value), native.Scoring(self.scale))
+        scoring = native.Scoring(self.scale)
+        if self.is_causal:
+            attended = kv_cache.attend(attn_metadata, query, (key, value), scoring)
+        else:
+            attended = native.attend_between(query, key, value, *attn_metadata.visible_slots(None), scoring)
         return output.copy_(attended.transpose(1, 2).flatten(0, 1))
 
 
@@ -62,6 +69,13 @@ class Backend(AttentionBackend):
         return Attention
 
     @staticmethod
-    def get_builder_cls() -> NoReturn:
+    def get_builder_cls() -> type:
         """Only layers that change the mask ask for this, and our passes would ignore what they build."""
         raise ValueError("attention that is chunked, bidirectional or has sinks is not supported on WebGPU")
+
+
+class EncoderBackend(Backend):
+    @staticmethod
+    def get_builder_cls() -> type:
+        """vLLM derives one that makes the mask bidirectional, as our passes do for a model without a cache."""
+        return object

@@ -49,6 +49,10 @@ class HeadDrafter:
         references = self._latest.draft(spans.seats[:, None], np.arange(self._latest.drafts)).tolist()
         return [each[:count] for each, count in zip(references, counts.tolist(), strict=True)]
 
+    def warm_up(self) -> None:
+        self._forward.warm_up()
+        self._sampler.warm_up(only_best=True)
+
 
 class LookupDrafter:
     """Finds where the text's ending has occurred before, and proposes what followed there."""

@@ -1,7 +1,7 @@
 """Runs a model's forward passes over its states, in step with the other ranks."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,20 +14,29 @@ from torchwick._decoding.paging import PagedStep
 from torchwick._decoding.plans import Plans
 from torchwick._extension import native
 from torchwick._vllm.cache import Cache
+from torchwick._vllm.images import Images
 from torchwick._vllm.latest import Latest
-from torchwick._vllm.passes import Pass, Passes
+from torchwick._vllm.passes import Columns, Pass, Passes, Stops
 from torchwick._vllm.requests import Requests, Spans
-from torchwick._vllm.served import Served
+from torchwick._vllm.served import Given, Served
 
 
 class Forward:
     """Leaves each token's last hidden state in a row of `hidden`, and what a draft model reads in one of `features`."""
 
     def __init__(
-        self, config: Any, plans: Plans, requests: Requests, latest: Latest, model: Served, cache: Cache
+        self,
+        config: Any,
+        plans: Plans,
+        requests: Requests,
+        latest: Latest,
+        model: Served,
+        cache: Cache,
+        images: Images | None = None,
     ) -> None:
         self._plans, self._requests, self._latest, self._model, self._cache = plans, requests, latest, model, cache
-        self._passes = Passes(config, requests, is_recurrent=cache.states is not None)
+        self._passes = Passes(config, requests, cache.states is not None, is_encoder=not model.shapes)
+        self._images = images
         self._stages, self._replicas = get_pp_group(), get_dp_group()
         rows = self._passes.spare_row + 1
         self.hidden = torch.zeros(rows, model.width, dtype=config.model_config.dtype, device="webgpu")
@@ -39,31 +48,34 @@ class Forward:
         self._features = target._features = torch.zeros_like(self.hidden)
         self._is_draft = True
 
-    def _pass(self, columns: Tensor, table: Tensor, *relayed: Tensor, has_prompts: bool, blocks: int) -> None:
+    def _pass(
+        self, stacked: Tensor, table: Tensor, *relayed: Tensor, has_prompts: bool, blocks: int, **picture: Any
+    ) -> None:
         """`relayed` comes from the stage before, and goes on to the next."""
-        tokens, slots, starts, offsets, own_blocks, rows, seats = columns
-        is_real, rows = seats != self._requests.spare_seat, rows.flatten().long()
+        columns = Columns(*stacked)
+        is_real, rows = columns.seats != self._requests.spare_seat, columns.rows.flatten().long()
+        count, width = is_real.shape
         step = PagedStep(
-            self._latest.resolve(tokens),
-            table if has_prompts else self._requests.device_blocks[seats[:, 0], :blocks],
-            *(slots, starts, offsets, own_blocks),
+            table if has_prompts else self._requests.device_blocks[columns.seats[:, 0], :blocks],
+            self._latest.resolve(columns.tokens),
+            *columns[1:6],
             is_wanted=is_real,
             last=is_real.sum(1) - 1 if has_prompts else None,
-            is_tentative=not has_prompts and tokens.shape[1] > 1,
+            is_tentative=not has_prompts and width > 1,
         )
-        given = dict(zip(self._model.relayed, relayed, strict=True))
-        if self._is_draft and self._features is not None:
-            given["features"] = self._features[rows]
-        outputs = self._model.forward(step, self._cache.parts(len(tokens), has_prompts), given)
+        features = self._features[rows] if self._is_draft and self._features is not None else None
+        named = dict(zip(self._model.relayed, relayed, strict=True))
+        given = Given(named, features, columns.adapters, columns.types, picture)
+        outputs = self._model.forward(step, self._cache.parts(count, has_prompts), given)
         if not self._stages.is_last_rank:
-            for name, copy in {name: outputs[name].clone() for name in given}.items():
-                given[name].copy_(copy)
+            for name, copy in {name: outputs[name].clone() for name in named}.items():
+                named[name].copy_(copy)
             return
         self.hidden.index_copy_(0, rows, outputs["hidden"])
         if self._features is not None:
             self._features.index_copy_(0, rows, outputs.get("features", outputs["hidden"]))
         if step.commits:
-            step.commit(native.call_on_host(self._fill_counts, rows, [len(tokens), 1]))
+            step.commit(native.call_on_host(self._fill_counts, rows, [count, 1]))
 
     def _fill_counts(self, _: Tensor, counts: Tensor) -> None:
         """A check pauses here, with the inputs of its recurrences at hand, until its drafts have been judged."""
@@ -85,10 +97,17 @@ class Forward:
         return passes
 
     def _submit(self, current: Pass, tokens: np.ndarray, relayed: list[Tensor]) -> None:
-        inputs, has_prompts = self._passes.inputs(current, tokens), current.has_prompts
-        self._plans.run(
-            self._pass, *inputs, *relayed, is_chunk=has_prompts, has_prompts=has_prompts, blocks=current.blocks
-        )
+        (columns, table), spans = self._passes.inputs(current, tokens), current.spans
+        settings: dict[str, Any] = {"has_prompts": current.has_prompts, "blocks": current.blocks}
+        if self._images is not None and (spans.starts < self._requests.pictures_end[spans.seats]).any():
+            seat, start, count = (int(each[0]) for each in (spans.seats, spans.starts, spans.counts))
+            Columns(*columns).offsets[:, :count] = self._images.shift_at(seat, start)
+            # A model merges a picture with ops whose sizes depend on the tokens, which no plan can hold.
+            if picture := self._images.inputs(seat, start, count, current.width):
+                stacked, pages = (torch.from_numpy(each).to("webgpu") for each in (columns, table))
+                self._pass(stacked, pages, **settings, **picture)
+                return
+        self._plans.run(self._pass, columns, table, *relayed, is_chunk=current.has_prompts, **settings)
 
     def _run(self, passes: list[Pass], tokens: np.ndarray) -> None:
         states = self._cache.states
@@ -113,11 +132,11 @@ class Forward:
         spans: Spans,
         tokens: np.ndarray,
         is_reading: np.ndarray,
-        snapshots: Mapping[int, Mapping[int, int]],
+        stops: Stops,
         judge: Callable[[], np.ndarray] | None = None,
     ) -> None:
         """`judge` is called once all hidden states are queued. It returns how many tokens each seat has gained."""
-        passes = self._passes.plan(spans, is_reading, snapshots)
+        passes = self._passes.plan(spans, is_reading, stops)
         if self._replicas.world_size > 1 and not self._is_draft:
             passes = self._agreed(passes)
         if judge is None or self._cache.states is None or passes[0].has_prompts or passes[0].width == 1:
@@ -134,6 +153,10 @@ class Forward:
 
         self._count_accepted = count_accepted
         self._run(passes[:1], tokens)
+
+    def keep_in_step(self) -> None:
+        """For a replica without requests, whose experts the others need."""
+        self._run(self._agreed([]), np.zeros(0, np.int32))
 
     def warm_up(self) -> None:
         for shape in self._passes.usual_shapes():

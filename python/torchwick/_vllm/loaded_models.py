@@ -15,6 +15,9 @@ from torchwick._extension import native
 from torchwick._stepping.attention import attending_through
 from torchwick._stepping.known_caches import CACHE_ARGUMENT
 from torchwick._stepping.step_cache import StepCache
+from torchwick._vllm.lora import Adapters
+from torchwick._vllm.served import Given
+from torchwick._vllm.sharding import Elsewhere
 
 
 class _LearnedError(Exception):
@@ -41,8 +44,13 @@ def _returning(module: Any, outputs: Any) -> Iterator[None]:
 class LoadedModel:
     """Raises ValueError for a model that cannot run as steps."""
 
-    def __init__(self, module: Any, length: int) -> None:
-        self.module = module
+    def __init__(self, module: Any, length: int, adapters: Adapters | None = None) -> None:
+        self.module, self._adapters = module, adapters
+        # In a pipeline: the layers of other stages, and those of them that border on this one's.
+        layers = dict(enumerate(getattr(module.get_decoder(), "layers", ())))
+        self._elsewhere = {number for number, layer in layers.items() if isinstance(layer, Elsewhere)}
+        own = layers.keys() - self._elsewhere
+        self._before, self._after = layers.get(min(own, default=0) - 1), layers.get(max(own, default=0) + 1)
         self.relayed: Mapping[str, Tensor] = {}
         self.shapes: Mapping[Any, Shape] = {}
         _fix_rope(module, length)
@@ -55,20 +63,22 @@ class LoadedModel:
         except Exception as error:  # A model's own code may raise anything.
             reason = str(error).partition("\n")[0] or repr(error)
             raise ValueError(f"{type(module).__name__} is not supported by vLLM on WebGPU: {reason}") from error
+        if self._elsewhere:
+            self.relayed = {"hidden": torch.empty(1, self.width, dtype=module.dtype)}
 
     def _learn(self, tokens: Tensor) -> None:
         zero = tokens[0, :1]
-        outputs, cache = self._run(Step(tokens, zero, zero[None], zero[None], zero, zero, last=zero), None, {})
+        outputs, cache = self._run(Step(tokens, zero, zero[None], zero[None], zero, zero, last=zero), None, None)
         if cache.was_asked_its_length:
             raise NotImplementedError("it goes by one length for all rows")
         self.shapes, self.width, self._output_class = cache.shapes, outputs[0].shape[-1], type(outputs)
         self.logits(outputs[0][0])
         raise _LearnedError
 
-    def _inputs(self, step: Step, given: Mapping[str, Tensor]) -> dict[str, Any]:
-        return {"input_ids": step.tokens, "position_ids": step.positions}
+    def _inputs(self, step: Step, given: Given | None) -> dict[str, Any]:
+        return {"input_ids": step.tokens, "position_ids": step.positions, **(given.picture if given else {})}
 
-    def _run(self, step: Step, parts: Mapping[Any, Any] | None, given: Mapping[str, Tensor]) -> tuple[Any, StepCache]:
+    def _run(self, step: Step, parts: Mapping[Any, Any] | None, given: Given | None) -> tuple[Any, StepCache]:
         cache = StepCache(self.module.config, step, parts, None)
         entered = current_step.set(step)
         try:
@@ -77,11 +87,15 @@ class LoadedModel:
                 outputs = self.module.base_model(**inputs, use_cache=True, return_dict=True)
         finally:
             current_step.reset(entered)
-        cache.check_complete()
+        cache.check_complete(self._elsewhere)
         return outputs, cache
 
-    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return {"hidden": self._run(step, parts, given)[0][0].flatten(0, 1)}
+    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Given) -> Mapping[str, Tensor]:
+        if self._before is not None:
+            self._before.given = given.relayed["hidden"]
+        with self._adapters.applied(given.adapters) if self._adapters else contextlib.nullcontext():
+            hidden = self._run(step, parts, given)[0][0]
+        return {"hidden": (hidden if self._after is None else self._after.taken).flatten(0, 1)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The model's own code runs after its last layer, since some scale or cap their logits there."""
@@ -91,7 +105,7 @@ class LoadedModel:
 
 
 class MtpHead(LoadedModel):
-    def _inputs(self, step: Step, given: Mapping[str, Tensor]) -> dict[str, Any]:
+    def _inputs(self, step: Step, given: Given | None) -> dict[str, Any]:
         embeddings = self.module.get_input_embeddings()(step.tokens)
-        features = given["features"].view_as(embeddings) if given else embeddings
+        features = embeddings if given is None or given.features is None else given.features.view_as(embeddings)
         return {"inputs_embeds": self.module.joiner(embeddings, features), "position_ids": step.positions}

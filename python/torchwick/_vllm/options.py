@@ -1,18 +1,20 @@
 """Refuses, by name, the options that vLLM accepts and our runner would otherwise ignore."""
 
-import operator
+import functools
 from typing import Any
 
 # For each flag, where the config keeps it and the values that work. A missing part of the config counts as None.
-_SUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "--runner": ("model_config.runner_type", (None, "generate")),
+_Table = dict[str, tuple[str, tuple[Any, ...]]]
+_SUPPORTED: _Table = {
+    "--runner": ("model_config.runner_type", (None, "generate", "pooling")),
     "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", (None, False)),
     "--logits-processors": ("model_config.logits_processors", (None, [])),
     "--logprobs-mode": ("model_config.logprobs_mode", (None, "raw_logprobs")),
     "--return-sampling-mask": ("model_config.return_sampling_mask", (None, False)),
-    "a multimodal model": ("model_config.is_multimodal_model", (None, False)),
+    "--enable-mm-embeds": ("model_config.multimodal_config.enable_mm_embeds", (None, False)),
+    "--mm-processor-cache-type": ("model_config.multimodal_config.mm_processor_cache_type", (None, "lru")),
+    "--mm-encoder-only": ("model_config.multimodal_config.mm_encoder_only", (None, False)),
     "an encoder-decoder model": ("model_config.is_encoder_decoder", (None, False)),
-    "a model with recurrent state": ("model_config.has_inner_state", (None, False)),
     "a diffusion model": ("model_config.is_diffusion", (None, False)),
     "a model with rswa_window": ("model_config.rswa_window", (None,)),
     "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
@@ -26,7 +28,8 @@ _SUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--moe-backend": ("kernel_config.moe_backend", ("auto",)),
     "--linear-backend": ("kernel_config.linear_backend", ("auto",)),
     "--compilation-config's mode": ("compilation_config.mode", (None, 0)),
-    "--enable-lora": ("lora_config", (None,)),
+    "--default-mm-loras": ("lora_config.default_mm_loras", (None,)),
+    "--enable-tower-connector-lora": ("lora_config.enable_tower_connector_lora", (None, False)),
     "--kv-transfer-config": ("kv_transfer_config", (None,)),
     "--ec-transfer-config": ("ec_transfer_config", (None,)),
     "--weight-transfer-config": ("weight_transfer_config", (None,)),
@@ -48,6 +51,24 @@ _SUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
     ),
     "--speculative-config's draft_sample_method": ("speculative_config.draft_sample_method", (None, "greedy")),
 }
+# Where vLLM's own class is served, and where Torchwick loads the model.
+_SUPPORTED_BY_OWN: _Table = {
+    "a multimodal model": ("model_config.is_multimodal_model", (None, False)),
+    "a model with recurrent state": ("model_config.has_inner_state", (None, False)),
+    "--enable-lora with --model-impl vllm": ("lora_config", (None,)),
+    "--max-memory with --model-impl vllm": ("additional_config.max_memory", (None,)),
+    "--speculative-config's method with --model-impl vllm": ("speculative_config.method", (None, "eagle3", "ngram")),
+}
+_SUPPORTED_BY_LOADED: _Table = {
+    "--data-parallel-size for this model": ("parallel_config.data_parallel_size", (1,)),
+    "--convert for this model": ("model_config.convert_type", ("none", "embed")),
+    "--speculative-config's method for this model": ("speculative_config.method", (None, "mtp", "ngram")),
+}
+_SUPPORTED_BY_RANKS: _Table = {
+    "--enable-lora with several ranks": ("lora_config", (None,)),
+    "--max-memory with several ranks": ("additional_config.max_memory", (None,)),
+    "--runner with several ranks": ("model_config.runner_type", (None, "generate")),
+}
 _UNSUPPORTED_IN_REQUESTS = (
     "logprob_token_ids",
     "prompt_logprob_token_ids",
@@ -56,14 +77,18 @@ _UNSUPPORTED_IN_REQUESTS = (
 )
 
 
+def _part(whole: Any, name: str) -> Any:
+    return whole.get(name) if isinstance(whole, dict) else whole and getattr(whole, name)
+
+
 def check_config(config: Any) -> None:
-    for flag, (path, supported) in _SUPPORTED.items():
-        value = getattr(config, path.partition(".")[0]) and operator.attrgetter(path)(config)
+    table = _SUPPORTED | (_SUPPORTED_BY_LOADED if "source" in config.additional_config else _SUPPORTED_BY_OWN)
+    table |= _SUPPORTED_BY_RANKS if config.parallel_config.world_size_across_dp > 1 else {}
+    for flag, (path, supported) in table.items():
+        value = functools.reduce(_part, path.split("."), config)
         if value not in supported:
             shown = f" ({value})" if isinstance(value, (str, float)) or type(value) is int else ""
             raise ValueError(f"{flag}{shown} is not supported on WebGPU")
-    if config.additional_config.get("source") and config.parallel_config.world_size_across_dp > 1:
-        raise ValueError("several ranks are not supported on WebGPU for a model that Torchwick loads itself")
     if config.speculative_config and config.parallel_config.pipeline_parallel_size > 1:
         raise ValueError("--speculative-config with --pipeline-parallel-size is not supported on WebGPU")
 

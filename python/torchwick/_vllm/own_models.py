@@ -1,6 +1,7 @@
 """vLLM's own model classes, as the runner sees them."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
 from torchwick._decoding.paging import PagedStep
 from torchwick._decoding.state import KeysShape, Shape
+from torchwick._vllm.served import Given
 
 
 class _Model:
@@ -26,7 +28,10 @@ class _Model:
         self.shapes: Mapping[Any, Shape] = {
             name: KeysShape(layer.num_kv_heads, layer.head_size, layer.head_size_v, layer.dtype, layer.impl.window)
             for name, layer in self._layers.items()
+            if layer.impl.is_causal
         }
+        if len(self.shapes) < len(self._layers) and (self.shapes or config.model_config.runner_type != "pooling"):
+            raise ValueError("attention that is chunked, bidirectional or has sinks is not supported on WebGPU")
 
     @contextlib.contextmanager
     def _stepping(self, step: PagedStep, parts: Mapping[Any, Any]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -41,9 +46,9 @@ class _Model:
 
 
 class EagleHead(_Model):
-    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Given) -> Mapping[str, Tensor]:
         with self._stepping(step, parts) as (tokens, positions):
-            hidden, features = self.module(tokens, positions, given["features"])
+            hidden, features = self.module(tokens, positions, given.features)
         return {"hidden": hidden, "features": features}
 
 
@@ -51,6 +56,7 @@ class OwnModel(_Model):
     def __init__(self, config: Any) -> None:
         super().__init__(config, get_model(vllm_config=config), config.model_config.get_hidden_size())
         self._head: Any = None
+        self._takes_types = "token_type_ids" in inspect.signature(self.module.forward).parameters
         if get_pp_group().world_size > 1:
             self.relayed = dict(
                 self.module.make_empty_intermediate_tensors(1, config.model_config.dtype, "cpu").items()
@@ -61,10 +67,11 @@ class OwnModel(_Model):
         self._head = load_eagle_model(self.module, self._config)
         return EagleHead(self._config, self._head, self._head.config.hidden_size)
 
-    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Given) -> Mapping[str, Tensor]:
         with self._stepping(step, parts) as (tokens, positions):
-            earlier = None if get_pp_group().is_first_rank else IntermediateTensors(dict(given))
-            output = self.module(input_ids=tokens, positions=positions, intermediate_tensors=earlier)
+            types = {"token_type_ids": given.types.flatten().long()} if self._takes_types else {}
+            earlier = None if get_pp_group().is_first_rank else IntermediateTensors(dict(given.relayed))
+            output = self.module(input_ids=tokens, positions=positions, intermediate_tensors=earlier, **types)
         if not get_pp_group().is_last_rank:
             return dict(output.items())
         if self._head is None:

@@ -50,7 +50,8 @@ class WebGpuPlatform(Platform):
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         if attn_selector_config.use_mla:
             raise ValueError("latent attention (MLA) is not supported on WebGPU")
-        return "torchwick._vllm.attention.Backend"
+        is_encoder = attn_selector_config.attn_type == "encoder_only"
+        return f"torchwick._vllm.attention.{'EncoderBackend' if is_encoder else 'Backend'}"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

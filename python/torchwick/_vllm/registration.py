@@ -9,22 +9,24 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.renderers import base as rendering
 from vllm.transformers_utils.config import register_config_parser
 from vllm.v1.core.sched import scheduler
-from vllm.v1.engine import core
+from vllm.v1.engine import async_llm, core, llm_engine
 from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp_config
 
 from torchwick._patches import vllm as patches
 from torchwick._patches.tools import apply
-from torchwick._vllm import experts, quantization, qwen3_moe, snapshots, sources
+from torchwick._vllm import experts, quantization, qwen3_moe, snapshots, sources, stand_ins
 
 
 @functools.cache
 def register() -> None:
     PluggableLayer.register_oot(experts.Experts, name="MoERunner")
     ModelRegistry.register_model("Qwen3MoeForCausalLM", qwen3_moe.Qwen3MoeForCausalLM)
-    ModelRegistry.register_model(sources.TorchwickForCausalLM.__name__, sources.TorchwickForCausalLM)
-    register_config_parser(sources.CONFIG_FORMAT)(sources.ConfigParser)
+    for stand_in in (stand_ins.TorchwickForCausalLM, stand_ins.TorchwickForConditionalGeneration):
+        ModelRegistry.register_model(stand_in.__name__, stand_in)
+    register_config_parser(stand_ins.CONFIG_FORMAT)(stand_ins.ConfigParser)
+    patches.add_adapters_before_their_requests(llm_engine, async_llm)
     patches.before_making_the_config(arg_utils, sources.prepare)
-    patches.after_starting_the_engine(core, snapshots.attach)
+    patches.after_making_the_scheduler(core, snapshots.attach)
     apply(patches.fail_requests_without_a_token, scheduler)
     apply(patches.refuse_tokens_that_the_model_lacks, rendering)
     apply(patches.leave_mtp_heads_to_the_worker, mtp_config)

@@ -37,6 +37,9 @@ class Spans:
         return spans, np.arange(len(spans)) - (self.counts.cumsum() - self.counts)[spans]
 
 
+NO_SPANS = Spans(*np.zeros((4, 0), np.int64))
+
+
 class Requests:
     """The last seat is for padding. Its blocks are all block 0, which vLLM keeps empty."""
 
@@ -69,6 +72,13 @@ class Requests:
         # How many of the likeliest tokens are reported, or -1 for no log probabilities.
         self.logprobs, self.prompt_logprobs = column(), column()
         self.has_edits, self.has_mask, self.has_grammar = column(bool), column(bool), column(bool)
+
+        # An adapter's number and its place on the device, or 0.
+        self.adapters, self.adapter_places = column(), column()
+        # The end of the last picture, and how far the positions of later tokens are from their count.
+        self.pictures_end, self.shifts = column(), column()
+        # The start and the end of the second text of a pair.
+        self.second_texts = np.zeros((2, count + 1), np.int64)
 
     def update(self, step: Any) -> Spans:
         """Returns what is scheduled. A preempted request comes back as a new one."""
@@ -108,8 +118,13 @@ class Requests:
         self.known[seat] = self.block_counts[seat] = 0
         self._put(seat, 0, new.prefill_token_ids)
         self._add_blocks(seat, new.block_ids)
+        self.adapters[seat], self.shifts[seat] = new.lora_request.lora_int_id if new.lora_request else 0, 0
+        places = (each.mm_position for each in new.mm_features or ())
+        self.pictures_end[seat] = max((each.offset + each.length for each in places), default=0)
         if new.sampling_params is not None:
             self._note_settings(seat, new.sampling_params)
+        else:
+            self.second_texts[:, seat] = (new.pooling_params.extra_kwargs or {}).get("compressed_token_type_ids", 0)
 
     def _put(self, seat: int, start: int, tokens: list[int]) -> None:
         self.tokens[seat, start : start + len(tokens)] = tokens

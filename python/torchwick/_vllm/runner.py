@@ -1,9 +1,7 @@
-"""Carries out the scheduler's steps."""
+"""Carries out the steps of a model that generates."""
 
 import functools
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,38 +9,14 @@ import torch
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from torchwick._decoding.plans import Plans
 from torchwick._extension import native
 from torchwick._vllm import failures
 from torchwick._vllm.cache import Cache
 from torchwick._vllm.drafters import Drafter, HeadDrafter, LookupDrafter
 from torchwick._vllm.forward import Forward
-from torchwick._vllm.latest import Latest
-from torchwick._vllm.requests import Requests, Spans
+from torchwick._vllm.reader import Reader, Scheduled
 from torchwick._vllm.sampler import Choices, Sampler
 from torchwick._vllm.served import Served
-
-
-@dataclass
-class _Step:
-    """Its arrays have a number for each span, but for `tokens`, which has one for each row of hidden states."""
-
-    names: list[str]
-    spans: Spans
-    turns: np.ndarray
-    tokens: np.ndarray
-    draft_counts: np.ndarray
-    # Whether a span is read as a prompt, and whether a token is chosen after it.
-    is_reading: np.ndarray
-    is_answered: np.ndarray
-    snapshots: dict[int, dict[int, int]]
-
-    @functools.cached_property
-    def answers(self) -> Spans:
-        """The positions of the tokens to choose, and the rows of the hidden states before them."""
-        spans, drafts = self.spans, self.draft_counts
-        counts = (drafts + 1) * self.is_answered
-        return Spans(spans.seats, spans.ends - drafts, counts, spans.rows + spans.counts - drafts - 1)
 
 
 class _Output(AsyncModelRunnerOutput):
@@ -59,25 +33,17 @@ class _Output(AsyncModelRunnerOutput):
 
 
 class Runner:
-    def __init__(self, config: Any, models: list[tuple[Served, Cache]], blocks: int, seats: int) -> None:
-        """A second model drafts for the first."""
-        self._plans, self._requests = Plans(), Requests(config, seats)
-        self._latest = Latest(seats, config.num_speculative_tokens)
+    def __init__(self, config: Any, reader: Reader, model: Served, head: tuple[Served, Cache] | None) -> None:
+        self._reader, self._requests, self._latest = reader, reader.requests, reader.latest
         self._is_async: bool = config.scheduler_config.async_scheduling
-        shared = self._plans, self._requests, self._latest
-        self._forwards, self._samplers = [], []
-        for model, cache in models:
-            cache.allocate(blocks, seats, self._plans)
-            self._forwards.append(Forward(config, *shared, model, cache))
-            self._samplers.append(Sampler(*shared, model, self._forwards[-1].hidden))
-        self._forward, self._sampler, self._states = self._forwards[0], self._samplers[0], models[0][1].states
-        if self._states is not None:
-            self._requests.listeners.append(self._states.leave)
-
+        shared = reader.plans, reader.requests, reader.latest
+        self._sampler = Sampler(*shared, model, reader.forward.hidden)
         self._drafter: Drafter | None = None
-        if len(models) > 1:
-            self._forwards[1].draft_for(self._forward)
-            self._drafter = HeadDrafter(config, self._requests, self._latest, self._forwards[1], self._samplers[1])
+        if head is not None:
+            forward = Forward(config, *shared, *head)
+            forward.draft_for(reader.forward)
+            sampler = Sampler(*shared, head[0], forward.hidden)
+            self._drafter = HeadDrafter(config, self._requests, self._latest, forward, sampler)
         elif config.speculative_config is not None:
             self._drafter = LookupDrafter(config, self._requests)
         self._proposed: dict[str, list[int]] = {}
@@ -87,66 +53,31 @@ class Runner:
         self._last_output: _Output | None = None
 
     def warm_up(self) -> None:
-        with self._plans.only_recording():
-            for forward, sampler in zip(self._forwards, self._samplers, strict=True):
-                forward.warm_up()
-                if get_pp_group().is_last_rank:
-                    sampler.warm_up(only_best=sampler is not self._sampler)
+        if get_pp_group().is_last_rank:
+            self._sampler.warm_up(only_best=False)
+        if isinstance(self._drafter, HeadDrafter):
+            self._drafter.warm_up()
 
-    def _step_for(self, scheduled: Any) -> _Step:
-        requests, spans = self._requests, self._requests.update(scheduled)
-        names = list(scheduled.num_scheduled_tokens)
-        draft_counts, is_special = np.zeros((2, requests.spare_seat), np.int64)
-        for name, drafts in scheduled.scheduled_spec_decode_tokens.items():
-            seat, proposed = requests.seats[name], self._proposed.get(name, [])[: len(drafts)]
-            requests.tokens[seat, requests.known[seat] :][: len(proposed)] = proposed
-            draft_counts[seat] = len(drafts)
-
-        snapshots = {}
-        if self._states is not None:
-            for name, snapshot in scheduled.snapshots.restored.items():
-                self._states.restore(requests.seats[name], snapshot)
-            snapshots = {requests.seats[name]: saved for name, saved in scheduled.snapshots.saved.items()}
-        # A request that has just joined may share cached blocks that another fills in this very step.
-        is_special[[*snapshots, *(requests.seats[new.req_id] for new in scheduled.scheduled_new_reqs)]] = True
-
-        owners, numbers = spans.each_token()
-        tokens = requests.tokens[spans.seats[owners], spans.starts[owners] + numbers]
-        known, draft_counts = requests.known[spans.seats], draft_counts[spans.seats]
-        is_ahead = spans.starts >= known
-        tokens[spans.rows[is_ahead]] = self._latest.choice(spans.seats[is_ahead], 0)
-        is_reading = (spans.counts > draft_counts + 1) | (is_special[spans.seats] > 0)
-        # A prompt's pass cannot take back wrong drafts, so it leaves out those that only pad a new request.
-        spans.counts, draft_counts = spans.counts - draft_counts * is_reading, draft_counts * ~is_reading
-        turns = requests.turns[spans.seats]
-        return _Step(names, spans, turns, tokens, draft_counts, is_reading, spans.ends >= known, snapshots)
-
-    def _run(self, step: _Step, judge: Callable[[], np.ndarray] | None = None) -> None:
-        self._forward.run(step.spans, step.tokens, step.is_reading, step.snapshots, judge)
-
-    def execute(self, scheduled: Any) -> None:
-        self._step, self._scheduled_drafts = self._step_for(scheduled), scheduled.scheduled_spec_decode_tokens
+    def execute(self, step: Any) -> None:
+        """With drafts, the model runs only in `sample`, since a recurrent state must wait for their verdict."""
+        self._step = self._reader.take(step, self._proposed)
         if self._step.names and self._drafter is None:
-            self._run(self._step)
+            self._reader.read(self._step)
 
-    def keep_in_step(self) -> None:
-        nothing = np.zeros(0, np.int64)
-        self._forward.run(Spans(nothing, nothing, nothing, nothing), nothing, nothing > 0, {})
-
-    def _choices(self, step: _Step, grammars: Any) -> Choices:
+    def _choices(self, step: Scheduled, grammars: Any) -> Choices:
         answers = step.answers
         owners, numbers = answers.each_token()
         choices = Choices(
             answers.seats[owners], answers.rows[owners] + numbers, answers.starts[owners] + numbers, numbers
         )
-        masks = iter(grammars.grammar_bitmask if grammars else ())
-        for name in grammars.structured_output_request_ids if grammars else ():
+        for number, name in enumerate(grammars.structured_output_request_ids if grammars else ()):
+            # Each request has masks for the most drafts, however many it has.
+            masks = grammars.grammar_bitmask[number * (self._latest.drafts + 1) :]
             own = np.flatnonzero(choices.seats == self._requests.seats[name]).tolist()
-            given = list(itertools.islice(masks, 1 + len(self._scheduled_drafts.get(name, ()))))
-            choices.grammars.update(zip(own, given, strict=False))
+            choices.grammars.update(zip(own, masks, strict=False))
         return choices
 
-    def _prompt_logprobs(self, step: _Step) -> dict[str, Any]:
+    def _prompt_logprobs(self, step: Scheduled) -> dict[str, Any]:
         requests, spans, finished = self._requests, step.spans, {}
         for number in np.flatnonzero(requests.prompt_logprobs[spans.seats] >= 0):
             seat, start, end = int(spans.seats[number]), spans.starts[number], spans.ends[number]
@@ -163,7 +94,7 @@ class Runner:
                 )
         return finished
 
-    def _accepted(self, step: _Step, latest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _accepted(self, step: Scheduled, latest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each span's chosen tokens, and how many count. A draft counts while it equals the target's own choice."""
         answers, most = step.answers, self._latest.drafts
         chosen = latest[answers.seats, : most + 1]
@@ -175,7 +106,7 @@ class Runner:
         matches = (chosen[:, :most] == drafts) & (numbers < step.draft_counts[:, None])
         return chosen, (1 + matches.cumprod(1).sum(1)) * step.is_answered
 
-    def _finish(self, step: _Step, readback: Any, logprobs: list[Any], output: Any) -> Any:
+    def _finish(self, step: Scheduled, readback: Any, logprobs: list[Any], output: Any) -> Any:
         requests, answers = self._requests, step.answers
         # Adapters of different makes could round a close call differently.
         chosen, counts = self._accepted(step, get_tp_group().broadcast_object(readback.wait().numpy()))
@@ -197,7 +128,7 @@ class Runner:
             output.logprobs = LogprobsLists(*kept, [0, *counts.cumsum().tolist()])
         return output
 
-    def _choose(self, step: _Step, grammars: Any) -> _Output:
+    def _choose(self, step: Scheduled, grammars: Any) -> _Output:
         output = ModelRunnerOutput(step.names, prompt_logprobs_dict=self._prompt_logprobs(step))
         choices = self._choices(step, grammars)
         # Penalties need the last token on the host. The device has this step's forward passes to get on with.
@@ -208,7 +139,7 @@ class Runner:
         self._last_output = _Output(lambda: self._finish(step, readback, logprobs, output))
         return self._last_output
 
-    def _sample_with_drafts(self, step: _Step, grammars: Any, drafter: Drafter) -> Any:
+    def _sample_with_drafts(self, step: Scheduled, grammars: Any, drafter: Drafter) -> Any:
         requests, outputs = self._requests, []
         known = requests.known.copy()
 
@@ -217,7 +148,7 @@ class Runner:
             gained: np.ndarray = requests.known - known
             return gained
 
-        self._run(step, judge)
+        self._reader.read(step, judge)
         is_answered = (requests.known > known)[step.spans.seats]
         proposed = dict(zip(step.names, drafter.propose(step.spans, step.is_reading, is_answered), strict=True))
         # A request that sits out a step keeps its drafts.

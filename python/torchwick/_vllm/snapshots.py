@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.logger import init_logger
+from vllm.outputs import RequestError
 
 from torchwick._vllm.recurrent import snapshots_for
 
@@ -56,8 +57,15 @@ class Snapshots:
         return self._numbers[key]
 
     def _admit(self, request: Any, skipped: int, orders: Orders) -> None:
+        if skipped and request.request_id not in self._shared_lengths:
+            # It goes on from input that it was given earlier, and its state may have read past the end of that.
+            message = "streaming input to a model with recurrent state is not supported on WebGPU"
+            self._scheduler.grammar_compile_error_reqs[request.request_id] = RequestError("validation_error", message)
+            return
         if skipped:
             orders.restored[request.request_id] = self._use(self._hash(request, skipped))
+        if not self._scheduler.cache_config.enable_prefix_caching:
+            return
         tail = (request.num_prompt_tokens - _UNSURE_TOKENS) // self._block_size * self._block_size
         lengths = {tail, self._shared_lengths.get(request.request_id, 0)}
         self._due[request.request_id] = sorted(each for each in lengths if each > skipped)
@@ -65,7 +73,7 @@ class Snapshots:
     def _schedule(self, *arguments: Any) -> Any:
         step, requests = self._usual_schedule(*arguments), self._scheduler.requests
         step.snapshots = orders = Orders()
-        for new in step.scheduled_new_reqs if self._scheduler.cache_config.enable_prefix_caching else ():
+        for new in step.scheduled_new_reqs:
             self._admit(requests[new.req_id], new.num_computed_tokens, orders)
         self._shared_lengths.clear()
         self._due = {name: lengths for name, lengths in self._due.items() if lengths and name in requests}

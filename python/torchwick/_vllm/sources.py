@@ -7,16 +7,14 @@ vLLM's own classes serve an ordinary checkpoint. For anything else, the worker r
 import dataclasses
 import tempfile
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 import transformers
-from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
+from torchwick._vllm import stand_ins
 from torchwick._weights import fitting
 from torchwick._weights.checkpoint import Checkpoint
 
-CONFIG_FORMAT = "torchwick"
 # They are removed when the process ends.
 _folders: list[tempfile.TemporaryDirectory[str]] = []
 # These reach only vLLM's own loader.
@@ -41,30 +39,6 @@ def quantizes_cache(config: Any) -> bool:
     return config.additional_config.get("cache_dtype") is not None
 
 
-class TorchwickForCausalLM(torch.nn.Module):
-    """vLLM learns what a model can do from the methods of its class."""
-
-    def __init__(self, vllm_config: Any) -> None:
-        raise TypeError("this class only describes the models that Torchwick's worker loads")
-
-    def embed_input_ids(self, input_ids: Any) -> NoReturn:
-        raise NotImplementedError
-
-    def forward(self, input_ids: Any, positions: Any) -> NoReturn:
-        raise NotImplementedError
-
-    def compute_logits(self, hidden_states: Any) -> NoReturn:
-        raise NotImplementedError
-
-
-class ConfigParser(ConfigParserBase):
-    """vLLM's usual one puts its own config classes in the place of transformers', whose models then do not load."""
-
-    def parse(self, model: Any, *_: Any, **__: Any) -> tuple[dict[str, Any], Any]:
-        config = transformers.AutoConfig.from_pretrained(model)
-        return config.to_dict(), config
-
-
 def _settings_in(name: str) -> dict[str, Any]:
     """vLLM's own loader says best what is wrong with a checkpoint that has none."""
     try:
@@ -81,34 +55,54 @@ def _loader_flags(arguments: Any) -> list[str]:
 
 def _needs_transformers(arguments: Any, settings: dict[str, Any]) -> bool:
     speculation = (arguments.speculative_config or {}).get("method") or arguments.spec_method or ""
-    asked = arguments.additional_config.get("max_memory") is not None or arguments.enable_lora or "mtp" in speculation
-    if (
-        asked
-        or arguments.model_impl == "transformers"
-        or settings.get("quantization_config")
-        or "text_config" in settings
-    ):
+    ours_only = (
+        arguments.model_impl == "transformers",
+        arguments.additional_config.get("max_memory") is not None,
+        arguments.quantization in ("q6_k", "q4_k"),
+        arguments.enable_lora,
+        "mtp" in speculation,
+        settings.get("quantization_config"),
+        "text_config" in settings,
+    )
+    if any(ours_only):
         return True
     kinds = set(settings.get("layer_types") or ())
     if any(kind == "linear_attention" or not kind.endswith("attention") for kind in kinds):
         return True
     # Models with windows in only some layers tend to have sinks, caps or shared keys, which vLLM's classes lack here.
-    ranks = arguments.tensor_parallel_size * arguments.pipeline_parallel_size * arguments.data_parallel_size
-    needs_vllm = ranks > 1 or speculation == "eagle3" or _loader_flags(arguments)
+    needs_vllm = arguments.data_parallel_size > 1 or speculation == "eagle3" or _loader_flags(arguments)
     return kinds == {"full_attention", "sliding_attention"} and not needs_vllm
+
+
+def _processor(arguments: Any, checkpoint: Checkpoint) -> Any:
+    """None unless the model is to see pictures."""
+    limit = (arguments.limit_mm_per_prompt or {}).get("image")
+    has_ranks = arguments.tensor_parallel_size * arguments.pipeline_parallel_size > 1
+    is_unwanted = arguments.language_model_only or arguments.skip_tokenizer_init or limit == 0
+    if is_unwanted or has_ranks or arguments.load_format == "dummy":
+        return None
+    try:
+        return checkpoint.processor() if stand_ins.can_take_images(checkpoint.configs(vision=True)[0]) else None
+    except OSError:
+        # It has no tower, or no settings for one.
+        return None
 
 
 def _describe(arguments: Any, checkpoint: Checkpoint) -> None:
     _folders.append(folder := tempfile.TemporaryDirectory(prefix="torchwick-"))
-    config, generation_config = checkpoint.configs()
-    config.architectures = [TorchwickForCausalLM.__name__]
+    processor = _processor(arguments, checkpoint)
+    config, generation_config = checkpoint.configs(vision=processor is not None)
+    stand_in = stand_ins.TorchwickForCausalLM if processor is None else stand_ins.TorchwickForConditionalGeneration
+    config.architectures = [stand_in.__name__]
     config.to_json_file(f"{folder.name}/config.json")
     generation_config.to_json_file(f"{folder.name}/generation_config.json")
-    arguments.hf_config_path, arguments.config_format = folder.name, CONFIG_FORMAT
+    arguments.hf_config_path, arguments.config_format = folder.name, stand_ins.CONFIG_FORMAT
     if not checkpoint.has_own_config:
-        if not arguments.skip_tokenizer_init and arguments.tokenizer in (None, arguments.model):
-            checkpoint.tokenizer().save_pretrained(folder.name)
-            arguments.tokenizer = folder.name
+        if not arguments.skip_tokenizer_init:
+            has_other_tokenizer = arguments.tokenizer not in (None, arguments.model)
+            if processor is not None or not has_other_tokenizer:
+                (processor or checkpoint.tokenizer()).save_pretrained(folder.name)
+            arguments.tokenizer = arguments.tokenizer if has_other_tokenizer else folder.name
         arguments.model, arguments.served_model_name = folder.name, arguments.served_model_name or arguments.model
 
 
@@ -134,11 +128,15 @@ def prepare(arguments: Any) -> None:
         if _loader_flags(arguments):
             return
         raise
-    if checkpoint.has_own_config and not _needs_transformers(arguments, _settings_in(arguments.model)):
+    settings = _settings_in(arguments.model) if checkpoint.has_own_config else {}
+    if checkpoint.has_own_config and not _needs_transformers(arguments, settings):
         return
     if flags := _loader_flags(arguments):
         raise ValueError(f"{flags[0]} is not supported on WebGPU for {arguments.model}, which Torchwick loads itself")
-    source = Source(arguments.model, arguments.quantization, arguments.additional_config.get("max_memory"))
+    # With vLLM, the flag may also repeat how the checkpoint is quantised.
+    stored = (settings.get("quantization_config") or {}).get("quant_method")
+    quantize = None if arguments.quantization == stored else arguments.quantization
+    source = Source(arguments.model, quantize, arguments.additional_config.get("max_memory"))
     arguments.additional_config["source"] = dataclasses.asdict(source)
     arguments.quantization, arguments.model_impl = None, "auto"
     _describe(arguments, checkpoint)

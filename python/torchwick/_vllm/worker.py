@@ -11,8 +11,11 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from torchwick import _device
-from torchwick._vllm import cache_size, loading, recurrent, sources
+from torchwick._decoding.plans import Plans
+from torchwick._vllm import cache_size, loading, pooling, recurrent, sources
 from torchwick._vllm.cache import Cache
+from torchwick._vllm.lora import Adapters
+from torchwick._vllm.reader import Reader
 from torchwick._vllm.runner import Runner
 
 
@@ -32,17 +35,22 @@ class Worker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         config = self.vllm_config
         with set_current_vllm_config(config), torch.no_grad():
-            models = filter(None, loading.load(config))
+            *models, self._adapters = loading.load(config)
         is_quantized = sources.quantizes_cache(config)
-        self._models = [(each, Cache(each.shapes, self.cache_config.block_size, is_quantized)) for each in models]
+        self._models = [
+            (each, Cache(each.shapes, self.cache_config.block_size, is_quantized)) for each in models if each
+        ]
         self._row_bytes = [recurrent.row_bytes(shape) for shape in self._models[0][1].other_shapes.values()]
         self._seats = cache_size.seats(config, self._row_bytes)
+        is_pooling = self.model_config.runner_type == "pooling"
+        self._pooler = pooling.pooler_of(config, self.get_model()) if is_pooling else None
+        self._tasks = pooling.tasks_of(self._pooler) if is_pooling else ("generate",)
 
     def get_model(self) -> Any:
         return self._models[0][0].module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self._tasks
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         by_model = [cache.specs(is_draft=number > 0) for number, (_, cache) in enumerate(self._models)]
@@ -78,18 +86,29 @@ class Worker(WorkerBase):
                 f"a cache of {blocks * block_size:,} tokens is more than the {self._most_blocks() * block_size:,} that "
                 f'"{_device.get_device_name()}" can bind for this model; lower --kv-cache-memory-bytes'
             )
-        self._runner = Runner(self.vllm_config, self._models, blocks, self._seats)
+        plans, (model, cache), head = Plans(), self._models[0], next(iter(self._models[1:]), None)
+        for _, each in self._models:
+            each.allocate(blocks, self._seats, plans)
+        self._reader = Reader(self.vllm_config, plans, self._seats, model, cache, self._adapters)
+        self._runner: Any = (
+            Runner(self.vllm_config, self._reader, model, head)
+            if self._pooler is None
+            else pooling.PoolingRunner(self._reader, self._pooler)
+        )
 
     @torch.no_grad()
     def compile_or_warm_up_model(self) -> Any:
         start = time.perf_counter()
-        self._runner.warm_up()
+        with self._reader.plans.only_recording():
+            self._reader.forward.warm_up()
+            if self._pooler is None:
+                self._runner.warm_up()
         return CompilationTimes(language_model=time.perf_counter() - start, encoder=0.0)
 
     @torch.no_grad()
     def execute_model(self, scheduler_output: Any) -> Any:
-        self._runner.execute(scheduler_output)
-        return None if scheduler_output.total_num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+        output = self._runner.execute(scheduler_output)
+        return output if scheduler_output.total_num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
 
     @torch.no_grad()
     def sample_tokens(self, grammar_output: Any) -> Any:
@@ -97,10 +116,29 @@ class Worker(WorkerBase):
 
     @torch.no_grad()
     def execute_dummy_batch(self) -> None:
-        self._runner.keep_in_step()
+        self._reader.forward.keep_in_step()
 
     def take_draft_token_ids(self) -> Any:
         return self._runner.take_drafts()
 
     def reset_encoder_cache(self) -> None:
-        """There is no encoder."""
+        if self._reader.images is not None:
+            self._reader.images.encoded.clear()
+
+    def _enabled_adapters(self) -> Adapters:
+        if self._adapters is None:
+            raise ValueError("an adapter needs --enable-lora")
+        return self._adapters
+
+    def add_lora(self, lora_request: Any) -> bool:
+        return self._enabled_adapters().add(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._enabled_adapters().remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        """All stay on the host until they are removed."""
+        return lora_id in self.list_loras()
+
+    def list_loras(self) -> set[int]:
+        return set(self._enabled_adapters().added)

@@ -1,0 +1,60 @@
+"""Embeddings and reranking, against transformers and sentence-transformers on the CPU."""
+
+import pytest
+import requests
+import torch
+import transformers
+from checkpoints_on_disk import byte_tokenizer, saved, saved_as_gguf
+from helpers import assert_same, stat, tiny_model
+from requests_to import PROMPTS, serve
+
+TEXTS = ["Paris is the capital of France.", "Bread needs flour, water, salt and a good deal of time.", "No."]
+QUESTION = "What is the capital of France?"
+
+
+@pytest.mark.parametrize("source", ["checkpoint", pytest.param("gguf", marks=pytest.mark.slow)])
+def test_a_decoder_embeds_with_its_last_token(engine, source, tmp_path):
+    model = tiny_model("Qwen3", vocab_size=258).requires_grad_(False)
+    path = saved_as_gguf(tmp_path / "a.gguf", model) if source == "gguf" else saved(tmp_path, model)
+    with engine(path, runner="pooling", skip_tokenizer_init=False) as llm:
+        torch.webgpu.reset_stats()
+        results = llm.embed([{"prompt_token_ids": each} for each in PROMPTS], use_tqdm=False)
+    last = torch.cat([model.model(torch.tensor([each]))[0][:, -1] for each in PROMPTS])
+    assert_same(torch.tensor([each.outputs.embedding for each in results]), torch.nn.functional.normalize(last), 1e-4)
+    assert stat("dispatches") > 0
+
+
+@pytest.mark.slow
+def test_a_decoder_reranks_by_two_tokens_logits(engine, tmp_path):
+    model, tokenizer = tiny_model("Qwen3", vocab_size=258).requires_grad_(False), byte_tokenizer()
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": ["n", "y"]}
+    options = {"hf_overrides": overrides | {"is_original_qwen3_reranker": True}, "skip_tokenizer_init": False}
+    with engine(saved(tmp_path, model, tokenizer), runner="pooling", **options) as llm:
+        scores = [each.outputs.score for each in llm.score(QUESTION, TEXTS, use_tqdm=False)]
+    logits = torch.cat([model(**tokenizer(QUESTION + each, return_tensors="pt")).logits[:, -1] for each in TEXTS])
+    assert_same(torch.tensor(scores), logits[:, tokenizer.convert_tokens_to_ids(["n", "y"])].softmax(1)[:, 1], 1e-4)
+
+
+@pytest.mark.real_checkpoint
+def test_minilm_matches_sentence_transformers():
+    import sentence_transformers
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    with serve(name, "--dtype", "float32", "--max-num-batched-tokens", 256) as server:
+        reply = server.wait().client.embeddings.create(model=name, input=TEXTS)
+        assert server.ranks()[0]["dispatches"] > 0
+    expected = sentence_transformers.SentenceTransformer(name, device="cpu").encode(TEXTS, convert_to_tensor=True)
+    assert_same(torch.tensor([each.embedding for each in reply.data]), expected, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.real_checkpoint
+def test_a_cross_encoder_reranks():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    with serve(name, "--dtype", "float32") as server:
+        body = {"model": name, "query": QUESTION, "documents": TEXTS}
+        results = requests.post(f"{server.wait().address}/v1/rerank", json=body, timeout=300).json()["results"]
+    pairs = transformers.AutoTokenizer.from_pretrained(name)([QUESTION] * 3, TEXTS, padding=True, return_tensors="pt")
+    expected = transformers.AutoModelForSequenceClassification.from_pretrained(name)(**pairs).logits.detach().flatten()
+    assert [each["index"] for each in results] == expected.argsort(descending=True).tolist()
+    assert_same(torch.tensor([each["relevance_score"] for each in results]), expected.sort(descending=True)[0], 1e-3)
