@@ -1,0 +1,106 @@
+"""`torchwick serve FILE` with no flags, behind the real clients. The model recites a tool call, then an answer."""
+
+import itertools
+import json
+
+import anthropic
+import pytest
+import torch
+import torchwick
+from checkpoints_on_disk import byte_tokenizer
+from helpers import tiny_model
+from requests_to import serve
+from torchwick._cli.parsers import settings_for
+
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }} Use <tool_call><function=NAME><parameter=NAME></tool_call>{% endif %}"
+    "{% for each in messages %}<|im_start|>{{ each.role }}: {{ each.content }}<|im_end|>{% endfor %}<|im_start|>"
+    "{% if messages[-1].role == 'tool' %}<think></think><result>{% else %}<question>{% endif %}"
+    "{% if enable_thinking is false %}<think></think>{% endif %}"
+)
+# Each of these is one token, which the model follows with the next.
+CALL = ["<question>", "<think>", "I need the weather.", "</think>", "<tool_call>", "\n<function=weather>\n"]
+CALL += ["<parameter=city>\nParis\n</parameter>\n", "</function>\n", "</tool_call>", "<end>"]
+ANSWER = ["<result>", "It is ", "sunny.", "<end>"]
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+QUESTION = {"role": "user", "content": "How is the weather in Paris?"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    tokenizer = byte_tokenizer("<end>", "<|im_start|>", "<|im_end|>", template=TEMPLATE, eos_token="<end>")
+    tokenizer.add_tokens(CALL + ANSWER)
+    model = tiny_model("Llama", vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=1024)
+    for weight in model.requires_grad_(False).parameters():
+        weight.fill_(weight.dim() == 1)
+    pairs = [pair for script in (CALL, ANSWER) for pair in itertools.pairwise(script)]
+    for direction, (token, following) in zip(torch.eye(64), map(tokenizer.convert_tokens_to_ids, pairs), strict=False):
+        model.model.embed_tokens.weight[token] = direction
+        model.lm_head.weight[following] += 9 * direction
+    torchwick.save_gguf(model, path := tmp_path_factory.mktemp("agent") / "model.gguf", tokenizer=tokenizer)
+    with serve(str(path)) as server:
+        yield server.wait()
+
+
+def test_chat_completions(server):
+    def reply(messages):
+        tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": False}}]
+        chunks = list(
+            server.client.chat.completions.create(model=server.model, messages=messages, tools=tools, stream=True)
+        )
+        return [each.choices[0].delta for each in chunks], chunks[-1].choices[0].finish_reason
+
+    deltas, reason = reply([QUESTION])
+    parts = [part for each in deltas for part in each.tool_calls or ()]
+    call = {"name": parts[0].function.name, "arguments": "".join(each.function.arguments or "" for each in parts)}
+    assert (call["name"], json.loads(call["arguments"]), reason) == ("weather", {"city": "Paris"}, "tool_calls")
+    assert "".join(getattr(each, "reasoning", None) or "" for each in deltas) == "I need the weather."
+
+    asked = {"role": "assistant", "tool_calls": [{"id": parts[0].id, "type": "function", "function": call}]}
+    deltas, reason = reply([QUESTION, asked, {"role": "tool", "tool_call_id": parts[0].id, "content": "Sunny"}])
+    assert ("".join(each.content or "" for each in deltas), reason) == ("It is sunny.", "stop")
+    assert server.ranks()[0]["dispatches"] > 0
+
+
+def test_the_responses_api(server):
+    def reply(items):
+        tools = [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}]
+        with server.client.responses.stream(model=server.model, input=items, tools=tools) as stream:
+            return stream.get_final_response()
+
+    thought, call = reply([QUESTION]).output
+    assert (thought.type, call.name, json.loads(call.arguments)) == ("reasoning", "weather", {"city": "Paris"})
+    asked = {"type": "function_call", "call_id": call.call_id, "name": call.name, "arguments": call.arguments}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
+    assert reply([QUESTION, asked, result]).output_text == "It is sunny."
+
+
+def test_the_messages_api(server):
+    def reply(messages):
+        client = anthropic.Anthropic(base_url=server.address, api_key="none", max_retries=0)
+        tools = [{"name": "weather", "description": "Today's weather", "input_schema": SCHEMA}]
+        with client.messages.stream(model=server.model, max_tokens=50, messages=messages, tools=tools) as stream:
+            return stream.get_final_message()
+
+    first = reply([QUESTION])
+    call = first.content[-1]
+    assert (call.name, call.input, first.stop_reason) == ("weather", {"city": "Paris"}, "tool_use")
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}]}
+    second = reply([QUESTION, {"role": "assistant", "content": first.content}, result])
+    assert (second.content[-1].text, second.stop_reason) == ("It is sunny.", "end_turn")
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "reasoning"),
+    [
+        ("{{ messages[0].content }}", None, None),
+        ('<tool_call>{"name": ...}', "hermes", None),
+        ("<tool_call>{% if false %}<think>{% endif %}", "hermes", None),
+        ("<tool_call> assistant: <think>\n", "hermes", "qwen3"),
+        ("<|channel|>analysis <|call|>", "openai", "openai_gptoss"),
+        ("<|channel>thought <|tool_call>", "gemma4", "gemma4"),
+    ],
+)
+def test_parsers_follow_the_template(template, tools, reasoning):
+    settings = settings_for(byte_tokenizer(template=template), None)
+    assert (settings.get("tool_call_parser"), settings.get("reasoning_parser")) == (tools, reasoning)
