@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "_vllm": {"_decoding", "_stepping", "_weights", "_patches", "transformers", "vllm"},
     "_patches": {"_compiler", "_hf", "transformers", "vllm"},
     "_export": {"_decoding", "_weights", "_hf"},
-    "_cli": {"_decoding", "_weights", "_hf", "_export", "transformers", "vllm"},
+    "_cli": {"_decoding", "_stepping", "_weights", "_hf", "_export", "transformers", "vllm"},
 }
 # These are where users and torch come in.
 ENTRANCES = {"__init__.py", "_registration.py", "vllm.py"}

@@ -6,32 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import transformers
 from torch import Tensor
-from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from torchwick._decoding.state import ConvolutionShape, Keys, KeysShape, Name, RecurrentShape, Shape, State
 from torchwick._hf.slow_loop import NeedsSlowLoopError
-
-# What transformers calls the cache, in `generate()` and in its result.
-CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
-
-# Not every version has all of these.
-_KNOWN_LAYERS = tuple(
-    getattr(cache_utils, name, None)
-    for name in (
-        *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
-        *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
-    )
-)
-
-
-def is_known_cache(cache: Any) -> bool:
-    """Whether it holds only the kinds of state that we have."""
-    plain = type(cache) is transformers.DynamicCache and not cache.offloading
-    return plain and all(type(each) in _KNOWN_LAYERS and not getattr(each, "record_past", 0) for each in cache.layers)
+from torchwick._stepping.known_caches import is_known_cache
 
 
 def holds_only_keys(cache: Any) -> bool:

@@ -13,13 +13,13 @@ from torchwick._decoding.decoder import Decoder, Observer
 from torchwick._decoding.drafting import DraftingDecoder
 from torchwick._decoding.reader import Reader
 from torchwick._hf import cache, cache_dtype, slow_loop
-from torchwick._hf.cache import CACHE_ARGUMENT
 from torchwick._hf.drafts import Assistance, Drafting
 from torchwick._hf.forward import Forward
 from torchwick._hf.recordings import Recordings
 from torchwick._hf.request import Call, read_call
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.traits import context_length
+from torchwick._stepping.known_caches import CACHE_ARGUMENT
 from torchwick._weights.structure import without_peft
 
 # The steps of transformers' loop that ours does in its own way.
