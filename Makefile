@@ -19,7 +19,7 @@ ALL_GENERATION_TESTS := $(call tests,generate recordings adapters experts linear
 QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
 WIDTH_TESTS := $(KERNEL_TESTS) $(call tests,random_graphs generate)
 # Those that start servers take longest, so they go first.
-SERVERS := tests/serving/test_server.py tests/serving/test_ranks.py
+SERVERS := $(patsubst %,tests/serving/test_%.py,server ranks pooling load agents)
 SERVING_TESTS := $(SERVERS) $(filter-out $(SERVERS),$(wildcard tests/serving/test_*.py))
 WIDTHS := 4 8 16
 OFFLINE := -m 'not slow and not real_checkpoint'
