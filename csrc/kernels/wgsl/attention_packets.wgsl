@@ -45,7 +45,7 @@ fn quad_of(output: Output, quad: u32) -> vec4f {
   return output.quads[quad] + output.shift;
 }
 #else
-alias Products = vec4f;
+alias Products = vec2f;
 alias Output = Packet;
 
 fn as_query(packet: Packet) -> Packet {
@@ -55,7 +55,7 @@ fn as_query(packet: Packet) -> Packet {
 fn add_products(products: Products, query: Packet, key: Packet) -> Products {
   var sums = products;
 #for q in QUADS
-  sums = fma(query[$q], key[$q], sums);
+  sums = fma(query[$q].zw, key[$q].zw, fma(query[$q].xy, key[$q].xy, sums));
 #end
   return sums;
 }
