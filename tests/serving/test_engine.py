@@ -88,6 +88,7 @@ def test_quantization_rounds_as_load_does(engine, name, quantization):
     ("options", "name"),
     [
         ({"enable_lora": True, "tensor_parallel_size": 2}, "--enable-lora with several ranks"),
+        ({"async_scheduling": True, "tensor_parallel_size": 2}, "--async-scheduling"),
         ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"additional_config": {"cache_dtype": "q4_0"}}, "cache_dtype takes"),

@@ -10,7 +10,7 @@ import vllm
 from checkpoints_on_disk import saved_as_gguf
 from families import text_model
 from helpers import stat
-from requests_to import PROMPTS, answers, greedy
+from requests_to import PROMPTS, TINY, answers, greedy, serve
 from test_packed import formats_of
 from vllm.lora.request import LoRARequest
 
@@ -74,3 +74,14 @@ def test_an_adapter_that_cannot_be_served_is_refused_and_serving_goes_on(llm, ba
     with pytest.raises(OSError, match=cause):
         llm.generate({"prompt_token_ids": [1]}, lora_request=LoRARequest("bad", 9, str(tmp_path)))
     assert answers(llm, PROMPTS[:1]) == greedy(base, PROMPTS[:1])
+
+
+@pytest.mark.slow
+def test_the_command_serves_adapters_by_name_within_a_limit_on_memory(path, base, tmp_path):
+    model = adapted(base, tmp_path, **SETTINGS["everything"])
+    flags = ["--enable-lora", "--lora-modules", f"tuned={tmp_path}", "--max-memory", "100KiB", "--max-num-seqs", 2]
+    with serve(str(path), *TINY, *flags) as server:
+        assert server.wait().answers(PROMPTS[2:]) == greedy(base, PROMPTS[2:])
+        server.model = "tuned"
+        assert server.answers(PROMPTS[2:]) == greedy(model, PROMPTS[2:])
+        assert "into host memory" in server.log.read_text()

@@ -7,6 +7,7 @@ import transformers
 from checkpoints_on_disk import byte_tokenizer, saved, saved_as_gguf
 from helpers import assert_same, stat, tiny_model
 from requests_to import PROMPTS, serve
+from vllm.config import PoolerConfig
 
 TEXTS = ["Paris is the capital of France.", "Bread needs flour, water, salt and a good deal of time.", "No."]
 QUESTION = "What is the capital of France?"
@@ -35,6 +36,17 @@ def test_a_decoder_reranks_by_two_tokens_logits(engine, tmp_path):
     assert_same(torch.tensor(scores), logits[:, tokenizer.convert_tokens_to_ids(["n", "y"])].softmax(1)[:, 1], 1e-4)
 
 
+def test_an_encoder_reads_each_text_whole_and_apart(engine, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=258, initializer_range=0.2, **sizes)).eval()
+    options = {"pooler_config": PoolerConfig(pooling_type="MEAN", use_activation=False), "max_num_batched_tokens": 128}
+    with engine(saved(tmp_path, model), runner="pooling", skip_tokenizer_init=False, **options) as llm:
+        results = llm.embed([{"prompt_token_ids": each} for each in PROMPTS], use_tqdm=False)
+    means = torch.cat([model(torch.tensor([each]))[0].detach().mean(1) for each in PROMPTS])
+    assert_same(torch.tensor([each.outputs.embedding for each in results]), means, 1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.real_checkpoint
 def test_minilm_matches_sentence_transformers():
     import sentence_transformers

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torchwick
 from checkpoints_on_disk import saved_as_gguf
-from families import text_model
+from families import ROPE_OF_IMAGES, text_model
+from mtp_heads import add_to_checkpoint, checkpoint_tensors, with_head
 from requests_to import PROMPTS, TINY, free_port, greedy, prompts, serve
 from test_experts import mixture
 
@@ -92,3 +93,17 @@ def test_tensor_parallel_cuts_a_gguf_files_blocks(tmp_path):
             {name: each.cpu() for name, each in torchwick.load(path, torch.float32).state_dict().items()}
         )
         check(server, model, 2)
+
+
+@pytest.mark.slow
+def test_tensor_parallel_with_a_head_and_a_cache_of_8_bits(tmp_path):
+    model, head = with_head(
+        "qwen3.5-moe", head_dim=32, rope_parameters=ROPE_OF_IMAGES | {"partial_rotary_factor": 0.25}
+    )
+    model.save_pretrained(tmp_path)
+    flags = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}', "--cache-dtype", "q8_0"]
+    folder = str(add_to_checkpoint(tmp_path, checkpoint_tensors(head)))
+    with serve(folder, *TINY, "--max-num-seqs", 2, "--tensor-parallel-size", 2, *flags) as server:
+        check(server, model, 2)
+        assert server.metric("spec_decode_num_accepted_tokens_total") > 0
+        assert {rank["key_format"] for rank in server.ranks()} == {"Q8_0"}

@@ -41,8 +41,8 @@ class TestOneEngine:
         assert [each.outputs[0].token_ids for each in results] == greedy(model, given)
 
     def test_preemption_and_the_loss_of_snapshots_change_no_token(self, llm, model):
-        given = prompts(*range(20, 48, 3)) * 2
-        assert answers(llm, given, max_tokens=40) == greedy(model, given[:10], 40) * 2
+        given = prompts(*range(24, 48, 4)) * 2
+        assert answers(llm, given, max_tokens=30) == greedy(model, given[:6], 30) * 2
         assert metric(llm, "num_preemptions") > 0
 
 

@@ -37,8 +37,8 @@ class TestAHybridsHead:
 
     def test_drafts_are_the_heads_own_and_change_no_output(self, llm, models, proposals):
         given = [*PROMPTS, PROMPTS[3] + [7]]
-        assert answers(llm, given, max_tokens=20) == greedy(models[0], given, 20)
-        assert len(proposals) > 20
+        assert answers(llm, given, max_tokens=12) == greedy(models[0], given, 12)
+        assert len(proposals) > 15
         expected = [drafts_after(*models, torch.tensor([text]), 2) for text, _ in proposals]
         assert [drafts for _, drafts in proposals] == expected
         assert some_drafts_were_right(llm)

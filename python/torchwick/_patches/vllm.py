@@ -6,12 +6,13 @@ from typing import Any
 from torchwick._patches.tools import around
 
 
-def before_making_the_config(arguments: Any, prepare: Callable[[Any], None]) -> None:
+def before_making_the_config(arguments: Any, *preparations: Callable[[Any], None]) -> None:
     """A platform is first asked about a model once vLLM has opened it, which is too late for a GGUF file."""
 
     @around(arguments.EngineArgs, "create_engine_config")
     def prepare_and_create(original: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-        prepare(given)
+        for prepare in preparations:
+            prepare(given)
         return original(given, *args, **kwargs)
 
 

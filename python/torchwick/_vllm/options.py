@@ -93,11 +93,14 @@ def check_config(config: Any) -> None:
         raise ValueError("--speculative-config with --pipeline-parallel-size is not supported on WebGPU")
 
 
-def can_run_ahead(config: Any) -> bool:
-    """Whether a step can be queued before the last one's tokens are read. Drafts and other ranks need them first."""
-    parallel = config.parallel_config
-    is_alone = parallel.distributed_executor_backend == "uni" and parallel.data_parallel_size == 1
-    return is_alone and config.speculative_config is None
+def choose_scheduling(arguments: Any) -> None:
+    """A step can be queued before the last one's tokens are read, unless drafts or other processes need them first."""
+    ranks = arguments.tensor_parallel_size * arguments.pipeline_parallel_size * arguments.data_parallel_size
+    has_drafts = arguments.speculative_config or arguments.spec_method or arguments.spec_model
+    if has_drafts or ranks > 1 or arguments.distributed_executor_backend not in (None, "uni"):
+        if arguments.async_scheduling:
+            raise ValueError("--async-scheduling with speculation or worker processes is not supported on WebGPU")
+        arguments.async_scheduling = False
 
 
 def check_request(params: Any) -> None:

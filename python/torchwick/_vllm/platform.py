@@ -62,7 +62,8 @@ class WebGpuPlatform(Platform):
         from vllm.config.compilation import CompilationMode
 
         options.check_config(vllm_config)
-        vllm_config.scheduler_config.async_scheduling &= options.can_run_ahead(vllm_config)
+        # A checkpoint may bring speculation that the arguments did not show.
+        vllm_config.scheduler_config.async_scheduling &= vllm_config.speculative_config is None
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.cache_config.enable_extensible_kv_cache = False
         # This is `--max-model-len -1`: the context shrinks to what the cache holds, with a notice.

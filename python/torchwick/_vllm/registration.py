@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp_config
 
 from torchwick._patches import vllm as patches
 from torchwick._patches.tools import apply
-from torchwick._vllm import experts, quantization, qwen3_moe, snapshots, sources, stand_ins
+from torchwick._vllm import experts, options, quantization, qwen3_moe, snapshots, sources, stand_ins
 
 
 @functools.cache
@@ -25,7 +25,7 @@ def register() -> None:
         ModelRegistry.register_model(stand_in.__name__, stand_in)
     register_config_parser(stand_ins.CONFIG_FORMAT)(stand_ins.ConfigParser)
     patches.add_adapters_before_their_requests(llm_engine, async_llm)
-    patches.before_making_the_config(arg_utils, sources.prepare)
+    patches.before_making_the_config(arg_utils, options.choose_scheduling, sources.prepare)
     patches.after_making_the_scheduler(core, snapshots.attach)
     apply(patches.fail_requests_without_a_token, scheduler)
     apply(patches.refuse_tokens_that_the_model_lacks, rendering)

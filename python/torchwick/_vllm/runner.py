@@ -33,7 +33,7 @@ class _Output(AsyncModelRunnerOutput):
 
 
 class Runner:
-    def __init__(self, config: Any, reader: Reader, model: Served, head: tuple[Served, Cache] | None) -> None:
+    def __init__(self, config: Any, reader: Reader, model: Served, head: tuple[Served, Cache] | None = None) -> None:
         self._reader, self._requests, self._latest = reader, reader.requests, reader.latest
         self._is_async: bool = config.scheduler_config.async_scheduling
         shared = reader.plans, reader.requests, reader.latest

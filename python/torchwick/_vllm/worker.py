@@ -86,12 +86,12 @@ class Worker(WorkerBase):
                 f"a cache of {blocks * block_size:,} tokens is more than the {self._most_blocks() * block_size:,} that "
                 f'"{_device.get_device_name()}" can bind for this model; lower --kv-cache-memory-bytes'
             )
-        plans, (model, cache), head = Plans(), self._models[0], next(iter(self._models[1:]), None)
+        plans, ((model, cache), *heads) = Plans(), self._models
         for _, each in self._models:
             each.allocate(blocks, self._seats, plans)
         self._reader = Reader(self.vllm_config, plans, self._seats, model, cache, self._adapters)
         self._runner: Any = (
-            Runner(self.vllm_config, self._reader, model, head)
+            Runner(self.vllm_config, self._reader, model, *heads)
             if self._pooler is None
             else pooling.PoolingRunner(self._reader, self._pooler)
         )
