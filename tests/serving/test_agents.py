@@ -4,10 +4,14 @@ import itertools
 import json
 
 import anthropic
+import openai_harmony as harmony
 import pytest
+import tokenizers
 import torch
 import torchwick
-from checkpoints_on_disk import byte_tokenizer
+import transformers
+from checkpoints_on_disk import byte_tokenizer, saved
+from families import text_model
 from helpers import tiny_model
 from requests_to import serve
 from torchwick._cli.parsers import settings_for
@@ -26,17 +30,22 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "require
 QUESTION = {"role": "user", "content": "How is the weather in Paris?"}
 
 
+def teach(model, *scripts):
+    """Each token of a script is then followed by the next."""
+    for name, weight in model.requires_grad_(False).named_parameters():
+        weight.fill_("norm" in name)
+    pairs = [pair for script in scripts for pair in itertools.pairwise(script)]
+    for direction, (token, following) in zip(torch.eye(64), pairs, strict=False):
+        model.model.embed_tokens.weight[token] = direction
+        model.lm_head.weight[following] += 9 * direction
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     tokenizer = byte_tokenizer("<end>", "<|im_start|>", "<|im_end|>", template=TEMPLATE, eos_token="<end>")
     tokenizer.add_tokens(CALL + ANSWER)
     model = tiny_model("Llama", vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=1024)
-    for weight in model.requires_grad_(False).parameters():
-        weight.fill_(weight.dim() == 1)
-    pairs = [pair for script in (CALL, ANSWER) for pair in itertools.pairwise(script)]
-    for direction, (token, following) in zip(torch.eye(64), map(tokenizer.convert_tokens_to_ids, pairs), strict=False):
-        model.model.embed_tokens.weight[token] = direction
-        model.lm_head.weight[following] += 9 * direction
+    teach(model, *map(tokenizer.convert_tokens_to_ids, (CALL, ANSWER)))
     torchwick.save_gguf(model, path := tmp_path_factory.mktemp("agent") / "model.gguf", tokenizer=tokenizer)
     with serve(str(path)) as server:
         yield server.wait()
@@ -88,6 +97,26 @@ def test_the_messages_api(server):
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}]}
     second = reply([QUESTION, {"role": "assistant", "content": first.content}, result])
     assert (second.content[-1].text, second.stop_reason) == ("It is sunny.", "end_turn")
+
+
+@pytest.mark.slow
+def test_gpt_oss_calls_a_tool_in_its_own_format(tmp_path):
+    """vLLM writes and reads that format with the tokens of OpenAI's library, so the tokenizer needs only its marks."""
+    encoding = harmony.load_harmony_encoding(harmony.HarmonyEncodingName.HARMONY_GPT_OSS)
+    call = 'assistant<|channel|>commentary to=functions.weather<|message|>{"city":"Paris"}<|call|>'
+    script, marks = encoding.encode(call, allowed_special="all"), range(199_998, 200_013)
+    words = {f"w{number}": number for number in range(marks.start)} | {encoding.decode([each]): each for each in marks}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    backend.add_special_tokens([encoding.decode([each]) for each in marks])
+    options = {"chat_template": "<|channel|>analysis <|call|>", "eos_token": "<|call|>"}
+    model = text_model("gpt-oss", vocab_size=marks.stop, max_position_embeddings=1024)
+    teach(model, script)
+    saved(tmp_path, model, transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options))
+    with serve(str(tmp_path), "--max-num-seqs", 1) as server:
+        tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": False}}]
+        reply = server.wait().client.chat.completions.create(model=server.model, messages=[QUESTION], tools=tools)
+    (made,) = reply.choices[0].message.tool_calls
+    assert (made.function.name, json.loads(made.function.arguments)) == ("weather", {"city": "Paris"})
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_a_gguf_file_brings_its_tokenizer_and_template_and_may_lie_in_host_memor
     def adjust(writer):
         writer.add_chat_template(TEMPLATE)
 
-    model = tiny_model("Qwen3", vocab_size=258, intermediate_size=96)
+    model = tiny_model("Qwen2", vocab_size=258, intermediate_size=96)
     path = saved_as_gguf(tmp_path / "model.gguf", model, kind="Q4_0", adjust=adjust)
     reference, tokenizer = torchwick.load(path, torch.float32).to("cpu"), torchwick.load_tokenizer(path)
     options = {"skip_tokenizer_init": False, "max_num_seqs": 1, "additional_config": {"max_memory": "20KiB"}}

@@ -97,13 +97,15 @@ def _describe(arguments: Any, checkpoint: Checkpoint) -> None:
     config.to_json_file(f"{folder.name}/config.json")
     generation_config.to_json_file(f"{folder.name}/generation_config.json")
     arguments.hf_config_path, arguments.config_format = folder.name, stand_ins.CONFIG_FORMAT
-    if not checkpoint.has_own_config:
-        if not arguments.skip_tokenizer_init:
-            has_other_tokenizer = arguments.tokenizer not in (None, arguments.model)
-            if processor is not None or not has_other_tokenizer:
-                (processor or checkpoint.tokenizer()).save_pretrained(folder.name)
-            arguments.tokenizer = arguments.tokenizer if has_other_tokenizer else folder.name
-        arguments.model, arguments.served_model_name = folder.name, arguments.served_model_name or arguments.model
+    if checkpoint.has_own_config:
+        return
+    if processor is not None:
+        processor.save_pretrained(folder.name)
+    if not arguments.skip_tokenizer_init and arguments.tokenizer in (None, arguments.model):
+        # Beside a config, transformers would load some with the splitting that is usual for that kind of model.
+        arguments.tokenizer = f"{folder.name}/tokenizer"
+        (checkpoint.tokenizer() if processor is None else processor.tokenizer).save_pretrained(arguments.tokenizer)
+    arguments.model, arguments.served_model_name = folder.name, arguments.served_model_name or arguments.model
 
 
 def _take_our_options(arguments: Any) -> None:
