@@ -157,13 +157,13 @@ def test_a_missing_or_damaged_shard_is_named_and_never_kept(sites, chat):
 @pytest.mark.slow
 def test_text_is_continued_a_whole_character_at_a_time(sites):
     """The model's next token is the next byte of this text."""
-    tokenizer, text = byte_tokenizer(), "aé€🙂"
+    tokenizer, text = byte_tokenizer(), "aé€😀"
     tokens = [*tokenizer.encode(text), tokenizer.eos_token_id]
     model = tiny_model("Llama", vocab_size=300, num_hidden_layers=1, tie_word_embeddings=False).requires_grad_(False)
     model.model.embed_tokens.weight[tokens] = 100 * torch.eye(64)[: len(tokens)]
     model.lm_head.weight[tokens[1:]] = 10 * torch.eye(64)[: len(tokens) - 1]
     tab = sites.loaded(sites.export(model, tokenizer=tokenizer, max_length=32))
-    assert [piece["text"] for piece in tab.pieces("a")] == ["", "é", "", "", "€", "", "", "", "🙂", ""]
+    assert [piece["text"] for piece in tab.pieces("a")] == ["", "é", "", "", "€", "", "", "", "😀", ""]
 
 
 @pytest.mark.real_checkpoint

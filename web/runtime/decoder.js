@@ -89,7 +89,10 @@ export class Decoder {
         }
       }
     } catch (error) {
-      if (!signal?.aborted || error !== signal.reason) throw error;
+      if (signal?.aborted && error === signal.reason) return;
+      // A value that is not finite may have spoilt the keys of any token in its chunk.
+      [this.#held, this.#saved] = [[UNKNOWN], 0];
+      throw error;
     } finally {
       this.#isBusy = false;
     }

@@ -50,12 +50,14 @@ class Variant:
         }
 
 
-_LARGER: dict[str, Any] = {"workgroup_bytes": 32 * _KIB, "binding_bytes": 1024 * _MIB, "buffer_bytes": 1024 * _MIB}
+_LARGE: dict[str, Any] = {"binding_bytes": 1024 * _MIB, "buffer_bytes": 1024 * _MIB}
+_WIDE = _LARGE | {"subgroup_size": 32, "workgroup_bytes": 32 * _KIB}
 VARIANTS = (
     Variant("software", "software"),
-    Variant("subgroups-32-ieee", "discrete", subgroup_size=32, storage_buffers=16, is_trusting=True, **_LARGER),
-    Variant("subgroups-32", "integrated", subgroup_size=32, storage_buffers=10, **_LARGER),
-    Variant("subgroups-4", "narrow", subgroup_size=4, storage_buffers=10, **_LARGER),
+    Variant("subgroups-32-ieee", "discrete", storage_buffers=16, is_trusting=True, **_WIDE),
+    Variant("subgroups-32", "integrated", storage_buffers=10, **_WIDE),
+    # More workgroup memory would bring tiled attention, which a weak shader compiler takes minutes over.
+    Variant("subgroups-4", "narrow", subgroup_size=4, storage_buffers=10, **_LARGE),
     Variant("core", "narrow"),
 )
 
