@@ -1,5 +1,6 @@
 """`torchwick serve FILE` with no flags, behind the real clients. The model recites a tool call, then an answer."""
 
+import argparse
 import itertools
 import json
 
@@ -15,6 +16,7 @@ from families import text_model
 from helpers import tiny_model
 from requests_to import serve
 from torchwick._cli.parsers import settings_for
+from torchwick._cli.serve import _choose_parsers
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }} Use <tool_call><function=NAME><parameter=NAME></tool_call>{% endif %}"
@@ -133,3 +135,20 @@ def test_gpt_oss_calls_a_tool_in_its_own_format(tmp_path):
 def test_parsers_follow_the_template(template, tools, reasoning):
     settings = settings_for(byte_tokenizer(template=template), None)
     assert (settings.get("tool_call_parser"), settings.get("reasoning_parser")) == (tools, reasoning)
+
+
+@pytest.mark.parametrize(
+    ("template", "flags", "expected"),
+    [
+        ("<tool_call>", {}, "hermes"),
+        ("<tool_call>", {"tool_call_parser": "pythonic"}, "pythonic"),
+        ("<tool_call><think>{{ raise_exception('no') }}", {}, None),
+    ],
+)
+def test_flags_come_first_and_a_template_that_fails_costs_only_the_parsers(tmp_path, template, flags, expected):
+    saved(tmp_path, tiny_model("Llama"), byte_tokenizer(template=template))
+    unset = ["tokenizer", "tokenizer_revision", "revision", "trust_remote_code", "chat_template"]
+    unset += ["tool_call_parser", "enable_auto_tool_choice", "reasoning_parser"]
+    arguments = argparse.Namespace(model_tag=str(tmp_path), **dict.fromkeys(unset) | flags)
+    _choose_parsers(arguments)
+    assert arguments.tool_call_parser == expected

@@ -21,6 +21,13 @@ def test_families(engine, name):
         check_against(llm, model)
 
 
+@pytest.mark.slow
+def test_long_rope_has_the_frequencies_of_the_whole_context(engine):
+    model = text_model("llama-long-rope")
+    with engine(model, model_impl="transformers", max_num_seqs=2) as llm:
+        check_against(llm, model, PROMPTS[2:])
+
+
 def test_a_gguf_file_brings_its_tokenizer_and_template_and_may_lie_in_host_memory(engine, tmp_path):
     def adjust(writer):
         writer.add_chat_template(TEMPLATE)

@@ -5,6 +5,8 @@ import os
 import sys
 from typing import Any
 
+import transformers
+
 from torchwick._cli import parsers
 from torchwick._weights.checkpoint import Checkpoint
 
@@ -21,19 +23,33 @@ def _add_our_flags(parser: Any) -> None:
     parser.set_defaults(reasoning_parser=None, enable_auto_tool_choice=None)
 
 
+def _tokenizer(arguments: Any) -> Any:
+    name = arguments.tokenizer or arguments.model_tag
+    if not (checkpoint := Checkpoint(name, for_model=False)).has_own_config:
+        return checkpoint.tokenizer()
+    revision, trust = arguments.tokenizer_revision or arguments.revision, arguments.trust_remote_code
+    return transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust)
+
+
 def _choose_parsers(arguments: Any) -> None:
+    """A model for which that fails is served without them."""
+    from vllm.parser.parser_manager import ParserManager
     from vllm.renderers.chat_utils.chat_template import load_chat_template
 
     try:
-        tokenizer = Checkpoint(arguments.tokenizer or arguments.model_tag, for_model=False).tokenizer()
-    except OSError:
-        # vLLM may have another way to load it, or else says what is wrong.
+        tokenizer = _tokenizer(arguments)
+        settings = parsers.settings_for(tokenizer, load_chat_template(arguments.chat_template))
+        chosen = {name: value for name, value in settings.items() if getattr(arguments, name) is None}
+        # Some parsers need their marks to be single tokens. The one that gpt-oss gets has its own tokenizer.
+        if chosen.get("tool_call_parser") != "openai":
+            names = chosen.get("tool_call_parser"), chosen.get("reasoning_parser")
+            ParserManager.get_parser(*names, enable_auto_tools=True, tokenizer=tokenizer)
+    except Exception as error:  # A template may raise anything.
+        print(f"torchwick: no parsers of tool calls or reasoning are chosen: {error}", file=sys.stderr)
         return
-    settings = parsers.settings_for(tokenizer, load_chat_template(arguments.chat_template))
-    if chosen := {name: value for name, value in settings.items() if getattr(arguments, name) is None}:
-        vars(arguments).update(chosen)
-        flags = ", ".join(f"--{name.replace('_', '-')} {value}" for name, value in chosen.items() if "parser" in name)
-        print(f"torchwick: the chat template calls for {flags or 'the given parsers'}", file=sys.stderr)
+    vars(arguments).update(chosen)
+    if flags := [f"--{name.replace('_', '-')} {value}" for name, value in chosen.items() if name.endswith("parser")]:
+        print(f"torchwick: the chat template calls for {' '.join(flags)}", file=sys.stderr)
 
 
 def serve(options: argparse.Namespace) -> None:
