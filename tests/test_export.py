@@ -124,6 +124,16 @@ def test_a_text_model_off_the_fast_path_is_refused_with_the_reason(tmp_path):
         export_quietly(model, tmp_path)
 
 
+@pytest.mark.slow
+def test_adapters_that_act_outside_the_layers_are_refused(tmp_path):
+    import peft
+
+    learned = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    for config in (learned, peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5])):
+        with pytest.raises(ValueError, match="neither takes the fast path"):
+            torchwick.export(peft.get_peft_model(tiny_model("Llama"), config), tmp_path)
+
+
 @pytest.mark.parametrize(
     ("model", "options", "error", "message"),
     [

@@ -5,9 +5,10 @@ import json
 
 import pytest
 import torch
+import torchwick
 import transformers
 from exports import manifest_of, needs_chromium, sites  # noqa: F401
-from helpers import assert_same
+from helpers import assert_same, tiny_model
 from playwright.sync_api import Error
 from torch import nn
 from torchwick._export import variants, weights
@@ -53,6 +54,15 @@ def test_a_module_gives_the_cpus_outputs_for_other_inputs(sites, make, variant):
     assert list(actual) == list(expected)
     assert_same(list(actual.values()), [each.detach() for each in expected.values()])
     assert tab.seen("dispatches") > 5
+
+
+@pytest.mark.slow
+def test_a_quantised_module_that_is_on_the_device(sites):
+    model = torchwick.optimize(tiny_model("Llama", use_cache=False), quantize="q8_0")
+    tokens = torch.randint(1, 211, (1, 5))
+    folder = sites.export(model, example_inputs=(tokens.flip(1).to("webgpu"),))
+    assert "Q8_0" in {weight["blocks"] for weight in manifest_of(folder)["weights"].values()}
+    assert_same(sites.loaded(folder).run(tokens)["logits"], model.cpu()(tokens).logits.detach())
 
 
 class Mixed(nn.Module):

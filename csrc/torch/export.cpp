@@ -37,7 +37,7 @@ struct TracedGraph {
       function();
       const auto is_elsewhere = [&](const auto& entry) { return entry.second != trace.device(); };
       TORCH_CHECK(trace.host_calls().empty() && std::ranges::none_of(trace.devices(), is_elsewhere),
-                  "it does not keep to one device; move it to one with .to(\"webgpu:0\")");
+                  "cannot export a model that uses several devices; move it to one with .to(\"webgpu:0\")");
       storages = trace.inputs();
       graph = std::move(trace.graph());
     }

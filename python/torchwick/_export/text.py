@@ -35,8 +35,10 @@ def check(model: Any, max_length: int) -> None:
         generating_model(model, "export")
     except TypeError as error:
         raise TypeError(f"{error}; any other module needs `example_inputs`") from None
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise ValueError("cannot export a model with a learned prompt, since that does not take the fast path")
+    adapter = getattr(model, "active_peft_config", None)
+    # These act only through PEFT's own generate(), so a plan would silently lack them.
+    if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
+        raise ValueError("cannot export a learned prompt or an activated LoRA, since neither takes the fast path")
     if type(max_length) is not int or not 2 <= max_length <= _LONGEST:
         raise ValueError(f"max_length is {max_length!r}; it must be a whole number from 2 to {_LONGEST}")
 
@@ -70,9 +72,9 @@ class _Generation:
         self._seen = _zeros(1, forward.vocabulary, dtype=torch.bool)
         # No token is -1, and an empty tensor has no memory.
         self._end_tokens = torch.tensor([*end_tokens, -1], device="webgpu")
-        self.penalty = config.repetition_penalty or 1.0
+        self._penalty = config.repetition_penalty or 1.0
         self._min_p = config.min_p
-        self._fixed = torch.tensor([self.penalty, math.log(self._min_p or 1)], dtype=torch.float32, device="webgpu")
+        self._fixed = torch.tensor([self._penalty, math.log(self._min_p or 1)], dtype=torch.float32, device="webgpu")
 
     def variables(self) -> dict[str, Tensor]:
         reading = {"@tokens": self._tokens, "@length": self._reader.length, "@chunk": self._chunk}
@@ -97,14 +99,14 @@ class _Generation:
         """Greedily, or else by a draw whose filters see the `ranked` best scores."""
         (temperature, top_p), (penalty, log_min_p) = self._reals, self._fixed
         scores, token = self._reader.logits, self._tokens[:, :1]
-        if self.penalty != 1:
+        if self._penalty != 1:
             scores = torch.where(self._seen, scoring.penalized(scores, penalty), scores)
         if ranked is not None:
             top_k = self._integers[2].view(1, 1)
             scores = scoring.truncated(scores / temperature, ranked, top_k, top_p, log_min_p if self._min_p else None)
             scores = native.perturb(scores, self._integers, self._reader.length)
         scoring.take_best(scores, token)
-        if self.penalty != 1:
+        if self._penalty != 1:
             self._seen.scatter_(1, token.clamp(min=0), True)
         if not self.state.can_be_cut_back:
             self._ended += (token == self._end_tokens).any(1, keepdim=True)
