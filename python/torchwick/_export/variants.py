@@ -51,7 +51,7 @@ class Variant:
 
 
 _LARGE: dict[str, Any] = {"binding_bytes": 1024 * _MIB, "buffer_bytes": 1024 * _MIB}
-_WIDE = _LARGE | {"subgroup_size": 32, "workgroup_bytes": 32 * _KIB}
+_WIDE: dict[str, Any] = _LARGE | {"subgroup_size": 32, "workgroup_bytes": 32 * _KIB}
 VARIANTS = (
     Variant("software", "software"),
     Variant("subgroups-32-ieee", "discrete", storage_buffers=16, is_trusting=True, **_WIDE),
