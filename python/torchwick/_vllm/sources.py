@@ -102,9 +102,10 @@ def _describe(arguments: Any, checkpoint: Checkpoint) -> None:
     if processor is not None:
         processor.save_pretrained(folder.name)
     if not arguments.skip_tokenizer_init and arguments.tokenizer in (None, arguments.model):
-        # Beside a config, transformers would load some with the splitting that is usual for that kind of model.
         arguments.tokenizer = f"{folder.name}/tokenizer"
         (checkpoint.tokenizer() if processor is None else processor.tokenizer).save_pretrained(arguments.tokenizer)
+        # vLLM wants a config beside it. With some models' own, transformers would replace the file's splitting of text.
+        transformers.LlamaConfig().save_pretrained(arguments.tokenizer)
     arguments.model, arguments.served_model_name = folder.name, arguments.served_model_name or arguments.model
 
 
