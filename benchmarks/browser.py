@@ -82,7 +82,10 @@ def tokenizer_of_size(count: int) -> Any:
 
 
 def _resident_mebibytes() -> dict[str, float]:
-    """Of Chromium's processes, without mapped files. Memory that two of them share counts twice."""
+    """Of Chromium's processes, without mapped files. Memory that two of them share counts twice.
+
+    While a page downloads, Playwright adds some 200 MiB to its process.
+    """
     totals = {"the page's process": 0.0, "all processes": 0.0}
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(OSError, psutil.Error):

@@ -7,6 +7,14 @@ const PARALLEL_SHARDS = 4;
 
 const ignore = () => undefined;
 
+/** Frees them now, by sending them to a closed port. The garbage collector lets hundreds of MiB pile up first.
+ * @param {Iterable<ArrayBuffer>} buffers */
+function discard(buffers) {
+  const { port1, port2 } = new MessageChannel();
+  port2.close();
+  port1.postMessage(null, [...buffers]);
+}
+
 export class Files {
   #cache;
   #onProgress;
@@ -56,7 +64,9 @@ export class Files {
       for (let shard = waiting.shift(); shard; shard = waiting.shift()) {
         const offset = end;
         end += shard.bytes;
-        await take(await this.#read(shard), offset);
+        const bytes = await this.#read(shard);
+        await take(bytes, offset);
+        discard([bytes.buffer]);
       }
     };
     await Promise.all(Array.from({ length: PARALLEL_SHARDS }, work));
@@ -90,7 +100,9 @@ export class Files {
       return new Uint8Array(stored);
     }
     const bytes = await this.#download(file);
-    await cache?.put(key, new Response(bytes)).catch((error) => console.warn(`${file.path} is not kept: ${error}`));
+    // Given the bytes themselves, a Response would hold a copy until it is collected.
+    const body = new ReadableStream({ start: (stream) => [stream.enqueue(bytes), stream.close()] });
+    await cache?.put(key, new Response(body)).catch((error) => console.warn(`${file.path} is not kept: ${error}`));
     return bytes;
   }
 
@@ -98,12 +110,15 @@ export class Files {
   async #download(file) {
     const [reader, bytes] = [(await this.#fetch(file.path, "no-store")).body?.getReader(), new Uint8Array(file.bytes)];
     const next = async () => (await reader?.read().catch(ignore))?.value;
+    const spent = new Set();
     let filled = 0;
     for (let piece = await next(); piece && filled + piece.length <= file.bytes; piece = await next()) {
       bytes.set(piece, filled);
       filled += piece.length;
+      spent.add(piece.buffer);
       this.#count(piece.length);
     }
+    discard(spent);
     const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
     if (Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") === file.sha256) return bytes;
     throw new Error(`${file.path} is damaged or incomplete: its hash is not the one in model.json.`);
