@@ -4,9 +4,8 @@ from typing import Any
 
 from torchwick import _device
 from torchwick._vllm import recurrent
+from torchwick._weights.fitting import WORKING_BYTES
 
-# For the temporaries of the largest forward pass, and the sampler's logits.
-_WORKING_BYTES = 512 * 2**20
 # Where the GPU's memory is the system's, other programs need it too.
 _MOST_SHARED_BYTES = 2 * 2**30
 _RECURRENT_SHARE = 1 / 3
@@ -19,7 +18,7 @@ def _room(config: Any) -> int:
     sharers: int = -(-config.parallel_config.local_world_size // _device.device_count())
     allowed = int(config.cache_config.resolved_gpu_memory_utilization * total) - _device.memory_reserved()
     room = min(free // sharers, allowed)
-    return room - min(_WORKING_BYTES, room // 4)
+    return room - min(WORKING_BYTES, room // 4)
 
 
 def _holds_back(config: Any) -> bool:

@@ -12,9 +12,10 @@ from torchwick._extension import native
 from torchwick._weights import empty, quantized, spreading
 from torchwick._weights.structure import has_tower
 
-# By default, the weights leave room for a cache of this many tokens, and for a prompt's temporaries.
+# By default, the weights leave room for a cache of this many tokens, and room to work in.
 _CACHED_TOKENS = 8192
-_WORKING_BYTES = 2**29
+# For the temporaries of the largest forward pass, and the sampler's logits.
+WORKING_BYTES = 2**29
 _MOST_ROUNDING = 2**16
 # In the order in which they leave the GPU. A token reads little of the first two.
 _KINDS = ("embeddings", "the vision tower", "experts", "other matrices")
@@ -82,7 +83,7 @@ def _budget(model: Any, room: Room, device: int) -> int:
     except RuntimeError:
         # The driver does not say.
         return sys.maxsize
-    return free - min(_cache_bytes(model) // len(room.devices) + _WORKING_BYTES, free // 4)
+    return free - min(_cache_bytes(model) // len(room.devices) + WORKING_BYTES, free // 4)
 
 
 def sizes_of(model: Any, block_types: Mapping[str, str]) -> dict[str, int]:
