@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import copy
 import io
 import os
 import random
@@ -17,8 +18,9 @@ from pathlib import Path
 import openai
 import requests
 import torch
+import torchwick
 import vllm
-from helpers import assert_same, stat
+from helpers import DEVICE, assert_same, stat
 
 
 def prompts(*lengths):
@@ -76,6 +78,16 @@ def counted_step(generate):
         generate(count)
         counts.append(torch.webgpu.stats())
     return {key: counts[1][key] - counts[0][key] for key in counts[0]}
+
+
+def check_step_against_fast_path(engine, model, **options):
+    """A served step has one readback, and about the dispatches of one of `generate()`."""
+    with engine(model, max_num_batched_tokens=8, **options) as llm:
+        served = counted_step(lambda count: ask(llm, PROMPTS[1:2], max_tokens=count))
+    fast = torchwick.optimize(copy.deepcopy(model))
+    own = counted_step(lambda count: fast.generate(torch.tensor(PROMPTS[1:2], device=DEVICE), max_new_tokens=count))
+    assert served["readbacks"] == 1
+    assert 0 < served["dispatches"] <= 1.15 * own["dispatches"]
 
 
 def data_url(picture):

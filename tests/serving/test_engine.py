@@ -1,17 +1,16 @@
 """`vllm.LLM` on one rank, against transformers on the CPU."""
 
-import copy
-
 import pytest
 import torch
 import torchwick
 import vllm
-from helpers import DEVICE, stat, tiny_model
+from helpers import stat, tiny_model
 from requests_to import (
     PROMPTS,
     answers,
     ask,
     check_against,
+    check_step_against_fast_path,
     counted_step,
     expected_logprobs,
     greedy,
@@ -51,12 +50,7 @@ def test_long_contexts_in_the_gpus_kernels(engine, gpu_kernels):
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 def test_a_step_is_one_readback_and_about_the_fast_paths_dispatches(engine, gpu_kernels, name):
     model = tiny_model(name.capitalize(), torch.bfloat16, num_hidden_layers=12)
-    with engine(model, max_num_seqs=1, max_num_batched_tokens=8) as llm:
-        served = counted_step(lambda count: ask(llm, PROMPTS[1:2], max_tokens=count))
-    fast = torchwick.optimize(copy.deepcopy(model))
-    own = counted_step(lambda count: fast.generate(torch.tensor(PROMPTS[1:2], device=DEVICE), max_new_tokens=count))
-    assert served["readbacks"] == 1
-    assert 0 < served["dispatches"] <= 1.15 * own["dispatches"]
+    check_step_against_fast_path(engine, model, max_num_seqs=1)
 
 
 def test_a_step_is_queued_before_the_last_ones_tokens_are_read_and_has_no_padding(engine, monkeypatch):

@@ -1,13 +1,17 @@
 """A hybrid model under vLLM's scheduler, against transformers on the CPU."""
 
-import copy
-
 import pytest
 import torch
-import torchwick
 from families import text_model
-from helpers import DEVICE
-from requests_to import PROMPTS, answers, ask, check_against, counted_step, greedy, metric, prompts
+from requests_to import (
+    answers,
+    ask,
+    check_against,
+    check_step_against_fast_path,
+    greedy,
+    metric,
+    prompts,
+)
 from torchwick._vllm import cache_size
 
 
@@ -51,12 +55,7 @@ def test_a_step_has_about_the_fast_paths_dispatches(engine, gpu_kernels):
     model = text_model(
         "qwen3.5", torch.bfloat16, num_hidden_layers=12, layer_types=["linear_attention"] * 11 + ["full_attention"]
     )
-    with engine(model, max_num_seqs=2, max_num_batched_tokens=8) as llm:
-        served = counted_step(lambda count: ask(llm, PROMPTS[1:2], max_tokens=count))
-    fast = torchwick.optimize(copy.deepcopy(model))
-    own = counted_step(lambda count: fast.generate(torch.tensor(PROMPTS[1:2], device=DEVICE), max_new_tokens=count))
-    assert served["readbacks"] == 1
-    assert 0 < served["dispatches"] <= 1.15 * own["dispatches"]
+    check_step_against_fast_path(engine, model, max_num_seqs=2)
 
 
 @pytest.mark.slow

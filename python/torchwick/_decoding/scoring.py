@@ -61,10 +61,6 @@ def best_of(scores: Tensor) -> Tensor:
     return best.where(scores.gather(1, best).abs() < math.inf, -1)
 
 
-def take_best(scores: Tensor, tokens: Tensor) -> None:
-    tokens.copy_(best_of(scores))
-
-
 def drawn_from(scores: Tensor, reals: Tensor, integers: Tensor, ranked: int) -> Tensor:
     """A temperature of 0 is greedy. Filters other than min-p see only the `ranked` best scores of a row."""
     temperature, top_p, log_min_p = reals

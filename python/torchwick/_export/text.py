@@ -105,7 +105,7 @@ class _Generation:
             top_k = self._integers[2].view(1, 1)
             scores = scoring.truncated(scores / temperature, ranked, top_k, top_p, log_min_p if self._min_p else None)
             scores = native.perturb(scores, self._integers, self._reader.length)
-        scoring.take_best(scores, token)
+        token.copy_(scoring.best_of(scores))
         if self._penalty != 1:
             self._seen.scatter_(1, token.clamp(min=0), True)
         if not self.state.can_be_cut_back:
