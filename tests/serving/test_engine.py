@@ -62,6 +62,9 @@ def test_a_step_is_queued_before_the_last_ones_tokens_are_read_and_has_no_paddin
         given = prompts(2, 3, 4)
         assert answers(llm, given, max_tokens=4) == greedy(model, given, 4)
         assert events == [1, 3, "read", 3, "read", 3, "read", "read"]
+        events.clear()
+        ask(llm, given, max_tokens=4, min_tokens=4, repetition_penalty=1.1, presence_penalty=1, logit_bias={3: 1})
+        assert events == [1, 3, "read", 3, "read", 3, "read", "read"]
         # Neither the tokens nor the tables travel: only a few numbers for each row, and where its choice goes.
         assert counted_step(lambda count: ask(llm, given, max_tokens=count))["bytes_uploaded"] < 64 * len(given)
 

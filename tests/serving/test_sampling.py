@@ -1,12 +1,11 @@
 """Sampling parameters, against their definitions applied to transformers' logits."""
 
-import collections
-
 import pytest
 import torch
 import transformers
 import vllm
-from helpers import tiny_model
+from edited_requests import check_mixed_requests
+from helpers import stat, tiny_model
 from requests_to import PROMPTS, answers, ask, greedy, prompts
 
 
@@ -29,15 +28,9 @@ def test_the_repetition_penalty(llm, model):
     assert answers(llm, PROMPTS, repetition_penalty=1.7) == greedy(model, PROMPTS, repetition_penalty=1.7)
 
 
-def test_biases_penalties_and_allowed_tokens(llm, model):
-    allowed, biases, tokens = [3, 9, 40, 41, 200], {9: 4.0, 41: -1.0}, list(PROMPTS[1])
-    for _ in range(12):
-        scores, counts = next_logits(model, tokens), collections.Counter(tokens[len(PROMPTS[1]) :])
-        tokens.append(
-            max(allowed, key=lambda n: scores[n] + biases.get(n, 0) - 0.6 * counts[n] - 0.4 * (counts[n] > 0))
-        )
-    options = {"allowed_token_ids": allowed, "logit_bias": biases, "frequency_penalty": 0.6, "presence_penalty": 0.4}
-    assert answers(llm, PROMPTS[1:2], max_tokens=12, **options) == [tokens[len(PROMPTS[1]) :]]
+def test_biases_penalties_and_allowed_tokens_in_one_batch(llm, model):
+    check_mixed_requests(llm, model, 70, biases={9: 4.0, 41: -1.0})
+    assert stat("shaders_compiled") == stat("plans_compiled") == 0
 
 
 def test_min_tokens_holds_back_a_stop_token(llm):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from checkpoints_on_disk import byte_tokenizer, saved
+from edited_requests import check_mixed_requests
 from helpers import stat, tiny_model
 from mtp_heads import add_to_checkpoint, checkpoint_tensors, drafts_after, with_head
 from requests_to import PROMPTS, answers, ask, greedy, metric, prompts
@@ -44,14 +45,22 @@ class TestAHybridsHead:
         assert some_drafts_were_right(llm)
         assert stat("shaders_compiled") == stat("plans_compiled") == 0
 
-    def test_a_step_is_one_readback(self, llm, monkeypatch):
+    @pytest.mark.parametrize("options", [{"temperature": 1}, {"presence_penalty": 1, "min_tokens": 5}])
+    def test_a_step_is_one_readback(self, llm, monkeypatch, options):
         steps, sample = [], Runner.sample
         monkeypatch.setattr(Runner, "sample", lambda *given: steps.append(1) or sample(*given))
-        ask(llm, PROMPTS, temperature=1)
+        ask(llm, PROMPTS, **options)
         assert stat("readbacks") == len(steps)
 
     def test_penalties_see_the_drafts(self, llm, models):
-        assert answers(llm, PROMPTS, repetition_penalty=1.5) == greedy(models[0], PROMPTS, repetition_penalty=1.5)
+        check_mixed_requests(llm, models[0], 12)
+
+    def test_bad_words_see_the_drafts(self, llm, models):
+        tokenizer, allowed = llm.get_tokenizer(), byte_tokenizer().convert_tokens_to_ids(list("abc"))
+        words = ["aa", "bb", "cc"]
+        options = {"bad_words_ids": tokenizer(words).input_ids, "prefix_allowed_tokens_fn": lambda *_: allowed}
+        expected = greedy(models[0], PROMPTS[:2], **options)
+        assert answers(llm, PROMPTS[:2], bad_words=words, allowed_token_ids=allowed) == expected
 
     def test_a_grammar_sees_the_drafts(self, llm, models):
         digits = byte_tokenizer().convert_tokens_to_ids(list("0123456789"))
@@ -66,6 +75,7 @@ def test_lookup_proposes_what_followed_before(engine, gpu_kernels, proposals):
         expected = greedy(model, given, 30, prefix_allowed_tokens_fn=lambda *_: ALLOWED)
         assert answers(llm, given, max_tokens=30, allowed_token_ids=ALLOWED) == expected
         assert some_drafts_were_right(llm)
+        check_mixed_requests(llm, model, 12)
     for text, drafts in proposals:
         matches = [
             (size, end) for size in (2, 3) for end in range(size, len(text)) if text[end - size : end] == text[-size:]

@@ -48,11 +48,9 @@ def mask(scores: Tensor, words: Tensor, bits: Tensor) -> None:
     scores.masked_fill_(allowed == 0, -math.inf)
 
 
-def edit(scores: Tensor, places: Tensor, values: Tensor) -> None:
-    """A place may repeat only with the same values."""
-    before, penalty, after = values
-    biased = scores.view(-1)[places] + before
-    scores.view(-1).index_copy_(0, places, penalized(biased, penalty) + after)
+def add_biases(scores: Tensor, places: Tensor, biases: Tensor) -> None:
+    """A place may repeat, but only with the same bias, which it gets once."""
+    scores.view(-1).index_copy_(0, places, scores.view(-1)[places] + biases)
 
 
 def best_of(scores: Tensor) -> Tensor:

@@ -39,11 +39,11 @@ def seats(config: Any, row_bytes: list[int]) -> int:
     return next((count for count in range(most, 1, -1) if recurrent.rows_for(count) <= rows), 1)
 
 
-def cache_bytes(config: Any, block_bytes: int, most_blocks: int, recurrent_bytes: int) -> int:
-    """`block_bytes` are those of one block in all of the rank's layers."""
+def cache_bytes(config: Any, block_bytes: int, most_blocks: int, other_bytes: int) -> int:
+    """`block_bytes` are those of one block in all of the rank's layers, and `other_bytes` come out of the same room."""
     # One more block holds drafts, and another is vLLM's empty one.
     context: int = -(-config.model_config.max_model_len // config.cache_config.block_size) + 2
-    fitting = (_room(config) - recurrent_bytes) // block_bytes
+    fitting = (_room(config) - other_bytes) // block_bytes
     blocks: int = min(fitting, context * config.scheduler_config.max_num_seqs, most_blocks)
     if _holds_back(config):
         blocks = min(blocks, max(_MOST_SHARED_BYTES // block_bytes, context))

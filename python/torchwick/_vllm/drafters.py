@@ -51,7 +51,7 @@ class HeadDrafter:
 
     def warm_up(self) -> None:
         self._forward.warm_up()
-        self._sampler.warm_up(only_best=True)
+        self._sampler.warm_up(edits=None)
 
 
 class LookupDrafter:

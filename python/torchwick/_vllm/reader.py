@@ -78,11 +78,11 @@ class Reader:
         # A request that has just joined may share cached blocks that another fills in this very step.
         is_special[[*stops, *(requests.seats[new.req_id] for new in step.scheduled_new_reqs)]] = True
 
+        known, draft_counts = requests.known[spans.seats], draft_counts[spans.seats]
+        ahead = spans[spans.starts >= known]
+        requests.tokens[ahead.seats, ahead.starts] = self.latest.choice(ahead.seats, 0)
         owners, numbers = spans.each_token()
         tokens = requests.tokens[spans.seats[owners], spans.starts[owners] + numbers]
-        known, draft_counts = requests.known[spans.seats], draft_counts[spans.seats]
-        is_ahead = spans.starts >= known
-        tokens[spans.rows[is_ahead]] = self.latest.choice(spans.seats[is_ahead], 0)
         is_reading = (spans.counts > draft_counts + 1) | (is_special[spans.seats] > 0)
         # A prompt's pass cannot take back wrong drafts, so it leaves out those that only pad a new request.
         spans.counts, draft_counts = spans.counts - draft_counts * is_reading, draft_counts * ~is_reading

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,18 @@ class Spans:
 NO_SPANS = Spans(*np.zeros((4, 0), np.int64))
 
 
+@dataclass
+class Choices:
+    """Each is the token at one of `positions`, from the hidden state in one of `rows`, after `numbers` drafts."""
+
+    seats: np.ndarray
+    rows: np.ndarray
+    positions: np.ndarray
+    numbers: np.ndarray
+    # By a choice's number: a bit for each token that the grammar allows.
+    grammars: dict[int, np.ndarray] = field(default_factory=dict)
+
+
 class Requests:
     """The last seat is for padding. Its blocks are all block 0, which vLLM keeps empty."""
 
@@ -58,7 +70,7 @@ class Requests:
 
         length = config.model_config.max_model_len + 2 * config.num_speculative_tokens + 2
         self.tokens = np.zeros((count + 1, length), np.int32)
-        # The tokens that the host has. The device may be one further.
+        # The tokens that the host has. After them come drafts, or a reference to the one that the device is further.
         self.known, self._computed = column(), column()
         # Counts a seat's requests, so that a late token cannot go to the next of them.
         self.turns = column()
@@ -71,7 +83,10 @@ class Requests:
         self.seeds, self.top_k = column(), column()
         # How many of the likeliest tokens are reported, or -1 for no log probabilities.
         self.logprobs, self.prompt_logprobs = column(), column()
-        self.has_edits, self.has_mask, self.has_grammar = column(bool), column(bool), column(bool)
+        # For repetition, presence and frequency.
+        self.penalties = np.zeros((3, count + 1), np.float32)
+        self.has_penalties, self.has_biases, self.has_bad_words = column(bool), column(bool), column(bool)
+        self.has_mask, self.has_grammar = column(bool), column(bool)
 
         # An adapter's number and its place on the device, or 0.
         self.adapters, self.adapter_places = column(), column()
@@ -143,8 +158,10 @@ class Requests:
         self.top_k[seat] = params.top_k if 0 < params.top_k < self.vocabulary else 0
         for counts, asked in ((self.logprobs, params.logprobs), (self.prompt_logprobs, params.prompt_logprobs)):
             counts[seat] = -1 if asked is None else self.vocabulary if asked < 0 else asked
-        penalises = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        self.has_edits[seat] = bool(penalises or params.logit_bias or params.min_tokens or params.bad_words_token_ids)
+        penalties = min(max(params.repetition_penalty, 1e-20), 1e20), params.presence_penalty, params.frequency_penalty
+        self.penalties[:, seat], self.has_penalties[seat] = penalties, penalties != (1, 0, 0)
+        self.has_bad_words[seat] = bool(params.bad_words_token_ids)
+        self.has_biases[seat] = bool(params.logit_bias or params.min_tokens or params.bad_words_token_ids)
         self.has_mask[seat] = bool(params.allowed_token_ids)
         self.has_grammar[seat] = params.structured_outputs is not None
 

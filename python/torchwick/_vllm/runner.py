@@ -13,9 +13,11 @@ from torchwick._extension import native
 from torchwick._vllm import failures
 from torchwick._vllm.cache import Cache
 from torchwick._vllm.drafters import Drafter, HeadDrafter, LookupDrafter
+from torchwick._vllm.edits import Edits
 from torchwick._vllm.forward import Forward
 from torchwick._vllm.reader import Reader, Scheduled
-from torchwick._vllm.sampler import Choices, Sampler
+from torchwick._vllm.requests import Choices
+from torchwick._vllm.sampler import Sampler
 from torchwick._vllm.served import Served
 
 
@@ -37,7 +39,7 @@ class Runner:
         self._reader, self._requests, self._latest = reader, reader.requests, reader.latest
         self._is_async: bool = config.scheduler_config.async_scheduling
         shared = reader.plans, reader.requests, reader.latest
-        self._sampler = Sampler(*shared, model, reader.forward.hidden)
+        self._sampler, self._edits = Sampler(*shared, model, reader.forward.hidden), Edits(*shared)
         self._drafter: Drafter | None = None
         if head is not None:
             forward = Forward(config, *shared, *head)
@@ -54,7 +56,7 @@ class Runner:
 
     def warm_up(self) -> None:
         if get_pp_group().is_last_rank:
-            self._sampler.warm_up(only_best=False)
+            self._sampler.warm_up(self._edits)
         if isinstance(self._drafter, HeadDrafter):
             self._drafter.warm_up()
 
@@ -131,10 +133,10 @@ class Runner:
     def _choose(self, step: Scheduled, grammars: Any) -> _Output:
         output = ModelRunnerOutput(step.names, prompt_logprobs_dict=self._prompt_logprobs(step))
         choices = self._choices(step, grammars)
-        # Penalties need the last token on the host. The device has this step's forward passes to get on with.
-        if self._last_output is not None and self._requests.has_edits[choices.seats].any():
+        # Bad words need the last token on the host. The device has this step's forward passes to get on with.
+        if self._last_output is not None and self._requests.has_bad_words[choices.seats].any():
             self._last_output.get_output()
-        logprobs = self._sampler.choose(choices) if len(choices.seats) else []
+        logprobs = self._sampler.choose(choices, self._edits) if len(choices.seats) else []
         readback = native.Readback(self._latest.tokens)
         self._last_output = _Output(lambda: self._finish(step, readback, logprobs, output))
         return self._last_output
@@ -154,7 +156,7 @@ class Runner:
         # A request that sits out a step keeps its drafts.
         self._proposed = {name: each for name, each in self._proposed.items() if name in requests.seats} | proposed
         seats = step.spans.seats
-        needs_them = (requests.has_edits[seats] | requests.has_grammar[seats]).any() or get_tp_group().world_size > 1
+        needs_them = (requests.has_bad_words[seats] | requests.has_grammar[seats]).any() or get_tp_group().world_size > 1
         if needs_them and any(each and each[0] < 0 for each in proposed.values()):
             latest = get_tp_group().broadcast_object(self._latest.tokens.cpu().flatten().clamp(min=0).tolist())
             self._proposed |= {name: [latest[-1 - each] for each in some] for name, some in proposed.items()}

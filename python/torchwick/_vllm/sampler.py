@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,29 +11,15 @@ from torchwick._decoding import scoring
 from torchwick._decoding.plans import Plans
 from torchwick._decoding.sizes import size_class, size_classes
 from torchwick._extension import native
-from torchwick._vllm.edits import edits_after
+from torchwick._vllm.edits import Edits
 from torchwick._vllm.latest import Latest
-from torchwick._vllm.requests import Requests
+from torchwick._vllm.requests import Choices, Requests
 from torchwick._vllm.served import Served
 
 # Bounds the logits' memory, and is the most long rows that `topk` takes without sorting them.
 _MOST_ROWS = 64
 # Widths that have plans from the start. The second is the OpenAI API's limit.
 _USUAL_TOP_K, _USUAL_LOGPROBS = 64, 20
-_EDITS_AT_ONCE = 4096
-_BITS = (1 << np.arange(32)).astype(np.int32)
-
-
-@dataclass
-class Choices:
-    """Each is the token at one of `positions`, from the hidden state in one of `rows`, after `numbers` drafts."""
-
-    seats: np.ndarray
-    rows: np.ndarray
-    positions: np.ndarray
-    numbers: np.ndarray
-    # By a choice's number: a bit for each token that the grammar allows.
-    grammars: dict[int, np.ndarray] = field(default_factory=dict)
 
 
 def _padded_chunks(count: int) -> Iterator[np.ndarray]:
@@ -70,38 +55,6 @@ class Sampler:
     def _take_drawn(self, scores: Tensor, reals: Tensor, integers: Tensor, ranked: int) -> None:
         self._latest.store(integers[3], scoring.drawn_from(scores, reals, integers, ranked))
 
-    def _allowed_bits(self, seat: int, grammar: np.ndarray | None) -> np.ndarray:
-        bits = np.full(-(-self._vocabulary // 32), -1, np.int32)
-        if self._requests.has_mask[seat]:
-            flags = np.zeros(32 * len(bits), bool)
-            flags[self._requests.details[seat].sampling_params.allowed_token_ids] = True
-            bits = np.packbits(flags, bitorder="little").view("<i4")
-        return bits if grammar is None else bits & grammar
-
-    def _edit(self, scores: Tensor, places: np.ndarray, values: np.ndarray) -> None:
-        for first in range(0, len(places), _EDITS_AT_ONCE):
-            piece = np.arange(first, first + _EDITS_AT_ONCE).clip(max=len(places) - 1)
-            self._plans.run(scoring.edit, scores, places[piece], values.take(piece, 1))
-
-    def _scores(self, logits: Tensor, choices: Choices, some: np.ndarray) -> Tensor:
-        requests, seats = self._requests, choices.seats[some]
-        edited = np.flatnonzero(requests.has_edits[seats])
-        masks = requests.has_mask[seats].any() or not choices.grammars.keys().isdisjoint(some.tolist())
-        if not masks and not len(edited):
-            return logits
-        self._plans.run(Tensor.copy_, scores := _empty(*logits.shape), logits)
-        if masks:
-            words = [*map(self._allowed_bits, seats, map(choices.grammars.get, some.tolist()))]
-            self._plans.run(scoring.mask, scores, np.stack(words), _BITS)
-        edits = [
-            edits_after(requests.tokens[seat, :position], requests.details[seat], self._vocabulary)
-            for seat, position in zip(seats[edited], choices.positions[some[edited]], strict=True)
-        ]
-        if edits:
-            places = [row * self._vocabulary + tokens for row, (tokens, _) in zip(edited, edits, strict=True)]
-            self._edit(scores, np.concatenate(places), np.concatenate([values for _, values in edits], axis=1))
-        return scores
-
     def _draw(self, scores: Tensor, seats: np.ndarray, positions: np.ndarray, references: np.ndarray) -> None:
         """A draw depends only on the request's seed and the position, whatever else is in the batch."""
         requests = self._requests
@@ -123,13 +76,13 @@ class Sampler:
         self._plans.run(self._rate_tokens, logits, tokens.astype(np.int32), *outputs)
         return outputs
 
-    def choose(self, choices: Choices) -> list[Tensor]:
+    def choose(self, choices: Choices, edits: Edits) -> list[Tensor]:
         """Leaves a token or -1 for each. If asked for: ids, log probabilities and ranks, as vLLM lays them out."""
         logprobs, chunks = int(self._requests.logprobs[choices.seats].max()), []
         references = self._latest.choice(choices.seats, choices.numbers)
         for some in _padded_chunks(len(references)):
             logits, seats = self._logits(choices.rows[some]), choices.seats[some]
-            scores = self._scores(logits, choices, some)
+            scores = edits.scores(logits, choices, some)
             if self._requests.reals[0, seats].any():
                 self._draw(scores, seats, choices.positions[some], references[some])
             else:
@@ -147,17 +100,15 @@ class Sampler:
         for some in _padded_chunks(len(rows)):
             self._plans.run(self._take_best, self._logits(rows[some]), references[some])
 
-    def warm_up(self, only_best: bool) -> None:
+    def warm_up(self, edits: Edits | None) -> None:
+        """Without `edits`, only for `take_best`."""
         for size in size_classes(_MOST_ROWS):
             zeros = functools.partial(np.zeros, dtype=np.int64)
             self.take_best(zeros(size), zeros(size))
-            if only_best:
+            if edits is None:
                 continue
-            logits, scores = self._logit_rows[:size], _empty(size, self._vocabulary)
-            self._plans.run(Tensor.copy_, scores, logits)
-            self._plans.run(scoring.mask, scores, np.zeros((size, -(-self._vocabulary // 32)), np.int32), _BITS)
-            self._edit(scores, zeros(1), np.zeros((3, 1), np.float32))
+            edits.warm_up(logits := self._logit_rows[:size])
             for ranked in {0, min(_USUAL_TOP_K, self._vocabulary), self._vocabulary}:
                 settings = np.zeros((3, size, 1), np.float32), zeros((4, size, 1))
-                self._plans.run(self._take_drawn, scores, *settings, ranked=ranked)
+                self._plans.run(self._take_drawn, logits, *settings, ranked=ranked)
             self._rate(logits, zeros(size), 0)

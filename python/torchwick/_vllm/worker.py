@@ -12,7 +12,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from torchwick import _device
 from torchwick._decoding.plans import Plans
-from torchwick._vllm import cache_size, loading, pooling, recurrent, sources
+from torchwick._vllm import cache_size, loading, penalties, pooling, recurrent, sources
 from torchwick._vllm.cache import Cache
 from torchwick._vllm.lora import Adapters
 from torchwick._vllm.reader import Reader
@@ -73,8 +73,10 @@ class Worker(WorkerBase):
         if self.cache_config.kv_cache_memory_bytes:
             return int(self.cache_config.kv_cache_memory_bytes)
         block_bytes: int = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
-        recurrent_bytes = sum(self._row_bytes) * recurrent.rows_for(self._seats)
-        return cache_size.cache_bytes(self.vllm_config, max(block_bytes, 1), self._most_blocks(), recurrent_bytes)
+        other_bytes = sum(self._row_bytes) * recurrent.rows_for(self._seats)
+        if self._pooler is None:
+            other_bytes += penalties.bytes_for(self._seats, self.model_config.get_vocab_size())
+        return cache_size.cache_bytes(self.vllm_config, max(block_bytes, 1), self._most_blocks(), other_bytes)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
