@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import vllm
 from families import text_model
 from requests_to import (
     answers,
@@ -13,6 +14,7 @@ from requests_to import (
     prompts,
 )
 from torchwick._vllm import cache_size
+from torchwick._vllm.forward import Forward
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +50,54 @@ class TestOneEngine:
         given = prompts(*range(24, 48, 4)) * 2
         assert answers(llm, given, max_tokens=30) == greedy(model, given[:6], 30) * 2
         assert metric(llm, "num_preemptions") > 0
+
+    def test_penalties_outlast_preemption(self, llm, model):
+        given, before = prompts(*range(25, 41, 4)), metric(llm, "num_preemptions")
+        expected = greedy(model, given, 40, repetition_penalty=1.3)
+        assert answers(llm, given, max_tokens=40, repetition_penalty=1.3) == expected
+        assert metric(llm, "num_preemptions") > before
+
+
+class TestShortPromptsTogether:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def llm(cls, engine, model):
+        with engine(model, max_num_seqs=6, max_num_batched_tokens=256) as llm:
+            yield llm
+
+    @pytest.fixture
+    def shapes(self, monkeypatch):
+        """Of the passes that read prompts."""
+        seen, submit = [], Forward._submit
+
+        def note(forward, current, *others):
+            seen.extend([(current.rows, current.width)] if current.has_prompts else [])
+            submit(forward, current, *others)
+
+        monkeypatch.setattr(Forward, "_submit", note)
+        return seen
+
+    def test_those_that_are_as_wide_share_a_pass(self, llm, model, shapes):
+        check_against(llm, model, prompts(1, 3, 20, 8, 2, 5))
+        assert shapes[:3] == [(1, 24), (1, 8), (4, 8)]
+
+    def test_so_do_the_ends_of_longer_ones_after_their_snapshots(self, llm, model, shapes):
+        given = prompts(41, 43, 60, 48)
+        assert answers(llm, given) == greedy(model, given)
+        assert shapes == [(1, 32), (1, 32), (1, 48), (1, 32), (4, 16)]
+        shapes.clear()
+        later = [[*each[:-2], 7] for each in prompts(43, 44, 60, 48)]
+        assert answers(llm, later) == greedy(model, later)
+        assert shapes == [(1, 32), (4, 16)]
+
+    def test_requests_that_decode_make_room_for_them(self, llm, model, shapes):
+        given = prompts(30, 31, 4, 6, 7, 9, 10, 11, 12, 13)
+        counts = [30, 30, *[3] * 8]
+        params = [vllm.SamplingParams(temperature=0, max_tokens=count) for count in counts]
+        results = llm.generate([{"prompt_token_ids": each} for each in given], params, use_tqdm=False)
+        expected = [greedy(model, [each], count)[0] for each, count in zip(given, counts, strict=True)]
+        assert [list(each.outputs[0].token_ids) for each in results] == expected
+        assert shapes[-1] == (4, 16)
 
 
 @pytest.mark.slow

@@ -89,11 +89,9 @@ class Blocks:
 
 
 class ConvolutionOfRows(Convolution):
-    """In a tentative step, each row keeps its own count of tokens."""
+    """Each row keeps its own count of tokens."""
 
-    def extend(self, step: Step, inputs: Tensor) -> Tensor:
-        joined, (past,) = super().extend(step, inputs), self.tensors
-        if step.is_tentative:
-            steps = torch.arange(self.shape.steps, device=past.device)
-            step.commits[-1] = lambda counts: past.copy_(joined.gather(2, (counts[..., None] + steps).expand_as(past)))
-        return joined
+    def _keep(self, joined: Tensor, count: Tensor) -> None:
+        (past,) = self.tensors
+        steps = count.view(-1, 1, 1) + torch.arange(self.shape.steps, device=past.device)
+        past.copy_(joined.mT.gather(2, steps.expand_as(past)))

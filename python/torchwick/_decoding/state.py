@@ -240,15 +240,15 @@ class Convolution(Part):
         (past,) = self.tensors
         new = inputs.mT if step.is_tentative else inputs.mT.where(step.is_real[..., None], 0)
         joined = torch.cat([past.mT.to(inputs.dtype), new], dim=1)
-
-        def keep(count: Tensor) -> None:
-            past.copy_(joined.index_select(1, count + torch.arange(self.shape.steps, device=past.device)).mT)
-
         if step.last is None:
-            step.commits.append(keep)
+            step.commits.append(functools.partial(self._keep, joined))
         else:
-            keep(step.last + 1)
+            self._keep(joined, step.last + 1)
         return joined.mT
+
+    def _keep(self, joined: Tensor, count: Tensor) -> None:
+        (past,) = self.tensors
+        past.copy_(joined.index_select(1, count + torch.arange(self.shape.steps, device=past.device)).mT)
 
 
 @dataclass(frozen=True)

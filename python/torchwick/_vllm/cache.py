@@ -53,5 +53,5 @@ class Cache:
         self._blocks = {name: Blocks(shape, blocks, self._block_size) for name, shape in self._keys.items()}
         self.states = States(self.other_shapes, seats, plans) if self.other_shapes else None
 
-    def parts(self, rows: int, has_prompts: bool) -> Mapping[Any, Any]:
-        return self._blocks | (self.states.parts(rows, has_prompts) if self.states else {})
+    def parts(self, rows: int, is_packed: bool) -> Mapping[Any, Any]:
+        return self._blocks | (self.states.parts(rows, is_packed) if self.states else {})

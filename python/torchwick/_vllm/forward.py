@@ -55,8 +55,9 @@ class Forward:
         columns = Columns(*stacked)
         is_real, rows = columns.seats != self._requests.spare_seat, columns.rows.flatten().long()
         count, width = is_real.shape
+        is_packed = has_prompts and count == 1
         step = PagedStep(
-            table if has_prompts else self._requests.device_blocks[columns.seats[:, 0], :blocks],
+            table if is_packed else self._requests.device_blocks[columns.seats[:, 0], :blocks],
             self._latest.resolve(columns.tokens),
             *columns[1:6],
             is_wanted=is_real,
@@ -66,7 +67,7 @@ class Forward:
         features = self._features[rows] if self._is_draft and self._features is not None else None
         named = dict(zip(self._model.relayed, relayed, strict=True))
         given = Given(named, features, columns.adapters, columns.types, picture)
-        outputs = self._model.forward(step, self._cache.parts(count, has_prompts), given)
+        outputs = self._model.forward(step, self._cache.parts(count, is_packed), given)
         if not self._stages.is_last_rank:
             for name, copy in {name: outputs[name].clone() for name in named}.items():
                 named[name].copy_(copy)
@@ -117,7 +118,7 @@ class Forward:
             else:
                 received = self._stages.recv_tensor_dict()
                 relayed = [received[name].to("webgpu") for name in self._model.relayed]
-            if states is not None and current.has_prompts:
+            if states is not None and current.is_packed:
                 states.take_for_reading(current.spans.seats[0])
             elif states is not None and len(current.spans):
                 current.spans = current.spans[states.line_up(current.spans.seats)]

@@ -1,7 +1,7 @@
 """Cuts a step's tokens into forward passes of the few shapes that have plans."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ _MOST_TOKENS = 512
 # Attention takes this many keys without a second dispatch. It splits more by how many there may be.
 _FEW_KEYS = 512
 _MORE_KEYS = [2**14, 2**16, 2**18, 2**20]
+# The shapes in which a recurrent model reads short prompts together. Each needs a plan.
+_GROUP_ROWS, _WIDEST_GROUP = (16, 4), 32
 
 # For some seats: the positions at which a pass must end, and for each any snapshot that then takes the state.
 Stops = Mapping[int, Mapping[int, int | None]]
@@ -35,9 +37,9 @@ class Columns(NamedTuple):
     types: Any
 
 
-@dataclass
+@dataclasses.dataclass(eq=False)
 class Pass:
-    """A pass of prompts has one row, in which their tokens and blocks lie end to end. Any other has a row for each."""
+    """It has a row for each span, unless it is *packed*: then their tokens and blocks lie end to end in one row."""
 
     rows: int
     width: int
@@ -48,12 +50,16 @@ class Pass:
     # The snapshot that takes its recurrent state afterwards.
     snapshot: int | None = None
 
+    @property
+    def is_packed(self) -> bool:
+        return self.has_prompts and self.rows == 1
+
     def pad_to(self, size: int) -> None:
         self.rows, self.width = (1, size) if self.has_prompts else (size, 1)
 
 
 class Passes:
-    """A recurrent state follows one text along a row, so each prompt then has passes of its own.
+    """A recurrent state follows one text along a row, so each prompt then has rows of its own.
 
     An encoder keeps no state, so it reads each prompt in one pass.
     """
@@ -72,6 +78,14 @@ class Passes:
         self._has_replicas = config.parallel_config.data_parallel_size > 1
         # Replicas pad each other's passes, and can do that only along one side.
         self._check_width: int = 1 if self._has_replicas else config.num_speculative_tokens + 1
+        # A group takes the rows of states on which a check of drafts has paused.
+        group_rows = _GROUP_ROWS if is_recurrent and self._check_width == 1 else ()
+        self._groups = [
+            Pass(rows, width, self._tables[:2][-1], True, NO_SPANS)
+            for rows in group_rows
+            for width in size_classes(_WIDEST_GROUP)
+            if rows <= requests.spare_seat and width >= SHORTEST_BATCH and rows * width <= self._most_tokens
+        ]
 
     def _blocks_for(self, length: Any) -> Any:
         return -(-length // self._block_size)
@@ -85,6 +99,7 @@ class Passes:
         for width in size_classes(most_rows if self._has_replicas else self._most_tokens):
             if width >= SHORTEST_BATCH:
                 yield Pass(1, width, self._pooled[0], True, NO_SPANS)
+        yield from self._groups
 
     def idle(self) -> Pass:
         return Pass(1, 1, self._tables[0], False, NO_SPANS)
@@ -95,7 +110,8 @@ class Passes:
         if not is_reading.any():
             return [self._decoding(spans)] if len(spans) else []
         passes = [] if is_reading.all() else [self._decoding(spans[~is_reading])]
-        return passes + list(self._reading(spans[is_reading], stops))
+        reading = list(self._reading(spans[is_reading], stops))
+        return passes + (self._grouped(reading, spans[is_reading]) if self._groups else reading)
 
     def _decoding(self, spans: Spans) -> Pass:
         needed = self._blocks_for(spans.ends.max())
@@ -131,11 +147,32 @@ class Passes:
         if parts:
             yield finish()
 
+    def _can_wait(self, current: Pass, users: np.ndarray) -> bool:
+        """Whether no other pass needs what this one leaves. `users` counts the step's prompts that have each block."""
+        seat, start, end = current.spans.seats[0], current.spans.starts[0], self._blocks_for(current.spans.ends[0])
+        is_plain = current.snapshot is None and start >= self._requests.pictures_end[seat]
+        return bool(is_plain and (users[self._requests.blocks[seat, start // self._block_size : end]] == 1).all())
+
+    def _grouped(self, passes: list[Pass], spans: Spans) -> list[Pass]:
+        """Puts the last passes of prompts together where they are as wide, so that no more tokens are computed."""
+        blocks = zip(self._requests.blocks[spans.seats], self._blocks_for(spans.ends), strict=True)
+        users = np.bincount(np.concatenate([own[:count] for own, count in blocks]))
+        last_passes = {each.spans.seats[0]: each for each in passes}.values()
+        waiting, groups = [each for each in last_passes if self._can_wait(each, users)], []
+        for shape in self._groups:
+            longest = shape.blocks * self._block_size
+            alike = [each for each in waiting if each.width == shape.width and each.spans.ends[0] <= longest]
+            for first in range(0, len(alike) - shape.rows + 1, shape.rows):
+                members = alike[first : first + shape.rows]
+                groups.append(dataclasses.replace(shape, spans=Spans.joined([each.spans for each in members])))
+                waiting, passes = ([each for each in some if each not in members] for some in (waiting, passes))
+        return passes + groups
+
     def _table(self, current: Pass) -> tuple[np.ndarray, np.ndarray]:
-        """With each span's first slot in it. Only prompts get their table from the host."""
-        spans, has_table = current.spans, current.has_prompts and not self._is_encoder
+        """With each span's first slot in it. Only a packed pass gets its table from the host."""
+        spans, has_table = current.spans, current.is_packed and not self._is_encoder
         table, used = np.zeros((1, current.blocks if has_table else 1), np.int32), self._blocks_for(spans.ends)
-        firsts = (used.cumsum() - used) * current.has_prompts
+        firsts = (used.cumsum() - used) * current.is_packed
         for seat, first, count in zip(spans.seats, firsts, used, strict=True) if has_table else ():
             table[0, first : first + count] = self._requests.blocks[seat, :count]
         return table, firsts * self._block_size
@@ -159,5 +196,5 @@ class Passes:
             types=(positions >= second_start) & (positions < second_end),
         )
         columns = self._padding.repeat(current.rows * current.width, 1)
-        columns[:, np.arange(len(rows)) if current.has_prompts else owners * current.width + numbers] = own
+        columns[:, np.arange(len(rows)) if current.is_packed else owners * current.width + numbers] = own
         return columns.reshape(-1, current.rows, current.width), table

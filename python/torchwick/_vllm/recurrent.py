@@ -40,7 +40,7 @@ def rows_for(seats: int) -> int:
 
 
 class States:
-    """After the requests' rows come one in which prompts are read, one of zeros, and the snapshots."""
+    """After the requests' rows come one in which a prompt is read alone, one of zeros, and the snapshots."""
 
     def __init__(self, shapes: Mapping[Any, ConvolutionShape | RecurrentShape], seats: int, plans: Plans) -> None:
         self._plans = plans
@@ -55,8 +55,8 @@ class States:
         self._rows = np.full(seats, self._zeros)
         self._seats = np.full(self._reading + 1, _NOBODY)
 
-    def parts(self, rows: int, has_prompts: bool) -> dict[Any, Any]:
-        first = self._reading if has_prompts else 0
+    def parts(self, rows: int, is_packed: bool) -> dict[Any, Any]:
+        first = self._reading if is_packed else 0
         parts = {name: copy.copy(part) for name, part in self._parts.items()}
         for part in parts.values():
             part.tensors = [tensor[first : first + rows] for tensor in part.tensors]

@@ -26,6 +26,10 @@ class Spans:
     def __getitem__(self, some: Any) -> "Spans":
         return Spans(self.seats[some], self.starts[some], self.counts[some], self.rows[some])
 
+    @staticmethod
+    def joined(parts: list["Spans"]) -> "Spans":
+        return Spans(*np.concatenate([[each.seats, each.starts, each.counts, each.rows] for each in parts], axis=1))
+
     @property
     def ends(self) -> np.ndarray:
         ends: np.ndarray = self.starts + self.counts
@@ -92,6 +96,7 @@ class Requests:
         self.adapters, self.adapter_places = column(), column()
         # The end of the last picture, and how far the positions of later tokens are from their count.
         self.pictures_end, self.shifts = column(), column()
+        self.lacks_picture = column(bool)
         # The start and the end of the second text of a pair.
         self.second_texts = np.zeros((2, count + 1), np.int64)
 
@@ -136,6 +141,7 @@ class Requests:
         self.adapters[seat], self.shifts[seat] = new.lora_request.lora_int_id if new.lora_request else 0, 0
         places = (each.mm_position for each in new.mm_features or ())
         self.pictures_end[seat] = max((each.offset + each.length for each in places), default=0)
+        self.lacks_picture[seat] = False
         if new.sampling_params is not None:
             self._note_settings(seat, new.sampling_params)
         else:
