@@ -1,12 +1,22 @@
-"""A worker extension, through which tests read a rank's counters."""
+"""What tests put into vLLM's workers."""
 
 import os
 
 import torch
 from torchwick._extension import native
+from torchwick._vllm import cache_size
+from torchwick._vllm.worker import Worker
+
+
+class WorkerWithUnequalRoom(Worker):
+    def load_model(self, **options):
+        cache_size.seats = lambda *_: 3 + 4 * self.rank
+        super().load_model(**options)
 
 
 class Probe:
+    """Reads a rank's counters."""
+
     def probe(self):
         blocks = [module for module in self.get_model().modules() if hasattr(module, "is_sequence_parallel")]
         keys = self._models[0][1]._blocks.values()

@@ -85,6 +85,16 @@ def test_a_hybrid(saved, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("layout", ["--tensor-parallel-size", "--pipeline-parallel-size"])
+def test_ranks_with_room_for_different_counts_of_recurrent_states(saved, layout):
+    model = text_model("qwen3.5", num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2)
+    flags = ["--max-num-seqs", 8, "--worker-cls", "probe.WorkerWithUnequalRoom", layout, 2]
+    with serve(saved(model), *TINY, *flags) as server:
+        given = prompts(2, 3, 4, 5, 6, 7, 8)
+        assert [each.token_ids for each in server.wait().complete(given).choices] == greedy(model, given)
+
+
+@pytest.mark.slow
 def test_tensor_parallel_cuts_a_gguf_files_blocks(tmp_path):
     model = text_model("qwen3.5-moe", vocab_size=258, linear_value_head_dim=32)
     path = saved_as_gguf(tmp_path / "model.gguf", model, kind="Q8_0")

@@ -6,7 +6,12 @@ from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, get_pp_group, init_distributed_environment
+from vllm.distributed import (
+    ensure_model_parallel_initialized,
+    get_pp_group,
+    get_world_group,
+    init_distributed_environment,
+)
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
@@ -17,6 +22,13 @@ from torchwick._vllm.cache import Cache
 from torchwick._vllm.lora import Adapters
 from torchwick._vllm.reader import Reader
 from torchwick._vllm.runner import Runner
+
+
+def _least_of_all_ranks(seats: int) -> int:
+    """Ranks exchange rows by their order, which depends on how many seats there are."""
+    least = torch.tensor(seats, device="cpu")
+    torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, get_world_group().cpu_group)
+    return int(least)
 
 
 class Worker(WorkerBase):
@@ -41,7 +53,7 @@ class Worker(WorkerBase):
             (each, Cache(each.shapes, self.cache_config.block_size, is_quantized)) for each in models if each
         ]
         self._row_bytes = [recurrent.row_bytes(shape) for shape in self._models[0][1].other_shapes.values()]
-        self._seats = cache_size.seats(config, self._row_bytes)
+        self._seats = _least_of_all_ranks(cache_size.seats(config, self._row_bytes))
         is_pooling = self.model_config.runner_type == "pooling"
         self._pooler = pooling.pooler_of(config, self.get_model()) if is_pooling else None
         self._tasks = pooling.tasks_of(self._pooler) if is_pooling else ("generate",)
@@ -61,7 +73,7 @@ class Worker(WorkerBase):
         return ["LBHNC"]
 
     def recurrent_seats(self) -> int | None:
-        """How many requests this rank has recurrent states for, if it has any."""
+        """How many requests there are recurrent states for, if this rank has any."""
         return self._seats if self._row_bytes else None
 
     def _most_blocks(self) -> int:
