@@ -56,6 +56,23 @@ def test_pictures_across_chunks_and_in_a_cached_prefix(engine, name, tmp_path):
     assert stat("cpu_fallbacks") == 0
 
 
+def test_a_picture_that_does_not_fit_the_gpu_fails_alone_and_again(engine, tmp_path, caplog):
+    def run_out_of_memory(_, inputs):
+        if len(inputs[0]) > 40:
+            torch.empty(2**44, device="webgpu")
+
+    folder = saved_with_processor(tmp_path, "qwen3.5")
+    chats = [messages(picture(32, 32), "Why is it so?"), messages(picture(24, 16), "Why?")]
+    with engine(folder, skip_tokenizer_init=False, max_num_seqs=2, max_num_batched_tokens=8) as llm:
+        llm.apply_model(lambda served: served.model.visual.register_forward_pre_hook(run_out_of_memory))
+        for _ in range(2):
+            params = vllm.SamplingParams(temperature=0, max_tokens=4)
+            failed, other = llm.chat([*map(for_vllm, chats)], params, use_tqdm=False)
+            assert (failed.outputs[0].finish_reason, list(failed.outputs[0].token_ids)) == ("error", [])
+            assert "needs more memory" in caplog.text
+            assert other.prompt_token_ids + list(other.outputs[0].token_ids) == expected_tokens(folder, chats[1], 4)
+
+
 @pytest.mark.slow
 def test_a_gguf_file_sees_through_the_projector_beside_it(engine, tmp_path):
     files, chat = two_files(tmp_path, "qwen3.5"), messages(picture(32, 32), "What is it?")

@@ -53,20 +53,13 @@ def leave_mtp_heads_to_the_worker(mtp: Any) -> None:
     mtp.MTPSpeculatorConfig.configure = classmethod(mtp.SpeculatorConfig.configure.__func__)
 
 
-def fail_requests_without_a_token(scheduling: Any) -> None:
-    """vLLM's runners have no way to end a request with an error. Ours marks it in `num_nans_in_logits`."""
-    from vllm.outputs import RequestError
-
-    no_token = RequestError(
-        code="generation_error",
-        message="no token can be chosen: the model's logits are not finite, or none is allowed. "
-        "If the model runs in float16, try --dtype bfloat16",
-    )
+def fail_marked_requests(scheduling: Any) -> None:
+    """vLLM's runners have no way to end a request with an error. Ours adds `failures` to its output."""
 
     @around(scheduling.Scheduler, "update_from_output")
     def update_and_fail(original: Any, scheduler: Any, step: Any, output: Any) -> Any:
         # Of the scheduler's lists of requests to fail, only this one has room for a message.
-        scheduler.grammar_compile_error_reqs.update(dict.fromkeys(output.num_nans_in_logits or (), no_token))
+        scheduler.grammar_compile_error_reqs.update(getattr(output, "failures", {}))
         return original(scheduler, step, output)
 
 

@@ -1,8 +1,26 @@
-"""Marks a request that has no token to choose. `_patches/vllm.py` has the scheduler end it with an error."""
+"""Marks a request that fails alone. `_patches/vllm.py` has the scheduler end it with that error."""
 
 from typing import Any
 
+import numpy as np
+from vllm.logger import init_logger
+from vllm.outputs import RequestError
 
-def mark(output: Any, request: str) -> None:
-    output.num_nans_in_logits = (output.num_nans_in_logits or {}) | {request: 1}
-    output.prompt_logprobs_dict.pop(request, None)
+NO_TOKEN = RequestError(
+    code="generation_error",
+    message="no token can be chosen: the model's logits are not finite, or none is allowed. "
+    "If the model runs in float16, try --dtype bfloat16",
+)
+PICTURE_TOO_LARGE = RequestError(
+    code="validation_error",
+    message="a picture needs more memory than the GPU has left. Send a smaller one, or start the server "
+    "with a lower --gpu-memory-utilization",
+)
+
+
+def mark(output: Any, requests: list[str], has_failed: np.ndarray, error: Any) -> None:
+    for number in np.flatnonzero(has_failed):
+        # `vllm.LLM` gives its caller no reason.
+        init_logger("vllm.torchwick").warning("Request %s failed: %s", requests[number], error.message)
+        output.failures = getattr(output, "failures", {}) | {requests[number]: error}
+        output.prompt_logprobs_dict.pop(requests[number], None)

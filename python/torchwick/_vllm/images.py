@@ -20,12 +20,14 @@ class Images:
         self._model, self._requests = model.base_model, requests
         # By the hash of a picture. The scheduler says which are kept.
         self.encoded: dict[str, Any] = {}
+        # Hashes too. vLLM caches the keys that were computed without those pictures, so no request may use them.
+        self._too_large: set[str] = set()
         # By seat, for models whose tokens have a position along each of three axes.
         self._positions: dict[int, np.ndarray] = {}
         requests.listeners.append(lambda seat: self._positions.pop(seat, None))
 
     def _pictures(self, seat: int) -> list[Any]:
-        return list(self._requests.details[seat].mm_features)
+        return list(self._requests.details[seat].mm_features or ())
 
     def _encode(self, picture: Any) -> Any:
         given = {name: each.data for name, each in picture.data.items()}
@@ -53,7 +55,13 @@ class Images:
                 self._place(self._requests.seats[new.req_id])
         for name, numbers in step.scheduled_encoder_inputs.items():
             for picture in map(self._pictures(self._requests.seats[name]).__getitem__, numbers):
-                self.encoded[picture.identifier] = self._encode(picture)
+                try:
+                    self.encoded[picture.identifier] = self._encode(picture)
+                except torch.OutOfMemoryError:
+                    self._too_large.add(picture.identifier)
+        for seat in self._requests.seats.values() if self._too_large else ():
+            hashes = {each.identifier for each in self._pictures(seat)}
+            self._requests.lacks_picture[seat] = bool(hashes & self._too_large)
 
     def edges(self, spans: Spans) -> dict[int, list[int]]:
         """Where pictures start and end, for those seats that have not yet read all of theirs."""
@@ -71,7 +79,7 @@ class Images:
             place = picture.mm_position
             if place.offset <= start < place.offset + place.length:
                 first, end = place.get_embeds_indices_in_range(start - place.offset, start + count - place.offset)
-                if first == end:
+                if first == end or self._requests.lacks_picture[seat]:
                     break
                 encoded = self.encoded[picture.identifier]
                 rows = tree_map_only(Tensor, operator.itemgetter(slice(first, end)), dict(encoded))

@@ -9,6 +9,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from torchwick._extension import native
+from torchwick._vllm import failures
 from torchwick._vllm.reader import Reader
 
 # Those for each token need more of the runner.
@@ -48,9 +49,10 @@ class PoolingRunner:
         metadata = PoolingMetadata(torch.from_numpy(lengths), None, tokens, params, [*map(self._states.get, seats)])
         hidden = self._reader.forward.hidden[: spans.counts.sum()]
         metadata.build_pooling_cursor(spans.counts, torch.from_numpy(spans.ends), hidden.device)
-        pooled = [
-            each if done else None for each, done in zip(self._pooler(hidden, metadata), step.is_answered, strict=True)
-        ]
+        pairs = zip(self._pooler(hidden, metadata), step.is_answered & ~step.lacks_picture, strict=True)
+        pooled = [each if is_done else None for each, is_done in pairs]
         on_host = iter(native.download_all([each for each in pooled if each is not None]))
         results = [None if each is None else next(on_host).clone() for each in pooled]
-        return ModelRunnerOutput(step.names, [[] for _ in seats], pooler_output=results)
+        output = ModelRunnerOutput(step.names, [[] for _ in seats], pooler_output=results)
+        failures.mark(output, step.names, step.lacks_picture, failures.PICTURE_TOO_LARGE)
+        return output

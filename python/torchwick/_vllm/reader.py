@@ -29,6 +29,7 @@ class Scheduled:
     # Whether a span is read as a prompt, and whether a token is chosen after it.
     is_reading: np.ndarray
     is_answered: np.ndarray
+    lacks_picture: np.ndarray
     # As `Passes.plan` takes them.
     stops: dict[int, dict[int, int | None]]
 
@@ -87,7 +88,8 @@ class Reader:
         # A prompt's pass cannot take back wrong drafts, so it leaves out those that only pad a new request.
         spans.counts, draft_counts = spans.counts - draft_counts * is_reading, draft_counts * ~is_reading
         names, turns = list(step.num_scheduled_tokens), requests.turns[spans.seats]
-        return Scheduled(names, spans, turns, tokens, draft_counts, is_reading, spans.ends >= known, stops)
+        flags = is_reading, spans.ends >= known, requests.lacks_picture[spans.seats]
+        return Scheduled(names, spans, turns, tokens, draft_counts, *flags, stops)
 
     def read(self, step: Scheduled, judge: Callable[[], np.ndarray] | None = None) -> None:
         self.forward.run(step.spans, step.tokens, step.is_reading, step.stops, judge)

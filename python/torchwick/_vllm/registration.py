@@ -27,7 +27,7 @@ def register() -> None:
     patches.add_adapters_before_their_requests(llm_engine, async_llm)
     patches.before_making_the_config(arg_utils, options.choose_scheduling, sources.prepare)
     patches.after_making_the_scheduler(core, snapshots.attach)
-    apply(patches.fail_requests_without_a_token, scheduler)
+    apply(patches.fail_marked_requests, scheduler)
     apply(patches.refuse_tokens_that_the_model_lacks, rendering)
     apply(patches.leave_mtp_heads_to_the_worker, mtp_config)
     for config in (quantization.EightBits, quantization.FourBits):

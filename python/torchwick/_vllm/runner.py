@@ -112,10 +112,10 @@ class Runner:
         requests, answers = self._requests, step.answers
         # Adapters of different makes could round a close call differently.
         chosen, counts = self._accepted(step, get_tp_group().broadcast_object(readback.wait().numpy()))
-        has_failed = ((chosen < 0) & (np.arange(chosen.shape[1]) < counts[:, None])).any(1)
-        for number in np.flatnonzero(has_failed):
-            failures.mark(output, step.names[number])
-        counts = counts * ~has_failed
+        has_failed: Any = ((chosen < 0) & (np.arange(chosen.shape[1]) < counts[:, None])).any(1)
+        failures.mark(output, step.names, has_failed, failures.NO_TOKEN)
+        failures.mark(output, step.names, step.lacks_picture, failures.PICTURE_TOO_LARGE)
+        counts = counts * ~(has_failed | step.lacks_picture)
         output.sampled_token_ids = chosen.tolist()
         for number in np.flatnonzero(counts < chosen.shape[1]):
             del output.sampled_token_ids[number][counts[number] :]
@@ -155,8 +155,8 @@ class Runner:
         proposed = dict(zip(step.names, drafter.propose(step.spans, step.is_reading, is_answered), strict=True))
         # A request that sits out a step keeps its drafts.
         self._proposed = {name: each for name, each in self._proposed.items() if name in requests.seats} | proposed
-        seats = step.spans.seats
-        needs_them = (requests.has_bad_words[seats] | requests.has_grammar[seats]).any() or get_tp_group().world_size > 1
+        has_rules = (requests.has_bad_words | requests.has_grammar)[step.spans.seats].any()
+        needs_them = has_rules or get_tp_group().world_size > 1
         if needs_them and any(each and each[0] < 0 for each in proposed.values()):
             latest = get_tp_group().broadcast_object(self._latest.tokens.cpu().flatten().clamp(min=0).tolist())
             self._proposed |= {name: [latest[-1 - each] for each in some] for name, some in proposed.items()}
