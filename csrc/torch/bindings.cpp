@@ -183,10 +183,14 @@ void bind_decoding(py::module_& module) {
       .def_readonly("offset", &RandomStream::offset);
   module.def("reserve_random", [](c10::Device device, int64_t count) { return reserve_random({}, device, count); });
   module.def("return_unused_random", &return_unused_random);
+  py::enum_<runtime::Submit>(module, "Submit", py::module_local())
+      .value("EARLY", runtime::Submit::Early)
+      .value("LATER", runtime::Submit::Later);
   py::class_<Recording>(module, "Recording", py::module_local())
       .def(py::init(&make_recording), py::arg("function"), py::arg("arguments"), py::arg("sizes_vary") = false,
            py::arg("is_chunk") = false)
-      .def("run", &Recording::run, py::call_guard<py::gil_scoped_release>());
+      .def("run", &Recording::run, py::arg("arguments"), py::arg("when") = runtime::Submit::Early,
+           py::call_guard<py::gil_scoped_release>());
   py::class_<Scoring>(module, "Scoring", py::module_local())
       .def(py::init<std::optional<double>, std::optional<double>, std::optional<at::Tensor>>(), py::arg("scale"),
            py::arg("soft_cap") = py::none(), py::arg("sinks") = py::none());

@@ -122,14 +122,16 @@ std::vector<c10::Storage> Recording::bind(const std::vector<at::Tensor>& argumen
   return storages;
 }
 
-void Recording::run(const std::vector<at::Tensor>& arguments) const { run_stages(bind(arguments)); }
+void Recording::run(const std::vector<at::Tensor>& arguments, runtime::Submit when) const {
+  run_stages(bind(arguments), when);
+}
 
-void Recording::run_stages(std::vector<c10::Storage> storages) const {
+void Recording::run_stages(std::vector<c10::Storage> storages, runtime::Submit when) const {
   for (const Stage& stage : stages_) {
     for (const auto& [buffer, bytes, device] : stage.made) storages[buffer] = new_storage(bytes, device);
     for (const Part& part : stage.parts) {
       runtime::Runtime& runtime = engine::Engine::of_device(part.device.index()).runtime();
-      with_torch_errors([&] { runtime.run(*part.executable, memory_of(part.arguments, storages)); });
+      with_torch_errors([&] { runtime.run(*part.executable, memory_of(part.arguments, storages), when); });
     }
     for (const ir::BufferId buffer : stage.dropped) storages[buffer] = {};
     if (!stage.calls.empty()) make_calls(stage.calls, storages);
@@ -148,7 +150,7 @@ generate::Work Recording::as_work(const std::vector<at::Tensor>& arguments) cons
     };
   } else {
     // A device is idle while another works, so each stage starts as early as it can.
-    work.run = [this, storages](runtime::Submit /*when*/) { run_stages(storages); };
+    work.run = [this, storages](runtime::Submit /*when*/) { run_stages(storages, runtime::Submit::Early); };
   }
   return work;
 }

@@ -21,7 +21,7 @@ class Recording {
   Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary,
             bool is_chunk);
 
-  void run(const std::vector<at::Tensor>& arguments) const;
+  void run(const std::vector<at::Tensor>& arguments, runtime::Submit when) const;
   // For a loop to run. It keeps alive the storages that it uses, but not the recording.
   generate::Work as_work(const std::vector<at::Tensor>& arguments) const;
 
@@ -51,7 +51,7 @@ class Recording {
   void add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary, bool is_chunk);
   // By buffer.
   std::vector<c10::Storage> bind(const std::vector<at::Tensor>& arguments) const;
-  void run_stages(std::vector<c10::Storage> storages) const;
+  void run_stages(std::vector<c10::Storage> storages, runtime::Submit when) const;
 
   c10::Device device_;
   size_t buffer_count_ = 0;

@@ -54,17 +54,18 @@ def test_a_step_is_one_readback_and_about_the_fast_paths_dispatches(engine, gpu_
 
 
 def test_a_step_is_queued_before_the_last_ones_tokens_are_read_and_has_no_padding(engine, monkeypatch):
-    model, events = MODELS["llama"](), []
+    model, events, rows = MODELS["llama"](), [], []
     with engine(model) as llm:
-        submit, finish = Forward._submit, Runner._finish
-        monkeypatch.setattr(Forward, "_submit", lambda *given: events.append(given[1].rows) or submit(*given))
-        monkeypatch.setattr(Runner, "_finish", lambda *given: events.append("read") or finish(*given))
+        submit, execute, wait = Forward._submit, Runner.execute, native.Readback.wait
+        monkeypatch.setattr(Forward, "_submit", lambda *given: rows.append(given[1].rows) or submit(*given))
+        monkeypatch.setattr(Runner, "execute", lambda *given: events.append("run") or execute(*given))
+        monkeypatch.setattr(native.Readback, "wait", lambda *given: events.append("read") or wait(*given))
         given = prompts(2, 3, 4)
         assert answers(llm, given, max_tokens=4) == greedy(model, given, 4)
-        assert events == [1, 3, "read", 3, "read", 3, "read", "read"]
+        assert rows == [1, 3]
         events.clear()
         ask(llm, given, max_tokens=4, min_tokens=4, repetition_penalty=1.1, presence_penalty=1, logit_bias={3: 1})
-        assert events == [1, 3, "read", 3, "read", 3, "read", "read"]
+        assert events[events.index("read") - 2 :][:7] == ["run", "run", "read", "run", "read", "run", "read"]
         # Neither the tokens nor the tables travel: only a few numbers for each row, and where its choice goes.
         assert counted_step(lambda count: ask(llm, given, max_tokens=count))["bytes_uploaded"] < 64 * len(given)
 

@@ -42,6 +42,8 @@ class Edits:
         for row in np.flatnonzero(requests.has_biases[seats]).tolist():
             request = requests.details[seats[row]]
             reply = requests.tokens[seats[row], request.prompt_len : positions[row]]
+            if len(reply) < request.sampling_params.min_tokens:
+                self._plans.limit_repeats(request.sampling_params.min_tokens - len(reply) - 1)
             for token, bias in _biases_after(reply, request.sampling_params).items():
                 # A tokenizer may have an end token or a word that the model lacks, and so never chooses.
                 if token < self._vocabulary:
@@ -71,7 +73,7 @@ class Edits:
             return logits
         self._add(scores := self._copy_of(logits), biases)
         if penalizes:
-            self._penalties.apply(scores, seats, positions)
+            self._penalties.apply(scores, seats, positions, choices.numbers[some])
         if masks:
             words = [*map(self._allowed_bits, seats, map(choices.grammars.get, some.tolist()))]
             self._plans.run(scoring.mask, scores, np.stack(words), _BITS)

@@ -1,5 +1,6 @@
 """Runs a model's forward passes over its states, in step with the other ranks."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -108,6 +109,9 @@ class Forward:
                 stacked, pages = (torch.from_numpy(each).to("webgpu") for each in (columns, table))
                 self._pass(stacked, pages, **settings, **picture)
                 return
+        if len(spans) and not current.has_prompts:
+            self._plans.on_repeat(functools.partial(self._passes.move_on, Columns(*columns[:, : len(spans), 0])))
+            self._plans.limit_repeats(self._passes.steps_left(current))
         self._plans.run(self._pass, columns, table, *relayed, is_chunk=current.has_prompts, **settings)
 
     def _run(self, passes: list[Pass], tokens: np.ndarray) -> None:

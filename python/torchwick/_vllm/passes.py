@@ -198,3 +198,13 @@ class Passes:
         columns = self._padding.repeat(current.rows * current.width, 1)
         columns[:, np.arange(len(rows)) if current.is_packed else owners * current.width + numbers] = own
         return columns.reshape(-1, current.rows, current.width), table
+
+    def steps_left(self, current: Pass) -> int:
+        """How many more tokens each of its spans has room for in its table."""
+        return int(current.blocks * self._block_size - current.spans.ends.max())
+
+    def move_on(self, own: Columns) -> None:
+        """To the next token of each row. `own` has the rows of a pass that decodes, without its padding."""
+        own.slots[:] = own.ends
+        own.ends[:] += 1
+        own.blocks[:] = self._requests.blocks[own.seats, own.slots // self._block_size]

@@ -45,13 +45,17 @@ class Reader:
     def __init__(
         self, config: Any, plans: Plans, seats: int, model: Served, cache: Cache, adapters: Adapters | None
     ) -> None:
-        self.plans, self.requests = plans, Requests(config, seats)
+        self.plans, self.requests = plans, Requests(config, plans, seats)
         self.latest = Latest(seats, config.num_speculative_tokens)
         self.images = Images(model.module, self.requests) if config.model_config.is_multimodal_model else None
         self.forward = Forward(config, plans, self.requests, self.latest, model, cache, self.images)
         self._states, self._adapters = cache.states, adapters
         if self._states is not None:
             self.requests.listeners.append(self._states.leave)
+
+    def warm_up(self) -> None:
+        self.requests.send_blocks([0])
+        self.forward.warm_up()
 
     def _stops(self, step: Any, spans: Spans) -> dict[int, dict[int, int | None]]:
         seats, stops = self.requests.seats, dict[int, dict[int, int | None]]()

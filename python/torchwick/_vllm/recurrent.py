@@ -69,6 +69,7 @@ class States:
             stored.index_copy_(0, rows[1:], stored.index_select(0, rows[:1]))
 
     def _copy(self, source: int, target: int) -> None:
+        self._plans.limit_repeats(0)
         self._plans.run(self._copy_row, np.array([source, target], np.int64))
 
     def _move(self, seat: int, row: int) -> None:

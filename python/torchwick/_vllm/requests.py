@@ -9,6 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from torchwick._decoding.plans import Plans
+
+_BLOCKS_AT_ONCE = 512
 
 
 @dataclass
@@ -59,7 +64,8 @@ class Choices:
 class Requests:
     """The last seat is for padding. Its blocks are all block 0, which vLLM keeps empty."""
 
-    def __init__(self, config: Any, count: int) -> None:
+    def __init__(self, config: Any, plans: Plans, count: int) -> None:
+        self._plans = plans
         self.spare_seat, self.vocabulary = count, config.model_config.get_vocab_size()
         self._seeds = random.Random(f"{config.model_config.seed} {config.parallel_config.data_parallel_index}")
         self.seats: dict[str, int] = {}
@@ -81,6 +87,8 @@ class Requests:
         self.blocks = np.zeros((count + 1, -(-length // config.cache_config.block_size)), np.int32)
         self.block_counts = column()
         self.device_blocks = torch.zeros(self.blocks.shape, dtype=torch.int32, device="webgpu")
+        # The places in `blocks` that the device lacks. Requests that run in step all get a block at once.
+        self._unsent: list[int] = []
 
         # The temperature, top-p and the logarithm of min-p.
         self.reals = np.zeros((3, count + 1), np.float32)
@@ -110,8 +118,7 @@ class Requests:
         cached = step.scheduled_cached_reqs
         seats = self.seats_of(cached.req_ids)
         self._computed[seats] = cached.num_computed_tokens
-        for seat, blocks in itertools.compress(zip(seats, cached.new_block_ids, strict=True), cached.new_block_ids):
-            self._add_blocks(seat, blocks)
+        self.add_new_blocks(seats, cached)
         # In a pipeline, only the last stage has seen the tokens that it chose.
         for seat, start, tokens in zip(seats, cached.num_computed_tokens, cached.new_token_ids, strict=False):
             self._put(seat, start, tokens)
@@ -119,6 +126,20 @@ class Requests:
         seats = self.seats_of(step.num_scheduled_tokens)
         counts = np.fromiter(step.num_scheduled_tokens.values(), np.int64, len(seats))
         return Spans(seats, self._computed[seats], counts, counts.cumsum() - counts)
+
+    def add_new_blocks(self, seats: np.ndarray, cached: Any) -> None:
+        for number in itertools.compress(itertools.count(), cached.new_block_ids):
+            self._add_blocks(seats[number], cached.new_block_ids[number])
+        while self._unsent:
+            self.send_blocks(self._unsent[-_BLOCKS_AT_ONCE:])
+            del self._unsent[-_BLOCKS_AT_ONCE:]
+
+    def _store_blocks(self, places: Tensor, blocks: Tensor) -> None:
+        self.device_blocks.view(-1).index_copy_(0, places, blocks)
+
+    def send_blocks(self, places: list[int]) -> None:
+        padded = np.resize(np.array(places, np.int64), _BLOCKS_AT_ONCE)
+        self._plans.run(self._store_blocks, padded, self.blocks.take(padded))
 
     def seats_of(self, names: Any) -> np.ndarray:
         return np.fromiter(map(self.seats.__getitem__, names), np.int64, len(names))
@@ -153,9 +174,9 @@ class Requests:
 
     def _add_blocks(self, seat: int, by_group: tuple[list[int], ...]) -> None:
         for blocks in filter(None, by_group):
-            places = seat, slice(self.block_counts[seat], self.block_counts[seat] + len(blocks))
-            self.blocks[places] = blocks
-            self.device_blocks[places].copy_(torch.from_numpy(self.blocks[places]))
+            first = int(seat * self.blocks.shape[1] + self.block_counts[seat])
+            self.blocks.reshape(-1)[first : first + len(blocks)] = blocks
+            self._unsent += range(first, first + len(blocks))
             self.block_counts[seat] += len(blocks)
 
     def _note_settings(self, seat: int, params: Any) -> None:

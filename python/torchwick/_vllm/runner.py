@@ -19,6 +19,7 @@ from torchwick._vllm.reader import Reader, Scheduled
 from torchwick._vllm.requests import Choices
 from torchwick._vllm.sampler import Sampler
 from torchwick._vllm.served import Served
+from torchwick._vllm.steady import Steady
 
 
 class _Output(AsyncModelRunnerOutput):
@@ -53,6 +54,7 @@ class Runner:
         self._rated: dict[int, list[Any]] = {}
         self._requests.listeners.append(lambda seat: self._rated.pop(seat, None))
         self._last_output: _Output | None = None
+        self._steady: Steady | None = None
 
     def warm_up(self) -> None:
         if get_pp_group().is_last_rank:
@@ -60,9 +62,19 @@ class Runner:
         if isinstance(self._drafter, HeadDrafter):
             self._drafter.warm_up()
 
+    def _can_repeat(self, step: Scheduled) -> bool:
+        """Whether the host has no part in its choices, and has not yet seen any of its tokens."""
+        requests = self._requests
+        needs_host = requests.has_bad_words | requests.has_grammar | requests.lacks_picture | (requests.logprobs >= 0)
+        return self._is_async and bool(step.names) and step.tokens.max() < 0 and not needs_host[step.spans.seats].any()
+
     def execute(self, step: Any) -> None:
         """With drafts, the model runs only in `sample`, since a recurrent state must wait for their verdict."""
-        self._step = self._reader.take(step, self._proposed)
+        if self._steady is not None and self._steady.repeat(step):
+            return
+        self._steady, self._step = None, self._reader.take(step, self._proposed)
+        if self._can_repeat(self._step):
+            self._reader.plans.start_replay()
         if self._step.names and self._drafter is None:
             self._reader.read(self._step)
 
@@ -108,10 +120,10 @@ class Runner:
         matches = (chosen[:, :most] == drafts) & (numbers < step.draft_counts[:, None])
         return chosen, (1 + matches.cumprod(1).sum(1)) * step.is_answered
 
-    def _finish(self, step: Scheduled, readback: Any, logprobs: list[Any], output: Any) -> Any:
+    def _finish(self, step: Scheduled, latest: np.ndarray, logprobs: list[Any], output: Any) -> Any:
         requests, answers = self._requests, step.answers
         # Adapters of different makes could round a close call differently.
-        chosen, counts = self._accepted(step, get_tp_group().broadcast_object(readback.wait().numpy()))
+        chosen, counts = self._accepted(step, get_tp_group().broadcast_object(latest))
         has_failed: Any = ((chosen < 0) & (np.arange(chosen.shape[1]) < counts[:, None])).any(1)
         failures.mark(output, step.names, has_failed, failures.NO_TOKEN)
         failures.mark(output, step.names, step.lacks_picture, failures.PICTURE_TOO_LARGE)
@@ -138,7 +150,21 @@ class Runner:
             self._last_output.get_output()
         logprobs = self._sampler.choose(choices, self._edits) if len(choices.seats) else []
         readback = native.Readback(self._latest.tokens)
-        self._last_output = _Output(lambda: self._finish(step, readback, logprobs, output))
+        self._last_output = _Output(lambda: self._finish(step, readback.wait().numpy(), logprobs, output))
+        return self._last_output
+
+    def _read_repeat(self, steady: Steady) -> _Output:
+        readback, repeats, output = (
+            native.Readback(self._latest.tokens),
+            steady.repeats,
+            ModelRunnerOutput(self._step.names),
+        )
+
+        def finish() -> Any:
+            output.sampled_token_ids = steady.accept(repeats, latest := readback.wait().numpy())
+            return output if output.sampled_token_ids else self._finish(steady.step_after(repeats), latest, [], output)
+
+        self._last_output = _Output(finish)
         return self._last_output
 
     def _sample_with_drafts(self, step: Scheduled, grammars: Any, drafter: Drafter) -> Any:
@@ -165,7 +191,11 @@ class Runner:
     def sample(self, grammars: Any) -> Any:
         if self._drafter is not None:
             return self._sample_with_drafts(self._step, grammars, self._drafter)
+        if self._steady is not None:
+            return self._read_repeat(self._steady)
         output = self._choose(self._step, grammars)
+        if (replay := self._reader.plans.finish_replay()) is not None:
+            self._steady = Steady(self._requests, self._step, replay)
         return output if self._is_async else output.get_output()
 
     def take_drafts(self) -> Any:

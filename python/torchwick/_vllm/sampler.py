@@ -63,6 +63,7 @@ class Sampler:
         ranked = ranks and min(_USUAL_TOP_K if ranks <= _USUAL_TOP_K else self._vocabulary, self._vocabulary)
         offsets = (positions - np.arange(len(seats))) * self._vocabulary
         integers = np.stack([requests.seeds[seats], offsets, top_k, references])
+        self._plans.on_repeat(lambda: np.add(integers[1], self._vocabulary, out=integers[1]))
         self._plans.run(self._take_drawn, scores, reals[..., None], integers[..., None], ranked=int(ranked))
 
     def _rate_tokens(self, logits: Tensor, tokens: Tensor, *outputs: Tensor) -> None:

@@ -114,7 +114,7 @@ class Worker(WorkerBase):
     def compile_or_warm_up_model(self) -> Any:
         start = time.perf_counter()
         with self._reader.plans.only_recording():
-            self._reader.forward.warm_up()
+            self._reader.warm_up()
             if self._pooler is None:
                 self._runner.warm_up()
         return CompilationTimes(language_model=time.perf_counter() - start, encoder=0.0)
