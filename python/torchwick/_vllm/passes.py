@@ -15,7 +15,7 @@ _MOST_TOKENS = 512
 _FEW_KEYS = 512
 _MORE_KEYS = [2**14, 2**16, 2**18, 2**20]
 # The shapes in which a recurrent model reads short prompts together. Each needs a plan.
-_GROUP_ROWS, _WIDEST_GROUP = (16, 4), 32
+_GROUP_ROWS, _WIDEST_GROUP = (16, 4), 64
 
 # For some seats: the positions at which a pass must end, and for each any snapshot that then takes the state.
 Stops = Mapping[int, Mapping[int, int | None]]

@@ -15,8 +15,6 @@ from torchwick._vllm.recurrent import snapshots_for
 
 # A chat template ends a prompt with a few tokens that the next turn may not repeat, such as the start of a thought.
 _UNSURE_TOKENS = 8
-# A snapshot cuts a forward pass in two and displaces another snapshot, which is not worth less than this.
-_FEWEST_SKIPPED = 32
 
 
 @dataclass
@@ -70,7 +68,7 @@ class Snapshots:
             return
         tail = (request.num_prompt_tokens - _UNSURE_TOKENS) // self._block_size * self._block_size
         lengths = {tail, self._shared_lengths.get(request.request_id, 0)}
-        self._due[request.request_id] = sorted(each for each in lengths if each >= skipped + _FEWEST_SKIPPED)
+        self._due[request.request_id] = sorted(each for each in lengths if each > skipped)
 
     def _schedule(self, *arguments: Any) -> Any:
         step, requests = self._usual_schedule(*arguments), self._scheduler.requests
