@@ -1,0 +1,54 @@
+"""Files that earlier releases saved open whole.
+
+tests/old_files/version-1.zip was written by commit 4181495 with transformers 5.16.1. Each file also holds what is
+expected of it: that release's draws, or what PyTorch's CPU gave. Never write it again: add another for a new release.
+"""
+
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import DEVICE, assert_same, stat
+
+
+def opened(name, **options):
+    with zipfile.ZipFile(Path(__file__).parent / "old_files" / "version-1.zip") as files, files.open(name) as file:
+        return torch.load(file, **options)
+
+
+def draws(generator=None):
+    options = {"device": DEVICE, "generator": generator}
+    return [
+        torch.rand(5, **options),
+        torch.randn(7, **options),
+        torch.randint(1000, (6,), **options),
+        torch.randperm(9, **options),
+        torch.empty(20, device=DEVICE).bernoulli_(0.5, generator=generator),
+    ]
+
+
+def test_a_generators_state_goes_on_with_the_same_draws():
+    saved = opened("generators.pt")
+    torch.webgpu.set_rng_state(saved["state"])
+    assert_same(draws(), saved["draws"], 1e-3)
+    assert_same(draws(torch.Generator(DEVICE).set_state(saved["own_state"])), saved["own_draws"], 1e-3)
+
+
+def test_tensors_keep_their_device_and_share_their_memory():
+    saved = opened("tensors.pt")
+    base, view, *_ = saved["stored"]
+    assert {each.device.type for each in saved["stored"]} == {DEVICE}
+    assert_same(saved["stored"], saved["expected"], 0)
+    base.zero_()
+    assert not view.any()
+
+
+@pytest.mark.parametrize("name", ["dense", "window", "experts", "quantised", "gguf"])
+def test_an_optimized_model_goes_on_from_its_cache_on_the_fast_path(name):
+    saved = opened(f"{name}.pt", weights_only=False)
+    model, text, expected = saved["model"], saved["text"], saved["expected"]
+    count = expected.shape[1] - text.shape[1]
+    assert_same(model.generate(text, past_key_values=saved["cache"], max_new_tokens=count, do_sample=False), expected)
+    assert saved["cache"].get_seq_length() == expected.shape[1] - 1
+    assert 0 < stat("dispatches") < 50 * count
