@@ -69,19 +69,23 @@ def test_a_checkpoint_with_a_tower_gives_its_text_model_or_all_of_it(tmp_path):
     assert formats_of(text) == {"FP8/32"}
 
 
-def test_mxfp4(tmp_path):
-    file = saved(tmp_path, text_model("gpt-oss")) / "model.safetensors"
+def saved_in_mxfp4(folder):
+    """Returns what transformers expands it to."""
+    file = saved(folder, text_model("gpt-oss")) / "model.safetensors"
     tensors = {name: each.clone() for name, each in safetensors.torch.load_file(file).items()}
     for name in [each for each in tensors if each.endswith("_proj")]:
         experts, inputs, outputs = tensors.pop(name).shape
         tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
         tensors[f"{name}_scales"] = torch.randint(120, 123, (experts, outputs, inputs // 32), dtype=torch.uint8)
     safetensors.torch.save_file(tensors, file)
-    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
     expanded = transformers.Mxfp4Config(dequantize=True)
-    reference = transformers.GptOssForCausalLM.from_pretrained(tmp_path, quantization_config=expanded).float()
-    model = torchwick.load(tmp_path)
+    return transformers.GptOssForCausalLM.from_pretrained(folder, quantization_config=expanded).float()
+
+
+def test_mxfp4(tmp_path):
+    reference, model = saved_in_mxfp4(tmp_path), torchwick.load(tmp_path)
     assert formats_of(model) == {"MXFP4"}
     compare(model, reference)
 

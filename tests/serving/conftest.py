@@ -24,7 +24,7 @@ def saved(tmp_path_factory):
 def engine(saved):
     """Starts vLLM in this process, with limits small enough that prompts are cut into chunks.
 
-    It takes a model, or the path of one.
+    It takes a model, or the path or the name of one.
     """
     import vllm
     from vllm.distributed import cleanup_dist_env_and_memory
@@ -36,7 +36,8 @@ def engine(saved):
             # A start that is refused leaves its process groups behind too.
             stack.callback(gc.collect)
             stack.callback(cleanup_dist_env_and_memory)
-            source, dtype = (str(model), "float32") if isinstance(model, os.PathLike) else (saved(model), model.dtype)
+            is_stored = isinstance(model, (str, os.PathLike))
+            source, dtype = (str(model), "float32") if is_stored else (saved(model), model.dtype)
             llm = vllm.LLM(source, **{"skip_tokenizer_init": True, "dtype": dtype, **limits, **options})
             stack.callback(llm.llm_engine.engine_core.shutdown)
             yield llm

@@ -1,4 +1,4 @@
-"""Requests with penalties, biases and masks, against the definitions of those on transformers' logits."""
+"""Requests with penalties, biases, masks and budgets, against the definitions of those on transformers' logits."""
 
 import collections
 import random
@@ -7,11 +7,32 @@ import torch
 import transformers
 import vllm
 from requests_to import prompts
+from vllm.config import ReasoningConfig
+
+OPEN, CLOSE, HURRY = 40, 41, 9
+
+
+def thought_markers():
+    """For an engine without a tokenizer. A thought that is cut short ends with two tokens."""
+    config = ReasoningConfig()
+    config._reasoning_start_token_ids, config._natural_reasoning_end_token_ids = [OPEN], [CLOSE]
+    config._reasoning_end_token_ids = [HURRY, CLOSE]
+    return config
+
+
+def is_over_budget(tokens, budget):
+    length = None
+    for token in tokens:
+        length = 0 if token == OPEN else None if token == CLOSE or length is None else length + 1
+    return None not in (budget, length) and length >= budget
 
 
 def by_definition(model, prompt, params):
     tokens = list(prompt)
     for _ in range(params.max_tokens):
+        if is_over_budget(tokens, params.thinking_token_budget):
+            tokens.append(CLOSE if tokens[-1] == HURRY else HURRY)
+            continue
         scores = model(torch.tensor([tokens])).logits[0, -1].detach()
         for token, bias in (params.logit_bias or {}).items():
             scores[token] += bias
@@ -31,17 +52,29 @@ def mixed_requests(count, biases):
         "presence_penalty": [0, 0, -0.8, 1.5],
         "frequency_penalty": [0, -0.1, 0.6],
         "logit_bias": [None, biases],
-        "allowed_token_ids": [None, [3, 9, 40, 41, 200]],
+        "allowed_token_ids": [None, [3, HURRY, OPEN, CLOSE, 200]],
+        "thinking_token_budget": [None, None, 0, 2, 5],
         "max_tokens": range(2, 20),
     }
     settings = [{name: draws.choice(values) for name, values in choices.items()} for _ in range(count)]
-    given = prompts(*draws.choices(range(1, 16), k=count))
+    given = [[*each, OPEN][: len(each) + draws.randrange(2)] for each in prompts(*draws.choices(range(1, 16), k=count))]
     return given, [vllm.SamplingParams(temperature=0, **each) for each in settings]
 
 
 def check_mixed_requests(llm, model, count, biases=None):
-    """vLLM refuses biases together with drafts."""
-    given, params = mixed_requests(count, biases)
+    """The engine needs `thought_markers`. vLLM refuses biases together with drafts."""
+    check_requests(llm, model, *mixed_requests(count, biases))
+
+
+def check_requests(llm, model, given, params):
     results = llm.generate([{"prompt_token_ids": prompt} for prompt in given], params, use_tqdm=False)
     expected = [by_definition(model, *request) for request in zip(given, params, strict=True)]
     assert [list(each.outputs[0].token_ids) for each in results] == expected
+
+
+def check_thoughts(llm, model, budget, **options):
+    """With so few tokens to choose from, thoughts open and close by themselves too."""
+    settings = {"max_tokens": 30, "frequency_penalty": 0.4, "allowed_token_ids": [3, 4, HURRY, OPEN, CLOSE, 200]}
+    params = vllm.SamplingParams(temperature=0, thinking_token_budget=budget, **settings | options)
+    for prompt in ([5, OPEN], [OPEN, 8, CLOSE, 7]):
+        check_requests(llm, model, [prompt], [params])

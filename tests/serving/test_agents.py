@@ -19,14 +19,17 @@ from torchwick._cli.parsers import settings_for
 from torchwick._cli.serve import _choose_parsers
 
 TEMPLATE = (
-    "{% if tools %}{{ tools | tojson }} Use <tool_call><function=NAME><parameter=NAME></tool_call>{% endif %}"
+    "{% if tools %}{{ tools | tojson }} Use <tool_call>FORM</tool_call>{% endif %}"
     "{% for each in messages %}<|im_start|>{{ each.role }}: {{ each.content }}<|im_end|>{% endfor %}<|im_start|>"
     "{% if messages[-1].role == 'tool' %}<think></think><result>{% else %}<question>{% endif %}"
     "{% if enable_thinking is false %}<think></think>{% endif %}"
 )
 # Each of these is one token, which the model follows with the next.
-CALL = ["<question>", "<think>", "I need the weather.", "</think>", "<tool_call>", "\n<function=weather>\n"]
-CALL += ["<parameter=city>\nParis\n</parameter>\n", "</function>\n", "</tool_call>", "<end>"]
+THOUGHT = ["<question>", "<think>", "I need the weather.", "</think>"]
+CALLS = {
+    "qwen3.5": ["\n<function=weather>\n", "<parameter=city>\nParis\n</parameter>\n", "</function>\n"],
+    "qwen3": ['\n{"name": "weather", ', '"arguments": {"city": ', '"Paris"}}\n'],
+}
 ANSWER = ["<result>", "It is ", "sunny.", "<end>"]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 QUESTION = {"role": "user", "content": "How is the weather in Paris?"}
@@ -42,12 +45,14 @@ def teach(model, *scripts):
         model.lm_head.weight[following] += 9 * direction
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    tokenizer = byte_tokenizer("<end>", "<|im_start|>", "<|im_end|>", template=TEMPLATE, eos_token="<end>")
-    tokenizer.add_tokens(CALL + ANSWER)
+@pytest.fixture(scope="module", params=CALLS)
+def server(request, tmp_path_factory):
+    template = TEMPLATE.replace("FORM", "<function=NAME><parameter=NAME>" if request.param == "qwen3.5" else "JSON")
+    tokenizer = byte_tokenizer("<end>", "<|im_start|>", "<|im_end|>", template=template, eos_token="<end>")
+    call = [*THOUGHT, "<tool_call>", *CALLS[request.param], "</tool_call>", "<end>"]
+    tokenizer.add_tokens(call + ANSWER)
     model = tiny_model("Llama", vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=1024)
-    teach(model, *map(tokenizer.convert_tokens_to_ids, (CALL, ANSWER)))
+    teach(model, *map(tokenizer.convert_tokens_to_ids, (call, ANSWER)))
     torchwick.save_gguf(model, path := tmp_path_factory.mktemp("agent") / "model.gguf", tokenizer=tokenizer)
     with serve(str(path)) as server:
         yield server.wait()
@@ -73,6 +78,12 @@ def test_chat_completions(server):
     assert server.ranks()[0]["dispatches"] > 0
 
 
+def test_a_thought_is_cut_at_its_budget(server):
+    options = {"temperature": 0, "max_tokens": 3, "extra_body": {"thinking_token_budget": 0}}
+    reply = server.client.completions.create(model=server.model, prompt="<question>", **options)
+    assert reply.choices[0].text == "<think></think><tool_call>"
+
+
 def test_the_responses_api(server):
     def reply(items):
         tools = [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}]
@@ -90,7 +101,9 @@ def test_the_messages_api(server):
     def reply(messages):
         client = anthropic.Anthropic(base_url=server.address, api_key="none", max_retries=0)
         tools = [{"name": "weather", "description": "Today's weather", "input_schema": SCHEMA}]
-        with client.messages.stream(model=server.model, max_tokens=50, messages=messages, tools=tools) as stream:
+        # As coding agents send them, whatever the model's context.
+        limits = {"max_tokens": 32000, "thinking": {"type": "enabled", "budget_tokens": 31999}}
+        with client.messages.stream(model=server.model, messages=messages, tools=tools, **limits) as stream:
             return stream.get_final_message()
 
     first = reply([QUESTION])

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 import vllm
-from edited_requests import check_mixed_requests
+from edited_requests import check_mixed_requests, thought_markers
 from helpers import stat, tiny_model
 from requests_to import PROMPTS, answers, ask, greedy, prompts
 
@@ -16,7 +16,8 @@ def model():
 
 @pytest.fixture(scope="module")
 def llm(engine, model):
-    with engine(model, max_num_seqs=96, max_num_batched_tokens=96, max_logprobs=-1) as llm:
+    options = {"max_num_seqs": 96, "max_num_batched_tokens": 96, "max_logprobs": -1}
+    with engine(model, reasoning_config=thought_markers(), **options) as llm:
         yield llm
 
 
@@ -28,7 +29,7 @@ def test_the_repetition_penalty(llm, model):
     assert answers(llm, PROMPTS, repetition_penalty=1.7) == greedy(model, PROMPTS, repetition_penalty=1.7)
 
 
-def test_biases_penalties_and_allowed_tokens_in_one_batch(llm, model):
+def test_biases_penalties_budgets_and_allowed_tokens_in_one_batch(llm, model):
     check_mixed_requests(llm, model, 70, biases={9: 4.0, 41: -1.0})
     assert stat("shaders_compiled") == stat("plans_compiled") == 0
 

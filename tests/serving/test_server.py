@@ -3,6 +3,7 @@
 import json
 import time
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -31,6 +32,12 @@ class TestATrainedModel:
         processes = [root := psutil.Process(server.process.pid), *root.children(recursive=True)]
         listening = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]
         assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+
+    def test_a_model_that_cannot_think_needs_no_budget(self, server):
+        client = anthropic.Anthropic(base_url=server.address, api_key="none", max_retries=0)
+        options = {"thinking": {"type": "enabled", "budget_tokens": 1024}, "extra_body": {"temperature": 0}}
+        reply = client.messages.create(model=server.model, messages=QUESTION, max_tokens=2000, **options)
+        assert "Paris" in reply.content[0].text
 
     def test_chat_streams_and_stops(self, server):
         reply = self.chat(server).choices[0].message.content

@@ -1,5 +1,6 @@
 """The models and sources that Torchwick loads itself, against transformers on the CPU."""
 
+import huggingface_hub
 import pytest
 import torch
 import torchwick
@@ -8,7 +9,8 @@ from checkpoints_on_disk import TEMPLATE, saved_as_gguf
 from families import text_model
 from helpers import DEVICE, assert_same, tiny_model
 from requests_to import PROMPTS, check_against, expected_logprobs, prompt_logprobs
-from test_packed import WIDE, as_fp8, formats_of, repacked
+from test_packed import WIDE, as_fp8, formats_of, repacked, saved_in_mxfp4
+from test_packed_by_vllm import packer
 from torchwick._extension import native
 
 SLOW = ["gemma-2", "gemma-3", "gemma-4-moe", "qwen3.5", "qwen3-next", "lfm2", "granite-4"]
@@ -46,13 +48,44 @@ def test_a_gguf_file_brings_its_tokenizer_and_template_and_may_lie_in_host_memor
         assert result.prompt_token_ids == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
 
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_repository_and_a_quantisation_name_a_file_in_the_hubs_cache(engine, tmp_path, monkeypatch, is_offline):
+    repository = tmp_path / "models--owner--model"
+    for folder in ("refs", "snapshots/0"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs" / "main").write_text("0")
+    model = tiny_model("Qwen2", vocab_size=258, intermediate_size=96, num_hidden_layers=1)
+    path = saved_as_gguf(repository / "snapshots" / "0" / "model-Q8_0.gguf", model, kind="Q8_0")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: [])
+    with engine("owner/model:Q8_0", skip_tokenizer_init=False, max_num_seqs=1) as llm:
+        assert llm.model_config.served_model_name == "owner/model:Q8_0"
+        check_against(llm, torchwick.load(path, torch.float32).to("cpu"), PROMPTS[1:2])
+
+
 @pytest.mark.slow
-def test_a_hub_quantisation_keeps_its_blocks(engine, tmp_path):
-    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    folder = repacked(tmp_path, tiny_model("Qwen3", **WIDE), settings, as_fp8(128))
+@pytest.mark.parametrize(
+    ("settings", "pack", "block_type"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, as_fp8(128), "FP8/128"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, packer("awq", 128), "INT4/128"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 64}, packer("gptq", 64), "INT4/32"),
+    ],
+)
+def test_a_hub_quantisation_keeps_its_blocks(engine, tmp_path, settings, pack, block_type):
+    folder = repacked(tmp_path, tiny_model("Qwen3", **WIDE), settings, pack)
     with engine(folder, max_num_seqs=1) as llm:
-        assert llm.apply_model(formats_of) == [{"FP8/128"}]
+        assert llm.apply_model(formats_of) == [{block_type}]
         check_against(llm, torchwick.load(folder, torch.float32).to("cpu"))
+
+
+@pytest.mark.slow
+def test_gpt_oss_keeps_its_mxfp4(engine, tmp_path):
+    reference = saved_in_mxfp4(tmp_path)
+    with engine(tmp_path, max_num_seqs=1, max_num_batched_tokens=8) as llm:
+        assert llm.apply_model(formats_of) == [{"MXFP4"}]
+        check_against(llm, reference)
 
 
 @pytest.mark.parametrize("implementation", ["vllm", pytest.param("transformers", marks=pytest.mark.slow)])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from checkpoints_on_disk import byte_tokenizer, saved
-from edited_requests import check_mixed_requests
+from edited_requests import check_mixed_requests, check_thoughts, thought_markers
 from helpers import stat, tiny_model
 from mtp_heads import add_to_checkpoint, checkpoint_tensors, drafts_after, with_head
 from requests_to import PROMPTS, answers, ask, greedy, metric, prompts
@@ -33,7 +33,7 @@ class TestAHybridsHead:
         )
         speculation = {"method": "mtp", "num_speculative_tokens": 2}
         options = {"max_num_seqs": 2, "disable_log_stats": False, "skip_tokenizer_init": False}
-        with engine(folder, speculative_config=speculation, **options) as llm:
+        with engine(folder, speculative_config=speculation, reasoning_config=thought_markers(), **options) as llm:
             yield llm
 
     def test_drafts_are_the_heads_own_and_change_no_output(self, llm, models, proposals):
@@ -55,6 +55,10 @@ class TestAHybridsHead:
     def test_penalties_see_the_drafts(self, llm, models):
         check_mixed_requests(llm, models[0], 12)
 
+    @pytest.mark.parametrize("budget", [0, 1, 4])
+    def test_a_thoughts_budget_counts_the_drafts(self, llm, models, budget):
+        check_thoughts(llm, models[0], budget)
+
     def test_bad_words_see_the_drafts(self, llm, models):
         tokenizer, allowed = llm.get_tokenizer(), byte_tokenizer().convert_tokens_to_ids(list("abc"))
         words = ["aa", "bb", "cc"]
@@ -71,7 +75,8 @@ class TestAHybridsHead:
 def test_lookup_proposes_what_followed_before(engine, gpu_kernels, proposals):
     model, given = tiny_model("Qwen3"), prompts(1, 9, 30)
     speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 2, "prompt_lookup_max": 3}
-    with engine(model, speculative_config=speculation, max_num_seqs=2, disable_log_stats=False) as llm:
+    options = {"max_num_seqs": 2, "disable_log_stats": False, "reasoning_config": thought_markers()}
+    with engine(model, speculative_config=speculation, **options) as llm:
         expected = greedy(model, given, 30, prefix_allowed_tokens_fn=lambda *_: ALLOWED)
         assert answers(llm, given, max_tokens=30, allowed_token_ids=ALLOWED) == expected
         assert some_drafts_were_right(llm)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import vllm
+from edited_requests import check_thoughts, thought_markers
 from families import text_model
 from helpers import tiny_model
 from requests_to import answers, ask, counted_step, greedy, prompts
@@ -29,7 +30,7 @@ class TestOneEngine:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, engine, model):
-        with engine(model, max_model_len=600, max_num_seqs=3) as llm:
+        with engine(model, max_model_len=600, max_num_seqs=3, reasoning_config=thought_markers()) as llm:
             yield llm
 
     def test_they_go_on_into_new_blocks_and_a_longer_table(self, llm, model, planned):
@@ -56,6 +57,14 @@ class TestOneEngine:
     def test_a_ban_ends_at_min_tokens(self, llm, least):
         (tokens,) = answers(llm, prompts(3), max_tokens=20, logit_bias={5: 100}, stop_token_ids=[5], min_tokens=least)
         assert tokens.index(5) == least
+
+    @pytest.mark.parametrize("budget", [0, 1, 2, 3, 6])
+    def test_a_thought_ends_at_its_budget(self, llm, model, budget):
+        check_thoughts(llm, model, budget)
+
+    def test_they_go_on_under_a_budget(self, llm, model, planned):
+        check_thoughts(llm, model, 20, allowed_token_ids=None)
+        assert len(planned) < 16
 
     def test_a_request_that_stops_leaves_nothing_to_the_next_in_its_seat(self, llm, model):
         given = prompts(*range(1, 9))

@@ -47,6 +47,14 @@ def apply(patch: Patch, module: ModuleType) -> None:
         sys.modules.pop("torchwick", None)
 
 
+def apply_once_imported(patch: Patch, name: str) -> None:
+    """For a patch that is chosen after `install`."""
+    if name in sys.modules:
+        apply(patch, sys.modules[name])
+    else:
+        _waiting[name].append(patch)
+
+
 def _patches_for(name: str) -> list[Patch]:
     matching = [
         patch for start, pattern, patch in _standing if name.startswith(start) and fnmatch.fnmatchcase(name, pattern)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from _torchwick_startup.paths import HUB_SOURCE
+
 from torchwick._patches.tools import around
 
 
@@ -14,6 +16,15 @@ def before_making_the_config(arguments: Any, *preparations: Callable[[Any], None
         for prepare in preparations:
             prepare(given)
         return original(given, *args, **kwargs)
+
+
+def leave_named_quantisations_to_us(arguments: Any) -> None:
+    """Offline, vLLM at once looks a model up in the hub's cache, where "owner/name:Q4_K_M" is no repository."""
+
+    @around(arguments, "get_model_path")
+    def find(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        hub = HUB_SOURCE.fullmatch(str(model))
+        return model if hub and hub["quantization"] else original(model, *args, **kwargs)
 
 
 def after_making_the_scheduler(core: Any, finish: Callable[[Any], None]) -> None:
@@ -73,3 +84,18 @@ def refuse_tokens_that_the_model_lacks(rendering: Any) -> None:
         if (largest := max(token_ids, default=0)) >= (vocabulary := renderer.model_config.get_vocab_size()):
             message = f"token id {largest} is past the model's vocabulary of {vocabulary}"
             raise VLLMValidationError(message, parameter=parameter)
+
+
+def take_the_limits_of_messages_as_upper_bounds(anthropic: Any) -> None:
+    """Agents send the same limits to any model.
+
+    vLLM refuses a `max_tokens` past the context, and a budget for a model whose thoughts it cannot count.
+    """
+
+    @around(anthropic.AnthropicServingMessages, "create_messages")
+    def fit_and_create(original: Any, serving: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        request.max_tokens = min(request.max_tokens, serving.model_config.max_model_len)
+        markers = serving.engine_client.vllm_config.reasoning_config
+        if request.thinking and request.thinking.type == "enabled" and not (markers and markers.enabled):
+            request.thinking = None
+        return original(serving, request, *args, **kwargs)

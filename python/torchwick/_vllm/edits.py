@@ -1,4 +1,4 @@
-"""What requests' biases, bans, penalties and masks make of the next tokens' scores."""
+"""What requests' biases, bans, budgets, penalties and masks make of the next tokens' scores."""
 
 from typing import Any
 
@@ -11,9 +11,12 @@ from torchwick._decoding.plans import Plans
 from torchwick._vllm.latest import Latest
 from torchwick._vllm.penalties import Penalties
 from torchwick._vllm.requests import Choices, Requests
+from torchwick._vllm.thinking import Thinking
 
 # Finite, so that a ban gives way when a grammar allows nothing else.
 _BAN = -1e30
+# Far above any score, and still finite after the least temperature.
+_FORCE = 1e9
 _BIASES_AT_ONCE = 1024
 _BITS = (1 << np.arange(32)).astype(np.int32)
 
@@ -28,9 +31,9 @@ def _biases_after(reply: np.ndarray, params: Any) -> dict[int, float]:
 
 
 class Edits:
-    def __init__(self, plans: Plans, requests: Requests, latest: Latest) -> None:
+    def __init__(self, plans: Plans, requests: Requests, latest: Latest, thinking: Thinking) -> None:
         self._plans, self._requests, self._vocabulary = plans, requests, requests.vocabulary
-        self._penalties = Penalties(plans, requests, latest)
+        self._penalties, self._thinking = Penalties(plans, requests, latest), thinking
 
     def _copy_of(self, logits: Tensor) -> Tensor:
         self._plans.run(Tensor.copy_, scores := torch.empty_like(logits), logits)
@@ -50,6 +53,17 @@ class Edits:
                     biases[row * self._vocabulary + token] = bias
         return biases
 
+    def _ends_of_thoughts(self, seats: np.ndarray, positions: np.ndarray) -> dict[int, float]:
+        """As biases."""
+        forced = {}
+        for row in np.flatnonzero(self._requests.has_budget[seats]).tolist():
+            seat, position = int(seats[row]), int(positions[row])
+            tokens_left = self._thinking.deadline(seat, position) - position
+            self._plans.limit_repeats(tokens_left - 1)
+            if tokens_left <= 0:
+                forced[row * self._vocabulary + self._thinking.closing_token(seat, position)] = _FORCE
+        return forced
+
     def _add(self, scores: Tensor, biases: dict[int, float]) -> None:
         places, values = np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
         for first in range(0, len(places), _BIASES_AT_ONCE):
@@ -67,7 +81,8 @@ class Edits:
     def scores(self, logits: Tensor, choices: Choices, some: np.ndarray) -> Tensor:
         """`logits` have a row for `some` of the choices, and stay as they are."""
         requests, seats, positions = self._requests, choices.seats[some], choices.positions[some]
-        biases, penalizes = self._biases(seats, positions), requests.has_penalties[seats].any()
+        biases = self._biases(seats, positions) | self._ends_of_thoughts(seats, positions)
+        penalizes = requests.has_penalties[seats].any()
         masks = requests.has_mask[seats].any() or not choices.grammars.keys().isdisjoint(some.tolist())
         if not (biases or penalizes or masks):
             return logits

@@ -13,7 +13,7 @@ from vllm.v1.engine import async_llm, core, llm_engine
 from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp_config
 
 from torchwick._patches import vllm as patches
-from torchwick._patches.tools import apply
+from torchwick._patches.tools import apply, apply_once_imported
 from torchwick._vllm import experts, options, quantization, qwen3_moe, snapshots, sources, stand_ins
 
 
@@ -27,8 +27,10 @@ def register() -> None:
     patches.add_adapters_before_their_requests(llm_engine, async_llm)
     patches.before_making_the_config(arg_utils, options.choose_scheduling, sources.prepare)
     patches.after_making_the_scheduler(core, snapshots.attach)
+    apply(patches.leave_named_quantisations_to_us, arg_utils)
     apply(patches.fail_marked_requests, scheduler)
     apply(patches.refuse_tokens_that_the_model_lacks, rendering)
     apply(patches.leave_mtp_heads_to_the_worker, mtp_config)
+    apply_once_imported(patches.take_the_limits_of_messages_as_upper_bounds, "vllm.entrypoints.anthropic.serving")
     for config in (quantization.EightBits, quantization.FourBits):
         register_quantization_config(config.get_name())(config)

@@ -98,7 +98,7 @@ class Requests:
         # For repetition, presence and frequency.
         self.penalties = np.zeros((3, count + 1), np.float32)
         self.has_penalties, self.has_biases, self.has_bad_words = column(bool), column(bool), column(bool)
-        self.has_mask, self.has_grammar = column(bool), column(bool)
+        self.has_mask, self.has_grammar, self.has_budget = column(bool), column(bool), column(bool)
 
         # An adapter's number and its place on the device, or 0.
         self.adapters, self.adapter_places = column(), column()
@@ -191,6 +191,7 @@ class Requests:
         self.has_biases[seat] = bool(params.logit_bias or params.min_tokens or params.bad_words_token_ids)
         self.has_mask[seat] = bool(params.allowed_token_ids)
         self.has_grammar[seat] = params.structured_outputs is not None
+        self.has_budget[seat] = params.thinking_token_budget is not None
 
     def text(self, seat: int) -> np.ndarray:
         return self.tokens[seat, : self.known[seat]]

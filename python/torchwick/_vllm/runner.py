@@ -20,6 +20,7 @@ from torchwick._vllm.requests import Choices
 from torchwick._vllm.sampler import Sampler
 from torchwick._vllm.served import Served
 from torchwick._vllm.steady import Steady
+from torchwick._vllm.thinking import Thinking
 
 
 class _Output(AsyncModelRunnerOutput):
@@ -40,7 +41,8 @@ class Runner:
         self._reader, self._requests, self._latest = reader, reader.requests, reader.latest
         self._is_async: bool = config.scheduler_config.async_scheduling
         shared = reader.plans, reader.requests, reader.latest
-        self._sampler, self._edits = Sampler(*shared, model, reader.forward.hidden), Edits(*shared)
+        self._thinking = Thinking(config, self._requests)
+        self._sampler, self._edits = Sampler(*shared, model, reader.forward.hidden), Edits(*shared, self._thinking)
         self._drafter: Drafter | None = None
         if head is not None:
             forward = Forward(config, *shared, *head)
@@ -145,9 +147,12 @@ class Runner:
     def _choose(self, step: Scheduled, grammars: Any) -> _Output:
         output = ModelRunnerOutput(step.names, prompt_logprobs_dict=self._prompt_logprobs(step))
         choices = self._choices(step, grammars)
-        # Bad words need the last token on the host. The device has this step's forward passes to get on with.
-        if self._last_output is not None and self._requests.has_bad_words[choices.seats].any():
+        has_bad_words = self._requests.has_bad_words[choices.seats].any()
+        # These need the last token on the host. The device has this step's forward passes to get on with.
+        if self._last_output and (has_bad_words or self._thinking.is_due(choices.seats, choices.positions)):
             self._last_output.get_output()
+            # From here on, the step has that token in the place of its reference.
+            self._reader.plans.limit_repeats(0)
         logprobs = self._sampler.choose(choices, self._edits) if len(choices.seats) else []
         readback = native.Readback(self._latest.tokens)
         self._last_output = _Output(lambda: self._finish(step, readback.wait().numpy(), logprobs, output))
@@ -181,8 +186,10 @@ class Runner:
         proposed = dict(zip(step.names, drafter.propose(step.spans, step.is_reading, is_answered), strict=True))
         # A request that sits out a step keeps its drafts.
         self._proposed = {name: each for name, each in self._proposed.items() if name in requests.seats} | proposed
-        has_rules = (requests.has_bad_words | requests.has_grammar)[step.spans.seats].any()
-        needs_them = has_rules or get_tp_group().world_size > 1
+        seats = step.spans.seats
+        has_rules = (requests.has_bad_words | requests.has_grammar)[seats].any()
+        may_end_thought = self._thinking.is_due(seats, requests.known[seats], self._latest.drafts)
+        needs_them = has_rules or may_end_thought or get_tp_group().world_size > 1
         if needs_them and any(each and each[0] < 0 for each in proposed.values()):
             latest = get_tp_group().broadcast_object(self._latest.tokens.cpu().flatten().clamp(min=0).tolist())
             self._proposed |= {name: [latest[-1 - each] for each in some] for name, some in proposed.items()}
