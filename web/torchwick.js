@@ -24,7 +24,8 @@ export async function load(folder, { onProgress } = {}) {
       files.stream(shards, (bytes, offset) => program.upload(weights, bytes, offset)),
       module ? program.prepare(module.plan) : decoder?.prepare(),
     ]);
-    await gpu.check();
+    await gpu.finish();
+    gpu.freeStaging();
     return {
       name,
       variant: variant.name,

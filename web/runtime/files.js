@@ -93,7 +93,9 @@ export class Files {
   /** @param {DataFile} file */
   async #read(file) {
     const [cache, key] = [await this.#cache, new URL(`${file.path}?${file.sha256}`, this.folder)];
-    const stored = await (await cache?.match(key).catch(ignore))?.arrayBuffer().catch(ignore);
+    // Chromium reads a blob in half the time of a response's body.
+    const blob = await (await cache?.match(key).catch(ignore))?.blob().catch(ignore);
+    const stored = await blob?.arrayBuffer().catch(ignore);
     // It was hashed when it came, and doing so again would double the time of a later visit.
     if (stored?.byteLength === file.bytes) {
       this.#count(file.bytes);

@@ -92,19 +92,41 @@ export class Gpu {
     this.#speed = Math.max(this.#slowest, Math.min(measured, MOST_GROWTH * this.#speed));
   }
 
+  /** Browsers would make new staging memory for each large write, which takes longer than the copy.
+   * @param {number} size @param {number} usage */
+  #takeStaging(size, usage) {
+    const idle = this.#idleStaging.findIndex((buffer) => buffer.size === size && buffer.usage === usage);
+    return idle >= 0 ? this.#idleStaging.splice(idle, 1)[0] : this.device.createBuffer({ size, usage });
+  }
+
+  /** @param {GPUBuffer} staging @param {number} mode */
+  async #map(staging, mode) {
+    const [mapping, checked] = await Promise.allSettled([staging.mapAsync(mode), this.check()]);
+    if (mapping.status === "rejected" || checked.status === "rejected") this.destroy(LOST);
+    if (this.#failure) throw new Error(this.#failure);
+    return staging.getMappedRange();
+  }
+
+  freeStaging() {
+    for (const buffer of this.#idleStaging.splice(0)) buffer.destroy();
+  }
+
+  /** @param {Uint8Array} bytes @param {[from: number, to: GPUBuffer, offset: number, bytes: number][]} parts */
+  async upload(bytes, parts) {
+    const staging = this.#takeStaging(bytes.length, GPUBufferUsage.MAP_WRITE | GPUBufferUsage.COPY_SRC);
+    new Uint8Array(await this.#map(staging, GPUMapMode.WRITE)).set(bytes);
+    staging.unmap();
+    this.submit(parts.map((part) => [staging, ...part]));
+    this.#idleStaging.push(staging);
+  }
+
   /** Submits at once, so that more can be queued while the copies are on their way.
    * @param {[GPUBuffer, number][]} starts Buffers, and how many of their first bytes to read, in whole words. */
   async read(starts) {
     const offsetOf = (/** @type {number} */ i) => starts.slice(0, i).reduce((sum, [, bytes]) => sum + bytes, 0);
-    const size = offsetOf(starts.length);
-    const idle = this.#idleStaging.findIndex((buffer) => buffer.size === size);
-    const usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;
-    const staging = idle >= 0 ? this.#idleStaging.splice(idle, 1)[0] : this.device.createBuffer({ size, usage });
+    const staging = this.#takeStaging(offsetOf(starts.length), GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST);
     this.submit(starts.map(([from, bytes], i) => [from, 0, staging, offsetOf(i), bytes]));
-    const [mapping, checked] = await Promise.allSettled([staging.mapAsync(GPUMapMode.READ), this.check()]);
-    if (mapping.status === "rejected" || checked.status === "rejected") this.destroy(LOST);
-    if (this.#failure) throw new Error(this.#failure);
-    const mapped = staging.getMappedRange();
+    const mapped = await this.#map(staging, GPUMapMode.READ);
     const copies = starts.map((_, i) => mapped.slice(offsetOf(i), offsetOf(i + 1)));
     staging.unmap();
     this.#idleStaging.push(staging);

@@ -38,16 +38,16 @@ export class Program {
   /** Puts a stretch of the weights' stream into each buffer that holds part of it.
    * @param {Manifest["weights"]} weights @param {Uint8Array<ArrayBuffer>} stretch @param {number} start */
   upload(weights, stretch, start) {
+    /** @type {Parameters<typeof this.gpu.upload>[1]} */
+    const parts = [];
     for (const [number, { name, offset, bytes }] of this.#file.buffers.entries()) {
       if (!Object.hasOwn(weights, name)) continue;
       const origin = weights[name].offset + offset;
       const first = Math.max(start, origin);
       const end = Math.min(start + stretch.length, origin + Math.min(bytes, roundUp(weights[name].bytes, 4) - offset));
-      if (first >= end) continue;
-      this.gpu.device.queue.writeBuffer(this.#buffers[number], first - origin, stretch, first - start, end - first);
+      if (first < end) parts.push([first - start, this.#buffers[number], first - origin, end - first]);
     }
-    // The browser holds its own copy until then.
-    return this.gpu.finish();
+    return this.gpu.upload(stretch, parts);
   }
 
   /** @param {string} name @param {ArrayBufferView} elements */
