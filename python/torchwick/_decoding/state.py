@@ -60,6 +60,15 @@ class KeysShape:
     window: int | None
     is_quantized: bool = False
 
+    def quantized(self) -> "KeysShape":
+        for depth in (self.key_depth, self.value_depth):
+            if depth % quantized_keys.BLOCK_ELEMENTS:
+                raise ValueError(
+                    f"cache_dtype='q8_0' needs heads whose size is a multiple of {quantized_keys.BLOCK_ELEMENTS}, "
+                    f"and this model's is {depth}; leave it out"
+                )
+        return dataclasses.replace(self, is_quantized=True)
+
     def bytes_for(self, count: int) -> int:
         return quantized_keys.bytes_for(count) if self.is_quantized else count * self.dtype.itemsize
 

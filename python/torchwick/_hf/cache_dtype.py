@@ -3,7 +3,6 @@
 from typing import Any
 
 from torchwick._decoding import quantized_keys
-from torchwick._decoding.state import KeysShape
 
 # It is saved with the model, and is part of the description that its recordings are kept by.
 _MARK = "_torchwick_quantizes_keys"
@@ -23,12 +22,3 @@ def set_quantizes_keys(model: Any, quantizes: bool) -> None:
         vars(model)[_MARK] = True
     else:
         vars(model).pop(_MARK, None)
-
-
-def check_heads(shape: KeysShape) -> None:
-    for depth in (shape.key_depth, shape.value_depth):
-        if depth % quantized_keys.BLOCK_ELEMENTS:
-            raise ValueError(
-                f"cache_dtype='q8_0' needs heads whose size is a multiple of {quantized_keys.BLOCK_ELEMENTS}, "
-                f"and this model's is {depth}; leave it out"
-            )

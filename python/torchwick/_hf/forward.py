@@ -1,7 +1,6 @@
 """A transformers model as the decoder sees it: its own `forward`, with our attention and our state."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +11,12 @@ from torch import Tensor
 
 from torchwick._decoding.sizes import SHORTEST_BATCH
 from torchwick._decoding.state import KeysShape, Name, Shape, State
-from torchwick._decoding.step import Step, current_step
+from torchwick._decoding.step import Step
 from torchwick._hf import cache_dtype, long_rope
 from torchwick._hf.recordings import recordings_of
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.traits import context_length, prepares_its_own_inputs
-from torchwick._stepping.attention import attending_through
+from torchwick._stepping.attention import running_as_step
 from torchwick._stepping.known_caches import CACHE_ARGUMENT
 from torchwick._stepping.step_cache import StepCache
 from torchwick._weights import spreading
@@ -101,12 +100,8 @@ class Forward:
             self._recordings.refusal = ""
 
     def _quantize_keys(self) -> None:
-        shapes = dict(self._facts.shapes)
-        for name, shape in shapes.items():
-            if isinstance(shape, KeysShape):
-                cache_dtype.check_heads(shape)
-                shapes[name] = dataclasses.replace(shape, is_quantized=True)
-        self._facts.shapes = shapes
+        shapes = self._facts.shapes.items()
+        self._facts.shapes = {name: each.quantized() if isinstance(each, KeysShape) else each for name, each in shapes}
 
     def _check_preparation(self, offsets: Tensor) -> None:
         """A step gives the model its tokens and positions as they are, so the model's own preparation must too."""
@@ -131,24 +126,20 @@ class Forward:
         model = self._model
         cache = StepCache(model.config, step, state.parts if state else None, self._facts.claimed_length)
         kept = step.tokens.shape[1] if step.is_tentative else 1
-        entered = current_step.set(step)
-        try:
-            with (
-                attending_through(cache, model),
-                long_rope.chosen_on_device(model, self._facts.long_frequencies, step),
-                _handing_over_hidden_states(model, step),
-                spreading.copying_each_tensor_once(),
-            ):
-                outputs = model(
-                    **self._inputs(step),
-                    position_ids=step.positions,
-                    use_cache=True,
-                    return_dict=True,
-                    logits_to_keep=kept if step.last is None else step.last,
-                    **{CACHE_ARGUMENT: cache},
-                )
-        finally:
-            current_step.reset(entered)
+        with (
+            running_as_step(model, step, cache),
+            long_rope.chosen_on_device(model, self._facts.long_frequencies, step),
+            _handing_over_hidden_states(model, step),
+            spreading.copying_each_tensor_once(),
+        ):
+            outputs = model(
+                **self._inputs(step),
+                position_ids=step.positions,
+                use_cache=True,
+                return_dict=True,
+                logits_to_keep=kept if step.last is None else step.last,
+                **{CACHE_ARGUMENT: cache},
+            )
         cache.check_complete()
         if outputs.logits.shape[1] != kept:
             raise NotImplementedError("its forward pass takes no `logits_to_keep`")

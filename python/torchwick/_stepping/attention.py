@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from torchwick._decoding.step import Step, current_step
 from torchwick._extension import native
 from torchwick._stepping.step_cache import StepCache
 
@@ -47,19 +48,21 @@ transformers.AttentionInterface.register(_NAME, _attend)
 
 
 @contextlib.contextmanager
-def attending_through(cache: StepCache, model: Any) -> Iterator[None]:
+def running_as_step(model: Any, step: Step, cache: StepCache) -> Iterator[None]:
+    """Meanwhile, the model attends through this cache, and its recurrences follow this step."""
     configs = {id(each.config): each.config for each in model.modules() if hasattr(each, "config")}
     usual = [
         (config, config._attn_implementation)
         for config in configs.values()
         if isinstance(config, transformers.PreTrainedConfig)
     ]
-    entered = _current.set(cache)
+    entered_cache, entered_step = _current.set(cache), current_step.set(step)
     try:
         for config, _ in usual:
             config._attn_implementation_internal = _NAME
         yield
     finally:
-        _current.reset(entered)
+        _current.reset(entered_cache)
+        current_step.reset(entered_step)
         for config, implementation in usual:
             config._attn_implementation_internal = implementation

@@ -1,12 +1,10 @@
 """A model's states on one rank: blocks of keys, which vLLM hands out, and rows of any other state."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
-from torchwick._decoding import quantized_keys
 from torchwick._decoding.paging import Blocks
 from torchwick._decoding.plans import Plans
 from torchwick._decoding.state import KeysShape, Shape
@@ -19,7 +17,7 @@ class Cache:
     def __init__(self, shapes: Mapping[Any, Shape], block_size: int, is_quantized: bool) -> None:
         self._block_size = block_size
         self._keys = {
-            name: dataclasses.replace(shape, is_quantized=is_quantized)
+            name: shape.quantized() if is_quantized else shape
             for name, shape in shapes.items()
             if isinstance(shape, KeysShape)
         }
@@ -27,11 +25,6 @@ class Cache:
         for shape in self._keys.values():
             if shape.key_depth != shape.value_depth:
                 raise ValueError("attention whose keys and values differ in size is not supported on WebGPU")
-            if is_quantized and shape.key_depth % quantized_keys.BLOCK_ELEMENTS:
-                raise ValueError(
-                    f"a cache of q8_0 needs heads whose size is a multiple of {quantized_keys.BLOCK_ELEMENTS}, "
-                    f"and this model's is {shape.key_depth}; leave it out"
-                )
         self._blocks: dict[Any, Blocks] = {}
         self.states: States | None = None
 

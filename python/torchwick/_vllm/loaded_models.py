@@ -10,9 +10,9 @@ from torch import Tensor
 from torchwick._decoding.paging import PagedStep
 from torchwick._decoding.sizes import SHORTEST_BATCH
 from torchwick._decoding.state import Shape
-from torchwick._decoding.step import Step, current_step
+from torchwick._decoding.step import Step
 from torchwick._extension import native
-from torchwick._stepping.attention import attending_through
+from torchwick._stepping.attention import running_as_step
 from torchwick._stepping.known_caches import CACHE_ARGUMENT
 from torchwick._stepping.step_cache import StepCache
 from torchwick._vllm.lora import Adapters
@@ -80,13 +80,9 @@ class LoadedModel:
 
     def _run(self, step: Step, parts: Mapping[Any, Any] | None, given: Given | None) -> tuple[Any, StepCache]:
         cache = StepCache(self.module.config, step, parts, None)
-        entered = current_step.set(step)
-        try:
-            with attending_through(cache, self.module):
-                inputs = self._inputs(step, given) | {CACHE_ARGUMENT: cache}
-                outputs = self.module.base_model(**inputs, use_cache=True, return_dict=True)
-        finally:
-            current_step.reset(entered)
+        with running_as_step(self.module, step, cache):
+            inputs = self._inputs(step, given) | {CACHE_ARGUMENT: cache}
+            outputs = self.module.base_model(**inputs, use_cache=True, return_dict=True)
         cache.check_complete(self._elsewhere)
         return outputs, cache
 
