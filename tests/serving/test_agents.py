@@ -85,16 +85,24 @@ def test_a_thought_is_cut_at_its_budget(server):
 
 
 def test_the_responses_api(server):
-    def reply(items):
+    def reply(items, **options):
         tools = [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}]
-        with server.client.responses.stream(model=server.model, input=items, tools=tools) as stream:
+        with server.client.responses.stream(model=server.model, input=items, tools=tools, **options) as stream:
             return stream.get_final_response()
 
-    thought, call = reply([QUESTION]).output
+    thought, call = (first := reply([QUESTION])).output
     assert (thought.type, call.name, json.loads(call.arguments)) == ("reasoning", "weather", {"city": "Paris"})
     asked = {"type": "function_call", "call_id": call.call_id, "name": call.name, "arguments": call.arguments}
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
-    assert reply([QUESTION, asked, result]).output_text == "It is sunny."
+    whole, continued = reply([QUESTION, asked, result]), reply([result], previous_response_id=first.id)
+    assert whole.output_text == continued.output_text == "It is sunny."
+    assert continued.usage.input_tokens == whole.usage.input_tokens
+    answer, again = {"role": "assistant", "content": "It is sunny."}, {"role": "user", "content": "Again"}
+    whole, continued = (
+        reply([QUESTION, asked, result, answer, again]),
+        reply("Again", previous_response_id=continued.id),
+    )
+    assert continued.usage.input_tokens == whole.usage.input_tokens
 
 
 def test_the_messages_api(server):

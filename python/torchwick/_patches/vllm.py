@@ -99,3 +99,21 @@ def take_the_limits_of_messages_as_upper_bounds(anthropic: Any) -> None:
         if request.thinking and request.thinking.type == "enabled" and not (markers and markers.enabled):
             request.thinking = None
         return original(serving, request, *args, **kwargs)
+
+
+def after_making_the_responses_api(responses: Any, finish: Callable[[Any], None]) -> None:
+    @around(responses.OpenAIServingResponses, "__init__")
+    def make_and_finish(original: Any, serving: Any, *args: Any, **kwargs: Any) -> None:
+        original(serving, *args, **kwargs)
+        finish(serving)
+
+
+def keep_the_calls_of_a_previous_response(responses: Any) -> None:
+    """vLLM takes only its text, so the model would see a tool's result without the call."""
+
+    @around(responses, "construct_input_messages")
+    def construct(original: Any, *, request_input: Any, prev_response_output: Any = None, **kwargs: Any) -> Any:
+        if prev_response_output:
+            new = [{"role": "user", "content": request_input}] if isinstance(request_input, str) else request_input
+            request_input = [*prev_response_output, *new]
+        return original(request_input=request_input, **kwargs)

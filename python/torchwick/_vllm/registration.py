@@ -1,6 +1,7 @@
 """Puts our layers, models and quantisation methods in vLLM's registries, and patches it."""
 
 import functools
+from typing import Any
 
 from vllm import ModelRegistry
 from vllm.engine import arg_utils
@@ -14,7 +15,11 @@ from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp_config
 
 from torchwick._patches import vllm as patches
 from torchwick._patches.tools import apply, apply_once_imported
-from torchwick._vllm import experts, options, quantization, qwen3_moe, snapshots, sources, stand_ins
+from torchwick._vllm import experts, options, quantization, qwen3_moe, responses, snapshots, sources, stand_ins
+
+
+def _keep_responses(module: Any) -> None:
+    patches.after_making_the_responses_api(module, responses.keep_the_latest)
 
 
 @functools.cache
@@ -32,5 +37,7 @@ def register() -> None:
     apply(patches.refuse_tokens_that_the_model_lacks, rendering)
     apply(patches.leave_mtp_heads_to_the_worker, mtp_config)
     apply_once_imported(patches.take_the_limits_of_messages_as_upper_bounds, "vllm.entrypoints.anthropic.serving")
+    apply_once_imported(_keep_responses, "vllm.entrypoints.openai.responses.serving")
+    apply_once_imported(patches.keep_the_calls_of_a_previous_response, "vllm.entrypoints.openai.responses.utils")
     for config in (quantization.EightBits, quantization.FourBits):
         register_quantization_config(config.get_name())(config)
