@@ -34,7 +34,8 @@ def pair_of(kind):
     """A model to export, and its reference."""
     if kind == "quantised-moe":
         return quantized(tiny_model("Qwen3Moe", tie_word_embeddings=False, **families.EXPERTS), "q4_0")
-    return (dense() if kind == "dense" else families.text_model("qwen3.5"),) * 2
+    # Keys of their true size need another kernel without subgroups.
+    return (dense() if kind == "dense" else families.text_model("qwen3.5", linear_key_head_dim=128),) * 2
 
 
 def check_two_turns(tab, reference, prompt=PROMPT, count=8):

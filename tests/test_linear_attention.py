@@ -45,7 +45,9 @@ def gradients(function):
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize(("steps", "key_depth", "value_depth"), [(1, 128, 128), (37, 128, 40), (5, 20, 12), (1, 4, 4)])
+@pytest.mark.parametrize(
+    ("steps", "key_depth", "value_depth"), [(1, 128, 128), (37, 128, 40), (5, 20, 12), (1, 4, 4), (3, 252, 12)]
+)
 def test_the_delta_rule_at_several_sizes(steps, key_depth, value_depth):
     inputs = delta_inputs(steps, key_depth=key_depth, value_depth=value_depth)
     assert check(delta_rule, *inputs, tolerance=1e-4) <= 2

@@ -12,6 +12,8 @@ using ir::DType;
 
 // Wider teams would spend more on shuffles than on arithmetic.
 constexpr int64_t kMostLanes = 8;
+// A thread has more only with narrow subgroups or none. SwiftShader takes gigabytes and minutes to compile 32.
+constexpr int64_t kMostUnrolledQuads = 8;
 constexpr int64_t kMostStagedSteps = 16;
 constexpr int64_t kWidestSummedHead = 512;
 
@@ -24,6 +26,7 @@ struct Tiling {
   int64_t passes = 1;
   int64_t staged = 1;
 
+  bool loops() const { return quads > kMostUnrolledQuads; }
   int64_t width() const { return passes * rows * threads / lanes; }
   int64_t workgroup_bytes() const { return staged * (32 * (quads * lanes + 1) + 12 * width() + 16); }
 };
@@ -39,7 +42,8 @@ Tiling choose_tiling(const ir::Node& node, bool sums_outputs, const Target& targ
   if (sums_outputs) {
     tiling.staged = node.dims[kSteps];
     const int64_t rows_each = ceil_div(node.dims[kValueDepth], threads / lanes);
-    tiling.rows = std::clamp<int64_t>(target.profile.query_share / (2 * tiling.quads), 1, rows_each);
+    const int64_t most_rows = tiling.loops() ? 1 : rows_each;
+    tiling.rows = std::clamp<int64_t>(target.profile.query_share / (2 * tiling.quads), 1, most_rows);
     tiling.passes = ceil_div(rows_each, tiling.rows);
   } else if (node.dims[kSteps] > 1) {
     tiling.staged = kMostStagedSteps;
@@ -100,6 +104,7 @@ void lower_recurrence(const ir::Node& node, Lowering& lowering) {
   hooks.define("LANES", tiling.lanes);
   hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(tiling.lanes)));
   hooks.define("QUADS", tiling.quads);
+  hooks.define("LOOPS", tiling.loops());
   hooks.define("ROWS", tiling.rows);
   hooks.define("PASSES", tiling.passes);
   hooks.define("STAGED", tiling.staged);

@@ -5,6 +5,7 @@
 //   HEADS, DEPTH, VALUE_DEPTH  the node's sizes
 //   LANES, SHUFFLES            the threads of the team that shares a row, and that number's logarithm
 //   QUADS                      the quads of a row that one thread holds
+//   LOOPS                      whether those are too many to unroll, and so are an array; ROWS is then 1
 //   ROWS, PASSES               a team takes ROWS rows at once, PASSES times; more than one only with OUTPUT_SUM
 //   STAGED                     the steps whose inputs are in workgroup memory at once
 //   ERASES, NORMALIZES         whether the node has an erasure, and a norm's epsilon
@@ -94,6 +95,31 @@ fn team_sum(parts: vec4f) -> f32 {
   return sum;
 }
 
+#if LOOPS
+// Takes one row through staged step `s`, and returns its output.
+fn advance(state: ptr<function, array<vec4f, QUADS>>, s: u32, lane: u32, row_value: f32) -> f32 {
+  let gate = gates[s];
+  let key_factor = factors[2u * s + 1u];
+  let queries = 2u * s * STRIDE + lane;
+  let keys = queries + STRIDE;
+  var written = row_value;
+#if ERASES
+  var recalled = vec4f();
+  for (var q = 0u; q < QUADS; q++) {
+    recalled = fma((*state)[q], vectors[keys + q * LANES], recalled);
+  }
+  written -= gate.y * gate.x * key_factor * team_sum(recalled);
+#end
+  var read = vec4f();
+  for (var q = 0u; q < QUADS; q++) {
+    let quad = fma(vec4f(written * key_factor), vectors[keys + q * LANES], (*state)[q] * gate.x);
+    (*state)[q] = quad;
+    read = fma(quad, vectors[queries + q * LANES], read);
+  }
+  return team_sum(read) * factors[2u * s];
+}
+#end
+
 #if OUTPUT
 fn store_outputs(work: Work, first: u32, thread: u32) {
   workgroupBarrier();
@@ -141,14 +167,27 @@ fn run(group: u32, thread: u32) {
   for (var turn = 0u; turn < PASSES; turn++) {
 #for r in ROWS
     let row_$r = (turn * ROWS + ${r}u) * TEAMS + thread / LANES;
+#if LOOPS
+    var state: array<vec4f, QUADS>;
+    for (var q = 0u; q < QUADS; q++) {
+      state[q] = initial_state(state_place(work, row_0, q * LANES + lane))[0];
+    }
+#else
 #for q in QUADS
     var state_${r}_$q = initial_state(state_place(work, row_$r, ${q}u * LANES + lane))[0];
+#end
 #end
 #end
 
     for (var first = 0u; first < params.steps; first += STAGED) {
       stage(work, first, thread);
       for (var s = 0u; s < min(STAGED, params.steps - first); s++) {
+#if LOOPS
+        let output = advance(&state, s, lane, values[s * WIDTH + row_0]);
+        if lane == 0u {
+          outputs[s * WIDTH + row_0] = output;
+        }
+#else
         let gate = gates[s];
         let key_factor = factors[2u * s + 1u];
 #for q in QUADS
@@ -174,6 +213,7 @@ fn run(group: u32, thread: u32) {
           outputs[s * WIDTH + row_$r] = output_$r;
         }
 #end
+#end
       }
 #if OUTPUT
       if turn == PASSES - 1u {
@@ -183,9 +223,15 @@ fn run(group: u32, thread: u32) {
     }
 
 #if FINAL_STATE
+#if LOOPS
+    for (var q = 0u; q < QUADS; q++) {
+      store_quad(work, row_0, q * LANES + lane, state[q]);
+    }
+#else
 #for r in ROWS
 #for q in QUADS
     store_quad(work, row_$r, ${q}u * LANES + lane, state_${r}_$q);
+#end
 #end
 #end
 #end
