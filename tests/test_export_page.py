@@ -74,6 +74,28 @@ def test_a_reply_equals_the_cpus_and_stays_text(sites, chat, visit, page):
     assert len(visit[1]) > 10 and all(url.startswith(sites.server.url) for url in visit[1])
 
 
+_TOKENS_OF_MESSAGES = """async ([chatTemplate, messages]) => {
+  const [{ Files }, { loadTokenizer }] = [await import("./runtime/files.js"), await import("./runtime/text.js")];
+  const files = new Files(".");
+  const { tokenizer } = (await files.manifest()).text;
+  return (await loadTokenizer({ ...tokenizer, chatTemplate }, files)).ofMessages(messages, true);
+}"""
+
+
+@pytest.mark.parametrize(
+    ("template", "content"),
+    [
+        ("{% if tools is not none %}Call a tool. {% endif %}{{ messages[0].content }}", "Hi"),
+        ("{% for part in messages[0].content %}{{ part.text }}{% endfor %}", [{"type": "text", "text": "Hi"}]),
+        ("User: {{ messages[0].content[0].text }}", [{"type": "text", "text": "Hi"}]),
+    ],
+)
+def test_a_template_is_filled_as_transformers_fills_it(chat, page, template, content):
+    options = {"chat_template": template, "add_generation_prompt": True, "return_dict": False}
+    expected = chat[1].apply_chat_template([{"role": "user", "content": content}], **options)
+    assert page.evaluate(_TOKENS_OF_MESSAGES, [template, [{"role": "user", "content": "Hi"}]]) == expected
+
+
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
     page.set_viewport_size({"width": 320, "height": 600})
     reply_to(page, "x" * 20)

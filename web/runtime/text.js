@@ -5,6 +5,16 @@ import { sharedLength } from "./decoder.js";
 // Enough to hold one character's bytes, and to show whether the next token starts a word.
 const CONTEXT_TOKENS = 6;
 
+/** A template that was written for images may pass over a message that is plain text, or fail on it.
+ * @param {(messages: object[]) => string} fill */
+function takesPlainText(fill) {
+  try {
+    return fill([{ role: "user", content: "Hello" }]).includes("Hello");
+  } catch {
+    return false;
+  }
+}
+
 /** @param {import("./format.js").Tokenizer} entry @param {import("./files.js").Files} files */
 export async function loadTokenizer({ file, specialTokens, chatTemplate }, files) {
   const library = (/** @type {string} */ path) =>
@@ -20,10 +30,10 @@ export async function loadTokenizer({ file, specialTokens, chatTemplate }, files
   /** @param {Message[]} messages @param {boolean} opensReply */
   const render = (messages, opensReply) => {
     if (chatTemplate === null) throw new TypeError("This model has no chat template, so it can only continue text.");
-    const fill = (/** @type {object[]} */ turns) =>
-      new Template(chatTemplate).render({ ...specialTokens, messages: turns, add_generation_prompt: opensReply });
-    // A template that was written for images may pass over a message that is plain text.
-    if (fill([{ role: "user", content: "Hello" }]).includes("Hello")) return fill(messages);
+    // Templates tell these nulls, which transformers gives them, from names that are undefined.
+    const names = { ...specialTokens, tools: null, documents: null, add_generation_prompt: opensReply };
+    const fill = (/** @type {object[]} */ turns) => new Template(chatTemplate).render({ ...names, messages: turns });
+    if (takesPlainText(fill)) return fill(messages);
     return fill(messages.map((message) => ({ ...message, content: [{ type: "text", text: message.content }] })));
   };
   return {
