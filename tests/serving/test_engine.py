@@ -20,6 +20,7 @@ from requests_to import (
 from test_experts import mixture
 from torchwick._extension import native
 from torchwick._vllm.forward import Forward
+from torchwick._vllm.requests import Requests
 from torchwick._vllm.runner import Runner
 
 MODELS = {
@@ -120,3 +121,12 @@ def test_a_cache_past_the_adapters_limit_is_refused(engine):
         engine(MODELS["llama"](), kv_cache_memory_bytes=2**36),
     ):
         pass
+
+
+def test_requests_that_end_together_free_their_seats_in_an_order_that_all_ranks_share(engine, monkeypatch):
+    left, leave = [], Requests._leave
+    monkeypatch.setattr(Requests, "_leave", lambda requests, name: left.append(name) or leave(requests, name))
+    with engine(tiny_model("Qwen3"), max_num_seqs=8, async_scheduling=False) as llm:
+        for given in ([[5, 6]] * 8, [[7]]):
+            ask(llm, given, max_tokens=2)
+    assert len(left) >= 8 and left[:8] == sorted(left[:8])

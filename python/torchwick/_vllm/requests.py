@@ -110,7 +110,8 @@ class Requests:
 
     def update(self, step: Any) -> Spans:
         """Returns what is scheduled. A preempted request comes back as a new one."""
-        for name in step.finished_req_ids | (step.preempted_req_ids or set()):
+        # Ranks must hand out the same seats, and each process has its own order for a set of strings.
+        for name in sorted(step.finished_req_ids | (step.preempted_req_ids or set())):
             if name in self.seats:
                 self._leave(name)
         for new in step.scheduled_new_reqs:
