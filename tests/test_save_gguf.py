@@ -87,6 +87,15 @@ def test_floats_may_be_quantised_on_the_way_and_sampling_settings_are_kept(token
     assert (settings.do_sample, settings.temperature, settings.top_k, settings.eos_token_id) == (True, 0.5, 7, [0, 9])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_model_whose_rope_was_rounded_by_a_cast_is_written(dtype, tokenizer, tmp_path):
+    original = tiny_model("Qwen2", vocab_size=512, max_position_embeddings=2**17, initializer_range=0.2).to(dtype)
+    torchwick.save_gguf(original, tmp_path / "a.gguf", tokenizer=tokenizer)
+    model = torchwick.load(tmp_path / "a.gguf", dtype)
+    assert torch.equal(model.model.layers[0].mlp.up_proj.weight.cpu(), original.model.layers[0].mlp.up_proj.weight)
+    assert model.model.rotary_emb.inv_freq.dtype == torch.float32
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [

@@ -36,6 +36,12 @@ def _merged(module: Any) -> Any:
     return module.get_base_layer()
 
 
+def _is_rounding_of(own: Tensor, exact: Tensor) -> bool:
+    """`model.half()` also rounds what the config implies, such as RoPE's frequencies. A file has the exact ones."""
+    coarsest, smallest = torch.finfo(torch.bfloat16).eps / 2, 2**-24
+    return own.shape == exact.shape and torch.allclose(own.cpu().float(), exact.cpu().float(), coarsest, smallest)
+
+
 def _holders(name: str, module: nn.Module) -> Iterator[tuple[str, Any]]:
     yield name, module
     for child_name, child in () if _is_adapted(module) else module.named_children():
@@ -89,6 +95,10 @@ class TextModel:
             else:
                 for name, tensor in own_tensors(module).items():
                     setattr(twin.get_submodule(path), name, tensor)
+        for full_name, exact in twin.named_buffers():
+            path, _, name = full_name.rpartition(".")
+            if (own := getattr(self.modules.get(path), name, None)) is not None and _is_rounding_of(own, exact):
+                setattr(twin.get_submodule(path), name, own)
         return twin
 
     def some_logits(self, model: Any) -> Tensor:
