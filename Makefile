@@ -93,6 +93,7 @@ test-slow: setup-vllm .venv/has-test-tools sanitize
 	TORCHWICK_CHECKS=1 $(PYTEST) $(WIDTH_TESTS)
 	$(MAKE) test-transformers GENERATION_TESTS='$(ALL_GENERATION_TESTS)'
 	$(BIN)/pytest -q tests/serving -m slow
+	PYTHONPATH=.venv/transformers-oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q tests/serving/test_images.py -m ''
 	$(BIN)/python scripts/cross_compile.py macos torch
 	$(BIN)/python scripts/cross_compile.py windows core
 	$(BIN)/python scripts/cross_compile.py windows torch

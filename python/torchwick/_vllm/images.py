@@ -1,7 +1,8 @@
 """Pictures in prompts. The model's own code encodes each, places its tokens, and merges it into their embeddings."""
 
+import functools
 import inspect
-import operator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,18 @@ from torchwick._vllm.requests import Requests, Spans
 _FEATURES = ("pooler_output", "deepstack_features")
 
 
+def _some_rows(features: Tensor, first: int, end: int) -> Tensor:
+    """Some towers give a block of rows for each tile. These rows then make one such block."""
+    rows = features.flatten(0, -2)[first:end]
+    return rows if features.dim() == 2 else rows[None]
+
+
 class Images:
     def __init__(self, model: Any, requests: Requests) -> None:
         self._model, self._requests = model.base_model, requests
+        # A pass takes only some of a picture's rows, so it gives the model those in the place of pixels.
+        self._tower = self._model.get_image_features
+        self._model.get_image_features = lambda pixel_values, *_, **__: pixel_values
         # By the hash of a picture. The scheduler says which are kept.
         self.encoded: dict[str, Any] = {}
         # Hashes too. vLLM caches the keys that were computed without those pictures, so no request may use them.
@@ -29,14 +39,14 @@ class Images:
     def _pictures(self, seat: int) -> list[Any]:
         return list(self._requests.details[seat].mm_features or ())
 
-    def _encode(self, picture: Any) -> Any:
+    def _encode(self, picture: Any) -> dict[str, Any]:
         given = {name: each.data for name, each in picture.data.items()}
-        taken = given.keys() & inspect.signature(self._model.get_image_features).parameters
+        taken = given.keys() & inspect.signature(self._tower).parameters
         inputs = {name: given[name].to("webgpu") for name in taken}
         if "image_grid_thw" in inputs:
             inputs["image_grid_thw"] = inputs["image_grid_thw"][None]
-        outputs = self._model.get_image_features(**inputs, return_dict=True)
-        return type(outputs)(**{name: outputs[name] for name in _FEATURES if name in outputs})
+        outputs = self._tower(**inputs, return_dict=True)
+        return {name: getattr(outputs, name, None) for name in _FEATURES}
 
     def _place(self, seat: int) -> None:
         tokens, pictures = torch.from_numpy(self._requests.text(seat))[None].long(), self._pictures(seat)
@@ -81,9 +91,9 @@ class Images:
                 first, end = place.get_embeds_indices_in_range(start - place.offset, start + count - place.offset)
                 if first == end or self._requests.lacks_picture[seat]:
                     break
-                encoded = self.encoded[picture.identifier]
-                rows = tree_map_only(Tensor, operator.itemgetter(slice(first, end)), dict(encoded))
-                inputs: dict[str, Any] = {"mm_encoder_outputs": {"image": type(encoded)(**rows)}}
+                own_rows = functools.partial(_some_rows, first=first, end=end)
+                rows = tree_map_only(Tensor, own_rows, self.encoded[picture.identifier])
+                inputs: dict[str, Any] = {"pixel_values": SimpleNamespace(**rows)}
                 if seat in self._positions:
                     positions = np.pad(self._positions[seat][:, start : start + count], ((0, 0), (0, width - count)))
                     inputs["position_ids"] = torch.from_numpy(positions)[:, None].to("webgpu")

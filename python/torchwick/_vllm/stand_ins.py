@@ -60,4 +60,4 @@ def can_take_images(config: Any) -> bool:
     """As patches on a grid, or as tiles with masks. In other models, a picture's tokens may also see later ones."""
     model = transformers.MODEL_MAPPING.get(type(config), None)
     arguments: set[str] = set(inspect.signature(model.forward).parameters if isinstance(model, type) else ())
-    return "mm_encoder_outputs" in arguments and bool(arguments & {"image_grid_thw", "pixel_attention_mask"})
+    return hasattr(model, "get_image_features") and bool(arguments & {"image_grid_thw", "pixel_attention_mask"})
