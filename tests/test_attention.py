@@ -53,6 +53,16 @@ def test_large_scores_do_not_overflow():
     check(attend, query * 50, key, value, tolerance=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 77), (1, 700), (9, 77), (70, 77)])
+def test_a_nan_in_a_key_reaches_the_queries_that_see_it(dtype, queries, keys):
+    query, key, value = heads(queries, keys, 64, dtype)
+    key[1, 0, keys - 2, 3] = torch.nan
+    output = attend(*(each.to(DEVICE) for each in (query, key, value))).cpu()
+    assert output[1, :3].isnan().all()
+    assert output[1, 3:].isfinite().all() and output[0].isfinite().all()
+
+
 def test_gradients():
     def gradients(*qkv):
         qkv = [tensor.requires_grad_() for tensor in qkv]

@@ -44,9 +44,10 @@ fn exponential(x: f32) -> f32 {
   return select(select(select(exp(x), 0.0, x < -104.0), infinity(), x > 88.72284), x, is_nan(x));
 }
 
-// The exponential of a score less a reference near the largest, which cannot overflow. A NaN stays one.
+// The exponential of a score less a reference near the largest, which cannot overflow. A NaN stays one. NVIDIA's
+// driver would turn a limit on `x` itself into a `max`, which drops it.
 fn softmax_weight(x: f32) -> f32 {
-  return exp(select(x, -200.0, x < -200.0));
+  return select(exp(x), 0.0, x < -104.0);
 }
 
 fn exp_minus_one(x: f32) -> f32 {
