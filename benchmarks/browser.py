@@ -1,21 +1,19 @@
 """Exports a model with random weights, checks its logits in Chromium, and times it beside `generate()` and wllama."""
 
 import argparse
-import contextlib
 import itertools
 import json
 import statistics
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import psutil
 import torch
 import torchwick
 import transformers
+import visits
 import wllama
 from chromium import Server, browser_context
 from models import SHAPES, random_tokens
@@ -25,7 +23,6 @@ from torchwick._cli.bench import decode_rate
 from torchwick._export import tokenizing
 from torchwick._export.folder import web_folder
 
-_QUESTION = "Why is the sky blue?"
 _TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 
 # The runtime gives out no logits, so this finds their buffer by its label.
@@ -48,25 +45,12 @@ _READ_LOGITS = """async (count) => {
   return JSON.stringify([...new Float32Array(staging.getMappedRange())]);
 }"""
 
-# The clock starts with the navigation.
-_VISIT = """async (question) => {
-  window.model = await (await import("./site/torchwick.js")).load("site");
-  const loaded = performance.now();
-  for await (const _ of model.generate([{ role: "user", content: question }], { maxNewTokens: 1 }));
-  return { variant: model.variant, loaded: loaded / 1000, firstToken: performance.now() / 1000 };
-}"""
+_LOAD = """async () => void (window.model = await (await import("./site/torchwick.js")).load("site"))"""
 
 _GENERATE = """async ([prompt, options]) => {
   const [tokens, times] = [[], [performance.now()]];
   for await (const { token } of model.generate(prompt, options)) tokens.push(token), times.push(performance.now());
   return { tokens, first: (times[1] - times[0]) / 1000, rest: (times.at(-1) - times[1]) / 1000 };
-}"""
-
-_OPEN_A_DEVICE = """async () => {
-  const adapter = (await navigator.gpu.requestAdapter()) ?? (await navigator.gpu.requestAdapter());
-  const { vendor, architecture, subgroupMinSize } = adapter.info;
-  window.device = await adapter.requestDevice();
-  return `${vendor} ${architecture}, subgroups of ${subgroupMinSize}`;
 }"""
 
 
@@ -79,49 +63,6 @@ def tokenizer_of_size(count: int) -> Any:
     vocabulary = {token: number for number, token in enumerate([*letters, *merged, "<|endoftext|>"])}
     merges = [(word[:-1], word[-1]) for word in merged]
     return transformers.Qwen2Tokenizer(vocab=vocabulary, merges=merges, chat_template=_TEMPLATE)
-
-
-def _resident_mebibytes() -> dict[str, float]:
-    """Of Chromium's processes, without mapped files. Memory that two of them share counts twice.
-
-    While a page downloads, Playwright adds some 200 MiB to its process.
-    """
-    totals = {"the page's process": 0.0, "all processes": 0.0}
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(OSError, psutil.Error):
-            if "chrom" not in process.name():
-                continue
-            lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-            size = sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem"))) / 2**10
-            totals["all processes"] += size
-            totals["the page's process"] += size * ("--type=renderer" in " ".join(process.cmdline()))
-    return totals
-
-
-@contextlib.contextmanager
-def _watching_memory(figures: Figures, visit: str) -> Iterator[None]:
-    samples, done = [_resident_mebibytes()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.05):
-            samples.append(_resident_mebibytes())
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        watcher.join()
-    for name, before in samples[0].items():
-        figures[f"{visit}: memory added to {name}, MiB"] = max(sample[name] for sample in samples) - before
-
-
-def _open(context: Any, server: Server) -> Any:
-    page = context.new_page()
-    page.add_init_script(_KEEP_LOGITS)
-    page.goto(server.url)
-    return page
 
 
 def _generate(page: Any, prompt: list[int], count: int, **options: Any) -> dict[str, Any]:
@@ -168,29 +109,16 @@ def _rates(page: Any, options: argparse.Namespace) -> Figures:
 
 
 def _measure_page(server: Server, reference: Setup, options: argparse.Namespace) -> Iterator[Figures]:
-    """Each visit is a new browser process. They share a profile, and this machine's file cache is warm."""
-
-    def browser() -> Any:
-        return browser_context(reference.folder / "profile", options.gpu, options.chromium)
-
-    figures: Figures = {}
-    with browser() as context:
-        page = _open(context, server)
-        print("adapter:", page.evaluate(_OPEN_A_DEVICE))
-        with _watching_memory(figures, "first visit"):
-            visit = page.evaluate(_VISIT, _QUESTION)
-        print("variant:", visit["variant"])
-        if options.gpu and visit["variant"] == "software":
-            raise RuntimeError("Chromium found no GPU")
-        yield figures | {"first visit: first token, s": visit["firstToken"]}
+    profile = reference.folder / "profile"
+    yield from visits.measure(server, profile, options)
+    with browser_context(profile, options.gpu, options.chromium) as context:
+        page = context.new_page()
+        page.add_init_script(_KEEP_LOGITS)
+        page.goto(server.url)
+        page.evaluate(_LOAD)
         works = (PROMPT, options.new_tokens), (options.prefill + 1, 4)
         yield {"mean logit error": max(_checked_error(page, reference, *work) for work in works)}
         yield _rates(page, options)
-    server.requests.clear()
-    with browser() as context:
-        visit = _open(context, server).evaluate(_VISIT, _QUESTION)
-    yield {"second visit: loaded, s": visit["loaded"], "second visit: first token, s": visit["firstToken"]}
-    yield {"second visit: data files downloaded": sum("/data/" in path for path in server.requests)}
 
 
 def _parse() -> argparse.Namespace:

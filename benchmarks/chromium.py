@@ -1,8 +1,9 @@
-"""Chromium under Playwright, and a local server for exported folders. The tests use these too."""
+"""Chromium, with or without Playwright, and a local server for exported folders. The tests use these too."""
 
 import contextlib
 import http.server
 import shutil
+import subprocess
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,19 +21,34 @@ _GPU_FLAGS = [
 ]
 
 
+def _command(on_gpu: bool, executable: str | None) -> list[str]:
+    if (executable := executable or shutil.which("chromium")) is None:
+        raise FileNotFoundError("This needs chromium on the PATH.")
+    return [executable, *_FLAGS, *_QUIET_FLAGS, "--disable-quic", *(_GPU_FLAGS if on_gpu else ())]
+
+
 @contextlib.contextmanager
 def browser_context(
     profile: Path, on_gpu: bool = False, executable: str | None = None, more_flags: Sequence[str] = ()
 ) -> Iterator[Any]:
     """A profile on disk, since a private window keeps its storage in memory."""
-    if (executable := executable or shutil.which("chromium")) is None:
-        raise FileNotFoundError("This needs chromium on the PATH.")
-    flags = [*_FLAGS, *_QUIET_FLAGS, "--disable-quic", *(_GPU_FLAGS if on_gpu else ()), *more_flags]
+    executable, *flags = [*_command(on_gpu, executable), *more_flags]
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch_persistent_context(profile, executable_path=executable, args=flags) as context,
     ):
         yield context
+
+
+@contextlib.contextmanager
+def plain_browser(url: str, profile: Path, on_gpu: bool, executable: str | None) -> Iterator[subprocess.Popen[bytes]]:
+    """Without Playwright, which keeps copies of a page's downloads in that page's process."""
+    command = [*_command(on_gpu, executable), "--headless", "--no-sandbox", f"--user-data-dir={profile}", url]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as browser:
+        try:
+            yield browser
+        finally:
+            browser.terminate()
 
 
 class _Handler(http.server.SimpleHTTPRequestHandler):

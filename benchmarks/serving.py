@@ -203,8 +203,9 @@ def over_http(command: list[Any], log: Path, counts: list[int]) -> Figures:
 
 
 def _add_vocabulary(writer: Any, size: int) -> None:
-    """Servers need a text for each token."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    """Servers need a text for each token. These are ASCII, since llama-server fails a reply that is not UTF-8."""
+    letters, decoder = tokenizers.pre_tokenizers.ByteLevel.alphabet(), tokenizers.decoders.ByteLevel()
+    alphabet = sorted(letter for letter in letters if decoder.decode([letter]).isascii())
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list([*alphabet, "ab", *(f"w{number}" for number in range(len(alphabet) + 1, size))])
