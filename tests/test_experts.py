@@ -85,6 +85,14 @@ def test_slices_of_the_experts_add_up(kernels, tokens):
     assert_same(sum(parts), by_loop(*tensors))
 
 
+@pytest.mark.parametrize(("tokens", "count"), [(9, 32), (9, 16), (12, 6)], ids=["apart", "twos", "fours"])
+def test_experts_that_are_all_elsewhere_give_zeros_whatever_was_in_memory(kernels, tokens, count):
+    hidden, chosen, _, up, _ = moved(tensors := problem(tokens, count), DEVICE)
+    expected = torch.einsum("td,tkcd->tkc", tensors[0], tensors[3][tensors[1]]).flatten(0, 1)
+    assert_same(native.enter_experts(hidden, chosen, up), expected)
+    assert_same(native.enter_experts(hidden, torch.full_like(chosen, count), up), torch.zeros_like(expected))
+
+
 @pytest.mark.parametrize("shape", [(2, 3), (4, 5), (0, 5)])
 def test_batches_of_sequences_keep_their_shape(shape):
     tensors = problem(shape[0] * shape[1])

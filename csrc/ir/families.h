@@ -17,7 +17,7 @@ enum Dim : uint8_t { kRows, kLength };
 
 // Result k is the product of the left operand with input k, for any k from kRight on. Result kRowSum is the sum of that
 // input, if present, along each row. Each store takes right operands with as many columns as it has itself.
-// kRowIsUsed, if present, holds for some first rows of each batch. A kernel may yield zeros for the others.
+// kRowIsUsed, if present, holds for some first rows of each batch. A kernel may leave anything in the others.
 namespace matmul {
 enum Dim : uint8_t { kBatch, kRows, kColumns, kDepth };
 enum Input : uint8_t { kLeft, kRowSum, kRowIsUsed, kRight };

@@ -16,6 +16,8 @@ using namespace ir::matmul;
 
 // With so many weights, the tiled kernel pays for its extra dispatches from the second class of rows on.
 constexpr int64_t kManyWeights = 8 * kMiB;
+// With fewer, a step's exact count of rows keeps the mat-vec ahead for longer.
+constexpr int64_t kMostRowsOfSmallSteps = 40;
 // With more rows than these, tensor cores are faster than products of bytes, and than those of floats.
 constexpr int64_t kMostRoundedRows = 20;
 constexpr int64_t kMostFloatRows = 9;
@@ -52,7 +54,9 @@ bool runs_as_matvec(const ir::Node& matmul, const ir::Graph& graph, const Target
   if (is_indexed(right)) return rows <= kRowClasses[0];
   const bool has_matrices = may_use_matrices(matmul, right, target);
   if (can_round_rows(matmul, graph, target)) return rows <= (has_matrices ? kMostRoundedRows : kRowClasses[3]);
-  if (matmul.dims[kColumns] * matmul.dims[kDepth] < kManyWeights) return rows <= kRowClasses[1];
+  if (matmul.dims[kColumns] * matmul.dims[kDepth] < kManyWeights) {
+    return rows <= (target.has_one_size ? kMostRowsOfSmallSteps : kRowClasses[1]);
+  }
   return has_matrices && target.generates && !target.variants.rows ? rows <= kMostFloatRows : rows <= kRowClasses[0];
 }
 
@@ -123,6 +127,7 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   hooks.define("STRIPS", strips);
   hooks.define("INDEXED", indexed);
   hooks.define("SKIPS", indexed && !tiling.fenced && !tiling.staged && (rounded || !row_sum));
+  hooks.define("HAS_EMPTY_TILES", static_cast<bool>(node.inputs[kRowIsUsed]));
   hooks.define("SINGLE_ROW", batch * rows == 1);
 
   const int64_t row_blocks = ceil_div(rows, tiling.rows);

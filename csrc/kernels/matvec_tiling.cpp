@@ -25,8 +25,15 @@ constexpr int64_t kMostTimedDispatches = 32;
 
 // One row of fewer weights waits for memory's latency, and rounding it would only add to that.
 constexpr int64_t kFewestRoundedWeights = 2 * kMiB;
-// A product with no more columns, such as a router, needs many workgroups more than it needs shared loads.
-constexpr int64_t kFewColumns = 1024;
+// A product with no more outputs, such as a router, needs many workgroups more than it needs shared loads.
+constexpr int64_t kFewOutputs = 4096;
+// The most rows that a tile of one expert's tokens has in this kernel.
+constexpr int kExpertRows = 4;
+// Teams of a subgroup fill a GPU only with more columns than these.
+constexpr int64_t kSomeColumns = 2048;
+// With rows this short and so many sums, even teams of 16 fill it.
+constexpr int64_t kShortDepth = 1024;
+constexpr int64_t kManySums = 64 * kKiB;
 
 // What a tiling depends on.
 struct Product {
@@ -54,17 +61,27 @@ Tiling software_tiling(const Product& product) {
   return {.threads = 16, .lanes = 1, .rows = 4, .columns = 8 / product.weights};
 }
 
+// The most lanes for several rows of floats. Adding up a team's sums costs as much as a step along the depth, so teams
+// are only as wide as it takes to fill the GPU, or to keep a long row's steps few.
+int64_t widest_team(const Product& product, const Target& target) {
+  if (!target.generates) return 32;
+  const int64_t sums = product.rows * product.columns * product.weights;
+  if (product.depth <= kShortDepth && sums >= kManySums) return 16;
+  return product.is_indexed || (product.rows > 16 && product.columns > kSomeColumns) ? 32 : 128;
+}
+
 Tiling several_rows_tiling(const Product& product, int64_t packets, const Target& target) {
-  if (target.generates && product.columns <= kFewColumns && !product.is_indexed) {
+  // A fence would keep an expert's empty tiles from being skipped.
+  const bool fills_teams = target.generates && !product.is_indexed;
+  if (fills_teams && product.rows * product.columns <= kFewOutputs) {
     const int lanes = lanes_for(packets, 256);
     return {.threads = std::max(lanes, 128), .lanes = lanes, .rows = 2, .columns = 2 / product.weights, .fenced = true};
   }
   const int columns = has_many_registers(target.profile) ? 4 : 2;
-  // A fence would keep an expert's empty tiles from being skipped.
-  const bool fills_teams = target.generates && !product.is_indexed;
-  return {.threads = 128,
-          .lanes = lanes_for(packets, fills_teams && product.rows <= 16 ? 128 : 32),
-          .rows = rows_of_a_team(product.rows, target.profile.matvec_sums / columns, target),
+  const int rows = target.profile.matvec_sums / columns;
+  return {.threads = product.is_indexed && target.generates ? 256 : 128,
+          .lanes = lanes_for(packets, widest_team(product, target)),
+          .rows = rows_of_a_team(product.rows, product.is_indexed ? std::min(rows, kExpertRows) : rows, target),
           .columns = columns / product.weights,
           .fenced = fills_teams};
 }

@@ -114,3 +114,22 @@ def test_fewer_requests_run_at_once_where_their_states_would_not_fit(engine, mod
     with engine(model) as llm:
         assert llm.collective_rpc("recurrent_seats") == [1]
         check_against(llm, model)
+
+
+@pytest.mark.slow
+def test_a_batch_that_shrinks_through_padded_and_exact_sizes(engine, model, monkeypatch):
+    padding, submit = {}, Forward._submit
+
+    def note(forward, current, *others):
+        if not current.has_prompts:
+            padding[len(current.spans)] = current.rows - len(current.spans)
+        submit(forward, current, *others)
+
+    given, counts = prompts(*range(2, 20)), range(6, 24)
+    params = [vllm.SamplingParams(temperature=0, max_tokens=count) for count in counts]
+    with engine(model, max_num_seqs=18, max_num_batched_tokens=256) as llm:
+        monkeypatch.setattr(Forward, "_submit", note)
+        results = llm.generate([{"prompt_token_ids": each} for each in given], params, use_tqdm=False)
+    expected = [greedy(model, [each], count)[0] for each, count in zip(given, counts, strict=True)]
+    assert [list(each.outputs[0].token_ids) for each in results] == expected
+    assert [padding[count] for count in (9, 15, 17, 18)] == [0, 0, 3, 2]

@@ -16,6 +16,7 @@
 //   ROUNDED, ROUNDED_SUM    whether the rows are bytes, and whether round_rows.wgsl has taken their sums. If they
 //                           are STAGED, each workgroup rounds them itself, and there may be two.
 //   INDEXED, SKIPS          whether an offset picks each matrix, and whether an absent matrix is branched over
+//   HAS_EMPTY_TILES         whether a batch whose matrix is absent has no row in use, and so stores nothing
 //   SINGLE_ROW              whether there is one row in all
 //   ONE_ROW_BLOCK           whether each batch has one row
 // Hooks, for store s and its matrix w: left or rounded, row_sum_term, raw_s_w, decoded_s_w, place_s_w, store_s
@@ -236,6 +237,11 @@ fn multiply_$s(group: u32, thread: u32) {
   let first_row = group % row_blocks * ROWS;
   let block = group / row_blocks % params.blocks_$s;
   let batch = group / row_blocks / params.blocks_$s;
+#end
+#if HAS_EMPTY_TILES
+  if place_${s}_0(batch * params.depth) < 0 {
+    return;
+  }
 #end
   let first_column = (block * TEAMS + thread / LANES) * COLUMNS;
 

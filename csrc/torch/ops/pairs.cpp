@@ -16,14 +16,14 @@ constexpr int64_t kFewestGroupedTokens = 8;
 // Grouping takes a dozen small dispatches, and saves reading an expert again. Quantised ones cost little to read.
 bool pays_to_group(const Pairs::Choices& choices) {
   const int64_t pairs = choices.chosen->count();
-  const bool share_experts = choices.are_quantized ? pairs > 3 * choices.total : 2 * pairs > choices.total;
+  const bool share_experts = choices.are_quantized ? pairs > 3 * choices.total : 4 * pairs > 3 * choices.total;
   return choices.tokens >= kFewestGroupedTokens && share_experts;
 }
 
 // The rows of a tile: a few for the mat-vec kernel, or as many as the tiled one takes. Half of each expert's last is
 // idle.
 int64_t tile_rows(int64_t pairs, int64_t experts) {
-  if (pairs <= 7 * experts) return 4;
+  if (pairs <= 7 * experts) return pairs <= 2 * experts ? 2 : 4;
   return pairs <= 128 * experts ? 32 : 128;
 }
 
@@ -110,7 +110,9 @@ Expr Pairs::project(const Expr& laid_out, const at::Tensor& stack) {
 }
 
 Expr Pairs::in_order(const Expr& laid_out, int64_t width) const {
-  return is_grouped() ? rows_at(laid_out, slots_, count_, width) : laid_out;
+  if (!is_grouped()) return laid_out;
+  const Expr is_held = reindex(less_equal(int32(0), experts_), {repeating(count_, width, 1)});
+  return where(is_held, rows_at(laid_out, slots_, count_, width), ir::constant(0.0F));
 }
 
 void Pairs::project_and_sum(const Expr& laid_out, const at::Tensor& stack, const Expr& shares, const Expr& out) {
@@ -129,10 +131,9 @@ void Pairs::project_and_sum(const Expr& laid_out, const at::Tensor& stack, const
 
   const Expr active = recorder_.temporary(out->dtype, tile_experts_->count() * tile_rows_ * inner);
   recorder_.store(active, laid_out);
-  const auto for_each_column = [&](const Expr& per_pair) { return reindex(per_pair, {repeating(count_, width, 1)}); };
-  const Expr weighed = in_order(project(active, stack), width) * for_each_column(shares);
+  const Expr weighed = in_order(project(active, stack), width) * reindex(shares, {repeating(count_, width, 1)});
   const Expr terms = recorder_.temporary(DType::F32, count_ * width);
-  recorder_.store(terms, where(for_each_column(less_equal(int32(0), experts_)), weighed, ir::constant(0.0F)));
+  recorder_.store(terms, weighed);
   const auto term = [&](int64_t choice) { return reindex(terms, {ir::narrowing(tokens_, chosen, width, choice, 1)}); };
   Expr total = term(0);
   for (int64_t choice = 1; choice < chosen; ++choice) total = total + term(choice);

@@ -27,7 +27,7 @@ class Pairs {
   ir::Expr lay_out_pairs(const ir::Expr& rows, int64_t width);
   // Multiplies each row that is laid out with the matrix of its expert, into f32.
   ir::Expr project(const ir::Expr& laid_out, const at::Tensor& stack);
-  // A row for each pair again.
+  // A row for each pair again, which is zeros if its expert is not held.
   ir::Expr in_order(const ir::Expr& laid_out, int64_t width) const;
   // Projects, and stores each token's sum of its pairs, weighed by their shares.
   void project_and_sum(const ir::Expr& laid_out, const at::Tensor& stack, const ir::Expr& shares, const ir::Expr& out);

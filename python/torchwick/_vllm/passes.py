@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchwick._decoding.sizes import SHORTEST_BATCH, size_class, size_classes
+from torchwick._decoding.sizes import SHORTEST_BATCH, batch_class, size_class, size_classes
 from torchwick._vllm.requests import NO_SPANS, Requests, Spans
 
 # Longer passes gain little.
@@ -78,6 +78,7 @@ class Passes:
         self._has_replicas = config.parallel_config.data_parallel_size > 1
         # Replicas pad each other's passes, and can do that only along one side.
         self._check_width: int = 1 if self._has_replicas else config.num_speculative_tokens + 1
+        self._row_class = size_class if self._has_replicas else batch_class
         # A group takes the rows of states on which a check of drafts has paused.
         group_rows = _GROUP_ROWS if is_recurrent and self._check_width == 1 else ()
         self._groups = [
@@ -93,7 +94,7 @@ class Passes:
     def usual_shapes(self) -> Iterator[Pass]:
         """Those for very long texts differ only in their plans, and have the same shaders."""
         most_rows = max(self._requests.spare_seat, self._most_tokens if self._has_replicas else 0)
-        for rows in () if self._is_encoder else size_classes(most_rows):
+        for rows in () if self._is_encoder else size_classes(most_rows, self._row_class):
             for width in sorted({1, self._check_width}):
                 yield from (Pass(rows, width, blocks, False, NO_SPANS) for blocks in self._tables[:2])
         for width in size_classes(most_rows if self._has_replicas else self._most_tokens):
@@ -116,7 +117,8 @@ class Passes:
     def _decoding(self, spans: Spans) -> Pass:
         needed = self._blocks_for(spans.ends.max())
         width = self._check_width if spans.counts.max() > 1 else 1
-        return Pass(size_class(len(spans)), width, next(each for each in self._tables if each >= needed), False, spans)
+        blocks = next(each for each in self._tables if each >= needed)
+        return Pass(self._row_class(len(spans)), width, blocks, False, spans)
 
     def _reading(self, spans: Spans, stops: Stops) -> Iterator[Pass]:
         parts: list[tuple[int, int, int, int]] = []

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchwick._decoding.paging import ConvolutionOfRows
 from torchwick._decoding.plans import Plans
-from torchwick._decoding.sizes import size_class
+from torchwick._decoding.sizes import batch_class
 from torchwick._decoding.state import Batch, ConvolutionShape, RecurrentShape
 
 _FEWEST_SNAPSHOTS = 4
@@ -32,7 +32,7 @@ def snapshots_for(seats: int) -> int:
 
 def _seated_rows(seats: int) -> int:
     """The rows that pad a pass hold no request's state, and one more lets two requests change places."""
-    return seats + 1 + max(size_class(count) - count for count in range(1, seats + 1))
+    return seats + 1 + max(batch_class(count) - count for count in range(1, seats + 1))
 
 
 def rows_for(seats: int) -> int:
@@ -101,7 +101,7 @@ class States:
     def line_up(self, seats: np.ndarray) -> np.ndarray:
         """Gives these the first rows, and frees the rows that pad them. Returns the order in which they then lie."""
         count = len(seats)
-        used = self._seats[: size_class(count)]
+        used = self._seats[: batch_class(count)]
         while len(late := seats[self._rows[seats] >= count]) or (used[count:] != _NOBODY).any():
             if len(free := np.flatnonzero(used[:count] == _NOBODY)):
                 self._move(late[0], free[0])

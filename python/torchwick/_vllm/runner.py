@@ -149,8 +149,9 @@ class Runner:
         choices = self._choices(step, grammars)
         has_bad_words = self._requests.has_bad_words[choices.seats].any()
         # These need the last token on the host. The device has this step's forward passes to get on with.
-        if self._last_output and (has_bad_words or self._thinking.is_due(choices.seats, choices.positions)):
-            self._last_output.get_output()
+        unread = self._last_output if self._is_async else None
+        if unread and (has_bad_words or self._thinking.is_due(choices.seats, choices.positions)):
+            unread.get_output()
             # From here on, the step has that token in the place of its reference.
             self._reader.plans.limit_repeats(0)
         logprobs = self._sampler.choose(choices, self._edits) if len(choices.seats) else []
