@@ -85,6 +85,14 @@ def test_slices_of_the_experts_add_up(kernels, tokens):
     assert_same(sum(parts), by_loop(*tensors))
 
 
+@pytest.mark.parametrize("tokens", [4, 12])
+def test_an_expert_that_is_elsewhere_adds_nothing_whatever_its_share(kernels, tokens):
+    hidden, chosen, weights, gate_up, down = problem(tokens)
+    expected = by_loop(hidden, chosen, weights.masked_fill(chosen >= 3, 0), gate_up, down)
+    given = [hidden, chosen, weights.masked_fill(chosen >= 3, torch.inf), gate_up[:3], down[:3]]
+    assert_same(by_op(*moved(given, DEVICE), total=6), expected)
+
+
 @pytest.mark.parametrize(("tokens", "count"), [(9, 32), (9, 16), (12, 6)], ids=["apart", "twos", "fours"])
 def test_experts_that_are_all_elsewhere_give_zeros_whatever_was_in_memory(kernels, tokens, count):
     hidden, chosen, _, up, _ = moved(tensors := problem(tokens, count), DEVICE)

@@ -109,10 +109,12 @@ Expr Pairs::project(const Expr& laid_out, const at::Tensor& stack) {
                   recorder_.temporary(DType::F32, tiles * tile_rows_ * columns));
 }
 
+Expr Pairs::only_held(const Expr& rows, int64_t width) const {
+  return where(reindex(less_equal(int32(0), experts_), {repeating(count_, width, 1)}), rows, ir::constant(0.0F));
+}
+
 Expr Pairs::in_order(const Expr& laid_out, int64_t width) const {
-  if (!is_grouped()) return laid_out;
-  const Expr is_held = reindex(less_equal(int32(0), experts_), {repeating(count_, width, 1)});
-  return where(is_held, rows_at(laid_out, slots_, count_, width), ir::constant(0.0F));
+  return is_grouped() ? only_held(rows_at(laid_out, slots_, count_, width), width) : laid_out;
 }
 
 void Pairs::project_and_sum(const Expr& laid_out, const at::Tensor& stack, const Expr& shares, const Expr& out) {
@@ -131,9 +133,9 @@ void Pairs::project_and_sum(const Expr& laid_out, const at::Tensor& stack, const
 
   const Expr active = recorder_.temporary(out->dtype, tile_experts_->count() * tile_rows_ * inner);
   recorder_.store(active, laid_out);
-  const Expr weighed = in_order(project(active, stack), width) * reindex(shares, {repeating(count_, width, 1)});
+  const Expr products = rows_at(project(active, stack), slots_, count_, width);
   const Expr terms = recorder_.temporary(DType::F32, count_ * width);
-  recorder_.store(terms, weighed);
+  recorder_.store(terms, only_held(products * reindex(shares, {repeating(count_, width, 1)}), width));
   const auto term = [&](int64_t choice) { return reindex(terms, {ir::narrowing(tokens_, chosen, width, choice, 1)}); };
   Expr total = term(0);
   for (int64_t choice = 1; choice < chosen; ++choice) total = total + term(choice);

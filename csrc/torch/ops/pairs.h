@@ -38,6 +38,8 @@ class Pairs {
   ir::Expr running_sums(const ir::Expr& values, int64_t rows, int64_t length);
   // `source` has, for each pair, the number of its row in `table`.
   ir::Expr gather(const ir::Expr& table, const ir::Expr& source, int64_t width);
+  // Takes a row for each pair, and gives zeros for those whose expert is not held.
+  ir::Expr only_held(const ir::Expr& rows, int64_t width) const;
   ir::Expr matrices(const at::Tensor& stack, const ir::Expr& first, const ir::Expr& which) const;
   ir::Expr multiply(const ir::Expr& left, const ir::Expr& right, std::vector<int64_t> dims, const ir::Expr& out);
 
