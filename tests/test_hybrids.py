@@ -166,14 +166,11 @@ def test_the_dispatches_of_a_delta_rule_layer(name, most):
     assert 0 < cost_of_a_step(2) - cost_of_a_step(1) <= most
 
 
-# Each token takes all experts, since rounding may flip a close choice among them, as it does in the CPU's bf16.
-@pytest.mark.parametrize(
-    ("name", "settings"), [("qwen3.5", {}), ("gpt-oss", {"num_experts_per_tok": 4}), ("granite-4", {})]
-)
-def test_16_bit_and_quantised_models_choose_a_token_that_f32_rates_near_the_best(name, settings):
-    model = torchwick.optimize(text_model(name, torch.bfloat16, **settings), quantize="q8_0")
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "granite-4"])
+def test_16_bit_and_quantised_models_choose_a_token_that_f32_rates_near_the_best(name):
+    model = torchwick.optimize(text_model(name, torch.bfloat16), quantize="q8_0")
     assert all(native.block_format(each) for key, each in model.named_parameters() if key.endswith("gate_up_proj"))
-    exact = text_model(name, **settings)
+    exact = text_model(name)
     exact.load_state_dict({key: value.float().cpu() for key, value in model.state_dict().items()})
     assert_near_the_best(generate(model).cpu(), exact)
 
