@@ -9,6 +9,7 @@ from _torchwick_startup.paths import local_path
 
 from torchwick._weights import adapters, fitting, gguf, heads, pretrained, quantizing
 from torchwick._weights.placement import optimize
+from torchwick._weights.structure import without_peft
 
 
 class Checkpoint:
@@ -26,6 +27,11 @@ class Checkpoint:
             except OSError as error:
                 raise OSError(f"{source} is an adapter, and needs its base: {error}") from None
             self.gguf_file = self._base.gguf_file
+
+    @property
+    def _name(self) -> str:
+        """What opens it again, from any working directory."""
+        return str(self._source.absolute() if isinstance(self._source, Path) else self._source)
 
     @property
     def has_own_config(self) -> bool:
@@ -47,6 +53,8 @@ class Checkpoint:
     ) -> Any:
         if self._base is not None:
             model = adapters.attach(self._base.model(dtype, quantize, vision, room), self._source)
+            # `name_or_path` stays the base's, and an adapter may have a tokenizer of its own.
+            vars(without_peft(model))["_torchwick_source"] = self._name
         else:
             model = self._own_model(
                 dtype, quantizing.block_type_named(quantize), vision, room or fitting.room_for(None)
@@ -64,9 +72,8 @@ class Checkpoint:
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{self._source} does not fit on the device: {error}") from None
         fitting.remember(model, room)
-        # PEFT stores this with an adapter, which may be reopened from any folder.
-        name = self._source.absolute() if isinstance(self._source, Path) else self._source
-        model.name_or_path = model.config.name_or_path = str(name)
+        # PEFT stores this with an adapter.
+        model.name_or_path = model.config.name_or_path = self._name
         return model
 
     def head(self, model: Any) -> Any:
