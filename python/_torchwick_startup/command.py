@@ -1,6 +1,7 @@
 """The `torchwick` command."""
 
 import argparse
+import contextlib
 import importlib
 import math
 import os
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Callable
 from importlib.metadata import version
 
+from _torchwick_startup import ports
 from _torchwick_startup.paths import local_path
 
 _DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
@@ -115,8 +117,9 @@ def main() -> None:
     try:
         if "model" in options and (path := local_path(options.model)):
             options.model = str(path)
-        # Only the chosen command pays for its imports.
-        getattr(importlib.import_module(f"torchwick._cli.{options.command}"), options.command)(options)
+        with ports.claimed(options.flags) if options.command == "serve" else contextlib.nullcontext():
+            # Only the chosen command pays for its imports.
+            getattr(importlib.import_module(f"torchwick._cli.{options.command}"), options.command)(options)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

@@ -11,6 +11,33 @@ os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USA
 os.environ.update(TORCHWICK_VLLM="1", TORCHWICK_STRICT="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `--dist loadgroup`, tests that share an engine or a server stay in one process."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("shared" if "shared_server" in item.fixturenames else item.path.stem))
+
+
+@pytest.fixture(scope="session")
+def hybrid_folder(tmp_path_factory):
+    """A tiny Qwen3.5 that sees pictures."""
+    from test_chat import saved_with_processor
+
+    return saved_with_processor(tmp_path_factory.mktemp("hybrid"), "qwen3.5")
+
+
+@pytest.fixture(scope="session")
+def shared_server(hybrid_folder):
+    """Its cache holds 208 tokens, so that requests are preempted."""
+    from requests_to import TINY_LIMITS, serve
+
+    limits = ["--max-num-seqs", 8, "--max-num-batched-tokens", 32, "--num-gpu-blocks-override", 14]
+    with serve(str(hybrid_folder), *TINY_LIMITS, *limits, "--reasoning-parser", "") as server:
+        yield server.wait()
+        server.process.terminate()
+        assert server.process.wait(120) == 0, "a server that is told to stop has not failed"
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     def save(model):
@@ -28,6 +55,10 @@ def engine(saved):
     """
     import vllm
     from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.model_executor.models import registry
+
+    # To keep CUDA closed, vLLM would start a process and import everything again for each class that is new to it.
+    registry._run_in_subprocess = lambda inspect: inspect()
 
     @contextlib.contextmanager
     def start(model, **options):

@@ -15,7 +15,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anthropic
 import openai
+import psutil
 import requests
 import torch
 import torchwick
@@ -105,6 +107,7 @@ class Server:
         self.process, self.log = process, log
         self.address = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.address}/v1", api_key="none", max_retries=0, timeout=300)
+        self.anthropic = anthropic.Anthropic(base_url=self.address, api_key="none", max_retries=0, timeout=300)
 
     def wait(self):
         for _ in range(1200):
@@ -119,6 +122,11 @@ class Server:
         options = {"temperature": 0, "extra_body": {"return_token_ids": True}, **options}
         return self.client.completions.create(model=self.model, prompt=prompt, max_tokens=count, **options)
 
+    def chat(self, messages, count=12, **options):
+        options = {"temperature": 0, "max_tokens": count, **options}
+        options["extra_body"] = {"return_token_ids": True, **options.get("extra_body", {})}
+        return self.client.chat.completions.create(model=self.model, messages=messages, **options)
+
     def answers(self, given, count=10):
         with ThreadPoolExecutor(len(given)) as clients:
             return list(clients.map(lambda prompt: self.complete(prompt, count).choices[0].token_ids, given))
@@ -127,20 +135,43 @@ class Server:
         """What probe.py reports of each."""
         return requests.post(f"{self.address}/collective_rpc", json={"method": "probe"}, timeout=300).json()["results"]
 
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
     def metric(self, name):
         lines = requests.get(f"{self.address}/metrics", timeout=300).text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
+def outliving(processes, seconds=60):
+    """An orphan that has ended stays a zombie where nothing reaps it, as in a container."""
+
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while (alive := list(filter(is_alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return alive
+
+
+MAINS = {"torchwick": "_torchwick_startup.command", "vllm": "vllm.entrypoints.cli.main"}
+
+
 @contextlib.contextmanager
-def serve(model, *flags):
+def serve(model, *flags, program="torchwick", start_method="fork"):
+    """The commands spawn their engines by default. One that is forked saves importing everything again."""
     port = free_port()
-    command = [sys.executable, "-c", "from torchwick._cli import main; main()", "serve", model, *map(str, flags)]
+    command = [sys.executable, "-c", f"from {MAINS[program]} import main; main()", "serve", model, *map(str, flags)]
     if "--headless" not in flags:
         command += ["--port", str(port)]
+    if program == "vllm":
+        command += ["--host", "127.0.0.1"]
     command += ["--worker-extension-cls", "probe.Probe"]
     paths = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     settings = {"PYTHONPATH": paths, "VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    settings["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
     with tempfile.NamedTemporaryFile("w") as log:
         process = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log, start_new_session=True)
         try:
@@ -154,5 +185,5 @@ def serve(model, *flags):
             process.wait()
 
 
-TINY = ["--skip-tokenizer-init", "--dtype", "float32", "--max-model-len", 128, "--max-num-batched-tokens", 16]
-TINY += ["--block-size", 16]
+TINY_LIMITS = ["--dtype", "float32", "--max-model-len", 128, "--max-num-batched-tokens", 16, "--block-size", 16]
+TINY = ["--skip-tokenizer-init", *TINY_LIMITS]

@@ -4,7 +4,7 @@ import argparse
 import itertools
 import json
 
-import anthropic
+import openai
 import openai_harmony as harmony
 import pytest
 import tokenizers
@@ -14,13 +14,15 @@ import transformers
 from checkpoints_on_disk import byte_tokenizer, saved
 from families import text_model
 from helpers import tiny_model
-from requests_to import serve
+from requests_to import outliving, serve
 from torchwick._cli.parsers import settings_for
 from torchwick._cli.serve import _choose_parsers
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }} Use <tool_call>FORM</tool_call>{% endif %}"
-    "{% for each in messages %}<|im_start|>{{ each.role }}: {{ each.content }}<|im_end|>{% endfor %}<|im_start|>"
+    "{% for each in messages %}{% if each.role == 'system' and not loop.first %}"
+    "{{ raise_exception('Only the first turn may be a system turn') }}{% endif %}"
+    "<|im_start|>{{ each.role }}: {{ each.content }}<|im_end|>{% endfor %}<|im_start|>"
     "{% if messages[-1].role == 'tool' %}<think></think><result>{% else %}<question>{% endif %}"
     "{% if enable_thinking is false %}<think></think>{% endif %}"
 )
@@ -45,7 +47,7 @@ def teach(model, *scripts):
         model.lm_head.weight[following] += 9 * direction
 
 
-@pytest.fixture(scope="module", params=CALLS)
+@pytest.fixture(scope="module", params=["qwen3.5", pytest.param("qwen3", marks=pytest.mark.slow)])
 def server(request, tmp_path_factory):
     template = TEMPLATE.replace("FORM", "<function=NAME><parameter=NAME>" if request.param == "qwen3.5" else "JSON")
     tokenizer = byte_tokenizer("<end>", "<|im_start|>", "<|im_end|>", template=template, eos_token="<end>")
@@ -54,7 +56,7 @@ def server(request, tmp_path_factory):
     model = tiny_model("Llama", vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=1024)
     teach(model, *map(tokenizer.convert_tokens_to_ids, (call, ANSWER)))
     torchwick.save_gguf(model, path := tmp_path_factory.mktemp("agent") / "model.gguf", tokenizer=tokenizer)
-    with serve(str(path)) as server:
+    with serve(str(path), start_method="spawn") as server:
         yield server.wait()
 
 
@@ -107,11 +109,10 @@ def test_the_responses_api(server):
 
 def test_the_messages_api(server):
     def reply(messages):
-        client = anthropic.Anthropic(base_url=server.address, api_key="none", max_retries=0)
         tools = [{"name": "weather", "description": "Today's weather", "input_schema": SCHEMA}]
         # As coding agents send them, whatever the model's context.
         limits = {"max_tokens": 32000, "thinking": {"type": "enabled", "budget_tokens": 31999}}
-        with client.messages.stream(model=server.model, messages=messages, tools=tools, **limits) as stream:
+        with server.anthropic.messages.stream(model=server.model, messages=messages, tools=tools, **limits) as stream:
             return stream.get_final_message()
 
     first = reply([QUESTION])
@@ -120,6 +121,66 @@ def test_the_messages_api(server):
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}]}
     second = reply([QUESTION, {"role": "assistant", "content": first.content}, result])
     assert (second.content[-1].text, second.stop_reason) == ("It is sunny.", "end_turn")
+
+
+def test_a_json_schema(server):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Rome", "Paris"]}}, "required": ["city"]}
+    wanted = {"name": "answer", "schema": schema | {"additionalProperties": False}}
+    reply = server.chat([QUESTION], 40, response_format={"type": "json_schema", "json_schema": wanted})
+    assert json.loads(reply.choices[0].message.content) in ({"city": "Rome"}, {"city": "Paris"})
+
+
+def test_a_request_with_no_token_to_choose_fails_alone(server):
+    with pytest.raises(openai.InternalServerError, match="no token can be chosen"):
+        server.complete(
+            "<think></think>", extra_body={"structured_outputs": {"choice": ["Rome"]}, "allowed_token_ids": [5]}
+        )
+    assert server.complete("<result>").choices[0].text == "It is sunny."
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+@pytest.mark.parametrize("second", ["system", "developer"])
+def test_two_system_turns_become_the_one_that_the_template_takes(server, second):
+    first, other = turn("system", "Be brief."), turn(second, "Use French.")
+    expected = server.chat([turn("system", "Be brief.\n\nUse French."), QUESTION], 1).prompt_token_ids
+    for chat in ([first, other, QUESTION], [first, QUESTION, other]):
+        assert server.chat(chat, 1).prompt_token_ids == expected
+    for options in ({"input": [first, other, QUESTION]}, {"instructions": "Be brief.", "input": [other, QUESTION]}):
+        response = server.client.responses.create(model=server.model, max_output_tokens=1, **options)
+        assert response.usage.input_tokens == len(expected)
+
+
+def test_two_system_turns_in_the_messages_api(server):
+    def count(system, *turns):
+        options = {"model": server.model, "max_tokens": 1, "system": system, "messages": [*turns, QUESTION]}
+        usage = server.anthropic.messages.create(**options).usage
+        return usage.input_tokens + (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
+
+    assert count("Be brief.", turn("system", "Use French.")) == count("Be brief.Use French.")
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_system_turn_outlasts_its_response_and_instructions_do_not(server, role):
+    def ask(items, **options):
+        return server.client.responses.create(model=server.model, input=items, temperature=0, **options)
+
+    history = [turn(role, "Answer in French."), QUESTION]
+    response = ask(history, instructions="These apply only once.")
+    for options in ({}, {"instructions": "Others."}, {}):
+        history += [*(each.model_dump(exclude_none=True) for each in response.output), QUESTION]
+        response = ask([QUESTION], previous_response_id=response.id, **options)
+        assert response.usage.input_tokens == ask(history, max_output_tokens=1, **options).usage.input_tokens
+
+
+def test_the_engine_ends_when_the_server_is_killed(server):
+    """This is the server's last test."""
+    others = server.descendants()
+    assert server.ranks()[0]["pid"] in [each.pid for each in others]
+    server.process.kill()
+    assert not outliving(others)
 
 
 @pytest.mark.slow

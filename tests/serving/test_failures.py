@@ -3,9 +3,10 @@
 import math
 
 import pytest
+import torch
 from helpers import tiny_model
 from kernel_choice import gpu_profile, kernel_settings
-from requests_to import answers, ask, greedy, prompts
+from requests_to import answers, ask, greedy, metric, prompts
 
 BAD_TOKEN = 0
 HEALTHY = prompts(5, 3, 20, 9)
@@ -22,7 +23,8 @@ def spoiled_model():
 def llm(engine, request):
     with kernel_settings() as configure:
         configure(PROFILE="software" if request.param == "software-kernels" else gpu_profile())
-        with engine(spoiled_model(), max_num_batched_tokens=64, num_gpu_blocks_override=10, max_model_len=64) as llm:
+        limits = {"max_num_batched_tokens": 64, "num_gpu_blocks_override": 10, "max_model_len": 64}
+        with engine(spoiled_model(), disable_log_stats=False, **limits) as llm:
             yield llm
 
 
@@ -33,6 +35,14 @@ def test_the_rest_of_the_batch_is_right(llm, options):
     failed = results.pop(1)
     assert (failed.finish_reason, list(failed.token_ids)) == ("error", [])
     assert [list(each.token_ids) for each in results] == greedy(spoiled_model(), HEALTHY)
+
+
+def test_preemption_changes_no_token_and_takes_no_memory(llm):
+    given, memory = prompts(21, 22, 23, 24), torch.webgpu.memory_allocated()
+    expected = greedy(spoiled_model(), given, 24, suppress_tokens=[BAD_TOKEN])
+    assert answers(llm, given, max_tokens=24, logit_bias={BAD_TOKEN: -100}) == expected
+    assert metric(llm, "num_preemptions") > 0
+    assert torch.webgpu.memory_allocated() == memory
 
 
 def test_later_requests_can_use_its_blocks(llm):

@@ -13,36 +13,17 @@ import psutil
 import pytest
 import torch
 import transformers
-from requests_to import data_url, greedy, prompts, serve
-from test_chat import saved_with_processor
+from requests_to import data_url, greedy, prompts
 from test_images import expected_tokens, for_vllm, messages, picture
 
-LIMITS = ["--max-model-len", 128, "--max-num-seqs", 8, "--max-num-batched-tokens", 32, "--block-size", 16]
-LIMITS += ["--num-gpu-blocks-override", 14, "--dtype", "float32"]
 REPLY, CLIENTS = 12, 24
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return saved_with_processor(tmp_path_factory.mktemp("hybrid"), "qwen3.5")
-
-
-@pytest.fixture(scope="module")
-def server(folder):
-    with serve(str(folder), *LIMITS) as server:
-        yield server.wait()
-
-
-def chat(server, content, **options):
-    options = {"temperature": 0, "max_tokens": REPLY, "extra_body": {"return_token_ids": True}, **options}
-    return server.client.chat.completions.create(model=server.model, messages=content, **options)
 
 
 def about(url):
     return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
 
-def test_it_fetches_no_url_and_reads_no_file(server, tmp_path):
+def test_it_fetches_no_url_and_reads_no_file(shared_server, tmp_path):
     picture(16, 16).save(tmp_path / "a.png")
     fetched = []
 
@@ -57,7 +38,7 @@ def test_it_fetches_no_url_and_reads_no_file(server, tmp_path):
             ((tmp_path / "a.png").as_uri(), "allowed-local-media-path"),
         ]:
             with pytest.raises(openai.APIStatusError, match=flag) as refusal:
-                chat(server, about(url))
+                shared_server.chat(about(url))
             assert refusal.value.status_code < 500
         files.shutdown()
     assert not fetched
@@ -81,7 +62,7 @@ class Mixture:
 
     def good_picture(self, draws):
         number = draws.randrange(len(self.chats))
-        assert chat(self.server, for_vllm(self.chats[number])).choices[0].token_ids == self.seen[number]
+        assert self.server.chat(for_vllm(self.chats[number]), REPLY).choices[0].token_ids == self.seen[number]
 
     def good_sampled(self, draws):
         options = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logprobs": 2, "n": 2}
@@ -109,12 +90,12 @@ class Mixture:
     def bad_schema(self, draws):
         schema = draws.choice([{"type": "nonsense"}, {"$ref": "#/nowhere"}, {"type": "string", "pattern": "("}])
         wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-        self.refused(chat, self.server, [{"role": "user", "content": "Hello"}], response_format=wanted)
+        self.refused(self.server.chat, [{"role": "user", "content": "Hello"}], response_format=wanted)
 
     def bad_picture(self, draws):
         whole = data_url(picture(16, 16))
         url = draws.choice([whole[:102], "data:image/png;base64,AAAA", data_url(picture(900, 2))])
-        self.refused(chat, self.server, about(url))
+        self.refused(self.server.chat, about(url))
 
     def run(self, count, seed):
         kinds = {"good_text": 50, "good_picture": 5, "good_sampled": 10, "leaves": 15}
@@ -135,9 +116,10 @@ class Mixture:
 
 
 @pytest.mark.parametrize("count", [150, pytest.param(2000, marks=pytest.mark.slow)])
-def test_no_good_request_fails_or_changes_and_memory_is_flat(server, folder, count):
+def test_no_good_request_fails_or_changes_and_memory_is_flat(shared_server, hybrid_folder, count):
     torch.manual_seed(0)
-    mixture = Mixture(server, folder)
+    server, preemptions = shared_server, shared_server.metric("num_preemptions_total")
+    mixture = Mixture(server, hybrid_folder)
     counts = mixture.run(count // 2, seed=0)
     before = mixture.memory()
     counts += mixture.run(count // 2, seed=1)
@@ -148,7 +130,7 @@ def test_no_good_request_fails_or_changes_and_memory_is_flat(server, folder, cou
         after,
         {name: server.metric(f"{name}_total") for name in ("num_preemptions", "prefix_cache_hits")},
     )
-    assert server.metric("num_preemptions_total") > 0
+    assert server.metric("num_preemptions_total") > preemptions
     assert server.metric("kv_cache_usage_perc") == 0
     assert after[0] - before[0] < 2**16
     assert after[1] - before[1] < 2**26

@@ -5,12 +5,13 @@ import signal
 
 import openai
 import pytest
+import requests
 import torch
 import torchwick
 from checkpoints_on_disk import saved_as_gguf
 from families import ROPE_OF_IMAGES, text_model
 from mtp_heads import add_to_checkpoint, checkpoint_tensors, with_head
-from requests_to import PROMPTS, TINY, free_port, greedy, prompts, serve
+from requests_to import PROMPTS, TINY, free_port, greedy, outliving, prompts, serve
 from test_experts import mixture
 
 FEW = [*TINY, "--max-num-seqs", 8]
@@ -31,14 +32,16 @@ def check(server, model, ranks):
 
 def test_tensor_parallel_adds_a_shared_expert_once_and_ends_when_a_rank_dies(saved):
     model = mixture("qwen2-sparse-step")
-    with serve(saved(model), *FEW, "--tensor-parallel-size", 2) as server:
-        ranks = check(server, model, 2)
+    with serve(saved(model), *FEW, "--tensor-parallel-size", 2, program="vllm") as server:
+        ranks, others = check(server, model, 2), server.descendants()
+        assert requests.get(f"{server.address}/health", headers={"Host": "rebound.example"}).status_code == 403
         os.kill(ranks[1]["pid"], signal.SIGKILL)
         with pytest.raises((openai.InternalServerError, openai.APIConnectionError)) as caught:
             server.complete(PROMPTS[1])
         assert not isinstance(caught.value, openai.APITimeoutError)
-        server.process.wait(120)
+        assert server.process.wait(120) == 1
         assert "died unexpectedly" in server.log.read_text()
+        assert not outliving(others)
 
 
 @pytest.mark.slow
@@ -46,8 +49,22 @@ def test_pipeline_parallel_over_two_nodes(saved):
     model = mixture("qwen3", num_hidden_layers=4)
     shared = [saved(model), *FEW, "--pipeline-parallel-size", 2, "--nnodes", 2]
     shared += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    with serve(*shared, "--node-rank", 1, "--headless"), serve(*shared, "--node-rank", 0) as server:
+    with serve(*shared, "--node-rank", 1, "--headless") as second, serve(*shared, "--node-rank", 0) as server:
         check(server, model, 2)
+        others = server.descendants() + second.descendants()
+        server.process.kill()
+        assert second.process.wait(120) == 1
+        assert not outliving(others)
+
+
+@pytest.mark.slow
+def test_several_api_servers_and_their_engines_end_when_the_command_is_killed(saved):
+    layout = ["--data-parallel-size", 2, "--data-parallel-rpc-port", free_port()]
+    with serve(saved(mixture("qwen3")), *TINY, "--max-num-seqs", 1, *layout) as server:
+        others = server.wait().descendants()
+        assert len(others) >= 5
+        server.process.kill()
+        assert not outliving(others)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import transformers
+from _torchwick_startup.ports import DEFAULT_HOST
 
 from torchwick._cli import parsers
 from torchwick._weights.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ def _add_our_flags(parser: Any) -> None:
     group = parser.add_argument_group("Torchwick")
     group.add_argument("--max-memory", metavar="SIZE", help="the most that weights take on the GPU, such as 8GiB")
     group.add_argument("--cache-dtype", choices=["q8_0"], type=str.lower, help="keep keys and values in 8 bits")
-    parser.set_defaults(host="127.0.0.1", allowed_media_domains=_NO_DOMAINS)
+    parser.set_defaults(host=DEFAULT_HOST, allowed_media_domains=_NO_DOMAINS)
     parser.set_defaults(reasoning_parser=None, enable_auto_tool_choice=None)
 
 

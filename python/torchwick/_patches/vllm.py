@@ -1,11 +1,16 @@
 """Changes to vLLM, which `_vllm/registration.py` applies once Torchwick is its platform."""
 
+import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from _torchwick_startup.paths import HUB_SOURCE
 
 from torchwick._patches.tools import around
+from torchwick._vllm import bodies, hosts, lifetime, system_turns
+
+_ENGINE_DIED = "torchwick: the server stops because its engine has ended; the log above has the cause"
 
 
 def before_making_the_config(arguments: Any, *preparations: Callable[[Any], None]) -> None:
@@ -86,19 +91,36 @@ def refuse_tokens_that_the_model_lacks(rendering: Any) -> None:
             raise VLLMValidationError(message, parameter=parameter)
 
 
-def take_the_limits_of_messages_as_upper_bounds(anthropic: Any) -> None:
-    """Agents send the same limits to any model.
+def take_max_tokens_as_an_upper_bound(params: Any) -> None:
+    """Agents send the same limit to any model. In every API, this class refuses one that is past the context."""
 
-    vLLM refuses a `max_tokens` past the context, and a budget for a model whose thoughts it cannot count.
-    """
+    @around(params.TokenizeParams, "__post_init__")
+    def fit_and_check(original: Any, limits: Any) -> None:
+        if None not in (both := (limits.max_output_tokens, limits.max_total_tokens)):
+            object.__setattr__(limits, "max_output_tokens", min(both))
+        original(limits)
+
+
+def drop_a_budget_that_cannot_be_counted(anthropic: Any) -> None:
+    """Agents send one to any model, and vLLM refuses it where it knows no marks around thoughts."""
 
     @around(anthropic.AnthropicServingMessages, "create_messages")
     def fit_and_create(original: Any, serving: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        request.max_tokens = min(request.max_tokens, serving.model_config.max_model_len)
         markers = serving.engine_client.vllm_config.reasoning_config
         if request.thinking and request.thinking.type == "enabled" and not (markers and markers.enabled):
             request.thinking = None
         return original(serving, request, *args, **kwargs)
+
+
+def merge_system_turns(rendering: Any) -> None:
+    """vLLM merges them only where one is a developer's, or in the Messages API."""
+    resolve = rendering.resolve_chat_template
+
+    @around(rendering, "safe_apply_chat_template")
+    def fit_and_apply(original: Any, model_config: Any, tokenizer: Any, conversation: Any, **kwargs: Any) -> Any:
+        if template := resolve(tokenizer, kwargs.get("chat_template"), kwargs.get("tools"), model_config=model_config):
+            conversation = system_turns.fitted(conversation, tokenizer, template)
+        return original(model_config, tokenizer, conversation, **kwargs)
 
 
 def after_making_the_responses_api(responses: Any, finish: Callable[[Any], None]) -> None:
@@ -108,12 +130,82 @@ def after_making_the_responses_api(responses: Any, finish: Callable[[Any], None]
         finish(serving)
 
 
-def keep_the_calls_of_a_previous_response(responses: Any) -> None:
-    """vLLM takes only its text, so the model would see a tool's result without the call."""
+def keep_the_turns_of_a_previous_response(responses: Any) -> None:
+    """vLLM drops all its system turns along with its instructions, and its tool calls too."""
 
     @around(responses, "construct_input_messages")
-    def construct(original: Any, *, request_input: Any, prev_response_output: Any = None, **kwargs: Any) -> Any:
+    def construct(
+        original: Any,
+        *,
+        request_input: Any,
+        request_instructions: str | None = None,
+        prev_msg: Any = None,
+        prev_response_output: Any = None,
+        **kwargs: Any,
+    ) -> Any:
         if prev_response_output:
             new = [{"role": "user", "content": request_input}] if isinstance(request_input, str) else request_input
             request_input = [*prev_response_output, *new]
-        return original(request_input=request_input, **kwargs)
+        turns = [turn for turn in prev_msg or () if not isinstance(turn, system_turns.Instructions)]
+        if request_instructions:
+            turns.insert(0, system_turns.Instructions(role="system", content=request_instructions))
+        return turns + original(request_input=request_input, **kwargs)
+
+
+def check_hosts_and_bodies(registering: Any) -> None:
+    """`--middleware` would reach only `torchwick serve`, and vLLM loads an endpoint plugin only if it is named."""
+    from vllm import envs
+
+    @around(registering, "init_entrypoints_middleware")
+    def add_ours_too(original: Any, arguments: Any, app: Any, *args: Any, **kwargs: Any) -> None:
+        # The last to be added runs first, so a body is read only once the host and the API key have passed.
+        app.add_middleware(bodies.CheckedBodies, most_bytes=envs.VLLM_HTTP_MAX_REQUEST_BODY_SIZE)
+        original(arguments, app, *args, **kwargs)
+        app.add_middleware(hosts.OwnNamesOnly, host=None if arguments.uds else arguments.host)
+
+
+def end_processes_with_their_parents(system: Any) -> None:
+    """An engine would otherwise outlive a server that is killed, and keep the GPU's memory."""
+
+    @around(system, "get_mp_context")
+    def get_context(original: Any) -> Any:
+        usual = original()
+
+        def process(*, target: Any, **kwargs: Any) -> Any:
+            return usual.Process(target=functools.partial(lifetime.run_until_the_parent_ends, target), **kwargs)
+
+        context = copy.copy(usual)
+        context.Process = process
+        return context
+
+
+def fail_when_the_engine_dies(launcher: Any) -> None:
+    """vLLM exits with status 0, and a supervisor restarts only what has failed."""
+
+    @around(launcher, "serve_http")
+    async def serve(original: Any, app: Any, *args: Any, **kwargs: Any) -> Any:
+        if (engine := app.state.engine_client) is None:
+            return await original(app, *args, **kwargs)
+        was_told_to_stop = False
+
+        # An engine that has been shut down counts as errored too.
+        @around(engine, "shutdown")
+        def note_and_shut_down(shut_down: Any, *args: Any, **kwargs: Any) -> None:
+            nonlocal was_told_to_stop
+            was_told_to_stop |= not engine.errored
+            shut_down(*args, **kwargs)
+
+        closing = await original(app, *args, **kwargs)
+        if engine.errored and not was_told_to_stop:
+            await closing
+            raise SystemExit(_ENGINE_DIED)
+        return closing
+
+
+def fail_when_a_headless_engine_dies(command: Any) -> None:
+    """This returns only once an engine or a worker has ended. A signal leaves it with an exception."""
+
+    @around(command, "run_headless")
+    def run_and_fail(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        raise SystemExit(_ENGINE_DIED)

@@ -69,7 +69,12 @@ _SUPPORTED_BY_RANKS: _Table = {
     "--max-memory with several ranks": ("additional_config.max_memory", (None,)),
     "--runner with several ranks": ("model_config.runner_type", (None, "generate")),
 }
-_UNSUPPORTED_IN_REQUESTS = ("logprob_token_ids", "prompt_logprob_token_ids", "trace_decode_token_ids")
+_UNSUPPORTED_IN_REQUESTS = (
+    "logprob_token_ids",
+    "prompt_logprob_token_ids",
+    "prompt_logprob_start",
+    "trace_decode_token_ids",
+)
 
 
 def _part(whole: Any, name: str) -> Any:

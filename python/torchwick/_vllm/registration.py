@@ -14,12 +14,35 @@ from vllm.v1.engine import async_llm, core, llm_engine
 from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp_config
 
 from torchwick._patches import vllm as patches
-from torchwick._patches.tools import apply, apply_once_imported
-from torchwick._vllm import experts, options, quantization, qwen3_moe, responses, snapshots, sources, stand_ins
+from torchwick._patches.tools import Patch, apply, apply_once_imported
+from torchwick._vllm import (
+    experts,
+    lifetime,
+    options,
+    quantization,
+    qwen3_moe,
+    responses,
+    snapshots,
+    sources,
+    stand_ins,
+)
 
 
 def _keep_responses(module: Any) -> None:
     patches.after_making_the_responses_api(module, responses.keep_the_latest)
+
+
+_SERVER_PATCHES: dict[str, Patch] = {
+    "entrypoints.anthropic.serving": patches.drop_a_budget_that_cannot_be_counted,
+    "entrypoints.cli.serve": patches.fail_when_a_headless_engine_dies,
+    "entrypoints.launchers.launcher": patches.fail_when_the_engine_dies,
+    "entrypoints.openai.responses.serving": _keep_responses,
+    "entrypoints.openai.responses.utils": patches.keep_the_turns_of_a_previous_response,
+    "entrypoints.serve.middleware.register": patches.check_hosts_and_bodies,
+    "renderers.hf": patches.merge_system_turns,
+    "renderers.params": patches.take_max_tokens_as_an_upper_bound,
+    "utils.system_utils": patches.end_processes_with_their_parents,
+}
 
 
 @functools.cache
@@ -36,8 +59,8 @@ def register() -> None:
     apply(patches.fail_marked_requests, scheduler)
     apply(patches.refuse_tokens_that_the_model_lacks, rendering)
     apply(patches.leave_mtp_heads_to_the_worker, mtp_config)
-    apply_once_imported(patches.take_the_limits_of_messages_as_upper_bounds, "vllm.entrypoints.anthropic.serving")
-    apply_once_imported(_keep_responses, "vllm.entrypoints.openai.responses.serving")
-    apply_once_imported(patches.keep_the_calls_of_a_previous_response, "vllm.entrypoints.openai.responses.utils")
+    for module, patch in _SERVER_PATCHES.items():
+        apply_once_imported(patch, f"vllm.{module}")
+    lifetime.end_an_api_server_with_its_parent()
     for config in (quantization.EightBits, quantization.FourBits):
         register_quantization_config(config.get_name())(config)

@@ -17,7 +17,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from torchwick import _device
 from torchwick._decoding.plans import Plans
-from torchwick._vllm import cache_size, loading, penalties, pooling, recurrent, sources
+from torchwick._vllm import cache_size, lifetime, loading, penalties, pooling, recurrent, sources
 from torchwick._vllm.cache import Cache
 from torchwick._vllm.lora import Adapters
 from torchwick._vllm.reader import Reader
@@ -43,6 +43,8 @@ class Worker(WorkerBase):
             parallel.world_size, self.rank, self.distributed_init_method, self.local_rank, "gloo", timeout
         )
         ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+        if parallel.node_rank_within_dp > 0:
+            lifetime.end_with_the_first_node(get_world_group().cpu_group.get_group_store())
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         config = self.vllm_config
