@@ -1,6 +1,7 @@
 """Models that are larger than the GPU's memory."""
 
 import copy
+import gc
 import re
 from types import SimpleNamespace
 
@@ -51,6 +52,8 @@ def loader_of(way, original, folder):
 
 @pytest.mark.parametrize("way", ["safetensors", "quantize", "pickle", "fp8", "gguf", "optimize", "move"])
 def test_embeddings_and_then_experts_go_to_the_host_and_change_nothing(way, tmp_path, capsys):
+    # Earlier tests' models must not be freed while this one counts.
+    gc.collect()
     reference, start = mixture(), torch.webgpu.memory_allocated()
     load = loader_of(way, reference, tmp_path)
     whole = load()

@@ -1,5 +1,6 @@
 """PEFT takes quantised weights for the ordinary float tensors that they seem to be."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -35,6 +36,31 @@ def _give_adapters_ordinary_layers(tuners: Any) -> None:
             if getattr(type(module), "keeps_file_order", False):
                 model.set_submodule(name, module.as_linear())
         return original(tuner, model, *args, **kwargs)
+
+
+def _expand_what_is_overwritten(module: torch.nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
+    from torchwick import _device
+    from torchwick._weights import quantized
+
+    for parameter in _quantized(
+        each for name, each in module.named_parameters(recurse=False) if prefix + name in state_dict
+    ):
+        with _device.device(parameter.device):
+            in_host = native.is_in_host_memory(parameter)
+            parameter.data = quantized.empty(parameter.shape, parameter.dtype, in_host)
+
+
+@patches("peft.utils.save_and_load")
+def _let_adapters_replace_quantized_weights(loading: Any) -> None:
+    """An adapter may hold weights of its base, such as the embeddings, and blocks cannot be written."""
+
+    @around(loading, "set_peft_model_state_dict")
+    def load(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as hooks:
+            for module in model.modules():
+                if _quantized(module.parameters(recurse=False)):
+                    hooks.enter_context(module.register_load_state_dict_pre_hook(_expand_what_is_overwritten))
+            return original(model, *args, **kwargs)
 
 
 @patches("peft.utils.other")

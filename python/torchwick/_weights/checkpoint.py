@@ -1,5 +1,6 @@
 """Any source of a model: a hub name, a folder, a GGUF file, or an adapter for one of those."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -7,23 +8,40 @@ from typing import Any
 import torch
 from _torchwick_startup.paths import local_path
 
-from torchwick._weights import adapters, fitting, gguf, heads, pretrained, quantizing
+from torchwick._weights import adapters, fitting, gguf, heads, hub, pretrained, quantizing
 from torchwick._weights.placement import optimize
-from torchwick._weights.structure import without_peft
+from torchwick._weights.shards import first_file
+
+_CONFIG = ("config.json",)
+_PROCESSOR = ("*processor_config.json",)
 
 
 class Checkpoint:
-    """A GGUF file's header is read once for both the model and its tokenizer."""
+    """A GGUF file's header is read once for both the model and its tokenizer. `revision` is a version on the hub."""
 
-    def __init__(self, source: str | os.PathLike[str], may_be_adapter: bool = True, for_model: bool = True) -> None:
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        may_be_adapter: bool = True,
+        for_model: bool = True,
+        revision: str | None = None,
+    ) -> None:
         self._source = local_path(source) or os.fspath(source)
         self.gguf_file = gguf.open_if_gguf(self._source, for_model)
+        self._is_adapter = False
         self._base: Checkpoint | None = None
-        if self.gguf_file is None and (base := adapters.base_of(self._source)):
-            if not may_be_adapter:
-                raise OSError(f"cannot load {source}: an adapter's base cannot be another adapter")
+        if self.gguf_file is not None:
+            return
+        self._files = hub.Files(self._source, revision)
+        self._is_adapter = adapters.is_in(folder := self._files.folder)
+        # As in transformers, a local folder that has weights too is its adapter's base.
+        has_weights = isinstance(self._source, Path) and (folder / _CONFIG[0]).is_file() and first_file(folder)
+        if self._is_adapter and not may_be_adapter:
+            raise OSError(f"cannot load {source}: an adapter's base cannot be another adapter")
+        if self._is_adapter and not has_weights:
+            base = adapters.base_of(folder)
             try:
-                self._base = Checkpoint(base, may_be_adapter=False)
+                self._base = Checkpoint(base.name, may_be_adapter=False, revision=base.revision)
             except OSError as error:
                 raise OSError(f"{source} is an adapter, and needs its base: {error}") from None
             self.gguf_file = self._base.gguf_file
@@ -36,36 +54,55 @@ class Checkpoint:
     @property
     def has_own_config(self) -> bool:
         """Whether other libraries can open it as a transformers checkpoint."""
-        return self.gguf_file is None and self._base is None
+        return self.gguf_file is None and not self._is_adapter
+
+    def _adapter(self) -> adapters.Adapter:
+        first = self._files.folder
+
+        def read(folder: Path) -> adapters.Adapter:
+            if folder != first and adapters.base_of(folder) != adapters.base_of(first):
+                raise OSError(f"cannot load {folder}: its version in the cache is for another base")
+            return adapters.Adapter(folder, lambda: len(self.tokenizer()) if self._has_tokenizer() else 0)
+
+        return self._files.read(read, [adapters.CONFIG_FILE], with_weights=True)
+
+    def _has_tokenizer(self) -> bool:
+        return hub.has_any(self._files.folder, hub.VOCABULARIES)
 
     def configs(self, vision: bool = False) -> tuple[Any, Any]:
         """The model's config and its generation config, as `model` would have them. It opens no device."""
         if self._base is not None:
-            return self._base.configs(vision)
-        if self.gguf_file is None:
-            return pretrained.load_configs(self._source)
-        file = self.gguf_file
-        model = gguf.plan_loading(file, gguf.usual_dtype(file), self._sight(file) if vision else None).model
-        return model.config, model.generation_config
+            configs = self._base.configs(vision)
+        elif (file := self.gguf_file) is None:
+            configs = self._files.read(pretrained.load_configs, _CONFIG)
+        else:
+            model = gguf.plan_loading(file, gguf.usual_dtype(file), self._sight(file) if vision else None).model
+            configs = model.config, model.generation_config
+        if self._is_adapter:
+            self._adapter().adjust(configs[0])
+        return configs
 
     def model(
         self, dtype: torch.dtype | None, quantize: str | None, vision: bool = False, room: fitting.Room | None = None
     ) -> Any:
-        if self._base is not None:
-            model = adapters.attach(self._base.model(dtype, quantize, vision, room), self._source)
-            # `name_or_path` stays the base's, and an adapter may have a tokenizer of its own.
-            vars(without_peft(model))["_torchwick_source"] = self._name
-        else:
-            model = self._own_model(
-                dtype, quantizing.block_type_named(quantize), vision, room or fitting.room_for(None)
-            )
-        optimize(model)
-        return model
+        block_type, room = quantizing.block_type_named(quantize), room or fitting.room_for(None)
+        if not self._is_adapter:
+            model = self._own_model(dtype, block_type, vision, room)
+            optimize(model)
+            return model
+        adapter = self._adapter()
+        model = (self._base or self)._own_model(dtype, None if adapter.reads_base else block_type, vision, room)
+        # `name_or_path` stays the base's, and an adapter may have a tokenizer of its own.
+        vars(model)["_torchwick_source"] = self._name
+        return adapter.attach(model, block_type, room)
 
     def _own_model(self, dtype: torch.dtype | None, block_type: str | None, vision: bool, room: fitting.Room) -> Any:
         try:
             if self.gguf_file is None:
-                model = pretrained.load_model(self._source, dtype, block_type, vision, room)
+                options: dict[str, Any] = {"dtype": dtype, "block_type": block_type, "vision": vision, "room": room}
+                model = self._files.read(
+                    functools.partial(pretrained.load_model, **options), _CONFIG, with_weights=True
+                )
             else:
                 sight = self._sight(self.gguf_file) if vision else None
                 model = gguf.load_model(self.gguf_file, dtype, block_type, sight, room)
@@ -80,22 +117,31 @@ class Checkpoint:
         """The MTP head of the model that came from here, or None."""
         if self._base is not None:
             return self._base.head(model)
-        return heads.load_head(self._source, model) if self.gguf_file is None else gguf.load_head(self.gguf_file, model)
+        if self.gguf_file is not None:
+            return gguf.load_head(self.gguf_file, model)
+        return self._files.read(functools.partial(heads.load_head, model=model), _CONFIG, with_weights=True)
 
     def tokenizer(self) -> Any:
-        if self._base is not None and not adapters.has_file(self._source, "tokenizer_config.json"):
+        if self._base is not None and not self._has_tokenizer():
             return self._base.tokenizer()
         if self._base is None and self.gguf_file is not None:
             return gguf.load_tokenizer(self.gguf_file)
-        return pretrained.load_tokenizer(self._source)
+        return self._files.read(functools.partial(pretrained.load_tokenizer, self._source), hub.VOCABULARIES)
 
     def processor(self) -> Any:
         """What turns text and images into a model's inputs."""
         if self._base is not None:
-            return self._base.processor()
+            processor = self._base.processor()
+            if self._has_tokenizer():
+                # A processor's template may be another than its tokenizer's, so only a changed one replaces it.
+                tokenizer, before = self.tokenizer(), processor.tokenizer.chat_template
+                processor.tokenizer = tokenizer
+                if tokenizer.chat_template not in (None, before):
+                    processor.chat_template = tokenizer.chat_template
+            return processor
         if self.gguf_file is not None:
             return self._sight(self.gguf_file).processor(self.tokenizer())
-        return pretrained.load_processor(self._source)
+        return self._files.read(functools.partial(pretrained.load_processor, self._source), _PROCESSOR)
 
     def _sight(self, file: Any) -> gguf.Sight:
         # It says so first if no tower would be of use.

@@ -1,4 +1,4 @@
-"""The files of a folder, or of a repository on the hub."""
+"""Opens the files of a checkpoint, and gives one kind of error for a bad one."""
 
 import codecs
 import contextlib
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers.utils.hub import cached_file
 
 _SETTINGS_FILES = (".json", ".jinja")
 
@@ -25,16 +24,10 @@ def refusing(source: Path | str, what: str) -> Iterator[None]:
         raise OSError(f"cannot load {source}: {what} ({type(error).__name__}: {error})") from None
 
 
-def find_file(source: Path | str, name: str) -> str | None:
-    quiet = ("missing_entries", "gated_repo", "connection_errors")
-    with refusing(source, "it cannot be reached"):
-        return cached_file(str(source), name, **{f"_raise_exceptions_for_{each}": False for each in quiet})
-
-
 @contextlib.contextmanager
-def readable(source: Path | str) -> Iterator[str]:
-    """The source, or a stand-in for a folder whose settings have a byte order mark, which transformers refuses."""
-    files = list(source.absolute().iterdir()) if isinstance(source, Path) else []
+def readable(source: Path) -> Iterator[str]:
+    """The folder, or a stand-in for one whose settings have a byte order mark, which transformers refuses."""
+    files = list(source.absolute().iterdir())
     texts = {file: file.read_bytes() for file in files if file.suffix in _SETTINGS_FILES and file.is_file()}
     if not any(text.startswith(codecs.BOM_UTF8) for text in texts.values()):
         yield str(source)

@@ -12,11 +12,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from torchwick import _device
 from torchwick._extension import native
-from torchwick._weights import empty, fitting, quantizing, streamed
+from torchwick._weights import empty, fitting, quantizing, schemes
 from torchwick._weights.files import readable, refusing
-from torchwick._weights.packed import packing_of
 from torchwick._weights.shards import Shards
+from torchwick._weights.stored import Stored, weights_in
 
 _BORROWED = ("model.embed_tokens.", "lm_head.")
 # How the names of a head's tensors start in a checkpoint: Qwen's, and those of DeepSeek and GLM.
@@ -94,18 +95,30 @@ def _own_names(stored: Iterable[str], layout: dict[str, str], model: Any) -> dic
     return names
 
 
-def load_head(source: Path | str, model: Any) -> Any:
+def _fill(head: Any, stored: Stored, model: Any) -> None:
+    tensors, own, wanted = empty.tensors_in(head), own_shapes(head), block_types(head, model)
+    if missing := sorted(own.keys() - stored.sources.keys()):
+        raise ValueError(f"its MTP head lacks {len(missing)} tensors, such as {missing[0]}")
+    sizes = fitting.sizes_of(head, wanted | stored.block_types())
+    places = fitting.places_for(head, {name: sizes[name] for name in own}, fitting.room_beside(model))
+    for name, place in transformers.utils.logging.tqdm(places.items(), desc="Loading the head"):
+        is_exact = any(each in name for each in head._keep_in_fp32_modules_strict or ())
+        dtype = torch.float32 if is_exact else tensors[name].dtype
+        with _device.device(place.device):
+            empty.put(head, name, stored.tensor(name, wanted.get(name), dtype, place.in_host))
+
+
+def load_head(source: Path, model: Any) -> Any:
     """None if the checkpoint has none. transformers skips these tensors when it loads the model."""
     with refusing(source, "its MTP head is damaged, or not as its config says"), readable(source) as folder:
         shards, settings = Shards(folder), transformers.PreTrainedConfig.get_config_dict(folder)[0]
-        packing = packing_of(settings.get("quantization_config") or {})
-        stored = streamed.weights_in(shards, packing)
+        packing = schemes.packing_of(schemes.settings_in(folder, settings, shards.files))
+        stored = weights_in(shards, packing)
         by_layout = (_own_names(stored, layout, model) for layout in _LAYOUTS)
         names = next((each for each in by_layout if "joiner.eh_proj.weight" in each.values()), None)
         if names is None:
             return None
         head = empty_head(model)
-        loader = streamed.Loader(head, shards, packing, names, own_shapes(head))
-        loader.fill(block_types(head, model), fitting.room_beside(model), "Loading the head")
+        _fill(head, Stored(head, shards, packing, names), model)
         borrow(head, model)
         return head

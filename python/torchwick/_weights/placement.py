@@ -1,7 +1,7 @@
 """Gets a model that is in memory onto the device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,15 +16,15 @@ from torchwick._weights.structure import without_peft
 _Pending = dict[torch.nn.Parameter, Callable[[torch.Tensor], torch.Tensor]]
 
 
-def _block_types(model: Any, block_type: str | None) -> dict[str, str]:
-    """For those that are not yet quantised."""
+def _block_types(model: Any, wanted: Mapping[torch.nn.Parameter, str]) -> dict[str, str]:
+    """By name, for those that are not yet quantised."""
     types = {}
-    for name, wanted in quantizing.block_types(model, block_type).items() if block_type else ():
-        present = native.block_format(model.get_parameter(name))
-        if present not in (None, wanted):
+    for name, parameter in model.named_parameters():
+        present = native.block_format(parameter)
+        if parameter in wanted and present not in (None, wanted[parameter]):
             raise ValueError(f"{name} is already quantised, as {present}")
-        if present is None:
-            types[name] = wanted
+        if parameter in wanted and present is None:
+            types[name] = wanted[parameter]
     return types
 
 
@@ -33,12 +33,15 @@ def _placed(model: Any, name: str, block_type: str | None, place: fitting.Place,
         return quantizing.place(model, name, block_type, values, in_host=place.in_host)
 
 
-def _pending(model: Any, block_type: str | None, room: fitting.Room) -> _Pending:
-    types, parameters = _block_types(model, block_type), dict(model.named_parameters())
+def _pending(model: Any, wanted: Mapping[torch.nn.Parameter, str], room: fitting.Room) -> _Pending:
+    types, parameters = _block_types(model, wanted), dict(model.named_parameters())
     in_host = {name for name, each in parameters.items() if native.is_in_host_memory(each)}
     chosen: dict[str, fitting.Place] = {}
     if room.max_memory is not None or any(each.device.type != "webgpu" for each in parameters.values()):
-        sizes = {name: size for name, size in fitting.sizes_of(model, types).items() if name not in in_host}
+        here = {name for name, each in parameters.items() if each.device.type == "webgpu"}
+        # Without a limit, the budget is the memory that is free, so what is here has been counted already.
+        settled = here if room.max_memory is None else in_host
+        sizes = {name: size for name, size in fitting.sizes_of(model, types).items() if name not in settled}
         chosen = fitting.places_for(model, sizes, room, is_loaded=model.device.type == "cpu")
     pending: _Pending = {}
     for name, parameter in parameters.items():
@@ -90,14 +93,19 @@ def generating_model(model: Any, caller: str) -> Any:
     return inner
 
 
-def optimize(model: Any, quantize: str | None = None, room: fitting.Room | None = None) -> None:
-    inner = generating_model(model, "optimize")
+def place(model: Any, wanted: Mapping[torch.nn.Parameter, str], room: fitting.Room) -> None:
+    """`wanted` has the block types of the weights that are to be quantised."""
+    inner = without_peft(model)
     # Loading may have swapped in kernels for the device that the model is on now.
     if getattr(inner, "use_kernels", False) and hasattr(inner, "reset_kernels"):
         inner.reset_kernels()
-    room = room or fitting.room_for(None)
-    _move(model, _pending(inner, quantizing.block_type_named(quantize), room), room.devices)
+    _move(model, _pending(inner, wanted, room), room.devices)
     fitting.remember(inner, room)
     _turn_experts(inner)
     # `_patches/transformers.py` looks for this. It is saved with the model.
     vars(inner)["_torchwick_optimized"] = True
+
+
+def optimize(model: Any, quantize: str | None = None, room: fitting.Room | None = None) -> None:
+    wanted = quantizing.wanted_types(generating_model(model, "optimize"), quantizing.block_type_named(quantize))
+    place(model, wanted, room or fitting.room_for(None))

@@ -1,9 +1,13 @@
-"""Reads a transformers checkpoint, from a folder or the hub, and says why if it cannot."""
+"""Reads a transformers checkpoint from its folder, and says why if it cannot."""
 
 import contextlib
+import copy
+import functools
+import itertools
 import json
 import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +16,14 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from torchwick import _device
-from torchwick._weights import empty, fitting, placement, quantizing, streamed
+from torchwick._weights import fitting, placement, quantizing, schemes, spreading
+from torchwick._weights.arrivals import Arrivals
 from torchwick._weights.files import readable, refusing
-from torchwick._weights.packed import packing_of
+from torchwick._weights.packed import Packing
+from torchwick._weights.shards import Shards
+from torchwick._weights.stored import NeedsTransformersError, Stored
 
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Building more would take minutes before any weight could disagree.
 _MOST_LAYERS = 4096
 
@@ -51,49 +59,96 @@ def loader_for(kind: str | None, vision: bool) -> Any:
     return transformers.AutoModelForImageTextToText if vision or needs_tower else transformers.AutoModelForCausalLM
 
 
-def _empty_model(folder: str, loader: Any, dtype: torch.dtype | None, usual: torch.dtype | None) -> Any:
-    """`usual` is for a config that names no dtype that we compute in."""
+def _plain_config(folder: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder)
-    vars(config).pop("quantization_config", None)
-    dtype = dtype or (config.dtype if config.dtype in (torch.float32, torch.float16, torch.bfloat16) else usual)
-    if dtype is None:
-        raise streamed.NotStreamableError("its config names no dtype")
-    return empty.empty_model(loader, config, dtype, "cpu")
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    return config
 
 
-def _needs_placing(
-    folder: str, loader: Any, dtype: torch.dtype | None, block_type: str | None, room: fitting.Room
-) -> bool:
-    if len(room.devices) > 1:
-        return True
-    try:
-        model = _empty_model(folder, loader, dtype, torch.float32)
-        types = quantizing.block_types(model, block_type) if block_type else {}
-        return not fitting.fits_one_device(model, fitting.sizes_of(model, types), room)
-    except Exception:  # transformers' own loader says best what is wrong.
+def _generation_config(folder: str) -> Any:
+    """Older checkpoints have these settings in their config."""
+    if Path(folder, transformers.utils.GENERATION_CONFIG_NAME).is_file():
+        return transformers.GenerationConfig.from_pretrained(folder)
+    return transformers.GenerationConfig.from_pretrained(folder, "config.json", _from_model_config=True)
+
+
+def _stored_dtype(config: Any, shards: Shards, is_quantized: bool) -> torch.dtype:
+    """The config's, or else that of the first weight, as transformers chooses."""
+    named = [config.dtype, config.get_text_config().dtype]
+    stored = [torch.bfloat16] if is_quantized else (shards[name].dtype for name in shards.files)
+    return next((each for each in itertools.chain(named, stored) if each in _DTYPES), torch.float32)
+
+
+def _weightless(loader: Any, config: Any, dtype: torch.dtype) -> Any:
+    with torch.device("meta"):
+        return loader.from_config(copy.deepcopy(config), dtype=dtype)
+
+
+def _untie_stored_output_layer(model: Any, stored: Stored) -> bool:
+    """Where a config says that it is the embedding, and the checkpoint has another, the checkpoint is right."""
+    output = model.get_output_embeddings()
+    names = [name for name, each in model.named_parameters(remove_duplicate=False) if output and each is output.weight]
+    if len(names) != 2 or not stored.differ(*names):
         return False
+    output.weight = torch.nn.Parameter(torch.empty_like(output.weight))
+    return True
 
 
-def _from_pretrained(folder: str, loader: Any, settings: dict[str, Any], **options: Any) -> Any:
+def _from_pretrained(folder: str | None, loader: Any, **options: Any) -> Any:
+    model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
+    # transformers would fill these with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+    return model
+
+
+def _load_by_other_quantizer(
+    folder: str, loader: Any, dtype: torch.dtype | None, settings: schemes.Settings, room: fitting.Room
+) -> Any:
+    model = _weightless(loader, _plain_config(folder), dtype or torch.bfloat16)
+    fits = len(room.devices) == 1 and fitting.fits_one_device(model, fitting.sizes_of(model, {}), room)
+    device = torch.device("webgpu", room.devices[0]) if fits else None
     try:
-        model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
-        # transformers would fill these with random numbers.
-        if missing := sorted(report["missing_keys"]):
-            raise ValueError(f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+        model = _from_pretrained(folder, loader, device_map=device, dtype=dtype or "auto")
+    except (OSError, torch.OutOfMemoryError):
+        raise
     except Exception as error:
-        other = settings.get("quantization_config")
-        if not other or isinstance(error, (OSError, torch.OutOfMemoryError)):
-            raise
-        method = other.get("quant_method", "another program")
-        raise ValueError(
-            f"these weights, quantised by {method}, are not supported. Those that are: GGUF, MXFP4, FP8, and 4-bit "
-            "AWQ (GEMM), GPTQ and compressed-tensors"
-        ) from None
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise schemes.refusal(settings, f"transformers cannot load them ({cause})") from None
+    if not fits:
+        placement.optimize(model, None, room)
+    return model
+
+
+def _load(
+    folder: str, loader: Any, dtype: torch.dtype, block_type: str | None, packing: Packing | None, room: fitting.Room
+) -> Any:
+    """transformers reads every checkpoint. Weights that need more than a copy to the device are made as they arrive."""
+    config = _plain_config(folder)
+    empty = _weightless(loader, config, dtype)
+    stored = Stored(empty, Shards(folder), packing)
+    is_untied = _untie_stored_output_layer(empty, stored)
+    wanted = quantizing.block_types(empty, block_type) if block_type else {}
+    places = fitting.places_for(empty, fitting.sizes_of(empty, wanted | stored.block_types()), room)
+    config = config if isinstance(config, type(empty.config)) else config.get_text_config()
+    options: dict[str, Any] = {"config": config, "dtype": dtype, "generation_config": _generation_config(folder)}
+    # transformers would apply an adapter that lies in the folder, which `Checkpoint` does itself.
+    if packing or Path(folder, "adapter_config.json").is_file():
+        options["state_dict"] = stored.state_dict()
+    load = functools.partial(_from_pretrained, None if "state_dict" in options else folder, type(empty), **options)
+    if packing or wanted or len(room.devices) > 1 or any(each.in_host for each in places.values()):
+        model = spreading.settle(Arrivals(stored, wanted, places).load(load), room.devices)
+    else:
+        model = load(device_map=torch.device("webgpu", room.devices[0]))
+    if is_untied:
+        # Resizing the vocabulary would tie them, and saving would drop the output layer.
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return model
 
 
 def load_model(
-    source: Path | str, dtype: torch.dtype | None, block_type: str | None, vision: bool, room: fitting.Room
+    source: Path, dtype: torch.dtype | None, block_type: str | None, vision: bool, room: fitting.Room
 ) -> Any:
     # A missing GPU is not the checkpoint's fault.
     for number in room.devices:
@@ -103,46 +158,46 @@ def load_model(
         settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
         _check_settings(settings)
         _check_generation_config(folder)
-        loader, quantization = loader_for(settings.get("model_type"), vision), settings.get("quantization_config")
-        if packing := packing_of(quantization or {}):
-            if block_type:
-                raise ValueError("it is already quantised, so it takes no `quantize`")
+        loader, shards = loader_for(settings.get("model_type"), vision), Shards(folder)
+        quantization = schemes.settings_in(folder, settings, shards.files)
+        packing = schemes.packing_of(quantization)
+        if quantization and block_type:
+            raise ValueError("it is already quantised, so it takes no `quantize`")
+        if packing or not quantization:
             try:
-                model = _empty_model(folder, loader, dtype, torch.bfloat16)
-                return streamed.load_model(folder, model, packing, None, room)
-            except streamed.NotStreamableError as reason:
+                chosen = dtype or _stored_dtype(_plain_config(folder), shards, bool(packing))
+                return _load(folder, loader, chosen, block_type, packing, room)
+            except NeedsTransformersError as reason:
+                if packing and packing.scheme.divides:
+                    raise schemes.refusal(quantization, reason) from None
                 warnings.warn(f"{source} is left to transformers, which may expand its weights: {reason}", stacklevel=2)
-        if not _needs_placing(folder, loader, dtype, block_type, room):
-            device = torch.device("webgpu", _device.current_device())
-            rounding = {"quantization_config": quantizing.WhileLoading(block_type)} if block_type else {}
-            return _from_pretrained(folder, loader, settings, device_map=device, dtype=dtype or "auto", **rounding)
-        with contextlib.suppress(streamed.NotStreamableError):
-            if not quantization:
-                return streamed.load_model(folder, _empty_model(folder, loader, dtype, None), None, block_type, room)
-        model = _from_pretrained(folder, loader, settings, dtype=dtype or "auto")
-        placement.optimize(model, block_type, room)
-        return model
+        return _load_by_other_quantizer(folder, loader, dtype, quantization, room)
 
 
-def load_configs(source: Path | str) -> tuple[Any, Any]:
-    with refusing(source, "its config is damaged"), readable(source) as name:
-        config = transformers.AutoConfig.from_pretrained(name)
-        vars(config).pop("quantization_config", None)
-        try:
-            return config, transformers.GenerationConfig.from_pretrained(name)
-        except OSError:
-            return config, transformers.GenerationConfig.from_model_config(config)
+def load_configs(source: Path) -> tuple[Any, Any]:
+    with refusing(source, "its config is damaged"), readable(source) as folder:
+        return _plain_config(folder), _generation_config(folder)
 
 
-def load_tokenizer(source: Path | str) -> Any:
-    with refusing(source, "its tokenizer is damaged"), readable(source) as name:
-        return transformers.AutoTokenizer.from_pretrained(name)
+@contextlib.contextmanager
+def _named(source: Path | str, folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """What `from_pretrained` takes for one of a source's folders. transformers knows some tokenizers by their name."""
+    if isinstance(source, Path):
+        with readable(folder) as name:
+            yield name, {}
+    else:
+        yield source, {"revision": folder.name, "local_files_only": True}
 
 
-def load_processor(source: Path | str) -> Any:
-    with refusing(source, "its processor is damaged"), readable(source) as name:
-        loader_for(transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_type"), vision=True)
-        processor = transformers.AutoProcessor.from_pretrained(name)
+def load_tokenizer(source: Path | str, folder: Path) -> Any:
+    with refusing(source, "its tokenizer is damaged"), _named(source, folder) as (name, options):
+        return transformers.AutoTokenizer.from_pretrained(name, **options)
+
+
+def load_processor(source: Path | str, folder: Path) -> Any:
+    with refusing(source, "its processor is damaged"), _named(source, folder) as (name, options):
+        loader_for(transformers.PreTrainedConfig.get_config_dict(name, **options)[0].get("model_type"), vision=True)
+        processor = transformers.AutoProcessor.from_pretrained(name, **options)
         if not hasattr(processor, "image_processor"):
             raise ValueError("it has no settings for processing images")
         return processor

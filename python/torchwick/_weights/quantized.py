@@ -67,6 +67,11 @@ def _memory(size: int, in_host: bool) -> Tensor:
     return memory
 
 
+def empty(shape: Sequence[int], dtype: torch.dtype, in_host: bool) -> Tensor:
+    """Floats, on the device or in host memory."""
+    return _memory(math.prod(shape) * dtype.itemsize, in_host).view(dtype).view(tuple(shape)).detach()
+
+
 def from_pieces(
     stored: Sequence[Tensor],
     order: tuple[Tensor, list[int]],
@@ -126,10 +131,10 @@ def place(tensor: Tensor, block_type: str | None, dtype: torch.dtype, in_host: b
         return quantize(tensor, block_type, dtype, in_host)
     if not in_host or tensor.numel() == 0:
         return tensor.detach().to("webgpu", dtype)
-    floats = _memory(tensor.numel() * dtype.itemsize, in_host).view(dtype)
-    for part, values in zip(floats.split(_CHAPTER), tensor.detach().flatten().split(_CHAPTER), strict=True):
+    floats = empty(tensor.shape, dtype, in_host)
+    for part, values in zip(floats.view(-1).split(_CHAPTER), tensor.detach().flatten().split(_CHAPTER), strict=True):
         part.copy_(values.to(dtype))
-    return floats.view(tensor.shape).detach()
+    return floats
 
 
 def stored_bytes(tensor: Tensor) -> int:

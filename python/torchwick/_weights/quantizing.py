@@ -1,19 +1,12 @@
-"""Quantises an ordinary model: which of its weights, and how to reach each while a checkpoint loads."""
+"""Which of a model's weights are quantised, to which block type, and along which dimension."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.core_model_loading import ConversionOps
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torchwick._extension import native
 from torchwick._weights import quantized
 
-_METHOD = "torchwick"
 # Where a row is no whole number of long blocks. llama.cpp chooses the same.
 _FOR_SHORT_ROWS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
 
@@ -79,54 +72,7 @@ def block_types(model: Any, block_type: str) -> dict[str, str]:
     return chosen
 
 
-@register_quantization_config(_METHOD)
-class WhileLoading(QuantizationConfigMixin):
-    def __init__(self, block_type: str) -> None:
-        self.quant_method: Any = _METHOD
-        self.block_type = block_type
-
-
-class _Quantize(ConversionOps):
-    def __init__(self, quantizers: dict[str, Callable[[torch.Tensor], torch.Tensor]]) -> None:
-        self._quantizers = quantizers
-
-    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
-        converted = {}
-        for name, value in input_dict.items():
-            tensor = value[0] if isinstance(value, list) else value
-            if name in self._quantizers:
-                tensor = torch.nn.Parameter(self._quantizers[name](tensor), requires_grad=False)
-            converted[name] = tensor
-        return converted
-
-
-@register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):
-    """Leaves no trace in the model, which then saves as an ordinary checkpoint."""
-
-    quantization_config: WhileLoading
-
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        types = block_types(model, self.quantization_config.block_type)
-        self._quantizers: Any = {name: functools.partial(place, model, name, kind) for name, kind in types.items()}
-        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-
-    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self._quantizers
-
-    def get_quantize_ops(self) -> ConversionOps:
-        return _Quantize(self._quantizers)
-
-    def postprocess_model(self, model: Any, **_: Any) -> None:
-        HfQuantizer.remove_quantization_config(self, model)
-        for name, parameter in model.named_parameters():
-            # transformers checks no shape when there is a quantizer.
-            if parameter.shape != self._shapes.get(name, parameter.shape):
-                raise ValueError(f"{name} has shape {list(parameter.shape)}, not {list(self._shapes[name])}")
-
-    def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
+def wanted_types(model: Any, block_type: str | None) -> dict[torch.nn.Parameter, str]:
+    """By parameter, which stays the same when PEFT wraps its layer."""
+    types = block_types(model, block_type) if block_type else {}
+    return {model.get_parameter(name): each for name, each in types.items()}

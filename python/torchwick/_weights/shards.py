@@ -1,4 +1,4 @@
-"""A checkpoint's safetensors files, read a tensor at a time, for what transformers' loader would drop or expand."""
+"""The tensors in a checkpoint's folder, read one at a time."""
 
 import json
 from pathlib import Path
@@ -6,31 +6,45 @@ from typing import Any
 
 import safetensors
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers import modeling_utils, utils
 
-from torchwick._weights.files import find_file
+# In transformers' order of preference.
+WEIGHT_FILES = (utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME, utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME)
+
+
+def first_file(folder: Path, names: tuple[str, ...] = WEIGHT_FILES) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """The shard of each tensor."""
+    return dict(json.loads(index.read_bytes())["weight_map"])
 
 
 class Shards:
-    """A shard is downloaded when its first tensor is read. `files` is empty if the weights are of another kind."""
+    """A tensor is mapped from its file, so reading it costs nothing until its values are used."""
 
-    def __init__(self, source: Path | str) -> None:
-        self._source = source
+    def __init__(self, folder: Path | str) -> None:
+        self._folder = Path(folder)
         self._open: tuple[str, Any] | None = None
         self.files: dict[str, str] = {}
-        if index := find_file(source, SAFE_WEIGHTS_INDEX_NAME):
-            self.files = json.loads(Path(index).read_bytes())["weight_map"]
-        elif find_file(source, SAFE_WEIGHTS_NAME):
-            self.files = dict.fromkeys(self._shard(SAFE_WEIGHTS_NAME).keys(), SAFE_WEIGHTS_NAME)
+        if (first := first_file(self._folder)) and first.suffix == ".json":
+            self.files = weight_map(first)
+        elif first:
+            self.files = dict.fromkeys(self._shard(first.name).keys(), first.name)
 
     def _shard(self, name: str) -> Any:
         if self._open is None or self._open[0] != name:
-            path = find_file(self._source, name)
-            if path is None:
+            if not (path := self._folder / name).is_file():
                 raise ValueError(f"its shard {name} is missing")
-            self._open = name, safetensors.safe_open(path, "pt")
+            is_safe = path.suffix == ".safetensors"
+            self._open = name, safetensors.safe_open(path, "pt") if is_safe else modeling_utils.load_state_dict(path)
         return self._open[1]
 
-    def read(self, name: str) -> Tensor | None:
-        tensor: Tensor | None = self._shard(self.files[name]).get_tensor(name) if name in self.files else None
+    def __getitem__(self, name: str) -> Tensor:
+        shard = self._shard(self.files[name])
+        tensor: Tensor = shard[name] if isinstance(shard, dict) else shard.get_tensor(name)
         return tensor
+
+    def read(self, name: str) -> Tensor | None:
+        return self[name] if name in self.files else None
