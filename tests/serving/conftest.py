@@ -53,12 +53,18 @@ def engine(saved):
 
     It takes a model, or the path or the name of one.
     """
-    import vllm
+    import vllm.plugins
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.model_executor.models import registry
 
     # To keep CUDA closed, vLLM would start a process and import everything again for each class that is new to it.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    patches = pytest.MonkeyPatch()
+    patches.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+    # Each engine collects garbage several times, which takes seconds if it goes through all that has been imported.
+    vllm.plugins.load_general_plugins()
+    gc.freeze()
+    for name in ("freeze", "unfreeze"):
+        patches.setattr(gc, name, lambda: None)
 
     @contextlib.contextmanager
     def start(model, **options):
@@ -73,7 +79,8 @@ def engine(saved):
             stack.callback(llm.llm_engine.engine_core.shutdown)
             yield llm
 
-    return start
+    yield start
+    patches.undo()
 
 
 @pytest.fixture

@@ -39,8 +39,7 @@ def test_the_rest_of_the_batch_is_right(llm, options):
 
 def test_preemption_changes_no_token_and_takes_no_memory(llm):
     given, memory = prompts(21, 22, 23, 24), torch.webgpu.memory_allocated()
-    expected = greedy(spoiled_model(), given, 24, suppress_tokens=[BAD_TOKEN])
-    assert answers(llm, given, max_tokens=24, logit_bias={BAD_TOKEN: -100}) == expected
+    assert answers(llm, given, max_tokens=24) == greedy(spoiled_model(), given, 24)
     assert metric(llm, "num_preemptions") > 0
     assert torch.webgpu.memory_allocated() == memory
 

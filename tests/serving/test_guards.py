@@ -123,6 +123,10 @@ def test_nor_one_that_is_just_out_of_range(request_):
     assert answer_to(request_)[0] == 400
 
 
+def test_nor_does_the_header_for_priority():
+    assert sent_by(CheckedBodies(echo, 0), [("x-vllm-priority", str(10**30))])[0]["status"] == 400
+
+
 def test_what_agents_send_passes_unchanged():
     request = {"max_tokens": 2**31 - 1, "temperature": 0, "top_p": 1e-10, "top_k": -1, "logprobs": True, "seed": None}
     request |= {"n": 1024, "prompt": [1, 2], "logit_bias": {"210": -1e9}, "thinking": True, "metadata": {"n": 10**30}}

@@ -7,6 +7,10 @@ from torchwick._vllm import ranges
 from torchwick._vllm.refusals import refuse
 
 
+def _header(scope: Any, name: bytes) -> str:
+    return next((value.decode("latin-1") for key, value in scope["headers"] if key == name), "")
+
+
 def _parsed(body: bytes) -> Any:
     """vLLM says best what is wrong with a body that is not JSON."""
     try:
@@ -23,7 +27,7 @@ class CheckedBodies:
 
     async def _read(self, scope: Any, receive: Any) -> Any:
         """The body as one message, or the client's disconnection. None as soon as it is known to be too large."""
-        if 0 < self._most_bytes < int(dict(scope["headers"]).get(b"content-length", 0)):
+        if 0 < self._most_bytes < int(_header(scope, b"content-length") or 0):
             return None
         body = bytearray()
         while (message := await receive())["type"] == "http.request":
@@ -46,8 +50,10 @@ class CheckedBodies:
             )
             await refuse(send, 413, message)
             return
+        model_config, priority = scope["app"].state.vllm_config.model_config, _header(scope, b"x-vllm-priority")
         try:
-            ranges.check(_parsed(unread[0].get("body", b"")), scope["app"].state.vllm_config.model_config)
+            ranges.check(_parsed(unread[0].get("body", b"")), model_config)
+            ranges.check({"priority": priority}, model_config)
         except ranges.OutOfRangeError as error:
             await refuse(send, 400, str(error))
             return

@@ -18,7 +18,7 @@ _COUNTS = (
 )
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(_COUNTS, (-1, _LARGEST)),
-    "seed": (-(2**63), 2**63 - 1),
+    **dict.fromkeys(("seed", "priority"), (-(2**63), 2**63 - 1)),
     "temperature": (0, 2),
     "top_p": (_TINY, 1),
     "min_p": (0, 1),
