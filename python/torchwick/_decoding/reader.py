@@ -90,10 +90,14 @@ class Reader:
             self.state.reserve(slots)
             self._capacity.copy_(torch.tensor([self.state.capacity], dtype=torch.int32, device="cpu"))
 
+    def _padded(self, count: int) -> int:
+        """A chunk's padding writes keys too, and windows leave room for no more than the widest step."""
+        return min(round_up_coarsely(count, SHORTEST_BATCH), self.state.batch.widest_step)
+
     def slots_to_read(self, known: int, length: int) -> int:
-        """The last chunk is filled up to its size class."""
+        """Only the last chunk is padded."""
         tail = (length - known) % self.state.batch.widest_step
-        return length - tail + round_up_coarsely(tail, SHORTEST_BATCH)
+        return length - tail + self._padded(tail)
 
     def send_length(self) -> None:
         self.length.copy_(torch.tensor([self.state.length], device="cpu"))
@@ -112,7 +116,7 @@ class Reader:
 
     def _prefill(self, chunk: Tensor, horizon: int) -> None:
         count = chunk.shape[1]
-        width = round_up_coarsely(count, SHORTEST_BATCH)
+        width = self._padded(count)
         tokens = torch.nn.functional.pad(chunk, (0, width - count)).to(self.model.device)
         counts = torch.tensor([count - 1, horizon], device=self.model.device)
         # The smallest cache is paged too, so that its shaders serve every later prompt.
