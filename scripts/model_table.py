@@ -107,7 +107,7 @@ def main() -> None:
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     )
     kinds, results = chosen or sorted(mappings), {}
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 4), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 12), multiprocessing.get_context("spawn")) as pool:
         for kind, result in zip(kinds, pool.map(try_model, kinds), strict=True):
             print(kind, *result, sep="\t", flush=True)
             results[kind] = result

@@ -1,11 +1,15 @@
 """A script written for torch-webgpu: the model stays on the CPU, and torch.compile runs it on the GPU."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 import transformers
 from helpers import stat, tiny_model
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch_webgpu.compiler.webgpu_compiler import webgpu_backend
+from torchwick._extension import native
 from torchwick._extension import native
 
 PROMPT = torch.tensor([[5, 17, 101, 42, 9]])
@@ -103,11 +107,15 @@ def edit_one_element(layer):
     layer.weight[3, 40] += 1
 
 
+def edit_one_element_through_data(layer):
+    layer.weight.data[3, 40] += 1
+
+
 def swap_the_data(layer):
     layer.weight.data = torch.randn_like(layer.weight)
 
 
-@pytest.mark.parametrize("change", [merge_through_data, edit_one_element, swap_the_data])
+@pytest.mark.parametrize("change", [merge_through_data, edit_one_element, edit_one_element_through_data, swap_the_data])
 @torch.no_grad()
 def test_only_a_changed_weight_uploads_again(model, change):
     compiled = torch.compile(model, backend=webgpu_backend)
@@ -119,6 +127,46 @@ def test_only_a_changed_weight_uploads_again(model, change):
     assert stat("bytes_uploaded") == layer.weight.nbytes + PROMPT.nbytes
     assert not torch.allclose(before, after, atol=1e-3)
     assert_logits_match(after, model(PROMPT).logits)
+
+
+def in_a_file(weight, folder):
+    weight.data = (
+        torch.from_file(str(folder / "weights"), shared=True, size=weight.numel()).view_as(weight).copy_(weight)
+    )
+    return np.memmap(folder / "weights", np.float32, shape=weight.shape)
+
+
+@pytest.mark.parametrize(
+    "alias_of",
+    [
+        lambda weight, _: weight.data.numpy(),
+        lambda weight, _: torch.from_dlpack(weight.data),
+        lambda weight, _: weight.data.share_memory_(),
+        in_a_file,
+    ],
+    ids=["numpy", "dlpack", "shared", "file"],
+)
+@pytest.mark.parametrize("calls_before", [0, 1])
+@torch.no_grad()
+def test_a_write_through_an_alias_that_torch_does_not_see(alias_of, calls_before, tmp_path):
+    table, ids = torch.nn.Embedding(20000, 16), torch.tensor([3, 19000])
+    compiled = torch.compile(table, backend=webgpu_backend)
+    for _ in range(calls_before):
+        compiled(ids)
+    alias = alias_of(table.weight, tmp_path)
+    for value in (1.0, 2.0):
+        compiled(ids)
+        alias[19000, 5] = value
+        assert compiled(ids)[1, 5] == value
+
+
+@torch.no_grad()
+def test_weights_that_stay_the_same_are_not_read_again(model):
+    compiled = torch.compile(model, backend=webgpu_backend)
+    compiled(PROMPT)
+    with mock.patch.object(native, "content_hashes", wraps=native.content_hashes) as hashes:
+        compiled(PROMPT)
+    hashes.assert_called_once_with([])
 
 
 @torch.no_grad()

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 import torchwick
 import transformers
 from helpers import DEVICE, assert_same, check, moved, sample, stat, tiny_model
+from test_generate import assert_near_the_best, generate
 from torch import nn, optim
+from torchwick._weights import quantized
 
 
 def small_network():
@@ -154,3 +156,29 @@ def test_trainer_in_mixed_precision(tmp_path, precision):
     _, losses = fine_tune(tiny_model("Qwen2", num_hidden_layers=1), tmp_path, 3, **{precision: True})
     assert stat("dispatches") > 0
     assert 0 < (losses - expected).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_autocast_keeps_no_expanded_copy_of_quantised_weights(way):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(3))).requires_grad_(False)
+    reference, inputs = copy.deepcopy(layers), torch.randn(2, 256, requires_grad=True)
+    for ours, theirs in zip(layers.to(DEVICE), reference, strict=True):
+        ours.weight.data = quantized.quantize(ours.weight.data, "Q4_0")
+        theirs.weight.data = ours.weight.cpu()
+    reference(inputs).sum().backward()
+
+    forward = torch.compile(layers, backend="webgpu") if way == "compiled" else layers
+    on_device, before = inputs.detach().to(DEVICE).requires_grad_(), torch.webgpu.memory_allocated()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        outputs = forward(on_device)
+    assert outputs.dtype == torch.bfloat16
+    assert torch.webgpu.memory_allocated() - before < 256 * 256
+    outputs.sum().backward()
+    assert_same(on_device.grad, inputs.grad, 0.02)
+
+
+def test_the_fast_path_reads_quantised_weights_under_autocast():
+    model = torchwick.optimize(tiny_model("Llama", num_hidden_layers=1, intermediate_size=128), quantize="q8_0")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        tokens = generate(model).cpu()
+    assert_near_the_best(tokens, model.cpu())

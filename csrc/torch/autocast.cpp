@@ -1,7 +1,9 @@
 #include "torch/autocast.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 
+#include "torch/quantized.h"
 #include "torch/storage.h"
 
 namespace torchwick::backend {
@@ -11,6 +13,14 @@ enum class Precision : uint8_t { Lower, Full, FullUnlessAsked, Widest };
 
 bool is_castable(const c10::IValue& argument) {
   return argument.isTensor() && at::autocast::is_eligible(argument.toTensor(), kWebGpu);
+}
+
+// Frozen quantised weights keep their blocks. A copy would be several times their size, and autograd would save it.
+at::Tensor cast_to(at::ScalarType dtype, const at::Tensor& tensor) {
+  const bool keeps_blocks = at::autocast::is_eligible(tensor, kWebGpu) && tensor.scalar_type() != dtype &&
+                            !at::isTensorSubclassLike(tensor) && format_of(tensor) != nullptr &&
+                            !(tensor.requires_grad() && at::GradMode::is_enabled());
+  return keeps_blocks ? with_decoded_dtype(tensor, dtype) : at::autocast::cached_cast(dtype, tensor, kWebGpu);
 }
 
 // Boxed: PyTorch's own wrappers are a template for each op, which takes minutes to compile.
@@ -30,7 +40,7 @@ void call_cast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         kPrecision == Precision::Full || (kPrecision == Precision::Widest && std::ranges::any_of(arguments, is_wider));
     const at::ScalarType dtype = full ? at::kFloat : lower;
     for (c10::IValue& each : arguments) {
-      if (each.isTensor()) each = at::autocast::cached_cast(dtype, each.toTensor(), kWebGpu);
+      if (each.isTensor()) each = cast_to(dtype, each.toTensor());
       if (each.isTensorList()) each = at::autocast::cached_cast(dtype, at::TensorList(each.toTensorVector()), kWebGpu);
     }
   }

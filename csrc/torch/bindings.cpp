@@ -110,7 +110,7 @@ void bind_programs(py::module_& module) {
   py::class_<Readback>(module, "Readback", py::module_local())
       .def(py::init<const at::Tensor&>())
       .def("wait", &Readback::wait, py::call_guard<py::gil_scoped_release>());
-  module.def("fingerprint", &fingerprint);
+  module.def("content_hashes", &content_hashes, py::call_guard<py::gil_scoped_release>());
 }
 
 // Other threads run while shaders compile. The function takes the interpreter's lock for itself.
@@ -174,10 +174,12 @@ void bind_loops(py::module_& module) {
 }
 
 void bind_decoding(py::module_& module) {
+  py::register_local_exception<NotRecordable>(module, "NotRecordableError", PyExc_RuntimeError);
   py::class_<Description>(module, "Description", py::module_local())
       .def(py::init<const py::list&, const py::frozenset&, const py::tuple&, const py::frozenset&>())
       .def("__eq__", &Description::operator==)
-      .def_readonly("is_complete", &Description::is_complete);
+      .def_readonly("is_complete", &Description::is_complete)
+      .def_readonly("has_unknown_code", &Description::has_unknown_code);
   py::class_<RandomStream>(module, "RandomStream", py::module_local())
       .def_readonly("seed", &RandomStream::seed)
       .def_readonly("offset", &RandomStream::offset);
@@ -191,6 +193,7 @@ void bind_decoding(py::module_& module) {
            py::arg("is_chunk") = false)
       .def("run", &Recording::run, py::arg("arguments"), py::arg("when") = runtime::Submit::Early,
            py::call_guard<py::gil_scoped_release>());
+  module.def("dry_run", &dry_run);
   py::class_<Scoring>(module, "Scoring", py::module_local())
       .def(py::init<std::optional<double>, std::optional<double>, std::optional<at::Tensor>>(), py::arg("scale"),
            py::arg("soft_cap") = py::none(), py::arg("sinks") = py::none());

@@ -180,7 +180,10 @@ class Describer {
 
   // Decorators copy `__module__`, so the function's globals say whose it is. Its closure holds what it decorates.
   void add_function(py::handle function) {
-    if (!is_known(PyDict_GetItem(PyFunction_GET_GLOBALS(function.ptr()), name_.ptr()))) return give_up();
+    if (!is_known(PyDict_GetItem(PyFunction_GET_GLOBALS(function.ptr()), name_.ptr()))) {
+      description_.has_unknown_code = true;
+      return give_up();
+    }
     add_constant(PyFunction_GET_CODE(function.ptr()));
     const py::handle closure = PyFunction_GET_CLOSURE(function.ptr());
     for (Py_ssize_t i = 0; closure && i < PyTuple_GET_SIZE(closure.ptr()); ++i) {

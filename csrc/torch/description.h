@@ -20,6 +20,8 @@ struct Description {
   // False if it met other code, which may read anything, or an object whose state only native code can see. Equal
   // descriptions then prove nothing.
   bool is_complete = true;
+  // Whether it met other code.
+  bool has_unknown_code = false;
   std::string numbers;
   // These compare by identity. They are kept, so that no other object can take their addresses.
   std::vector<pybind11::object> constants;

@@ -169,6 +169,8 @@ void register_device() {
   c10::impl::DeviceGuardImplRegistrar(kWebGpu, new Guard);
   at::setHostAllocator(kWebGpu, &PinnedAllocator::instance());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  // Until then, torch calls no memory pinned, not even what it has just pinned through CUDA. This opens no device.
+  at::globalContext().lazyInitDevice(kWebGpu);
   register_cpu_fallback();
   register_autocast();
   register_profiler();

@@ -2,6 +2,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <string>
+
 #include "base/error.h"
 
 namespace torchwick::backend {
@@ -11,12 +13,16 @@ struct Unsupported : Error {
   using Error::Error;
 };
 
-// The op needs real data, so it cannot be part of a compiled plan.
+// The op cannot be part of a compiled plan, for the reason given.
 struct NotRecordable : Error {
-  NotRecordable() : Error("an op needs the contents of a tensor, or draws random numbers") { ++made; }
+  explicit NotRecordable(const std::string& reason) : Error(reason) {
+    ++made;
+    latest_reason = reason;
+  }
 
-  // One that passes through a kernel written in Python loses its type.
+  // One that passes through Python loses its type, and may be caught there.
   static inline thread_local uint64_t made = 0;
+  static inline thread_local std::string latest_reason;
 };
 
 // Gives the core's errors the types that Python sees as torch.OutOfMemoryError and IndexError.

@@ -70,13 +70,12 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) { run_on
 }  // namespace
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack, std::string_view reason) {
-  if (Trace::active() != nullptr) throw NotRecordable();
   const c10::FunctionSchema& schema = op.schema();
-  // Indexing alone allows indices on the CPU, and takes those as a list.
-  const c10::Device device = common_device(torch::jit::last(stack, schema.arguments().size()));
-
   const std::string missing =
       fmt::format("{} has no kernel on webgpu{}{}", schema.name(), reason.empty() ? "" : " ", reason);
+  if (Trace::active() != nullptr) throw NotRecordable(missing);
+  // Indexing alone allows indices on the CPU, and takes those as a list.
+  const c10::Device device = common_device(torch::jit::last(stack, schema.arguments().size()));
   TORCH_CHECK_NOT_IMPLEMENTED(!environment_flag("TORCHWICK_STRICT"), missing,
                               ", and TORCHWICK_STRICT=1 forbids running it on the CPU");
   if (is_first_time(schema.name())) {

@@ -77,7 +77,7 @@ void seed_default_generators(uint64_t seed) {
 
 RandomStream reserve_random(const std::optional<at::Generator>& generator, c10::Device device, int64_t count) {
   // A plan would draw the same numbers on every run.
-  if (Trace::active() != nullptr) throw NotRecordable();
+  if (Trace::active() != nullptr) throw NotRecordable("it draws random numbers");
   at::Generator chosen = generator && generator->defined() ? *generator : default_generator(device.index());
   TORCH_CHECK(chosen.device().type() == kWebGpu, "Expected a 'webgpu' device type for generator but found '",
               chosen.device().type(), "'");

@@ -126,7 +126,7 @@ Program::Program(std::vector<Instruction> instructions, std::vector<Operand> out
     : instructions_(std::move(instructions)), outputs_(std::move(outputs)), other_sizes_pending_(sizes_vary) {}
 
 std::shared_ptr<const Specialization> Program::specialize(const std::vector<c10::IValue>& inputs) {
-  if (Trace::active() != nullptr) throw NotRecordable();
+  if (Trace::active() != nullptr) throw NotRecordable("it runs a graph that torch.compile made");
   const Key key = key_of(inputs);
   const std::lock_guard lock(mutex_);
   return specializations_.find_or_make(key.bytes(),

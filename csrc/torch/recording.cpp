@@ -44,6 +44,17 @@ void record_call(Trace& trace, HostCall::Function function, const at::Tensor& in
   trace.host_calls().push_back({std::move(function), operand(whole), operand(output), trace.graph().nodes.size()});
 }
 
+// Whatever a function does after a refusal, be it raising another error or taking another path, is not its usual work.
+void run_unless_refused(const std::function<void()>& function) {
+  const uint64_t refusals = NotRecordable::made;
+  try {
+    function();
+  } catch (const std::exception&) {
+    if (NotRecordable::made == refusals) throw;
+  }
+  if (NotRecordable::made != refusals) throw NotRecordable(std::string(NotRecordable::latest_reason));
+}
+
 }  // namespace
 
 Recording::Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary,
@@ -55,7 +66,7 @@ Recording::Recording(const std::function<void()>& function, const std::vector<at
     Trace trace(Trace::Unknown::Capture);
     for (const at::Tensor& argument : arguments) trace.add_input(argument.storage());
     TORCH_CHECK(trace.inputs().size() == arguments.size(), "a recording's arguments may not share memory");
-    function();
+    run_unless_refused(function);
     for (const c10::Storage& storage : trace.inputs()) {
       if (inputs_.size() >= arguments.size()) captured_.push_back(storage.getWeakStorageImpl());
       inputs_.emplace_back(trace.buffer_of(storage), storage.nbytes());
@@ -153,6 +164,11 @@ generate::Work Recording::as_work(const std::vector<at::Tensor>& arguments) cons
     work.run = [this, storages](runtime::Submit /*when*/) { run_stages(storages, runtime::Submit::Early); };
   }
   return work;
+}
+
+void dry_run(const std::function<void()>& function) {
+  const Trace trace(Trace::Unknown::Capture);
+  run_unless_refused(function);
 }
 
 at::Tensor call_on_host(HostCall::Function function, const at::Tensor& input, at::IntArrayRef sizes) {

@@ -61,6 +61,9 @@ class Recording {
   std::vector<std::pair<ir::BufferId, size_t>> inputs_;
 };
 
+// Traces `function`, and neither compiles nor runs what it did.
+void dry_run(const std::function<void()>& function);
+
 // Has `function` fill a tensor of `sizes` from `input`. Under a trace, that happens in each run of the recording.
 at::Tensor call_on_host(HostCall::Function function, const at::Tensor& input, at::IntArrayRef sizes);
 // Under a trace: a copy on another device, which each run of the recording makes through the host.

@@ -120,7 +120,7 @@ void check_has_memory(const Allocation& allocation) {
 }
 
 runtime::Memory& memory_of(const at::Tensor& tensor) {
-  if (Trace::active() != nullptr) throw NotRecordable();
+  if (Trace::active() != nullptr) throw NotRecordable("an op needs the contents of a tensor");
   const Allocation* allocation = allocation_of(tensor.storage());
   const size_t needed =
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());

@@ -10,7 +10,7 @@ thread_local Trace* active_trace = nullptr;
 }  // namespace
 
 Trace::Trace(Unknown unknown) : unknown_(unknown) {
-  if (active_trace != nullptr) throw NotRecordable();
+  if (active_trace != nullptr) throw NotRecordable("it records a plan of its own");
   active_trace = this;
 }
 
@@ -27,7 +27,15 @@ ir::BufferId Trace::add_buffer(const Allocation& allocation, c10::Device device,
   return buffers_[allocation.address] = buffer;
 }
 
-void Trace::stand_in_for(const Allocation& allocation, c10::Device device) { add_buffer(allocation, device, false); }
+void Trace::stand_in_for(const Allocation& allocation, c10::Device device) {
+  // Quantised blocks are one buffer, whichever dtype they stand for.
+  if (allocation.lender && allocation.format != nullptr) {
+    const ir::BufferId lent = buffer_of(allocation.lender);
+    buffers_[allocation.address] = lent;
+  } else {
+    add_buffer(allocation, device, false);
+  }
+}
 
 ir::BufferId Trace::add_input(const c10::Storage& storage) {
   if (const auto found = buffers_.find(storage.data()); found != buffers_.end()) return found->second;
@@ -38,7 +46,8 @@ ir::BufferId Trace::add_input(const c10::Storage& storage) {
 }
 
 ir::BufferId Trace::buffer_of(const c10::Storage& storage) {
-  if (unknown_ == Unknown::Refuse && !buffers_.contains(storage.data())) throw NotRecordable();
+  if (unknown_ == Unknown::Refuse && !buffers_.contains(storage.data()))
+    throw NotRecordable("an op uses a tensor that is not an input");
   return add_input(storage);
 }
 

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 #include <unordered_map>
 #include <utility>
 
+#include "base/parallel.h"
 #include "runtime/devices.h"
 #include "torch/errors.h"
 #include "torch/quantized.h"
@@ -128,27 +130,29 @@ at::Tensor Readback::wait() {
   return host_;
 }
 
-uint64_t fingerprint(const at::Tensor& tensor) {
-  constexpr size_t kLine = 64;
-  constexpr size_t kSampledLines = 64;
-  constexpr size_t kReadWhole = 16 * kKiB;
+std::vector<uint64_t> content_hashes(const std::vector<at::Tensor>& tensors) {
+  constexpr size_t kPiece = kMiB;
 
-  TORCH_CHECK(tensor.is_cpu(), "expected a tensor on the CPU");
-  const auto* data = static_cast<const char*>(tensor.const_data_ptr());
-  const size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-  Key key;
-  key.add(tensor.is_inference() ? 0 : tensor._version(), reinterpret_cast<intptr_t>(data), tensor.scalar_type());
-  for (int64_t d = 0; d < tensor.dim(); ++d) key.add(tensor.size(d), tensor.stride(d));
-
-  std::string sample = key.bytes();
-  if (bytes <= kReadWhole) {
-    sample.append(data, bytes);
-  } else {
-    // From the first line to the last, in steps that fall on ever different columns.
-    for (size_t line = 0; line < kSampledLines; ++line)
-      sample.append(data + (bytes - kLine) * line / (kSampledLines - 1), kLine);
+  std::vector<std::string_view> pieces;
+  std::vector<size_t> ends;
+  for (const at::Tensor& tensor : tensors) {
+    TORCH_CHECK(tensor.is_cpu(), "expected tensors on the CPU");
+    const std::string_view bytes(static_cast<const char*>(tensor.const_data_ptr()),
+                                 at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()));
+    for (size_t start = 0; start < bytes.size(); start += kPiece) pieces.push_back(bytes.substr(start, kPiece));
+    ends.push_back(pieces.size());
   }
-  return std::hash<std::string>()(sample);
+  constexpr std::hash<std::string_view> kHash;
+  std::vector<size_t> of_pieces(pieces.size());
+  in_parallel(pieces.size(), [&](size_t i) { of_pieces[i] = kHash(pieces[i]); });
+
+  std::vector<uint64_t> hashes;
+  hashes.reserve(tensors.size());
+  for (size_t start = 0; const size_t end : ends) {
+    hashes.push_back(kHash({reinterpret_cast<const char*>(of_pieces.data() + start), (end - start) * sizeof(size_t)}));
+    start = end;
+  }
+  return hashes;
 }
 
 }  // namespace torchwick::backend

@@ -30,7 +30,7 @@ class Readback {
   runtime::PendingDownload pending_;
 };
 
-// A number that changes with a CPU tensor's version, address, layout, or a sample of its contents.
-uint64_t fingerprint(const at::Tensor& tensor);
+// For each CPU tensor, a hash of every byte from its first element to its last.
+std::vector<uint64_t> content_hashes(const std::vector<at::Tensor>& tensors);
 
 }  // namespace torchwick::backend

@@ -49,8 +49,11 @@ Tensor new_output(const Tensor& query, const Tensor& value) {
 // With no mask and no bounds on the keys yet.
 ir::Node attention_node(Recorder& recorder, const Tensor& query, const Tensor& key, const Tensor& value,
                         const Tensor& out, std::optional<double> scale) {
-  TORCH_CHECK(kernel_takes(query, key, value), "attention on webgpu does not take the shapes ", query.sizes(), ", ",
-              key.sizes(), " and ", value.sizes());
+  if (!kernel_takes(query, key, value)) {
+    throw NotRecordable(c10::str("the attention kernel takes float heads whose size is a multiple of 4, up to ",
+                                 kMaxDepth, ", and not ", query.scalar_type(), " queries, keys and values of shapes ",
+                                 query.sizes(), ", ", key.sizes(), " and ", value.sizes()));
+  }
   ir::Node node{.family = ir::Family::Attention,
                 .dims = {query.size(0), key.size(1), query.size(1) / key.size(1), query.size(2), key.size(2),
                          query.size(3), value.size(3)},

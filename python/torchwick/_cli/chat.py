@@ -52,7 +52,7 @@ class Conversation:
                 history.take_snapshot()
             history.tokens = self._replier.reply(prompt, printer, history.cache)[:-1]
         finally:
-            # An interrupt may come while the cache is being filled.
+            # An interrupt may come after generate() has added to the cache, and before its tokens are noted.
             if not history.is_whole():
                 history.forget()
             # The turn is given up, and another picture would have the same tokens as this one.

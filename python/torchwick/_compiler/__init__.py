@@ -1,29 +1,21 @@
 """The torch.compile back end."""
 
-import operator
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import default_partition, make_boxed_func
+from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
-from torch.utils.checkpoint import CheckpointPolicy
 
 from torchwick._compiler.host import HostGraph
+from torchwick._compiler.partition import partition_joint
 from torchwick._compiler.parts import DeviceGraph
+from torchwick._extension import native
 from torchwick._graphs import device_types
 
 _Runner = Callable[..., Any]
-
-
-def _partition(joint: GraphModule, joint_inputs: Any, **options: Any) -> Any:
-    """Checkpointed random ops keep their results: torch can replay a generator only on its own devices."""
-    for node in joint.graph.nodes:
-        op = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
-        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return default_partition(joint, joint_inputs, **options)
 
 
 def _weight_positions() -> set[int]:
@@ -33,37 +25,36 @@ def _weight_positions() -> set[int]:
     return {position for position in metadata.static_input_indices if not metadata.input_info[position].mutates_data}
 
 
+def _is_quantized(value: Any) -> bool:
+    """A subclass of tensors, or a sparse one, may have no storage to ask."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return is_plain and native.block_format(value) is not None
+
+
 def _compile_for_device(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
     def compile_graph(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(DeviceGraph(aten_graph))
 
-    compile_both = aot_autograd(fw_compiler=compile_graph, partition_fn=_partition, keep_inference_input_mutations=True)
+    quantized = {place for place, each in enumerate(inputs) if _is_quantized(each)}
+    partition = functools.partial(partition_joint, quantized=quantized)
+    compile_both = aot_autograd(fw_compiler=compile_graph, partition_fn=partition, keep_inference_input_mutations=True)
     return compile_both(graph, inputs)
 
 
 def _compile_for_host(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
     # What the forward pass returns after these is only saved for the backward pass, and can stay on the device.
     visible_outputs: int | None = None
-    forward: HostGraph
 
     def partition(joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         nonlocal visible_outputs
         visible_outputs = num_fwd_outputs
-        return _partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        return partition_joint(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options)
 
     def compile_forward(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
-        nonlocal forward
-        forward = HostGraph(aten_graph, _weight_positions(), visible_outputs)
-        return make_boxed_func(forward)
+        return make_boxed_func(HostGraph(aten_graph, _weight_positions(), visible_outputs))
 
     def compile_backward(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
-        backward = HostGraph(aten_graph, set(), None)
-
-        def run_backward(*inputs: Any) -> list[Any]:
-            forward.forget_trained_weights()
-            return backward(*inputs)
-
-        return make_boxed_func(run_backward)
+        return make_boxed_func(HostGraph(aten_graph, set(), None))
 
     return aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward, partition_fn=partition)(
         graph, inputs

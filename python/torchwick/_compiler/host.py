@@ -1,69 +1,22 @@
 """Runs a graph that was traced on CPU tensors on the device: inputs go up, and outputs come back."""
 
 import contextlib
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchwick import _device
 from torchwick._compiler.importer import draws_random_numbers
 from torchwick._compiler.layouts import reads_storage
 from torchwick._compiler.parts import DeviceGraph
+from torchwick._compiler.uploads import copies_of_weights, upload
 from torchwick._extension import native
 
 _DEVICE = torch.device("webgpu")
-
-# For each CPU storage, the device copies of the weights in it. They serve every graph, and go when the storage goes.
-_weight_copies = WeakIdKeyDictionary()
-
-
-def _forget_copies(weights: Iterable[torch.Tensor]) -> None:
-    for weight in weights:
-        if weight.is_cpu and weight.layout == torch.strided:
-            _weight_copies.pop(weight.untyped_storage(), None)
-
-
-def _forget_stepped_weights(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A fused step raises no version, and may change too few rows of an embedding for a fingerprint to see."""
-    if _weight_copies and not torch.compiler.is_compiling():
-        _forget_copies(weight for group in optimizer.param_groups for weight in group["params"])
-
-
-register_optimizer_step_post_hook(_forget_stepped_weights)
-
-
-def _upload(tensor: torch.Tensor, whole_storage: bool) -> torch.Tensor:
-    """Keeps the strides, which the graph's views rely on."""
-    if tensor.numel() == 0:
-        return tensor.to(_DEVICE)
-    if whole_storage:
-        start, span = 0, tensor.untyped_storage().nbytes() // tensor.itemsize
-    else:
-        start = int(tensor.storage_offset())
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.detach().as_strided((span,), (1,), start)
-    return memory.to(_DEVICE).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - start)
-
-
-def _upload_if_changed(weight: torch.Tensor, whole_storage: bool) -> torch.Tensor:
-    copies = _weight_copies.setdefault(weight.untyped_storage(), {})
-    is_part = weight.nbytes < weight.untyped_storage().nbytes()
-    place = (weight.storage_offset(), weight.shape, weight.stride(), whole_storage and is_part)
-    fingerprint = native.fingerprint(weight)
-    if place not in copies or copies[place][0] != fingerprint:
-        copies.pop(place, None)
-        # An inference tensor could not be saved for a later call's backward pass.
-        with torch.inference_mode(False):
-            copies[place] = (fingerprint, _upload(weight, whole_storage))
-    copy: torch.Tensor = copies[place][1]
-    return copy
 
 
 def _all_nodes(module: GraphModule) -> list[Node]:
@@ -102,6 +55,11 @@ def _is_on(value: Any, device_type: str) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == device_type
 
 
+def _needs_upload(value: Any) -> bool:
+    """Dynamo passes Python floats as float64 scalars, which ops take from the CPU."""
+    return _is_on(value, "cpu") and (value.dtype != torch.float64 or value.dim() > 0)
+
+
 class HostGraph:
     """Only the first `visible_outputs` come back, if that is given; the rest stay on the device."""
 
@@ -114,30 +72,16 @@ class HostGraph:
         self._seeded = (
             _seeded_from_the_cpu if any(map(draws_random_numbers, _all_nodes(module))) else contextlib.nullcontext
         )
-        self._latest_weights: list[weakref.ref[torch.Tensor]] = []
 
-    def forget_trained_weights(self) -> None:
-        """For after a backward pass: an update by hand, through `.data`, raises no version either."""
-        _forget_copies(
-            weight for each in self._latest_weights if (weight := each()) is not None and weight.requires_grad
-        )
-
-    def _place(self, position: int, value: Any) -> Any:
-        # Dynamo passes Python floats as float64 scalars, which ops take from the CPU.
-        if (
-            not isinstance(value, torch.Tensor)
-            or not value.is_cpu
-            or (value.dtype == torch.float64 and not value.dim())
-        ):
-            return value
-        upload = _upload_if_changed if position in self._weight_positions else _upload
-        return upload(value, self._needs_whole_storages)
+    def _place(self, inputs: tuple[Any, ...]) -> list[Any]:
+        moving = {position: value for position, value in enumerate(inputs) if _needs_upload(value)}
+        weights = {position: moving.pop(position) for position in self._weight_positions if position in moving}
+        copies = dict(zip(weights, copies_of_weights(weights.values(), self._needs_whole_storages), strict=True))
+        copies |= {position: upload(value, self._needs_whole_storages) for position, value in moving.items()}
+        return [copies.get(position, value) for position, value in enumerate(inputs)]
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        placed = [self._place(position, value) for position, value in enumerate(inputs)]
-        self._latest_weights = [
-            weakref.ref(inputs[each]) for each in self._weight_positions if _is_on(inputs[each], "cpu")
-        ]
+        placed = self._place(inputs)
         with self._seeded():
             outputs = list(self._graph(*placed))
 

@@ -101,3 +101,8 @@ class Step:
 
 # For the functions deep inside a model, to which it hands nothing down.
 current_step: ContextVar[Step | None] = ContextVar("torchwick_step", default=None)
+
+
+def recorded_step() -> Step | None:
+    """The step that this thread is running. Dynamo cannot read a context variable, and never traces a step."""
+    return None if torch.compiler.is_dynamo_compiling() else current_step.get()

@@ -1,9 +1,11 @@
 """Moves state between ours and a transformers cache that a caller passes in or gets back."""
 
+import contextlib
 import copy
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +18,10 @@ from torchwick._stepping.known_caches import is_known_cache
 
 def holds_only_keys(cache: Any) -> bool:
     return is_known_cache(cache) and not any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers)
+
+
+def was_passed_in(cache: Any) -> bool:
+    return bool(getattr(cache, "_is_user_defined", False))
 
 
 def length_of(cache: Any) -> int:
@@ -40,6 +46,25 @@ def copy_of(cache: Any) -> Any:
 
 def _window_of(layer: Any) -> float:
     return getattr(layer, "sliding_window", math.inf)
+
+
+@contextlib.contextmanager
+def restored_on_failure(cache: Any) -> Iterator[None]:
+    """Leaves the cache as it was after any exception, Ctrl-C too."""
+    layers, length = list(cache.layers), length_of(cache)
+    saved = [vars(copy_of_layer(layer)) for layer in layers]
+    # Keys that are only added to can be cut back. Holding on to the old ones would double their memory.
+    only_add = [isinstance(each, DynamicLayer) and not each.is_sliding and each.get_seq_length() for each in layers]
+    for before in itertools.compress(saved, only_add):
+        del before["keys"], before["values"]
+    try:
+        yield
+    except BaseException:
+        for layer, before, is_cut in zip(layers, saved, only_add, strict=True):
+            cut = {name: getattr(layer, name)[:, :, :length] for name in ("keys", "values")} if is_cut else {}
+            layer.__dict__ = before | cut
+        cache.layers = layers
+        raise
 
 
 def empty(cache: Any) -> None:
@@ -139,8 +164,7 @@ def _add_keys(cache: Any, layer: int, part: Any, known: int, length: int) -> Non
 def move_into(cache: Any, state: State) -> None:
     """Gives the cache what it lacks, and frees each part on the way."""
     known = length_of(cache)
-    # With the keys first, their lengths show whether this was begun.
-    for name in sorted(state.parts, key=lambda name: (name.kind is not KeysShape, name.layer)):
+    for name in sorted(state.parts, key=lambda name: name.layer):
         part = state.parts.pop(name)
         if name.kind is KeysShape:
             _add_keys(cache, name.layer, part, known, state.length)

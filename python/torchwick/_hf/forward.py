@@ -11,10 +11,10 @@ from torch import Tensor
 
 from torchwick._decoding.sizes import SHORTEST_BATCH
 from torchwick._decoding.state import KeysShape, Name, Shape, State
-from torchwick._decoding.step import Step
+from torchwick._decoding.step import Step, recorded_step
+from torchwick._extension import native
 from torchwick._hf import cache_dtype, long_rope
-from torchwick._hf.recordings import recordings_of
-from torchwick._hf.slow_loop import NeedsSlowLoopError
+from torchwick._hf.recordings import guarded, recordings_of
 from torchwick._hf.traits import context_length, prepares_its_own_inputs
 from torchwick._stepping.attention import running_as_step
 from torchwick._stepping.known_caches import CACHE_ARGUMENT
@@ -40,8 +40,9 @@ class _Facts:
 @contextlib.contextmanager
 def _handing_over_hidden_states(model: Any, step: Step) -> Iterator[None]:
     def hand_over(_module: Any, _inputs: Any, outputs: Any) -> None:
-        assert step.take_hidden is not None
-        step.take_hidden(outputs[0])
+        # Another thread may be running the model too.
+        if step.take_hidden and recorded_step() is step:
+            step.take_hidden(outputs[0])
 
     with model.get_decoder().register_forward_hook(hand_over) if step.take_hidden else contextlib.nullcontext():
         yield
@@ -55,14 +56,10 @@ class Forward:
         self.device: torch.device = model.device
         self.vocabulary: int = model.config.get_text_config().vocab_size
         if self._recordings.facts is None:
-            self._facts = _Facts(long_rope.long_frequencies(model), {}, {})
-            self._learn(offsets)
-            self._check_preparation(offsets)
-            if cache_dtype.quantizes_keys(model):
-                self._quantize_keys()
-            self._recordings.facts = self._facts
+            self._recordings.facts = self._recordings.unless_refused(offsets.shape, lambda: self._learn(offsets))
         self._facts = self._recordings.facts
         self.keeps_plans: bool = self._recordings.description.is_complete
+        self.has_unknown_code: bool = self._recordings.description.has_unknown_code
         self.caches_its_keys = self._facts.caches_its_keys
         self.layer_devices = self._facts.layer_devices
         self.draft_costs = self._recordings.draft_costs
@@ -70,13 +67,25 @@ class Forward:
         self.rope_changes_at = long_rope.changes_at(model, bool(self._facts.long_frequencies))
         self.rereads_after = long_rope.rereads_after(model, bool(self._facts.long_frequencies))
 
-    def _learn(self, offsets: Tensor) -> None:
-        """From a recording that never runs."""
+    def _learn(self, offsets: Tensor) -> _Facts:
+        if not self._model._supports_default_dynamic_cache():
+            raise native.NotRecordableError("it has a kind of cache of its own")
+        self._facts = _Facts(long_rope.long_frequencies(self._model), {}, {})
+        self._learn_state(offsets)
+        self._check_preparation(offsets)
+        if cache_dtype.quantizes_keys(self._model):
+            self._quantize_keys()
+        return self._facts
+
+    def _learn_state(self, offsets: Tensor) -> None:
+        """From a chunk that starts a text."""
         rows = offsets.shape[-2]
         sizes = {"tokens": (rows, SHORTEST_BATCH), "starts": (rows, 1), "offsets": offsets.shape}
         sizes |= dict.fromkeys(("length", "horizon", "capacity", "last"), (1,))
         tensors: Any = {name: torch.zeros(size, dtype=torch.long, device="cpu") for name, size in sizes.items()}
         tensors["last"] += SHORTEST_BATCH - 1
+        # Over equal tokens, attention would give the same whatever its scores.
+        tensors["tokens"] += torch.arange(SHORTEST_BATCH, device="cpu") % self.vocabulary
         tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
         def learn() -> None:
@@ -89,15 +98,15 @@ class Forward:
             return self._run(Step(**tensors), None)[0].cpu()
 
         try:
-            self._recordings.record(self._model, learn, list(tensors.values()))
-        except NeedsSlowLoopError as refusal:
+            guarded(self._model, lambda: native.dry_run(learn))
+        except native.NotRecordableError:
+            # Some of transformers' models take the length to the host, only to size a mask that hides nothing.
             self._facts.claimed_length = 0
-            self._recordings.record(self._model, learn, list(tensors.values()))
+            guarded(self._model, lambda: native.dry_run(learn))
             longest = min(getattr(self._model.config.get_text_config(), "max_position_embeddings", 0), _LONG_TEXT)
-            with self._recordings.lock, torch.no_grad():
+            with torch.no_grad():
                 if longest <= 2 * SHORTEST_BATCH or not logits_if(longest - 2 * SHORTEST_BATCH).equal(logits_if(0)):
-                    raise refusal from None
-            self._recordings.refusal = ""
+                    raise native.NotRecordableError("it needs its cache's length on the host") from None
 
     def _quantize_keys(self) -> None:
         shapes = self._facts.shapes.items()
@@ -116,8 +125,7 @@ class Forward:
         cache = {CACHE_ARGUMENT: transformers.DynamicCache(config=model.config)}
         prepared = model.prepare_inputs_for_generation(**given, **cache, use_cache=True)
         if not all(prepared.get(name) is not None and prepared[name].equal(tensor) for name, tensor in given.items()):
-            self._recordings.refusal = "it changes its tokens or their positions before each step"
-            raise NeedsSlowLoopError(self._recordings.refusal)
+            raise native.NotRecordableError("it changes its tokens or their positions before each step")
 
     def _inputs(self, step: Step) -> dict[str, Tensor]:
         return {"input_ids": step.tokens}
@@ -127,7 +135,7 @@ class Forward:
         cache = StepCache(model.config, step, state.parts if state else None, self._facts.claimed_length)
         kept = step.tokens.shape[1] if step.is_tentative else 1
         with (
-            running_as_step(model, step, cache),
+            running_as_step(step, cache),
             long_rope.chosen_on_device(model, self._facts.long_frequencies, step),
             _handing_over_hidden_states(model, step),
             spreading.copying_each_tensor_once(),
@@ -142,7 +150,7 @@ class Forward:
             )
         cache.check_complete()
         if outputs.logits.shape[1] != kept:
-            raise NotImplementedError("its forward pass takes no `logits_to_keep`")
+            raise native.NotRecordableError("its forward pass takes no `logits_to_keep`")
         return outputs.logits.flatten(0, 1), cache
 
     def shapes(self) -> Mapping[Name, Shape]:

@@ -1,7 +1,7 @@
 """Stands in for transformers' token loop, after `generate()` has read and checked its arguments."""
 
+import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +15,11 @@ from torchwick._decoding.reader import Reader
 from torchwick._hf import cache, cache_dtype, slow_loop
 from torchwick._hf.drafts import Assistance, Drafting
 from torchwick._hf.forward import Forward
-from torchwick._hf.recordings import Recordings
-from torchwick._hf.request import Call, read_call
+from torchwick._hf.request import Call, read_call, with_eager_prefill
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.traits import context_length
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._stepping.known_caches import CACHE_ARGUMENT, is_known_cache
+from torchwick._stepping.known_code import is_known, is_transformers_own
 from torchwick._weights.structure import without_peft
 
 # The steps of transformers' loop that ours does in its own way.
@@ -36,16 +36,10 @@ def _check_prompt(model: Any, input_ids: torch.Tensor, arguments: dict[str, Any]
         raise ValueError(f"the prompt has {input_ids.shape[1]} tokens, and the model's context holds {context}")
 
 
-def _is_transformers_own(method: Any) -> bool:
-    """By its code and by what that decorates, since decorators copy `__module__`."""
-    layers = (getattr(method, "__func__", method), inspect.unwrap(method))
-    return all(getattr(each, "__globals__", {}).get("__name__", "").startswith("transformers.") for each in layers)
-
-
 def _check_methods(model: Any) -> None:
     """Any but transformers' own might change the text, as PEFT's prompts do."""
     for name in _REPLACED_METHODS:
-        if not _is_transformers_own(getattr(model, name)):
+        if not is_transformers_own(getattr(model, name)):
             raise NeedsSlowLoopError(f"its `{name}` is overridden")
 
 
@@ -131,9 +125,21 @@ def _decoder(forward: Forward, call: Call, drafting: Drafting | None, known: int
     return DraftingDecoder(reader, request, drafts) if drafts else Decoder(reader, request)
 
 
-def _start(model: Any, call: Call, drafting: Drafting | None, read_eagerly: Callable[[Any], Any]) -> Decoder:
+def _suited_to(model: Any, forward: Forward, call: Call, config: Any) -> Call:
+    """Unknown code may mix a prompt's tokens, or look at its last one. So it gets the shapes of transformers' loop."""
+    if not config.use_cache and _outgrows(forward.rope_changes_at, 0, call.request.max_length - 1):
+        raise NeedsSlowLoopError("its cache is turned off, so each step would turn all keys by its long RoPE")
+    if not forward.has_unknown_code:
+        return call
+    models = [each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)]
+    if call.request.starts.any() and not all(is_known(each.forward) for each in models):
+        raise NeedsSlowLoopError("its prompts are padded, and code from outside transformers would get their mask")
+    return with_eager_prefill(call, config)
+
+
+def _start(forward: Forward, call: Call, drafting: Drafting | None, read_eagerly: Callable[[Any], Any]) -> Decoder:
     """Reads the prompt. Raises NeedsSlowLoopError only before anything that a caller could see has happened."""
-    request, forward = call.request, Forward(model, call.request.offsets)
+    request = call.request
     if call.keeps_cache or not call.is_plain_text:
         _check_cache(forward, call)
     may_reread = _outgrows(forward.rereads_after, call.known, request.max_length - 1)
@@ -150,17 +156,23 @@ def _start(model: Any, call: Call, drafting: Drafting | None, read_eagerly: Call
             cache.read_from(call.cache, decoder.state)
         decoder.read_prompt(request.prompt[:, known:])
     else:
-        # The caller's cache changes only when the call succeeds.
+        # The caller's cache gets the prompt with the reply, rounded as our state is.
         filled = cache.copy_of(call.cache)
-        # Another thread may be recording, which swaps the model's attention.
-        with Recordings.lock:
-            logits = read_eagerly(filled).logits[:, -1]
+        logits = read_eagerly(filled).logits[:, -1]
         cache.read_from(filled, decoder.state)
         decoder.take_logits(logits)
     return decoder
 
 
-def sample(
+def sample(*args: Any, **kwargs: Any) -> Any:
+    """In either loop, a cache that was passed in changes only if the call succeeds."""
+    given = kwargs.get(CACHE_ARGUMENT)
+    is_guarded = cache.was_passed_in(given) and is_known_cache(given)
+    with cache.restored_on_failure(given) if is_guarded else contextlib.nullcontext():
+        return _sample(*args, **kwargs)
+
+
+def _sample(
     transformers_loop: Callable[..., Any],
     assistance: Assistance | None,
     model: Any,
@@ -183,8 +195,10 @@ def sample(
             raise NeedsSlowLoopError("it was asked for `synced_gpus`")
         _check_methods(model)
         call = read_call(model, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
+        forward = Forward(model, call.request.offsets)
+        call = _suited_to(model, forward, call, generation_config)
         read_eagerly = functools.partial(_read_eagerly, model, input_ids, generation_config, arguments)
-        decoder = _start(model, call, drafting, read_eagerly)
+        decoder = _start(forward, call, drafting, read_eagerly)
     except NeedsSlowLoopError as error:
         reason = str(error)
         decoder = None

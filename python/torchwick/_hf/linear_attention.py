@@ -4,6 +4,7 @@ Each stand-in has its original's arguments, and returns None for sizes that our 
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +14,20 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from torchwick._decoding.step import Recurrence, Step, current_step
+from torchwick._decoding.step import Recurrence, Step, recorded_step
+from torchwick._extension import native
 from torchwick._hf.targets import runs_on_device
 
 # The limits of csrc/ir/families.h.
 _MOST_TAPS = 16
 _LARGEST_DEPTH = 512
 _NORM_EPSILON = 1e-6
+# These mark where packed sequences start. Some versions of transformers pass over them.
+_PACKING_KEYWORDS = ("seq_idx", "cu_seqlens", "cu_seq_lens_q")
 
 
 def _recorded_step(beside: Tensor) -> Step | None:
-    step = None if torch.compiler.is_compiling() else current_step.get()
+    step = recorded_step()
     return step and step.on(beside.device)
 
 
@@ -39,7 +43,6 @@ def _convolve(
     bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
-    **_: Any,
 ) -> Tensor | None:
     if dilation != 1 or weight.shape[1] > _MOST_TAPS:
         return None
@@ -53,7 +56,7 @@ def _convolve_one_step(
     learns = torch.is_grad_enabled() and (hidden_states.requires_grad or weight.requires_grad)
     if hidden_states.shape[2] != 1 or max(weight.shape[1], conv_state.shape[2]) > _MOST_TAPS or learns:
         if step is not None:
-            raise NotImplementedError(f"its convolution has more than {_MOST_TAPS} taps")
+            raise native.NotRecordableError(f"its convolution has more than {_MOST_TAPS} taps")
         return None
     outputs, new_past = torch.ops.torchwick.causal_conv_step(hidden_states.mT, weight, bias, conv_state)
     conv_state.copy_(new_past if step is None else new_past.where(step.is_real[..., None], conv_state))
@@ -98,7 +101,6 @@ def _delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
-    **_: Any,
 ) -> tuple[Tensor, Tensor | None] | None:
     """transformers' state has a row for each element of a key, so it sees ours transposed."""
     if not _fits(key, value):
@@ -114,9 +116,17 @@ def _delta_rule(
 
 
 def _delta_rule_in_chunks(
-    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, chunk_size: int = 64, *args: Any, **kwargs: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    chunk_size: int = 64,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
 ) -> Any:
-    return _delta_rule(query, key, value, g, beta, *args, **kwargs)
+    return _delta_rule(query, key, value, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel)
 
 
 def _time_steps(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
@@ -137,7 +147,6 @@ def _mamba2_scan(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
-    **_: Any,
 ) -> Any:
     """Mamba-2 is linear attention without an erasure, whose queries are C and whose keys are B."""
     if not _fits(B, hidden_states):
@@ -160,13 +169,12 @@ def _mamba2_step(
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
     z: Tensor | None = None,
-    **_: Any,
 ) -> Tensor | None:
     """Its callers repeat each head's time step and decay for all of the head's state."""
     repeats = (dt.stride(2), A.stride(1), A.stride(2), 0 if dt_bias is None else dt_bias.stride(1))
     if not _fits(B, hidden_states) or any(repeats) or (torch.is_grad_enabled() and hidden_states.requires_grad):
         if _recorded_step(hidden_states) is not None:
-            raise NotImplementedError("its recurrence has a decay for each element of its state")
+            raise native.NotRecordableError("its recurrence has a decay for each element of its state")
         return None
     dt = _only_real(_time_steps(dt[:, None, :, 0], None if dt_bias is None else dt_bias[:, 0], dt_softplus))
     value = hidden_states[:, None]
@@ -187,13 +195,31 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 def ours_or(usual: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Layers hand down all of the model's keywords. Those that `usual` does not name have no effect there either."""
     ours = STAND_INS[name]
+    known = tuple(inspect.signature(ours).parameters)
+    parameters = inspect.signature(usual).parameters.values()
+    named = tuple(each.name for each in parameters if each.kind is not each.VAR_KEYWORD)
+    if named[: len(known)] != known[: len(named)]:
+        raise TypeError(f"{name} takes {named}, where its stand-in takes {known}")
+    unknown = named[len(known) :]
+
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if marks := [each for each in _PACKING_KEYWORDS if kwargs.get(each) is not None]:
+            raise ValueError(
+                f"{name} cannot keep packed sequences apart on webgpu, and was given `{marks[0]}`; "
+                "pad the batch instead of packing it"
+            )
+        given = [*unknown[: max(len(args) - len(known), 0)], *(each for each in unknown if each in kwargs)]
+        if given and recorded_step() is not None:
+            raise native.NotRecordableError(f"its {name} takes `{given[0]}`")
+        return None if given else ours(*args, **{key: value for key, value in kwargs.items() if key in known})
 
     @functools.wraps(usual)
     def choose(*args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else next(iter(kwargs.values()))
         takes_it = runs_on_device(first) and first.dtype != torch.float64 and first.numel() > 0
-        result = ours(*args, **kwargs) if takes_it else None
+        result = run(args, kwargs) if takes_it else None
         return usual(*args, **kwargs) if result is None else result
 
     return choose

@@ -1,6 +1,8 @@
 """LongRoPE has two sets of frequencies. transformers picks one on the host, by the longest position of a pass."""
 
 import contextlib
+import copy
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from torchwick._decoding.step import Step
+from torchwick._extension import native
 from torchwick._hf.traits import prepares_its_own_inputs
 
 _THRESHOLD = "original_max_position_embeddings"
@@ -36,14 +39,28 @@ def rereads_after(model: Any, has_long_rope: bool) -> int | None:
 
 
 @contextlib.contextmanager
-def chosen_on_device(model: Any, frequencies: list[torch.Tensor], step: Step) -> Iterator[None]:
-    modules = _modules(model) if frequencies else []
-    usual = [module.inv_freq for module in modules]
+def _with_frequencies(module: Any, frequencies: torch.Tensor) -> Iterator[None]:
+    """Only this thread sees them, since others may be running the same module."""
+    twin, thread, usual = copy.copy(module), threading.get_ident(), module.forward
+    twin._buffers = dict(module._buffers)
+    twin.rope_type, twin.inv_freq = "default", frequencies
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (twin.forward if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+    module.forward = forward
     try:
-        for module, long in zip(modules, frequencies, strict=True):
-            is_long = step.horizon + step.offsets.max() > module.config.rope_parameters[_THRESHOLD]
-            module.rope_type, module.inv_freq = "default", torch.where(is_long, long, module.original_inv_freq)
         yield
     finally:
-        for module, own in zip(modules, usual, strict=True):
-            module.rope_type, module.inv_freq = "longrope", own
+        del module.forward
+
+
+@contextlib.contextmanager
+def chosen_on_device(model: Any, frequencies: list[torch.Tensor], step: Step) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module, long in zip(_modules(model) if frequencies else [], frequencies, strict=True):
+            if "forward" in vars(module):
+                raise native.NotRecordableError("the `forward` of its LongRoPE has been replaced")
+            is_long = step.horizon + step.offsets.max() > module.config.rope_parameters[_THRESHOLD]
+            stack.enter_context(_with_frequencies(module, torch.where(is_long, long, module.original_inv_freq)))
+        yield

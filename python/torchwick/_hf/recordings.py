@@ -6,33 +6,31 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 from torch.nn.modules import module as torch_modules
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from torchwick._decoding.plans import Plans
 from torchwick._extension import native
 from torchwick._hf.slow_loop import NeedsSlowLoopError
+from torchwick._stepping.known_code import KNOWN_PACKAGES, is_known_module
 
 _MOST_RECORDINGS = 128
-# Their forward passes read nothing but their modules. Any other code may read anything, such as a global.
-_KNOWN_PACKAGES = sys.stdlib_module_names | {
-    "torch",
-    "transformers",
-    "peft",
-    "accelerate",
-    "huggingface_hub",
-    "kernels",
-    "torchwick",
-}
 # No forward pass depends on these.
 _IGNORED = (transformers.GenerationMixin, transformers.GenerationConfig, logging.Logger)
 # A vision model keeps this between calls, for when it is given no positions. Recordings always give them.
 _IGNORED_NAMES = frozenset({"rope_deltas"})
-# Recording changes the model's config for a moment.
+# These change their own frequencies in a forward pass, perhaps another thread's. No recording changes them.
+_CHANGING_ROPES = ("longrope", "dynamic")
 _lock = threading.RLock()
+
+_Result = TypeVar("_Result")
 
 
 def _global_hooks() -> list[Any]:
@@ -40,18 +38,21 @@ def _global_hooks() -> list[Any]:
 
 
 def _functions_beside(model: Any) -> list[Any]:
-    """Libraries of faster kernels swap those of a model's file, such as its RoPE."""
-    files = [sys.modules.get(name) for name in (type(model).__module__, "torch.nn.functional")]
-    known = [file for file in files if file is not None and file.__name__.partition(".")[0] in _KNOWN_PACKAGES]
-    return [value for file in known for value in vars(file).values() if type(value) is types.FunctionType]
+    """Libraries of faster kernels swap those of a model's file, such as its RoPE, or those in a registry."""
+    names = {type(model).__module__, type(model.get_decoder()).__module__, "torch.nn.functional"}
+    files = [sys.modules[name] for name in sorted(names) if name in sys.modules and is_known_module(name)]
+    chosen = model.config.get_text_config()._attn_implementation
+    registered = [registry.get(chosen) for registry in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)]
+    return registered + [value for file in files for value in vars(file).values() if type(value) is types.FunctionType]
 
 
 def _describe(model: Any) -> Any:
     autocast = torch.is_autocast_enabled("webgpu") and torch.get_autocast_dtype("webgpu")
     settings = [autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision, len(_global_hooks())]
+    modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     # The model itself is a GenerationMixin, so its parts are named.
-    roots = [type(model), vars(model), _functions_beside(model), settings]
-    return native.Description(roots, _KNOWN_PACKAGES, _IGNORED, _IGNORED_NAMES)
+    roots = [type(model), vars(model), _functions_beside(model), settings, modes]
+    return native.Description(roots, KNOWN_PACKAGES, _IGNORED, _IGNORED_NAMES)
 
 
 def _check_hooks(model: Any) -> None:
@@ -60,14 +61,16 @@ def _check_hooks(model: Any) -> None:
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     # transformers' own hooks act only when extra outputs or gradients are asked for. Ours only move tensors.
     if any(not str(getattr(hook, "__module__", "")).startswith(("transformers.", "torchwick.")) for hook in hooks):
-        raise NotImplementedError("it has forward hooks")
+        raise native.NotRecordableError("it has forward hooks")
 
 
-def _tensor_ids(tables: list[dict[str, Any]]) -> list[int]:
-    return [id(value) for table in tables for value in table.values() if isinstance(value, torch.Tensor)]
+def _changes(table: dict[str, Any], before: dict[str, Any]) -> list[str]:
+    now = dict(table)
+    names = (now.keys() | before.keys()) - _IGNORED_NAMES
+    return [name for name in names if now.get(name, ...) is not before.get(name, ...)]
 
 
-def _record_until_settled(model: Any, record: Callable[[], Any]) -> Any:
+def _record_until_settled(model: Any, record: Callable[[], _Result]) -> _Result:
     """A first run may fill in a setting. A model whose state changes in every run needs every run."""
     before = _describe(model)
     for _ in range(2):
@@ -75,25 +78,32 @@ def _record_until_settled(model: Any, record: Callable[[], Any]) -> Any:
         before, earlier = _describe(model), before
         if before == earlier:
             return recording
-    raise NotImplementedError("its forward pass changes the model's Python state")
+    raise native.NotRecordableError("its forward pass changes the model's Python state")
 
 
-def _record(model: Any, record: Callable[[], Any]) -> Any:
-    tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
-    saved = [dict(table) for table in tables]
+def guarded(model: Any, record: Callable[[], _Result]) -> _Result:
+    """Has `record` trace the model. If that is refused or fails, the model is as it was."""
+    modules = [each for each in model.modules() if getattr(each, "rope_type", None) not in _CHANGING_ROPES]
+    tables = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
     # Tensors made while recording have no contents, so none may stay behind: not in autocast's cache either.
     caches_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         _check_hooks(model)
-        recording = _record_until_settled(model, record)
-        if _tensor_ids(tables) != _tensor_ids(saved):
-            raise NotImplementedError("its forward pass stores tensors in the model")
+        # A recording fuses all that torch.compile would.
+        with torch.compiler.set_stance("force_eager"):
+            recording = _record_until_settled(model, record)
+        if any(torch.is_tensor(table.get(name)) for table, before in tables for name in _changes(table, before)):
+            raise native.NotRecordableError("its forward pass stores tensors in the model")
         return recording
     except BaseException:
-        for table, before in zip(tables, saved, strict=True):
-            table.clear()
-            table.update(before)
+        # A name at a time, since other threads may be reading these.
+        for table, before in tables:
+            for name in _changes(table, before):
+                if name in before:
+                    table[name] = before[name]
+                else:
+                    del table[name]
         raise
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
@@ -102,35 +112,36 @@ def _record(model: Any, record: Callable[[], Any]) -> Any:
 class Recordings:
     """`kinds` are those whose shaders have been built for all sizes."""
 
-    lock = _lock
-
     def __init__(self, description: Any, kinds: set[Hashable]) -> None:
         self.description = description
         self.kinds = kinds
         self.facts: Any = None
-        self.refusal = ""
         self.draft_costs: dict[Hashable, dict[int, float]] = {}
         self._plans = Plans(_MOST_RECORDINGS)
+        self._refusals: dict[Hashable, str] = {}
 
-    def record(self, model: Any, function: Callable[[], None], arguments: list[torch.Tensor], **options: bool) -> Any:
+    def unless_refused(self, key: Hashable, attempt: Callable[[], _Result]) -> _Result:
+        """A refusal holds for this key alone, since a model may do at one shape what it does at no other."""
         with _lock:
-            try:
-                return _record(model, lambda: native.Recording(function, arguments, **options))
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                self.refusal = str(error).partition("\n")[0] or repr(error)
-                raise NeedsSlowLoopError(self.refusal) from error
+            if key not in self._refusals:
+                try:
+                    return attempt()
+                except native.NotRecordableError as refusal:
+                    self._refusals[key] = str(refusal)
+            raise NeedsSlowLoopError(self._refusals[key])
 
     def find_or_record(
         self, model: Any, kind: Hashable, sizes: Hashable, function: Callable[[], None], arguments: list[torch.Tensor]
     ) -> Any:
         """The first recording of a kind builds the shaders for all sizes, unless `sizes` is None."""
-        with _lock:
+
+        def record() -> Any:
             options = {"sizes_vary": sizes is not None and kind not in self.kinds, "is_chunk": sizes is not None}
-            recording = self._plans.find((kind, sizes), lambda: self.record(model, function, arguments, **options))
+            recording = guarded(model, lambda: native.Recording(function, arguments, **options))
             self.kinds.add(kind)
             return recording
+
+        return self.unless_refused((kind, sizes), lambda: self._plans.find((kind, sizes), record))
 
 
 by_model: "weakref.WeakKeyDictionary[Any, Recordings]" = weakref.WeakKeyDictionary()
@@ -144,6 +155,4 @@ def recordings_of(model: Any) -> Recordings:
             known = by_model[model] = Recordings(description, set())
         elif not description.is_complete:
             known = by_model[model] = Recordings(description, known.kinds)
-        if known.refusal:
-            raise NeedsSlowLoopError(known.refusal)
         return known

@@ -1,5 +1,6 @@
 """Reads what transformers prepared for its own loop, to see whether ours can do the same."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import transformers
 from torchwick._decoding.decoder import Request
 from torchwick._decoding.sampling import Settings
 from torchwick._extension import native
-from torchwick._hf.cache import length_of
+from torchwick._hf.cache import length_of, was_passed_in
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._stepping.known_caches import CACHE_ARGUMENT, is_known_cache
 from torchwick._weights.structure import has_tower
@@ -108,6 +109,8 @@ def _prompt_arguments(model: Any, given: dict[str, Any]) -> set[str]:
 
 
 def _check_arguments(given: dict[str, Any], config: Any) -> None:
+    if isinstance(given.get(CACHE_ARGUMENT), transformers.QuantizedCache):
+        raise NeedsSlowLoopError("it was asked for transformers' quantised cache")
     if "position_ids" not in given:
         raise NeedsSlowLoopError("its forward pass takes no `position_ids`")
     if config.return_dict_in_generate and (extras := [name for name in _EXTRA_OUTPUTS if getattr(config, name)]):
@@ -119,6 +122,12 @@ def _check_cache(cache: Any, config: Any, length: int) -> None:
         raise NeedsSlowLoopError("its cache is not a plain DynamicCache")
     if not config.use_cache or length_of(cache) >= length:
         raise NeedsSlowLoopError("its cache is turned off, or is not for the start of the prompt")
+
+
+def with_eager_prefill(call: Call, config: Any) -> Call:
+    """The same call, whose prompt the model is to read in its own way."""
+    _check_cache(call.cache, config, call.request.length)
+    return dataclasses.replace(call, is_plain_text=False)
 
 
 def read_call(
@@ -143,7 +152,7 @@ def read_call(
     lengths = [each.max_length for each in criteria if type(each) is transformers.MaxLengthCriteria]
     ends = [each.eos_token_id for each in criteria if type(each) is transformers.EosTokenCriteria]
     cache: Any = arguments.get(CACHE_ARGUMENT)
-    keeps_cache = cache is not None and (config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
+    keeps_cache = cache is not None and (config.return_dict_in_generate or was_passed_in(cache))
     if keeps_cache:
         _check_cache(cache, config, length)
     known = length_of(cache) if keeps_cache else 0
@@ -164,9 +173,6 @@ def read_call(
         raise NeedsSlowLoopError("its position ids are not whole numbers")
     offsets = (positions.long() - torch.arange(length, device="cpu")).expand(*positions.shape[:-2], rows, length)
     counts_up = bool(((offsets == offsets[..., -1:]) | (mask == 0))[..., known:].all())
-    is_plain_text = has_only_tokens and counts_up
-    if not is_plain_text:
-        _check_cache(cache, config, length)
 
     host_criteria = [each for each in criteria if type(each) in _HOST_CRITERIA]
     request = Request(
@@ -180,4 +186,5 @@ def read_call(
         padding=int(padding) if padding.numel() else None,
         keeps_state_at_any_end=bool(keeps_cache and host_criteria),
     )
-    return Call(request, host_criteria, cache, keeps_cache, known, is_plain_text)
+    call = Call(request, host_criteria, cache, keeps_cache, known, is_plain_text=True)
+    return call if has_only_tokens and counts_up else with_eager_prefill(call, config)

@@ -1,5 +1,6 @@
 """Changes to transformers, which mostly goes by fixed lists of devices."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from torchwick import _device
+from torchwick._decoding.step import recorded_step
 from torchwick._patches.accelerate import is_the_only_gpu
 from torchwick._patches.tools import around, patches
 
@@ -124,12 +126,48 @@ def _use_no_kernels_from_the_hub(hub_kernels: Any) -> None:
 
 
 @patches("transformers.modeling_utils")
+def _use_our_attention_while_recording(modeling: Any) -> None:
+    """Changing the model's config would also change it for other threads, and hide which function it has chosen."""
+
+    def look_up(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorded_step() is None:
+            return original(*args, **kwargs)
+        from torchwick._stepping import attention
+
+        return attention.attention_in_place_of(original(*args, **kwargs))
+
+    for name in ("__getitem__", "get_interface"):
+        around(modeling.AttentionInterface, name)(look_up)
+
+
+@patches("transformers.masking_utils")
+def _build_no_mask_while_recording(masking: Any) -> None:
+    @around(masking.AttentionMaskInterface, "__getitem__")
+    def look_up(original: Any, registry: Any, name: str) -> Any:
+        if recorded_step() is None:
+            return original(registry, name)
+        from torchwick._stepping import attention
+
+        return attention.mask_in_place_of(original(registry, name))
+
+
+@patches("transformers.generation.utils")
+def _keep_the_implementation_of_experts(utilities: Any) -> None:
+    """Older versions switch it while they decode. Both run our kernels, and another thread may be recording."""
+    if hasattr(utilities.GenerationMixin, "_optimize_model_for_decode"):
+
+        @around(utilities.GenerationMixin, "_optimize_model_for_decode")
+        def switch_for_others(original: Any, model: Any) -> Any:
+            return contextlib.nullcontext() if _is_fast(model) else original(model)
+
+
+@patches("transformers.modeling_utils")
 def _look_for_no_padding_while_recording(modeling: Any) -> None:
     """A recorded step has no mask, because it has bounds, and no tokens to look at."""
 
     @around(modeling.PreTrainedModel, "warn_if_padding_and_no_attention_mask")
     def warn(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        return None if model.config._attn_implementation == "torchwick" else original(model, *args, **kwargs)
+        return None if recorded_step() else original(model, *args, **kwargs)
 
 
 @patches("transformers.modeling_utils")

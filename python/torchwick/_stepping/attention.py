@@ -1,19 +1,24 @@
-"""The attention function that a model uses while a step is recorded."""
+"""The attention and mask functions that a model finds in transformers' registries while it runs as a step.
+
+`_patches/transformers.py` swaps them in, and only for the thread that runs the step.
+"""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import torch
-import transformers
+from transformers import masking_utils
 
 from torchwick._decoding.step import Step, current_step
 from torchwick._extension import native
+from torchwick._stepping.known_code import is_transformers_own
+from torchwick._stepping.placeholders import CachedKeys, Mask
 from torchwick._stepping.step_cache import StepCache
 
-_NAME = "torchwick"
-_WITHOUT_EFFECT = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
+# transformers' own attention functions take the window from the mask.
+_WITHOUT_EFFECT = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "sliding_window"}
 
 # Some models do not hand their keyword arguments down to attention.
 _current: ContextVar[StepCache] = ContextVar("torchwick_cache")
@@ -25,44 +30,68 @@ def _attend(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
     *,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
-    dropout: float = 0.0,
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    others.update(attention_mask=attention_mask, dropout=dropout or None)
-    for name, argument in others.items():
+    for name, argument in (others | {"dropout": dropout or None}).items():
         if name not in _WITHOUT_EFFECT and argument is not None and argument is not False:
-            raise NotImplementedError(f"its attention takes `{name}`")
+            raise native.NotRecordableError(f"its attention takes `{name}`")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        raise NotImplementedError("its attention is not causal")
+        raise native.NotRecordableError("its attention is not causal")
+    if not isinstance(attention_mask, Mask) or not attention_mask.is_causal:
+        raise native.NotRecordableError("its attention mask is not transformers' causal or sliding-window one")
+    key, value = (each.new if isinstance(each, CachedKeys) else each for each in (key, value))
     scoring = native.Scoring(scale=scaling, soft_cap=softcap or None, sinks=s_aux)
-    return _current.get().attend(query, key, value, scoring, sliding_window).transpose(1, 2), None
+    return _current.get().attend(query, key, value, scoring, attention_mask.window).transpose(1, 2), None
 
 
-transformers.AttentionInterface.register(_NAME, _attend)
+def _is_same_rule(one: Any, other: Any) -> bool:
+    """transformers builds a mask's rule from closures, anew for each forward pass. `...` matches any value."""
+    if isinstance(other, tuple):
+        return isinstance(one, tuple) and len(one) == len(other) and all(map(_is_same_rule, one, other))
+    if not callable(other):
+        return other is ... or (type(one) is type(other) and one == other)
+    held = [tuple(cell.cell_contents for cell in getattr(each, "__closure__", None) or ()) for each in (one, other)]
+    return getattr(one, "__code__", None) is other.__code__ and _is_same_rule(*held)
+
+
+def _mask(mask_function: Any, attention_mask: Any = None, local_size: int | None = None, **_sizes: Any) -> Mask:
+    causal = masking_utils.causal_mask_function
+    usual = causal if local_size is None else masking_utils.sliding_window_causal_mask_function(local_size)
+    # A picture's tokens may see each other. A step marks no token as one, so that rule adds nothing.
+    with_pictures = masking_utils.or_masks(usual, masking_utils.blockwise_overlay(cast(torch.Tensor, ...)))
+    # A step gives no padding mask. The models that need a claimed length make one of ones from it.
+    hides_tokens = attention_mask is not None and _current.get().claimed_length is None
+    is_causal = any(_is_same_rule(mask_function, each) for each in (usual, with_pictures))
+    return Mask.of(is_causal and not hides_tokens, local_size)
+
+
+def _in_place_of(usual: Callable[..., Any], ours: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    if usual is not ours and not is_transformers_own(usual):
+        name = getattr(usual, "__name__", type(usual).__name__)
+        raise native.NotRecordableError(f"its {kind} function, `{name}`, is not one of transformers' own")
+    return ours
+
+
+def attention_in_place_of(usual: Callable[..., Any]) -> Callable[..., Any]:
+    return _in_place_of(usual, _attend, "attention")
+
+
+def mask_in_place_of(usual: Callable[..., Any]) -> Callable[..., Any]:
+    return _in_place_of(usual, _mask, "mask")
 
 
 @contextlib.contextmanager
-def running_as_step(model: Any, step: Step, cache: StepCache) -> Iterator[None]:
-    """Meanwhile, the model attends through this cache, and its recurrences follow this step."""
-    configs = {id(each.config): each.config for each in model.modules() if hasattr(each, "config")}
-    usual = [
-        (config, config._attn_implementation)
-        for config in configs.values()
-        if isinstance(config, transformers.PreTrainedConfig)
-    ]
+def running_as_step(step: Step, cache: StepCache) -> Iterator[None]:
+    """Meanwhile, on this thread, models attend through this cache, and their recurrences follow this step."""
     entered_cache, entered_step = _current.set(cache), current_step.set(step)
     try:
-        for config, _ in usual:
-            config._attn_implementation_internal = _NAME
         yield
     finally:
         _current.reset(entered_cache)
         current_step.reset(entered_step)
-        for config, implementation in usual:
-            config._attn_implementation_internal = implementation

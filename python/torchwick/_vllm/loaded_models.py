@@ -20,10 +20,6 @@ from torchwick._vllm.served import Given
 from torchwick._vllm.sharding import Elsewhere
 
 
-class _LearnedError(Exception):
-    """Ends a recording that was made only to watch the model, before anything is compiled."""
-
-
 def _fix_rope(module: Any, length: int) -> None:
     """Some kinds of RoPE choose their frequencies by a text's length. Cached keys need one choice: the longest's."""
     for rope in module.modules():
@@ -56,13 +52,9 @@ class LoadedModel:
         _fix_rope(module, length)
         tokens = torch.zeros(1, SHORTEST_BATCH, dtype=torch.long, device="webgpu")
         try:
-            with contextlib.suppress(_LearnedError):
-                native.Recording(lambda: self._learn(tokens), [tokens])
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # A model's own code may raise anything.
-            reason = str(error).partition("\n")[0] or repr(error)
-            raise ValueError(f"{type(module).__name__} is not supported by vLLM on WebGPU: {reason}") from error
+            native.dry_run(lambda: self._learn(tokens))
+        except native.NotRecordableError as reason:
+            raise ValueError(f"{type(module).__name__} is not supported by vLLM on WebGPU: {reason}") from None
         if self._elsewhere:
             self.relayed = {"hidden": torch.empty(1, self.width, dtype=module.dtype)}
 
@@ -70,17 +62,16 @@ class LoadedModel:
         zero = tokens[0, :1]
         outputs, cache = self._run(Step(tokens, zero, zero[None], zero[None], zero, zero, last=zero), None, None)
         if cache.was_asked_its_length:
-            raise NotImplementedError("it goes by one length for all rows")
+            raise native.NotRecordableError("it goes by one length for all rows")
         self.shapes, self.width, self._output_class = cache.shapes, outputs[0].shape[-1], type(outputs)
         self.logits(outputs[0][0])
-        raise _LearnedError
 
     def _inputs(self, step: Step, given: Given | None) -> dict[str, Any]:
         return {"input_ids": step.tokens, "position_ids": step.positions, **(given.picture if given else {})}
 
     def _run(self, step: Step, parts: Mapping[Any, Any] | None, given: Given | None) -> tuple[Any, StepCache]:
         cache = StepCache(self.module.config, step, parts, None)
-        with running_as_step(self.module, step, cache):
+        with running_as_step(step, cache):
             inputs = self._inputs(step, given) | {CACHE_ARGUMENT: cache}
             outputs = self.module.base_model(**inputs, use_cache=True, return_dict=True)
         cache.check_complete(self._elsewhere)

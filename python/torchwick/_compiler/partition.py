@@ -1,0 +1,51 @@
+"""Splits a joint graph into its forward and backward passes, and so decides what is saved between them."""
+
+import operator
+from collections.abc import Set
+from typing import Any
+
+import torch
+from functorch.compile import default_partition
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+
+def _save_random_results(joint: GraphModule) -> None:
+    """Checkpointed random ops keep their results: torch can replay a generator only on its own devices."""
+    for node in joint.graph.nodes:
+        op = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _cast_again(joint: GraphModule, quantized: Set[int]) -> None:
+    """The backward pass repeats autocast's casts of quantised weights. A saved cast would hold them expanded."""
+    graph, wanted = joint.graph, {PlainAOTInput(position) for position in quantized}
+    weights = {node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in wanted}
+    casts: set[Node] = set()
+
+    def repeated(node: Node) -> Node:
+        if node not in casts:
+            return node
+        twin = graph.node_copy(node, repeated)
+        twin.meta["partitioner_tag"] = "is_backward"
+        return twin
+
+    for node in list(graph.nodes):
+        sources = node.all_input_nodes
+        is_cast = node.target is torch.ops.aten._to_copy.default and sources[0] in weights
+        is_view_of_cast = getattr(node.target, "is_view", False) and sources[0] in casts
+        if node.meta.get("partitioner_tag") == "is_backward":
+            for source in sources:
+                with graph.inserting_before(node):
+                    node.replace_input_with(source, repeated(source))
+        elif is_cast or is_view_of_cast:
+            casts.add(node)
+
+
+def partition_joint(joint: GraphModule, joint_inputs: Any, quantized: Set[int] = frozenset(), **options: Any) -> Any:
+    """`quantized` has the positions of such weights among the inputs of Dynamo's graph."""
+    _save_random_results(joint)
+    _cast_again(joint, quantized)
+    return default_partition(joint, joint_inputs, **options)
