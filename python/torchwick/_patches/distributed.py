@@ -77,3 +77,16 @@ def _choose_gloo_for_the_device(c10d: Any) -> None:
             config.device_backend_map = {"cpu": backends["webgpu"], **backends}
         elif backends.get("cpu") == "gloo" and _presence.is_named():
             backends.setdefault("webgpu", backends["cpu"])
+
+
+@patches("torch.distributed.checkpoint.filesystem")
+def _save_checkpoints_beside_cuda(filesystem: Any) -> None:
+    """This loader takes tensors to the CPU only from one kind of device, and some versions prefer CUDA."""
+
+    @around(filesystem._OverlappingCpuLoader, "__init__")
+    def initialize(original: Any, loader: Any, resolve: Any, *args: Any, **kwargs: Any) -> None:
+        def on_cpu(item: Any) -> Any:
+            tensor = resolve(item)
+            return tensor.cpu() if tensor.device.type == "webgpu" else tensor
+
+        original(loader, on_cpu, *args, **kwargs)
