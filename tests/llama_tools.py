@@ -18,6 +18,10 @@ import transformers
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not on the PATH")
 
+# scripts/fetch_llama_cpp.sh puts it here. It is newer than the tools on the PATH may be.
+SOURCE = Path(__file__).parents[1] / "build" / "llama.cpp-source"
+needs_llama_cpps_source = pytest.mark.skipif(not SOURCE.is_dir(), reason="llama.cpp's source is not in build/")
+
 TEXT = Path(__file__).parents[1] / "LICENSE"
 CONTEXT = 128
 

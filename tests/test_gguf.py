@@ -169,7 +169,7 @@ def add_ternary(writer):
         (lambda writer: writer.add_rope_freq_base(0.0), "freq_base is 0.0"),
         (lambda writer: writer.add_rope_scaling_factor(-2.0), "scaling.factor is -2.0"),
         (lambda writer: writer.add_head_count_kv(3), "share 3 heads of keys"),
-        (lambda writer: writer.add_head_count_kv([2, 2]), "for each layer, which is not supported"),
+        (lambda writer: writer.add_head_count_kv([2, 1]), "for each layer, which is not supported"),
         (lambda writer: writer.add_value_length(8), "different sizes are not supported"),
         (lambda writer: writer.add_eos_token_id(211), "end token 211"),
         (lambda writer: writer.add_float32("general.sampling.top_p", 7.0), "top_p is 7.0"),

@@ -16,8 +16,9 @@ from helpers import DEVICE, assert_same
 from llama_tools import llama_server, needs_llama_cpp, small_tokenizer
 from test_architectures import DELTA
 from test_chat import SEEING, drawn
+from test_gguf_keys import changed
 from torchwick._weights import empty
-from torchwick._weights.gguf import sources, towers
+from torchwick._weights.gguf import plan_loading, sources, towers
 from torchwick._weights.gguf.file import GgufFile
 from torchwick._weights.gguf.header import Header
 
@@ -177,6 +178,23 @@ def test_the_first_converters_names_for_gemma_3(tmp_path):
 )
 def test_a_projector_that_names_another_model_is_passed_over(names, chosen):
     assert sources._projector_among(names, "Qwen3.5-9B-Q4_K_M.gguf") == chosen
+
+
+def test_a_projector_is_found_wherever_the_quantisation_stands_in_the_models_name():
+    names = ["gemma-4-E2B-it-mmproj.gguf", "gemma-4-E4B-it-mmproj.gguf"]
+    for model in ("gemma-4-E4B_q4_0-it.gguf", "gemma-4-E4B-qat-it-UD-Q4_K_XL.gguf"):
+        assert sources._projector_among(names, model) == names[1]
+
+
+def test_a_towers_keys_are_honoured_or_refused(tmp_path):
+    files = two_files(tmp_path, "qwen3.5")
+    text, limit = GgufFile(files.path), {"clip.vision.image_max_pixels": 4096}
+    sight = towers.Sight(text, changed(files.mmproj, limit))
+    assert sight.processor(torchwick.load_tokenizer(files.path)).image_processor.size["longest_edge"] == 4096
+    plan_loading(text, sight=sight)
+    for key, value in {"clip.use_silu": True, "clip.vision.window_size": 112}.items():
+        with pytest.raises(OSError, match=key):
+            plan_loading(text, sight=towers.Sight(text, changed(files.mmproj, {key: value})))
 
 
 def test_a_missing_or_foreign_projector_is_refused(tmp_path):

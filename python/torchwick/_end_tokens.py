@@ -14,15 +14,22 @@ _ENDS_OF_TEXT = (
 _ENDS_OF_TURN = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>"),
     *("<EOT>", "_<EOT>", "[EOT]", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+    *("<|eot|>", "[e~[", "<|ifm|im_end|>"),
 )
-# Where a vocabulary has one of these pairs, "<|end|>" only closes a part of a reply.
-_MULTIPART_ENDS = ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"})
+# A model that completes code writes these after the end of a file.
+_ENDS_OF_FILE = ("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<|file_sep|>", "<reponame>")
+# A token means something else in a vocabulary that has all of one of these sets.
+_NOT_AN_END = {
+    # It only closes a part of a reply.
+    "<|end|>": ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"}),
+    # Gemma has tokens for HTML's tags.
+    "</s>": ({"<eos>", "<end_of_turn>"}, {"<turn|>"}, {"<|tool_response>"}),
+}
 
 
 def find_end_tokens(vocabulary: Mapping[str, int]) -> list[int]:
-    found = [text for text in (*_ENDS_OF_TURN, *_ENDS_OF_TEXT) if text in vocabulary]
-    has_parts = any(pair.issubset(found) for pair in _MULTIPART_ENDS)
-    return [vocabulary[text] for text in found if not (has_parts and text == "<|end|>")]
+    found = [text for text in (*_ENDS_OF_TURN, *_ENDS_OF_TEXT, *_ENDS_OF_FILE) if text in vocabulary]
+    return [vocabulary[text] for text in found if not any(each <= set(found) for each in _NOT_AN_END.get(text, ()))]
 
 
 def end_tokens_of(model: Any, tokenizer: Any) -> list[int]:

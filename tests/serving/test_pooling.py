@@ -1,10 +1,11 @@
 """Embeddings and reranking, against transformers and sentence-transformers on the CPU."""
 
+import gguf
 import pytest
 import requests
 import torch
 import transformers
-from checkpoints_on_disk import byte_tokenizer, saved, saved_as_gguf
+from checkpoints_on_disk import WORD, byte_tokenizer, saved, saved_as_gguf
 from helpers import assert_same, stat, tiny_model
 from requests_to import PROMPTS, serve
 from vllm.config import PoolerConfig
@@ -23,6 +24,23 @@ def test_a_decoder_embeds_with_its_last_token(engine, source, tmp_path):
     last = torch.cat([model.model(torch.tensor([each]))[0][:, -1] for each in PROMPTS])
     assert_same(torch.tensor([each.outputs.embedding for each in results]), torch.nn.functional.normalize(last), 1e-4)
     assert stat("dispatches") > 0
+
+
+@pytest.mark.parametrize("pooling", ["MEAN", *(pytest.param(each, marks=pytest.mark.slow) for each in ("CLS", "LAST"))])
+def test_an_embedders_gguf_file_brings_its_pooling_and_its_end_token(engine, pooling, tmp_path):
+    def adjust(writer):
+        writer.add_pooling_type(gguf.PoolingType[pooling])
+        writer.add_eos_token_id(WORD)
+        writer.add_add_eos_token(True)
+        writer.add_add_space_prefix(False)
+
+    model = tiny_model("Qwen3", vocab_size=258).requires_grad_(False)
+    path = saved_as_gguf(tmp_path / "a.gguf", model, adjust=adjust)
+    with engine(path, skip_tokenizer_init=False, max_num_batched_tokens=128) as llm:
+        results = llm.embed(words := ["Paris", "Bread" * 20], use_tqdm=False)
+    states = [model.model(torch.tensor([[*each.encode(), WORD]]))[0][0] for each in words]
+    pooled = torch.stack([{"MEAN": each.mean(0), "CLS": each[0], "LAST": each[-1]}[pooling] for each in states])
+    assert_same(torch.tensor([each.outputs.embedding for each in results]), torch.nn.functional.normalize(pooled), 1e-4)
 
 
 @pytest.mark.slow

@@ -2,22 +2,29 @@
 
 from typing import Any
 
-# The first whose marks are all in the template counts.
-_TOOL_PARSERS = (
+# A name, and its marks. The first whose marks are all in the template counts.
+_Parsers = tuple[tuple[Any, ...], ...]
+_TOOL_PARSERS: _Parsers = (
     ("openai", "<|channel|>", "<|call|>"),
     ("gemma4", "<|tool_call>"),
     ("qwen3_coder", "<tool_call>", "<function=", "<parameter="),
     ("glm47", "<tool_call>", "<arg_key>"),
+    # These share marks with later rows, and write their calls in other ways.
+    (None, "<tool_call>", "<invoke name="),
+    (None, "<tool_call>", "<tool_calls>"),
+    (None, "<|start_header_id|>", "<function="),
     ("hermes", "<tool_call>"),
     ("mistral", "[TOOL_CALLS]"),
     ("lfm2", "<|tool_call_start|>"),
+    # Those of LFM2 and LFM2.5-Instruct never write a call.
+    ("lfm2", "List of tools: "),
     ("granite", "<|tool_call|>"),
     ("llama3_json", "<|start_header_id|>", "ipython"),
 )
-_REASONING_PARSERS = (("openai_gptoss", "<|channel|>", "analysis"), ("gemma4", "<|channel>"))
+_REASONING_PARSERS = (("openai_gptoss", "<|channel|>", "analysis"), ("gemma4", "<|channel>"), ("mistral", "[THINK]"))
 
 
-def _first_in(template: str, parsers: tuple[tuple[str, ...], ...]) -> str | None:
+def _first_in(template: str, parsers: _Parsers) -> str | None:
     return next((name for name, *marks in parsers if all(mark in template for mark in marks)), None)
 
 

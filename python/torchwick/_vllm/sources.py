@@ -5,8 +5,10 @@ vLLM's own classes serve an ordinary checkpoint. For anything else, the worker r
 """
 
 import dataclasses
+import json
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -88,6 +90,15 @@ def _processor(arguments: Any, checkpoint: Checkpoint) -> Any:
         return None
 
 
+def _describe_pooling(folder: Path, pooling: str) -> None:
+    """In sentence-transformers' files. vLLM then serves embeddings by default, and the user's flags come first."""
+    # llama.cpp's server normalises too.
+    modules = [{"type": f"sentence_transformers.models.{name}", "path": name} for name in ("Pooling", "Normalize")]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "Pooling").mkdir()
+    (folder / "Pooling" / "config.json").write_text(json.dumps({"pooling_mode": pooling}))
+
+
 def _describe(arguments: Any, checkpoint: Checkpoint) -> None:
     _folders.append(folder := tempfile.TemporaryDirectory(prefix="torchwick-"))
     processor = _processor(arguments, checkpoint)
@@ -99,6 +110,8 @@ def _describe(arguments: Any, checkpoint: Checkpoint) -> None:
     arguments.hf_config_path, arguments.config_format = folder.name, stand_ins.CONFIG_FORMAT
     if checkpoint.has_own_config:
         return
+    if checkpoint.gguf_file is not None and (pooling := getattr(config.get_text_config(), "pooling_type", None)):
+        _describe_pooling(Path(folder.name), pooling)
     if processor is not None:
         processor.save_pretrained(folder.name)
     if not arguments.skip_tokenizer_init and arguments.tokenizer in (None, arguments.model):

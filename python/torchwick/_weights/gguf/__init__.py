@@ -1,6 +1,6 @@
 """Opens GGUF files as transformers models and tokenizers."""
 
-from torchwick._weights.gguf.config import sampling_settings
+from torchwick._weights.gguf.sampling import sampling_settings
 from torchwick._weights.gguf.sources import open_if_gguf, open_projector
 from torchwick._weights.gguf.tokenizer import load_tokenizer
 from torchwick._weights.gguf.towers import Sight, tower_of

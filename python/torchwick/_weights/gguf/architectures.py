@@ -23,12 +23,7 @@ class Architecture:
     # The names within a layer that the `gguf` package's table lacks.
     renamed: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def has_experts(self) -> bool:
-        return any(topic in self.topics for topic in _WITH_EXPERTS)
 
-
-_WITH_EXPERTS = topics.EXPERTS, topics.LOCAL_EXPERTS, topics.ROUTED_EXPERTS, topics.GEMMA_4
 _ATTENTION = topics.HEADS, rope.WHOLE_HEAD
 _WIDTH = sizes(intermediate_size="feed_forward_length")
 _DENSE = *_ATTENTION, _WIDTH
@@ -62,7 +57,7 @@ ARCHITECTURES = [
     Architecture("llama", "llama", _DENSE, relatives=("mistral",), turns_neighbours=True),
     Architecture("mistral3", "ministral3", (*_DENSE, rope.MISTRAL_3), turns_neighbours=True),
     Architecture("qwen2", "qwen2", _DENSE),
-    Architecture("qwen2moe", "qwen2_moe", (*_ATTENTION, *_EXPERTS, _SHARED_EXPERT)),
+    Architecture("qwen2moe", "qwen2_moe", (*_ATTENTION, *_EXPERTS, _SHARED_EXPERT, fixed(norm_topk_prob=False))),
     Architecture("qwen3", "qwen3", _DENSE),
     Architecture("qwen3moe", "qwen3_moe", (*_ATTENTION, *_QWEN_3_EXPERTS)),
     Architecture("qwen3vl", "qwen3", (*_DENSE, rope.UNUSED_SECTIONS), relatives=("qwen3_vl_text",)),
@@ -115,7 +110,7 @@ ARCHITECTURES = [
         "deepseek2",
         "deepseek_v3",
         _DEEPSEEK,
-        claims=lambda header: header.value("expert_gating_func", int, 0) == topics.SIGMOID,
+        claims=topics.routes_by_sigmoid,
         renamed={"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"},
     ),
     Architecture("deepseek2", "deepseek_v2", _DEEPSEEK),
@@ -132,10 +127,7 @@ def architecture_in(header: Header) -> Architecture:
         raise header.refusal(f"its architecture is {header.architecture}; the supported ones are {_names()}")
     if (kind := header.file.value("general.type", str, "model")) != "model":
         raise header.refusal(f"its type is {kind}; only whole models are supported")
-    if not found.has_experts and header.value("expert_count", int, 0):
-        raise header.refusal(f"a {found.name} model with experts is not supported")
-    if not header.value("attention.causal", bool, True):
-        raise header.refusal("attention that is not causal, as in embedding models, is not supported")
+    header.expect("attention.causal", True)
     return found
 
 

@@ -1,24 +1,18 @@
 """Turns a GGUF header into transformers' configs, and back."""
 
-import math
 from typing import Any
 
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
+from torchwick._weights.gguf.accounting import check_model_keys
 from torchwick._weights.gguf.architectures import Architecture, architecture_in
 from torchwick._weights.gguf.file import GgufFile
 from torchwick._weights.gguf.header import Header, Settings
-from torchwick._weights.gguf.tokenizer import end_tokens
+from torchwick._weights.gguf.tokenizer import end_tokens, token_for
 
-# Each key's name in transformers, and its range.
-_SAMPLING = {
-    "temp": ("temperature", -math.inf, 1e6),
-    "top_k": ("top_k", -math.inf, 2**31),
-    "top_p": ("top_p", 0, 1),
-    "min_p": ("min_p", 0, 1),
-    "penalty_repeat": ("repetition_penalty", 0, 1e6),
-}
+# llama.cpp's numbers for the ways in which an embedder pools its tokens. The next, 4, is for a reranker's scores.
+_POOLINGS = (None, "mean", "cls", "last")
 
 
 def _shared_settings(header: Header) -> Settings:
@@ -28,6 +22,8 @@ def _shared_settings(header: Header) -> Settings:
     vocabulary, ends = int(file.tensors["token_embd.weight"].shape[-1]), end_tokens(file)
     if outside := [token for token in ends if not 0 <= token < vocabulary]:
         raise file.refusal(f"its end token {outside[0]} is not among its {vocabulary} tokens")
+    header.expect("pooling_type", *range(len(_POOLINGS)))
+    pooling = _POOLINGS[header.value("pooling_type", int, 0)]
     # The last blocks may predict further tokens, for drafting.
     blocks = header.size("block_count", most=len(file.tensors))
     return {
@@ -39,9 +35,10 @@ def _shared_settings(header: Header) -> Settings:
         "rms_norm_eps": header.real("attention.layer_norm_rms_epsilon", most=1),
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
-        "bos_token_id": file.value("tokenizer.ggml.bos_token_id", int, None),
+        "bos_token_id": token_for(file, "bos"),
         "eos_token_id": ends or None,
         "pad_token_id": None,
+        **({"pooling_type": pooling} if pooling else {}),
     }
 
 
@@ -51,9 +48,11 @@ def model_config(file: GgufFile) -> tuple[Architecture, Any]:
     for topic in architecture.topics:
         settings |= topic.read(header, settings)
     try:
-        return architecture, transformers.AutoConfig.for_model(architecture.model_type, **settings)
+        config = transformers.AutoConfig.for_model(architecture.model_type, **settings)
     except (ValueError, StrictDataclassError) as error:
         raise file.refusal(f"its header describes no valid model: {error}") from None
+    check_model_keys(header, settings, config)
+    return architecture, config
 
 
 def header_keys(architecture: Architecture, config: Any) -> Settings:
@@ -66,28 +65,8 @@ def header_keys(architecture: Architecture, config: Any) -> Settings:
         "context_length": config.max_position_embeddings,
         "attention.layer_norm_rms_epsilon": float(getattr(config, "norm_eps", None) or config.rms_norm_eps),
     }
+    if (pooling := getattr(config, "pooling_type", None)) in _POOLINGS[1:]:
+        keys["pooling_type"] = _POOLINGS.index(pooling)
     for topic in architecture.topics:
         keys |= topic.write(config)
     return keys
-
-
-def sampling_settings(file: GgufFile, defaults: dict[str, Any]) -> dict[str, Any]:
-    """Newer converters copy them from the checkpoint's generation config. Without a temperature, decoding is greedy."""
-    settings = dict(defaults)
-    for key, (name, least, most) in _SAMPLING.items():
-        if (value := file.number(f"general.sampling.{key}", object, least, most, None)) is not None:
-            # llama.cpp turns a setting off with any value up to 0.
-            settings[name] = max(value, 0)
-    penalty = settings.pop("repetition_penalty", 0)
-    settings = {"do_sample": True, **settings} if settings.get("temperature") else {}
-    return settings | ({"repetition_penalty": penalty} if penalty else {})
-
-
-def sampling_keys(generation_config: Any) -> Settings:
-    values = {key: getattr(generation_config, name, None) for key, (name, *_) in _SAMPLING.items()}
-    if generation_config.do_sample:
-        values["temp"] = values["temp"] or 1
-    else:
-        values = {"penalty_repeat": values["penalty_repeat"]}
-    given = {key: value for key, value in values.items() if value is not None}
-    return {f"general.sampling.{key}": value if key == "top_k" else float(value) for key, value in given.items()}

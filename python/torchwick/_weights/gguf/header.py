@@ -11,20 +11,28 @@ Settings = dict[str, Any]
 
 
 class Header:
-    """Each value is checked against its range."""
+    """Each value is checked against its range. `read` has the keys and tensors that were asked for as settings."""
 
     def __init__(self, file: GgufFile) -> None:
         self.file, self.tensors, self.refusal = file, file.tensors, file.refusal
         self.architecture: str = file.value("general.architecture", str)
+        self.read: set[str] = set()
+
+    def _reading(self, key: str) -> str:
+        self.read.add(key)
+        return f"{self.architecture}.{key}"
+
+    def expect(self, key: str, *allowed: Any) -> None:
+        self.file.expect(self._reading(key), allowed)
 
     def value(self, key: str, kind: type, *default: Any) -> Any:
-        return self.file.value(f"{self.architecture}.{key}", kind, *default)
+        return self.file.value(self._reading(key), kind, *default)
 
     def size(self, key: str, *default: int | None, least: int = 1, most: int = 2**20) -> Any:
-        return self.file.number(f"{self.architecture}.{key}", int, least, most, *default)
+        return self.file.number(self._reading(key), int, least, most, *default)
 
     def real(self, key: str, *default: float | None, least: float = 0, most: float = 1e6) -> Any:
-        return self.file.number(f"{self.architecture}.{key}", float, least, most, *default)
+        return self.file.number(self._reading(key), float, least, most, *default)
 
     def by_layer(self, key: str, layers: int) -> list[int]:
         """One number stands for all layers."""

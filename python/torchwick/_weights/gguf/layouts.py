@@ -56,6 +56,10 @@ def by_head_of_keys(config: Any, queries_keys_values: Tensor, gates: Tensor, dim
     )
 
 
+def _rows_of(stored: str, shape: list[int], first: int, total: int) -> Source:
+    return Source({stored: [total, *shape[1:]]}, lambda rows: rows[first : first + shape[0]])
+
+
 def _delta_rule_source(present: Container[str], config: Any, block: str, part: str, shape: list[int]) -> Source:
     key_heads, values = config.linear_num_key_heads, config.linear_num_value_heads * config.linear_value_head_dim
     sharing = 1 if config.model_type == "qwen3_next" else config.linear_num_value_heads // key_heads
@@ -69,6 +73,14 @@ def _delta_rule_source(present: Container[str], config: Any, block: str, part: s
     def columns(stored: Tensor) -> Tensor:
         return regrouped(stored.flatten(1), 1, sharing, key_heads) if sharing > 1 else stored
 
+    def projection(alone: str, merged: str, first: int, total: int, arrange: Callable[[Tensor], Tensor]) -> Source:
+        """Newer converters merge the two projections of each pair into one tensor."""
+        if f"{block}.{merged}.weight" not in present:
+            return Source({f"{block}.{alone}.weight": shape}, arrange)
+        own = _rows_of(f"{block}.{merged}.weight", shape, first, total)
+        return Source(own.shapes, lambda stored: arrange(own.arrange(stored)))
+
+    convolved, value_heads = 2 * key_heads * config.linear_key_head_dim + values, config.linear_num_value_heads
     if part == "in_proj_qkvz" and f"{block}.ssm_in.weight" not in present:
         shapes = {
             f"{block}.attn_qkv.weight": [shape[0] - values, shape[1]],
@@ -76,10 +88,10 @@ def _delta_rule_source(present: Container[str], config: Any, block: str, part: s
         }
         return Source(shapes, lambda *stored: by_head_of_keys(config, *stored))
     return {
-        "in_proj_qkv": Source({f"{block}.attn_qkv.weight": shape}, last_rows),
-        "in_proj_z": Source({f"{block}.attn_gate.weight": shape}, rows),
-        "in_proj_a": Source({f"{block}.ssm_alpha.weight": shape}, rows),
-        "in_proj_b": Source({f"{block}.ssm_beta.weight": shape}, rows),
+        "in_proj_qkv": projection("attn_qkv", "attn_qkv_gate", 0, convolved + values, last_rows),
+        "in_proj_z": projection("attn_gate", "attn_qkv_gate", convolved, convolved + values, rows),
+        "in_proj_a": projection("ssm_alpha", "ssm_beta_alpha", value_heads, 2 * value_heads, rows),
+        "in_proj_b": projection("ssm_beta", "ssm_beta_alpha", 0, 2 * value_heads, rows),
         "in_proj_qkvz": Source({f"{block}.ssm_in.weight": shape}),
         "in_proj_ba": Source({f"{block}.ssm_ba.weight": shape}),
         "conv1d": Source({f"{block}.ssm_conv1d.weight": [shape[0], shape[-1]]}, last_rows),
@@ -128,10 +140,6 @@ def _latent_source(config: Any, block: str) -> Source:
         f"{block}.attn_v_b.weight": [heads, config.v_head_dim, rank],
     }
     return Source(halves, lambda keys, values: torch.cat([keys.mT, values], dim=1), expands=True)
-
-
-def _rows_of(stored: str, shape: list[int], first: int, total: int) -> Source:
-    return Source({stored: [total, *shape[1:]]}, lambda rows: rows[first : first + shape[0]])
 
 
 class Layout:
@@ -192,13 +200,13 @@ class Layout:
         if module.endswith("kv_b_proj") and f"{block}.attn_kv_b.weight" not in self._present:
             return _latent_source(self._config, block)
         if module in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"):
-            return self._projection_source(block, module[-6], last, shape)
+            return self._projection_source(int(number), module[-6], last, shape)
         return self._plain_source(self._stored_name(name), name, shape)
 
-    def _projection_source(self, block: str, kind: str, last: str, shape: list[int]) -> Source:
-        source, fused = Source({f"{block}.attn_{kind}.{last}": shape}), f"{block}.attn_qkv.{last}"
+    def _projection_source(self, number: int, kind: str, last: str, shape: list[int]) -> Source:
+        source, fused = Source({f"blk.{number}.attn_{kind}.{last}": shape}), f"blk.{number}.attn_qkv.{last}"
         if fused in self._present:
-            config = self._config
+            config = self._config.per_layer_config[number] if self._architecture.name == "gemma4" else self._config
             heads = config.num_attention_heads * (2 if hasattr(config, "linear_num_key_heads") else 1)
             counts = {"q": heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
             head, before = shape[0] // counts[kind], sum(list(counts.values())[: "qkv".index(kind)])

@@ -153,7 +153,7 @@ class PartedEmbedding(StandIn):
 def _fit_delta_rule(types: dict[str, Any], config: Any, delta: Any) -> None:
     sharing = config.linear_num_value_heads // config.linear_num_key_heads
     if config.model_type == "qwen3_next":
-        if types["attn_qkv"] != types["attn_gate"]:
+        if types.get("attn_qkv") != types.get("attn_gate"):
             delta.in_proj_qkvz = SplitProjection(config, delta.in_proj_qkvz)
     elif sharing > 1 and config.linear_value_head_dim % gguf.GGML_QUANT_SIZES[types["ssm_out"]][0]:
         delta.out_proj = RegroupingLinear(delta.value_dim, config.hidden_size, config.linear_num_key_heads, sharing)
@@ -163,7 +163,7 @@ def fit_layers_to_blocks(file: GgufFile, model: Any, first_block: int) -> None:
     for number, layer in enumerate(model.model.layers, first_block):
         names = "attn_qkv", "attn_gate", "ssm_out", "ffn_gate_exps", "ffn_up_exps"
         types = {name: each.tensor_type for name in names if (each := file.tensors.get(f"blk.{number}.{name}.weight"))}
-        if hasattr(layer, "linear_attn") and types.keys() >= set(names[:3]):
+        if hasattr(layer, "linear_attn") and "ssm_out" in types:
             _fit_delta_rule(types, model.config, layer.linear_attn)
         for path, module in list(layer.named_modules()) if types.get(names[3]) != types.get(names[4]) else ():
             if path.endswith("experts") and hasattr(module, "gate_up_proj") and hasattr(module, "act_fn"):

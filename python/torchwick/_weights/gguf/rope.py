@@ -21,6 +21,7 @@ def _theta(header: Header, key: str = "rope.freq_base") -> Settings:
 
 
 def _divisors(header: Header, name: str, turned: int) -> Any:
+    header.read.add(name)
     tensor = header.tensors.get(name)
     is_whole = tensor is not None and tensor.tensor_type.name == "F32" and tensor.data.shape == (turned // 2,)
     if tensor is None or not is_whole or not np.all(tensor.data > 0):
@@ -35,13 +36,29 @@ def _llama_3_divisors(rope: Settings, turned: int) -> Any:
     return (1 / (kept + (1 - kept) / rope["factor"])).astype("f4")
 
 
+def _read_yarn(header: Header, factor: float) -> Settings:
+    """llama.cpp's converter writes all these settings, though most of its architectures pass over them."""
+    header.expect("rope.scaling.yarn_ext_factor", -1, 1)
+    rope: Settings = {_ORIGINAL_CONTEXT: _original_context(header)}
+    for name, usual in {"beta_fast": 32.0, "beta_slow": 1.0}.items():
+        rope[name] = header.real(f"rope.scaling.yarn_{name}", usual, least=1e-6)
+    if (truncates := header.value("rope.scaling.yarn_truncate", bool, None)) is not None:
+        rope["truncate"] = truncates
+    if multiplier := header.real("rope.scaling.yarn_log_multiplier", 0.0):
+        rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
+    if scale := header.real("rope.scaling.yarn_attn_factor", None):
+        # The key also takes vLLM's `attn_factor`, which multiplies YaRN's usual factor. Models use that to cancel it.
+        cancels = math.isclose(scale * (1 + 0.1 * math.log(factor)), 1, rel_tol=1e-5)
+        rope["attention_factor"] = 1.0 if cancels else scale
+    return rope
+
+
 def _read_scaling(header: Header, turned: int) -> Settings:
     rope = _theta(header)
     factor = header.real("rope.scaling.factor", header.real("rope.scale_linear", 1.0))
     kind = header.value("rope.scaling.type", str, "linear")
     is_scaled = kind != "none" and factor not in (0, 1)
-    if header.value("rope.scaling.attn_factor", float, 1.0) != 1:
-        raise header.refusal("its RoPE scaling has an attention factor, which is not supported")
+    header.expect("rope.scaling.type", "none", "linear", "yarn")
     if _DIVISORS in header.tensors:
         if is_scaled:
             raise header.refusal(f"{kind} RoPE scaling on top of tensor {_DIVISORS} is not supported")
@@ -50,14 +67,8 @@ def _read_scaling(header: Header, turned: int) -> Settings:
         rope |= {"rope_type": "llama3", "factor": float(divisors.max()), **_LLAMA_3}
         if rope["factor"] < 1 or not np.allclose(divisors, _llama_3_divisors(rope, turned), rtol=1e-3):
             raise header.refusal(f"tensor {_DIVISORS} does not hold Llama 3's RoPE scaling, the only one supported")
-    elif is_scaled and kind in ("linear", "yarn"):
-        rope |= {"rope_type": kind, "factor": factor}
     elif is_scaled:
-        raise header.refusal(f"its {kind} RoPE scaling is not supported")
-    if rope["rope_type"] == "yarn":
-        rope[_ORIGINAL_CONTEXT] = _original_context(header)
-        for name, usual in {"beta_fast": 32.0, "beta_slow": 1.0}.items():
-            rope[name] = header.real(f"rope.scaling.yarn_{name}", usual, least=1e-6)
+        rope |= {"rope_type": kind, "factor": factor} | (_read_yarn(header, factor) if kind == "yarn" else {})
     return rope
 
 
@@ -76,6 +87,7 @@ def _write_scaling(rope: Settings, turned: int) -> Settings:
         raise ValueError(f"a GGUF file of this architecture cannot hold {kind} RoPE scaling")
     if kind == "yarn":
         keys["rope.scaling.original_context_length"] = rope[_ORIGINAL_CONTEXT]
+        keys["rope.scaling.yarn_truncate"] = bool(rope.get("truncate", True))
         keys |= {
             f"rope.scaling.yarn_{name}": float(rope[name]) for name in ("beta_fast", "beta_slow") if rope.get(name)
         }
@@ -123,6 +135,11 @@ def _read_sections(header: Header, settings: Settings) -> Settings:
     return _adding(settings, mrope_section=sections, mrope_interleaved=True)
 
 
+def _check_sections(header: Header, _: Settings) -> Settings:
+    header.value("rope.dimension_sections", list, [])
+    return {}
+
+
 def _write_sections(config: Any) -> Settings:
     return {"rope.dimension_sections": [*config.rope_parameters.get("mrope_section", [11, 11, 10]), 0]}
 
@@ -130,6 +147,7 @@ def _write_sections(config: Any) -> Settings:
 def _read_long(header: Header, settings: Settings) -> Settings:
     if _LONG_ROPE["long_factor"] not in header.tensors:
         return _read_part(header, settings)
+    header.expect("rope.scaling.type", "none", "linear", "longrope")
     (turned, share), context = _turned(header, settings), {_ORIGINAL_CONTEXT: _original_context(header)}
     rope = {name: _divisors(header, tensor, turned).tolist() for name, tensor in _LONG_ROPE.items()}
     rope |= {"rope_type": "longrope", "attention_factor": header.real("rope.scaling.attn_factor", 1.0)}
@@ -154,6 +172,7 @@ def _write_long(config: Any) -> Settings:
 def _read_gemma(header: Header, settings: Settings) -> Settings:
     """Layers with a window have their own frequencies. Gemma 4's other layers turn only their first few."""
     if "global_head_dim" in settings:
+        header.expect("rope.dimension_count", settings["global_head_dim"])
         divisors = _divisors(header, _DIVISORS, settings["global_head_dim"])
         turned = int((divisors == 1).sum())
         if not np.all(divisors[turned:] > _NO_TURN / 2):
@@ -175,10 +194,9 @@ def _write_gemma(config: Any) -> Settings:
 
 
 def _read_mistral_3(header: Header, settings: Settings) -> Settings:
-    more = {"llama_4_scaling_beta": header.real("attention.temperature_scale", 0.0)}
-    if multiplier := header.real("rope.scaling.yarn_log_multiplier", 0.0):
-        more |= {"mscale": 1.0, "mscale_all_dim": multiplier}
-    return _adding(settings, **more, original_max_position_embeddings=_original_context(header))
+    scale, context = header.real("attention.temperature_scale", 0.0), _original_context(header)
+    header.expect("attention.temperature_length", context)
+    return _adding(settings, llama_4_scaling_beta=scale, original_max_position_embeddings=context)
 
 
 def _write_mistral_3(config: Any) -> Settings:
@@ -192,9 +210,10 @@ def _write_mistral_3(config: Any) -> Settings:
 
 def _read_deepseek(header: Header, settings: Settings) -> Settings:
     rope = _read_scaling(header, settings["qk_rope_head_dim"])
-    multiplier = 10 * header.real("rope.scaling.yarn_log_multiplier", 0.0)
-    is_used = multiplier and rope["rope_type"] == "yarn"
-    return {"rope_parameters": rope | ({"mscale": multiplier, "mscale_all_dim": multiplier} if is_used else {})}
+    if "mscale_all_dim" in rope:
+        # These files hold a tenth of it.
+        rope["mscale"] = rope["mscale_all_dim"] = 10 * rope["mscale_all_dim"]
+    return {"rope_parameters": rope}
 
 
 def _write_deepseek(config: Any) -> Settings:
@@ -203,7 +222,8 @@ def _write_deepseek(config: Any) -> Settings:
 
 
 def _read_exact_bands(_: Header, settings: Settings) -> Settings:
-    return _adding(settings, truncate=False) if settings["rope_parameters"]["rope_type"] == "yarn" else {}
+    rope = settings["rope_parameters"]
+    return _adding(settings, truncate=rope.get("truncate", False)) if rope["rope_type"] == "yarn" else {}
 
 
 WHOLE_HEAD = Topic(_read_whole, _write)
@@ -213,7 +233,7 @@ GEMMA = Topic(_read_gemma, _write_gemma)
 DEEPSEEK = Topic(_read_deepseek, _write_deepseek)
 # These add to one of the above. Sections share the frequencies among a picture's positions, which text does not need.
 SECTIONS = Topic(_read_sections, _write_sections)
-UNUSED_SECTIONS = Topic(lambda *_: {}, _write_sections)
+UNUSED_SECTIONS = Topic(_check_sections, _write_sections)
 MISTRAL_3 = Topic(_read_mistral_3, _write_mistral_3)
 # gpt-oss was trained with YaRN's bands where they fall, and not rounded to whole frequencies.
 EXACT_BANDS = Topic(_read_exact_bands, lambda _: {})

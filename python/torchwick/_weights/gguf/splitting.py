@@ -44,11 +44,12 @@ SPLITTINGS = {
     for names, splitting in {
         "qwen2 deepseek-r1-qwen": Splitting((_QWEN,), composes_accents=True),
         "qwen35": Splitting((_QWEN_3_5,), composes_accents=True),
-        "llama-bpe llama3 llama-v3 falcon3 pixtral lfm2": Splitting((_LLAMA_3,), keeps_words=True, adds_start=True),
-        "dbrx smaug-bpe glm4": Splitting((_LLAMA_3,)),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": Splitting((_LLAMA_3,), keeps_words=True, adds_start=True),
+        "dbrx smaug-bpe": Splitting((_LLAMA_3,)),
+        "glm4": Splitting((_LLAMA_3,), keeps_words=True),
         "gpt-2 granite-docling": Splitting((_GPT_2,)),
         "smollm refact starcoder": Splitting((r"\p{N}", _GPT_2)),
-        "tekken": Splitting((_by_case("", r"\p{N}"),), keeps_words=True, adds_start=True),
+        "tekken pixtral": Splitting((_by_case("", r"\p{N}"),), keeps_words=True, adds_start=True),
         "gpt-4o": Splitting((_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),)),
         "deepseek-v3": Splitting(_DEEPSEEK_3),
     }.items()

@@ -8,8 +8,8 @@ from torchwick._weights.gguf.rope import head_of
 
 # llama.cpp knows Gemma 3's largest model, which scales its queries in its own way, by this count.
 _LAYERS_OF_GEMMA_3_27B = 62
-# The gating function of DeepSeek-V3's routers. That of V2's is 1, the softmax.
-SIGMOID = 2
+# The gating functions of DeepSeek-V2's routers and of V3's.
+_SOFTMAX, _SIGMOID = 1, 2
 
 
 def _checked_heads(header: Header, heads: int, key_heads: int, head: int) -> Settings:
@@ -91,8 +91,13 @@ def _window(header: Header) -> int:
 
 def windows(usual_period: int) -> Topic:
     def read(header: Header, settings: Settings) -> Settings:
-        window, period = _window(header), header.size("attention.sliding_window_pattern", usual_period)
-        types = _layer_types([window and number % period for number in range(1, settings["num_hidden_layers"] + 1)])
+        window, layers, key = _window(header), settings["num_hidden_layers"], "attention.sliding_window_pattern"
+        if isinstance(header.value(key, object, None), list):
+            pattern = header.by_layer(key, layers)
+        else:
+            period = header.size(key, usual_period)
+            pattern = [number % period for number in range(1, layers + 1)]
+        types = _layer_types([window and each for each in pattern])
         return {"layer_types": types, "sliding_window": window or settings["max_position_embeddings"]}
 
     def write(config: Any) -> Settings:
@@ -114,15 +119,20 @@ def _read_gemma_3_scale(_: Header, settings: Settings) -> Settings:
 def _read_gemma_4(header: Header, settings: Settings) -> Settings:
     layers, heads = settings["num_hidden_layers"], settings["num_attention_heads"]
     has_window = header.by_layer("attention.sliding_window_pattern", layers)
+    if has_window[-1]:
+        # transformers would give that layer full attention anyway.
+        raise header.refusal(
+            "its attention.sliding_window_pattern gives the last layer a window, which is not supported"
+        )
     key_heads, widths = (header.by_layer(key, layers) for key in ("attention.head_count_kv", "feed_forward_length"))
     full = _checked_heads(header, heads, key_heads[-1], _head_size(header, settings))
-    first_full = [*has_window, False].index(False)
+    first_full = has_window.index(False)
     mixture = _GEMMA_4_EXPERTS.read(header, settings) if "blk.0.ffn_gate_inp.weight" in header.tensors else {}
     return {
         **_checked_heads(header, heads, key_heads[0], _head_size(header, settings, "_swa")),
         "global_head_dim": full["head_dim"],
         "num_global_key_value_heads": full["num_key_value_heads"],
-        "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in header.tensors,
+        "attention_k_eq_v": not any(f"blk.{first_full}.attn_{part}.weight" in header.tensors for part in ("v", "qkv")),
         "layer_types": _layer_types(has_window),
         "sliding_window": header.size("attention.sliding_window"),
         "num_kv_shared_layers": header.size("attention.shared_kv_layers", 0, least=0, most=layers - 1),
@@ -181,9 +191,15 @@ def _write_lfm2(config: Any) -> Settings:
 
 
 def _read_granite(header: Header, settings: Settings) -> Settings:
-    if not header.value("rope.scaling.finetuned", bool, True):
-        raise header.refusal("a Granite model without RoPE is not supported")
+    # Here this key says whether the model has RoPE at all.
+    header.expect("rope.scaling.finetuned", True)
     return {"attention_multiplier": header.real("attention.scale", 0.0) or settings["head_dim"] ** -0.5}
+
+
+def routes_by_sigmoid(header: Header) -> bool:
+    """GLM-4.7-Flash's files name no function. Only a router with a sigmoid has a bias for choosing experts."""
+    has_bias = any(name.endswith(".exp_probs_b.bias") for name in header.tensors)
+    return bool((header.value("expert_gating_func", int, 0) or (_SIGMOID if has_bias else _SOFTMAX)) == _SIGMOID)
 
 
 def _read_deepseek(header: Header, settings: Settings) -> Settings:
@@ -191,6 +207,10 @@ def _read_deepseek(header: Header, settings: Settings) -> Settings:
     key, value = (header.size(f"attention.{part}_length") for part in ("key", "value"))
     key, turned = header.size("attention.key_length_mla", key), header.size("rope.dimension_count", most=key - 1)
     groups = header.size("expert_group_count", 1, least=0) or 1
+    header.expect("expert_gating_func", 0, _SOFTMAX, _SIGMOID)
+    if not routes_by_sigmoid(header):
+        # transformers' DeepSeek-V2 has this setting, and ignores it.
+        header.expect("expert_weights_norm", False)
     return {
         "num_key_value_heads": settings["num_attention_heads"],
         "qk_rope_head_dim": turned,
@@ -207,7 +227,7 @@ def _read_deepseek(header: Header, settings: Settings) -> Settings:
 
 
 def _write_deepseek(config: Any) -> Settings:
-    is_grouped = getattr(config, "topk_method", None) != "greedy"
+    is_grouped, is_v2 = getattr(config, "topk_method", None) != "greedy", config.model_type == "deepseek_v2"
     return {
         "attention.head_count_kv": 1,
         "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
@@ -218,8 +238,8 @@ def _write_deepseek(config: Any) -> Settings:
         "leading_dense_block_count": config.first_k_dense_replace,
         "expert_group_count": config.n_group if is_grouped else 1,
         "expert_group_used_count": config.topk_group if is_grouped else 1,
-        "expert_weights_norm": bool(config.norm_topk_prob),
-        "expert_gating_func": 1 if config.model_type == "deepseek_v2" else SIGMOID,
+        "expert_weights_norm": bool(config.norm_topk_prob) and not is_v2,
+        "expert_gating_func": _SOFTMAX if is_v2 else _SIGMOID,
     }
 
 

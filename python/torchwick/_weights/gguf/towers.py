@@ -11,12 +11,13 @@ import transformers
 from tokenizers import AddedToken
 
 from torchwick._weights.gguf import rope
+from torchwick._weights.gguf.accounting import check_tower_keys
 from torchwick._weights.gguf.file import GgufFile
 from torchwick._weights.gguf.header import Header, Settings
 from torchwick._weights.gguf.layouts import Source
 
 # llama.cpp's, in tokens. transformers' would let one photo take 16,384.
-_SIZES_OF_QWENS_PICTURES = {"shortest_edge": 8, "longest_edge": 4096}
+_SIZES_OF_QWENS_PICTURES = {"shortest_edge": ("image_min_pixels", 8), "longest_edge": ("image_max_pixels", 4096)}
 
 
 def _tensor_shape(header: Header, name: str) -> list[int]:
@@ -76,7 +77,10 @@ def _qwen_source(header: Header, name: str, shape: list[int]) -> Source:
 
 def _qwen_processor(header: Header, tokenizer: Any) -> Any:
     patch, merged = header.size("vision.patch_size"), header.size("vision.spatial_merge_size", 2)
-    size = {name: tokens * (patch * merged) ** 2 for name, tokens in _SIZES_OF_QWENS_PICTURES.items()}
+    size = {
+        name: header.size(f"vision.{key}", tokens * (patch * merged) ** 2, most=2**31 - 1)
+        for name, (key, tokens) in _SIZES_OF_QWENS_PICTURES.items()
+    }
     images = transformers.Qwen2VLImageProcessor(patch_size=patch, merge_size=merged, size=size, **_colours(header))
     videos = transformers.Qwen3VLVideoProcessor(patch_size=patch, merge_size=merged, **_colours(header))
     return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=tokenizer.chat_template)
@@ -150,7 +154,7 @@ def _gemma_4_source(header: Header, name: str, shape: list[int]) -> Source:
 def _gemma_4_processor(header: Header, tokenizer: Any) -> Any:
     patch, pooled = header.size("vision.patch_size"), header.size("vision.projector.scale_factor", 3)
     images, videos = (
-        kind(patch_size=patch, pooling_kernel_size=pooled)
+        kind(patch_size=patch, pooling_kernel_size=pooled, do_normalize=True, **_colours(header))
         for kind in (transformers.Gemma4ImageProcessor, transformers.Gemma4VideoProcessor)
     )
     sounds = transformers.Gemma4AudioFeatureExtractor()
@@ -167,6 +171,8 @@ class Tower:
     settings: Callable[[Header, Any], Settings]
     source: Callable[[Header, str, list[int]], Source]
     processor: Callable[[Header, Any], Any]
+    # The keys that only its processor reads.
+    processor_keys: tuple[str, ...] = ()
 
 
 _QWENS_TOKENS = {
@@ -178,6 +184,7 @@ _TOWERS = [
         "qwen3vl_merger",
         {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl_moe", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"},
         *(_QWENS_TOKENS, _qwen_settings, _qwen_source, _qwen_processor),
+        processor_keys=tuple(key for key, _ in _SIZES_OF_QWENS_PICTURES.values()),
     ),
     Tower(
         "gemma3",
@@ -223,6 +230,7 @@ class Sight:
     def config(self, text: Any) -> Any:
         header = Header(self.file)
         own, model_type = self._tower.settings(self.header, text), self._tower.model_types[header.architecture]
+        check_tower_keys(self.header, ("image_mean", "image_std", *self._tower.processor_keys))
         settings = {name: value for name, value in text.to_dict().items() if name != "model_type"}
         # Gemma 4 reads this in place of a picture's tokens.
         settings["pad_token_id"] = self.file.value("tokenizer.ggml.padding_token_id", int, 0)

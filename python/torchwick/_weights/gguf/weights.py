@@ -15,10 +15,12 @@ from torchwick import _device
 from torchwick._weights import empty, fitting, heads, quantized, quantizing, spreading
 from torchwick._weights.gguf import rope
 from torchwick._weights.gguf.architectures import architecture_for
-from torchwick._weights.gguf.config import model_config, sampling_settings
+from torchwick._weights.gguf.config import model_config
 from torchwick._weights.gguf.file import FLOATS, GgufFile
 from torchwick._weights.gguf.layouts import Layout, Source
 from torchwick._weights.gguf.modules import fit_layers_to_blocks
+from torchwick._weights.gguf.sampling import sampling_settings
+from torchwick._weights.gguf.tokenizer import suppressed_tokens
 from torchwick._weights.gguf.towers import Sight
 
 
@@ -107,7 +109,8 @@ def plan_loading(file: GgufFile, dtype: torch.dtype = torch.float32, sight: Sigh
     sources = Layout(architecture, config, file.tensors).sources(empty.shapes_in(text), dict(text.named_modules()))
     _check_tensors(file, sources)
     _check_for_other_tensors(file, model, sources)
-    model.generation_config.update(**sampling_settings(file, {}))
+    suppressed = suppressed_tokens(file, config.vocab_size)
+    model.generation_config.update(**sampling_settings(file, {}), suppress_tokens=suppressed or None)
     names, places = {tensor: name for name, tensor in empty.tensors_in(model).items()}, empty.tensors_in(text)
     return Loading(model, dtype, file, {names[places[name]]: source for name, source in sources.items()})
 
