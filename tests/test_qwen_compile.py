@@ -10,7 +10,6 @@ from helpers import stat, tiny_model
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch_webgpu.compiler.webgpu_compiler import webgpu_backend
 from torchwick._extension import native
-from torchwick._extension import native
 
 PROMPT = torch.tensor([[5, 17, 101, 42, 9]])
 
