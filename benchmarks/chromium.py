@@ -5,7 +5,7 @@ import http.server
 import shutil
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,10 @@ def plain_browser(url: str, profile: Path, on_gpu: bool, executable: str | None)
 class _Handler(http.server.SimpleHTTPRequestHandler):
     server: "Server"
 
+    def do_GET(self) -> None:
+        answer = self.server.answers.get(self.path.partition("?")[0])
+        return answer(self) if answer else super().do_GET()
+
     def translate_path(self, path: str) -> str:
         self.directory = str(self.server.folder)
         return super().translate_path(path)
@@ -66,12 +70,16 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """As `python -m http.server`, on a free port of this machine. `requests` lists the paths that were asked for."""
+    """As `python -m http.server`, on a free port of this machine.
+
+    `requests` lists the paths that were asked for, and `answers` has handlers that take the place of some files.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder
         self.requests: list[str] = []
+        self.answers: dict[str, Callable[[http.server.BaseHTTPRequestHandler], None]] = {}
         self.url = f"http://127.0.0.1:{self.server_port}/"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 

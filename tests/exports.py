@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import warnings
 
@@ -71,12 +72,31 @@ _RUN = """async (inputs) => {
 }"""
 
 
+# A test need not wait as long as a visitor does. `impatience()` makes the long timers run out now.
+IMPATIENT = """{
+  const [waiting, { setTimeout: start, clearTimeout: stop }] = [new Map(), window];
+  window.setTimeout = (act, delay) => {
+    const timer = start(act, delay >= 10000 ? 1e9 : delay);
+    if (delay >= 10000) waiting.set(timer, act);
+    return timer;
+  };
+  window.clearTimeout = (timer) => [waiting.delete(timer), stop(timer)];
+  window.impatience = () => [...waiting.values()].map((act) => act());
+}"""
+
+
 def export_quietly(model, folder, **options):
     """Tiny models have no tokenizer."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the export takes only token ids")
         torchwick.export(model, folder, **options)
     return folder
+
+
+def make_old(folder):
+    """Browsers take a file that has not changed for long from their HTTP cache, without asking the server."""
+    for path in folder.rglob("*"):
+        os.utime(path, (1e9, 1e9))
 
 
 def manifest_of(folder):
@@ -140,6 +160,22 @@ class Sites:
 
     def copy_of(self, folder):
         return shutil.copytree(folder, self.new_folder())
+
+    def answer_in_part(self, folder, path, then, states_length=True):
+        """Until `server.answers` is cleared, half of that file comes. Then the server hangs up, or goes silent."""
+        content = (folder / path).read_bytes()
+
+        def answer(handler):
+            if then != "silent from the start":
+                handler.send_response(200)
+                if states_length:
+                    handler.send_header("Content-Length", len(content))
+                handler.end_headers()
+                handler.wfile.write(content[: len(content) // 2])
+            if then != "hang up":
+                handler.rfile.read(1)
+
+        self.server.answers[f"/{folder.name}/{path}"] = answer
 
     def open(self, adapter="software", folder=None, script=""):
         """A tab with that folder's page, or with none."""

@@ -8,14 +8,24 @@ from pathlib import Path
 import pytest
 import torch
 import torchwick
+import transformers
+from checkpoints_on_disk import saved
 from exports import byte_tokenizer, export_quietly, manifest_of
 from helpers import run_python, tiny_model
+from mtp_heads import add_to_checkpoint, checkpoint_tensors, head_for
 from torch import nn
-from torchwick._export import site, variants
+from torchwick._export import site, tokenizing, variants
 
 INPUTS = (torch.ones(2, 4),)
 
 
+@pytest.fixture
+def one_variant(monkeypatch):
+    """Compiling is most of an export's time."""
+    monkeypatch.setattr(variants, "VARIANTS", variants.VARIANTS[:1])
+
+
+@pytest.mark.usefixtures("one_variant")
 def test_weights_are_stored_by_name_and_the_model_stays_as_it_was(tmp_path):
     model = tiny_model("Qwen2", tie_word_embeddings=True).train()
     model.config.name_or_path = str(tmp_path / "private" / "tuned")
@@ -76,6 +86,7 @@ def test_a_module_needs_no_transformers(tmp_path):
     assert (tmp_path / "model.json").exists(), ran.stderr
 
 
+@pytest.mark.usefixtures("one_variant")
 def test_the_command_takes_a_folder_without_a_tokenizer(tmp_path, command):
     tiny_model("Llama", head_dim=32).save_pretrained(tmp_path / "tuned")
     flags = "--dtype", "bfloat16", "--quantize", "q8_0", "--cache-dtype", "q8_0", "--max-length", 20
@@ -124,14 +135,53 @@ def test_a_text_model_off_the_fast_path_is_refused_with_the_reason(tmp_path):
         export_quietly(model, tmp_path)
 
 
-@pytest.mark.slow
 def test_adapters_that_act_outside_the_layers_are_refused(tmp_path):
-    import peft
-
+    peft = pytest.importorskip("peft")
     learned = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    for config in (learned, peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5])):
-        with pytest.raises(ValueError, match="neither takes the fast path"):
-            torchwick.export(peft.get_peft_model(tiny_model("Llama"), config), tmp_path)
+    with pytest.raises(ValueError, match="a learned prompt"):
+        torchwick.export(peft.get_peft_model(tiny_model("Llama"), learned), tmp_path)
+    activated = peft.get_peft_model(
+        tiny_model("Llama"), peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5])
+    )
+    with pytest.raises(ValueError, match="an activated LoRA"):
+        torchwick.export(activated.get_base_model(), tmp_path)
+
+
+@pytest.mark.usefixtures("one_variant")
+def test_only_active_adapters_are_stored_and_a_disabled_one_is_taken_out_of_the_weights(tmp_path):
+    from test_save_gguf_adapters import adapted, logits, lora
+
+    model = adapted(tiny_model("Llama", num_hidden_layers=1), lora("q_proj"), lora("v_proj"))
+    model.set_adapter("1")
+    stored = manifest_of(export_quietly(model, tmp_path / "a", max_length=8))["weights"]
+    assert {name.partition("self_attn.")[2] for name in stored if "lora_A" in name} == {"v_proj.lora_A.1.weight"}
+    model.merge_adapter()
+    with model.disable_adapter():
+        stored = manifest_of(export_quietly(model, tmp_path / "b", max_length=8))["weights"]
+        assert not any("lora" in name for name in stored)
+        torch.testing.assert_close(logits(model), logits(tiny_model("Llama", num_hidden_layers=1)))
+
+
+@pytest.mark.usefixtures("one_variant")
+def test_a_loaded_adapter_gives_its_name_and_tokenizer_and_an_mtp_head_is_named(tmp_path, monkeypatch):
+    from test_save_gguf_adapters import adapted, lora
+
+    model = tiny_model("Llama", num_hidden_layers=1, vocab_size=260)
+    base = add_to_checkpoint(saved(tmp_path / "base", model), checkpoint_tensors(head_for(model)))
+    adapted(transformers.AutoModelForCausalLM.from_pretrained(base), lora()).save_pretrained(tmp_path)
+    byte_tokenizer(chat_template="Tuned").save_pretrained(adapter := (tmp_path / "0").rename(tmp_path / "tuned"))
+    monkeypatch.setattr(tokenizing, "write_tokenizer", tokenizing.entry_for)
+    with pytest.warns(UserWarning, match="MTP head is left out"):
+        torchwick.export(torchwick.load(adapter), tmp_path / "site", max_length=8)
+    manifest = manifest_of(tmp_path / "site")
+    assert (manifest["name"], manifest["text"]["tokenizer"]["chatTemplate"]) == ("tuned", "Tuned")
+
+
+def test_a_setting_for_replies_that_a_page_lacks_is_refused_by_name(tmp_path):
+    model = tiny_model("Llama")
+    model.generation_config.min_new_tokens = 5
+    with pytest.raises(ValueError, match="min_new_tokens=5"):
+        torchwick.export(model, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +204,7 @@ def test_bad_arguments(tmp_path, model, options, error, message):
 @pytest.mark.parametrize(
     ("npm", "message"), [(None, "the command `npm` is missing"), ("exit 1", "`npm install` failed")]
 )
+@pytest.mark.usefixtures("one_variant")
 def test_without_npm_it_says_so_and_exports_for_token_ids(tmp_path, monkeypatch, npm, message):
     if npm:
         Path(tmp_path, "npm").write_text(f"#!/bin/sh\n{npm}")

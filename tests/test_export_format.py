@@ -12,7 +12,7 @@ import pytest
 import torch
 from exports import manifest_of, needs_chromium, sites  # noqa: F401
 from helpers import assert_same
-from torchwick._export.folder import web_folder
+from torchwick._export.scripts import web_folder
 from torchwick._export.site import FORMAT_VERSION
 
 pytestmark = [needs_chromium, pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))]

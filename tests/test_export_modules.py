@@ -2,16 +2,17 @@
 
 import dataclasses
 import json
+import shutil
 
 import pytest
 import torch
 import torchwick
 import transformers
-from exports import manifest_of, needs_chromium, sites  # noqa: F401
+from exports import IMPATIENT, make_old, manifest_of, needs_chromium, sites  # noqa: F401
 from helpers import assert_same, tiny_model
 from playwright.sync_api import Error
 from torch import nn
-from torchwick._export import variants, weights
+from torchwick._export import scripts, variants, weights
 
 pytestmark = needs_chromium
 
@@ -41,8 +42,11 @@ def vit():
 @pytest.mark.parametrize(
     ("make", "variant"),
     [
-        *[(resnet, "software"), (bert, "core"), (vit, "subgroups-4")],
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(resnet, "core"), (bert, "subgroups-4")]),
+        *[(resnet, "software"), (bert, "core")],
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [(resnet, "core"), (bert, "subgroups-4"), (vit, "subgroups-4")]
+        ),
     ],
 )
 def test_a_module_gives_the_cpus_outputs_for_other_inputs(sites, make, variant):
@@ -188,6 +192,64 @@ def test_a_second_visit_downloads_nothing_and_a_new_export_replaces_the_old(site
     sites.export(newer, example_inputs=(torch.tensor([1]),)).rename(folder)
     assert len(_downloads_of_a_visit(sites, folder, newer)) == 1
     assert tab.page.evaluate(f"{in_cache}(async (cache) => (await cache.keys()).length)") == 3
+
+
+def test_a_returning_visitor_runs_the_runtime_of_a_new_export(sites, lookup, tmp_path, monkeypatch):
+    model, folder = lookup[0], sites.copy_of(lookup[1])
+    make_old(folder)
+    sites.loaded(folder)
+    web = shutil.copytree(scripts.web_folder(), tmp_path / "web", ignore=shutil.ignore_patterns("node_modules"))
+    for name in ("torchwick.js", "runtime/gpu.js"):
+        with (web / name).open("a") as file:
+            file.write(f"(globalThis.newer ??= []).push('{name}');")
+    monkeypatch.setattr(scripts, "web_folder", lambda: web)
+    shutil.rmtree(folder)
+    torchwick.export(model, folder, example_inputs=(torch.tensor([1]),))
+    sites.server.requests.clear()
+    tab = sites.loaded(folder)
+    # The old entry did come from the cache.
+    assert f"/{folder.name}/torchwick.js" not in sites.server.requests
+    assert tab.page.evaluate("newer") == ["runtime/gpu.js", "torchwick.js"]
+    check_lookup(tab, model)
+
+
+def test_a_missing_damaged_or_cut_shard_is_named_and_never_kept(sites, lookup):
+    folder, tab = sites.copy_of(lookup[1]), sites.open()
+    path = manifest_of(folder)["shards"][0]["path"]
+    whole = (folder / path).read_bytes()
+    for name, states_length in [(path, True), (path, False), ("model.json", True)]:
+        sites.answer_in_part(folder, name, "hang up", states_length)
+        with pytest.raises(Error, match=f"The connection was lost while downloading {name}"):
+            tab.load(folder)
+        sites.server.answers.clear()
+    for content in (whole[:-1] + bytes([whole[-1] ^ 1]), whole[:100], whole + b"more"):
+        (folder / path).write_bytes(content)
+        with pytest.raises(Error, match=f"{path} is damaged"):
+            tab.load(folder)
+    (folder / path).unlink()
+    with pytest.raises(Error, match=f"{path} could not be downloaded: status 404"):
+        tab.load(folder)
+    (folder / path).write_bytes(whole)
+    tab.load(folder)
+    check_lookup(tab, lookup[0])
+
+
+@pytest.mark.parametrize("then", ["silent", "silent from the start"])
+def test_a_download_that_goes_silent_is_given_up(sites, lookup, then):
+    folder, tab = sites.copy_of(lookup[1]), sites.open(script=IMPATIENT)
+    path = manifest_of(folder)["shards"][0]["path"]
+    sites.answer_in_part(folder, path, then)
+    with tab.page.expect_request(f"**/{path}"):
+        tab.page.evaluate(
+            """async (name) => {
+              (await import(`./${name}/torchwick.js`)).load(name).catch(({ message }) => (window.failure = message));
+            }""",
+            folder.name,
+        )
+    failure = tab.page.wait_for_function("() => impatience() && window.failure", polling=100).json_value()
+    assert failure == f"The download of {path} stalled: nothing has come for 20 seconds."
+    sites.server.answers.clear()
+    tab.load(folder)
 
 
 def test_it_loads_when_the_storage_is_full(sites, lookup):

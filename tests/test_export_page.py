@@ -1,10 +1,14 @@
 """The chat page, used as a visitor would."""
 
+import contextlib
+import shutil
+
 import pytest
 import torch
-from exports import byte_tokenizer, cpu_tokens, manifest_of, needs_chromium, needs_npm, sites  # noqa: F401
+from exports import IMPATIENT, byte_tokenizer, cpu_tokens, make_old, manifest_of, needs_chromium, needs_npm, sites  # noqa: F401
 from helpers import tiny_model
 from playwright.sync_api import expect
+from torchwick._export import scripts
 
 pytestmark = [needs_chromium, needs_npm]
 
@@ -21,13 +25,15 @@ def chat(sites):
     model = tiny_model("Llama", vocab_size=512, num_hidden_layers=1, tie_word_embeddings=False)
     model.config.name_or_path = MARKUP.format("name")
     model.generation_config.eos_token_id = tokenizer.eos_token_id
+    # Every reply to "Hi" shows whether the page suppresses them.
+    model.generation_config.suppress_tokens = cpu_tokens(model, tokenizer.encode("Hi<end>>"), 1)
     return model, tokenizer, sites.export(model, tokenizer=tokenizer, max_length=MAX_LENGTH)
 
 
-def cpu_reply(model, tokenizer, text, max_length=MAX_LENGTH):
+def cpu_reply(model, tokenizer, text):
     messages = [{"role": "user", "content": text}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    return tokenizer.decode(cpu_tokens(model, prompt, max_length - len(prompt)), skip_special_tokens=True)
+    return tokenizer.decode(cpu_tokens(model, prompt, MAX_LENGTH - len(prompt)), skip_special_tokens=True)
 
 
 def send(page, text):
@@ -74,28 +80,6 @@ def test_a_reply_equals_the_cpus_and_stays_text(sites, chat, visit, page):
     assert len(visit[1]) > 10 and all(url.startswith(sites.server.url) for url in visit[1])
 
 
-_TOKENS_OF_MESSAGES = """async ([chatTemplate, messages]) => {
-  const [{ Files }, { loadTokenizer }] = [await import("./runtime/files.js"), await import("./runtime/text.js")];
-  const files = new Files(".");
-  const { tokenizer } = (await files.manifest()).text;
-  return (await loadTokenizer({ ...tokenizer, chatTemplate }, files)).ofMessages(messages, true);
-}"""
-
-
-@pytest.mark.parametrize(
-    ("template", "content"),
-    [
-        ("{% if tools is not none %}Call a tool. {% endif %}{{ messages[0].content }}", "Hi"),
-        ("{% for part in messages[0].content %}{{ part.text }}{% endfor %}", [{"type": "text", "text": "Hi"}]),
-        ("User: {{ messages[0].content[0].text }}", [{"type": "text", "text": "Hi"}]),
-    ],
-)
-def test_a_template_is_filled_as_transformers_fills_it(chat, page, template, content):
-    options = {"chat_template": template, "add_generation_prompt": True, "return_dict": False}
-    expected = chat[1].apply_chat_template([{"role": "user", "content": content}], **options)
-    assert page.evaluate(_TOKENS_OF_MESSAGES, [template, [{"role": "user", "content": "Hi"}]]) == expected
-
-
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
     page.set_viewport_size({"width": 320, "height": 600})
     reply_to(page, "x" * 20)
@@ -116,6 +100,13 @@ def test_a_message_past_max_length_is_kept_and_a_shorter_one_works(chat, page):
     expect(page.get_by_label("Message")).to_have_value("x" * 40)
     assert reply_to(page, "Hi") == cpu_reply(*chat[:2], "Hi")
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_reply_that_is_cut_at_max_length_says_so_and_points_to_new_chat(page):
+    reply_to(page, "x" * 26)
+    expect(page.get_by_text("This reply was cut off")).to_contain_text("Press New chat")
+    send(page, "And?")
+    assert problem_on(page).endswith("it must fit in 32. Press New chat to start again.")
 
 
 def test_a_lost_device_is_reported_and_loading_again_mends_it(chat, page):
@@ -159,21 +150,130 @@ def test_a_browser_that_cannot_run_it_is_told_before_the_weights_come(sites, cha
     assert not any(f"{folder.name}/data/weights" in path for path in sites.server.requests)
 
 
-def test_a_missing_or_damaged_shard_is_named_and_never_kept(sites, chat):
-    # So short a text needs few shaders, which each try compiles.
-    folder = sites.export(chat[0], tokenizer=chat[1], max_length=8)
-    path = manifest_of(folder)["shards"][0]["path"]
-    whole = (folder / path).read_bytes()
-    (folder / path).unlink()
-    page = sites.open(folder=folder).page
-    assert problem_on(page) == f"{path} could not be downloaded: status 404."
-    for content in (whole[:-1] + bytes([whole[-1] ^ 1]), whole[:100]):
-        (folder / path).write_bytes(content)
-        page.get_by_role("button", name="Load the model again").click()
-        assert problem_on(page).startswith(f"{path} is damaged")
-    (folder / path).write_bytes(whole)
-    page.get_by_role("button", name="Load the model again").click()
-    assert reply_to(page, "Hi") == cpu_reply(*chat[:2], "Hi", max_length=8)
+# The rest of the page's behaviour needs no shaders. This runtime's replies are what the test says, when it says so.
+_SCRIPTED = """
+export const load = async () => ({
+  name: "Scripted", variant: "core", destroy() {},
+  async *generate(messages, { signal }) {
+    (window.asked ??= []).push(messages);
+    for (let piece; !piece?.finishReason; yield piece) {
+      piece = await new Promise((resolve) => [window.say = resolve, signal.onabort = () => resolve()]);
+      if (!piece) return;
+    }
+  },
+});"""
+
+
+def write_scripted_site(folder):
+    scripts.write_scripts(folder, with_chat_page=True)
+    (folder / "torchwick.js").write_text(_SCRIPTED)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def scripted_site(sites):
+    return write_scripted_site(sites.new_folder())
+
+
+@pytest.fixture
+def scripted(sites, scripted_site):
+    with contextlib.closing(sites.open(folder=scripted_site).page) as page:
+        page.get_by_text("Ready").wait_for()
+        yield page
+
+
+def say(page, text, **others):
+    page.evaluate("(piece) => say(piece)", {"token": 1, "text": text, **others})
+    page.locator(".assistant").last.get_by_text(text.strip()).wait_for()
+
+
+def test_a_double_click_does_one_thing_and_the_box_keeps_the_focus(scripted):
+    box = scripted.get_by_label("Message")
+    box.fill("Hi")
+    scripted.get_by_role("button", name="Send").dblclick()
+    say(scripted, "Hello")
+    expect(box).to_be_focused()
+    box.fill("Not yet")
+    scripted.get_by_role("button", name="Stop").dblclick()
+    finish(scripted)
+    expect(box).to_be_focused()
+    assert scripted.locator("#log p").all_text_contents() == ["Hi", "Hello"] and box.input_value() == "Not yet"
+
+
+def test_the_enter_that_confirms_a_composition_sends_nothing(scripted):
+    box = scripted.get_by_label("Message")
+    box.fill("你好")
+    for fields in ({"keyCode": 229}, {"isComposing": True}):
+        box.dispatch_event("keydown", {"key": "Enter", **fields})
+    assert scripted.evaluate("window.asked") is None
+    box.press("Enter")
+    assert scripted.evaluate("asked") == [[{"role": "user", "content": "你好"}]]
+
+
+@pytest.mark.parametrize("said", ["", "Half a"])
+def test_new_chat_leaves_nothing_of_a_reply_in_progress(scripted, said):
+    send(scripted, "Hi")
+    if said:
+        say(scripted, said)
+    scripted.get_by_role("button", name="New chat").click()
+    finish(scripted)
+    for _ in range(2):
+        expect(scripted.locator("#status")).to_have_text("Ready")
+        assert scripted.locator("#log *").count() == 0 and scripted.get_by_label("Message").input_value() == ""
+        scripted.reload()
+
+
+def test_a_selection_survives_streaming_and_text_has_its_own_direction(scripted):
+    send(scripted, "Hi")
+    say(scripted, "שלום עולם")
+    scripted.evaluate("{ const text = log.lastChild.firstChild; getSelection().setBaseAndExtent(text, 0, text, 4); }")
+    say(scripted, " ועוד", finishReason="stop")
+    finish(scripted)
+    assert scripted.evaluate("String(getSelection())") == "שלום"
+    assert scripted.evaluate("[...log.children].map((each) => getComputedStyle(each).direction)") == ["ltr", "rtl"]
+    scripted.get_by_label("Message").fill("שלום")
+    expect(scripted.get_by_label("Message")).to_have_css("direction", "rtl")
+
+
+def test_a_reload_keeps_the_conversation_the_draft_and_what_was_cut(scripted):
+    send(scripted, "<b>One</b>")
+    say(scripted, "First", finishReason="length")
+    send(scripted, "Two")
+    say(scripted, "Second, so far")
+    scripted.get_by_label("Message").fill("Three")
+    before = scripted.locator("#log p").all_text_contents()
+    scripted.reload()
+    scripted.get_by_role("button", name="Send").click()
+    assert scripted.locator("#log p").all_text_contents()[:5] == before and "cut off" in before[2]
+    contents = scripted.evaluate("asked[0].map(({ content }) => content)")
+    assert contents == ["<b>One</b>", "First", "Two", "Second, so far", "Three"]
+
+
+def test_only_a_page_that_is_opened_as_a_file_says_so(sites, scripted_site):
+    page = sites.open(script=IMPATIENT).page
+    page.goto((scripted_site / "index.html").as_uri())
+    expect(page.locator("#status")).to_contain_text("cannot be opened as a file")
+    folder = sites.copy_of(scripted_site)
+    sites.answer_in_part(folder, "chat.js", "silent from the start")
+    with page.expect_request("**/chat.js*"):
+        page.goto(f"{sites.server.url}{folder.name}/", wait_until="domcontentloaded")
+    expect(page.locator("#status")).to_have_text("Loading…")
+    page.evaluate("impatience()")
+    expect(page.locator("#status")).to_contain_text("Reload the page")
+    page.close()
+
+
+def test_a_returning_visitor_gets_the_page_of_a_new_export(sites, scripted_site, tmp_path, monkeypatch):
+    make_old(folder := sites.copy_of(scripted_site))
+    sites.open(folder=folder).page.get_by_text("Ready").wait_for()
+    web = shutil.copytree(scripts.web_folder(), tmp_path / "web", ignore=shutil.ignore_patterns("node_modules"))
+    for name, old, new in [("chat.js", '"Ready"', '"Newer"'), ("index.html", "New chat", "Start over")]:
+        (web / name).write_text((web / name).read_text().replace(old, new))
+    monkeypatch.setattr(scripts, "web_folder", lambda: web)
+    page = sites.open(folder=write_scripted_site(folder)).page
+    page.get_by_text("Newer").wait_for()
+    expect(page.get_by_role("button", name="Start over")).to_be_visible()
+    assert page.evaluate("performance.getEntriesByType('navigation')[0].type") == "reload"
 
 
 @pytest.mark.slow

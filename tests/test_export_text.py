@@ -46,8 +46,22 @@ def check_two_turns(tab, reference, prompt=PROMPT, count=8):
     assert tab.seen("dispatches") > 20 * count
 
 
-@pytest.mark.parametrize("variant", ["core", "subgroups-4"])
-@pytest.mark.parametrize("kind", ["dense", "quantised-moe", "hybrid"])
+# The `hybrid` fixture runs the core variant in every run, and the chat page's tests a dense model.
+@pytest.mark.parametrize(
+    ("kind", "variant"),
+    [
+        ("quantised-moe", "subgroups-4"),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [
+                ("quantised-moe", "core"),
+                ("hybrid", "subgroups-4"),
+                ("dense", "core"),
+                ("dense", "subgroups-4"),
+            ]
+        ),
+    ],
+)
 def test_greedy_tokens_equal_the_cpus_over_two_turns(sites, kind, variant):
     model, reference = pair_of(kind)
     folder = sites.export(model, max_length=32)
@@ -56,17 +70,19 @@ def test_greedy_tokens_equal_the_cpus_over_two_turns(sites, kind, variant):
     assert tab.seen("readFrom")[0] == len(PROMPT) + 6
     formats = {weight["blocks"] for weight in manifest_of(folder)["weights"].values()}
     assert ("Q4_0" in formats) == (kind == "quantised-moe")
-    if variant == "core":
-        assert not tab.seen("devices[0].features.has('subgroups')")
-        assert tab.seen("devices[0].limits.maxStorageBuffersPerShaderStage") == 8
 
 
 @pytest.fixture(scope="module")
 def hybrid(sites):
     """Its reply to PROMPT ends with the sixth token."""
-    model = families.text_model("qwen3.5")
+    model, _ = pair_of("hybrid")
     model.generation_config.eos_token_id = cpu_tokens(model, PROMPT, 6)[-1]
-    return model, sites.loaded(sites.export(model, max_length=32))
+    return model, sites.loaded(sites.export(model, max_length=32), "core")
+
+
+def test_the_core_variant_asks_for_no_feature_and_no_higher_limit(hybrid):
+    assert not hybrid[1].seen("devices[0].features.has('subgroups')")
+    assert hybrid[1].seen("devices[0].limits.maxStorageBuffersPerShaderStage") == 8
 
 
 def test_steps_past_the_end_token_leave_a_recurrent_state_alone(hybrid):
@@ -106,7 +122,10 @@ def test_another_text_starts_afresh_and_a_reply_ends_at_max_length(hybrid):
     model, tab = hybrid
     tab.tokens(PROMPT, 2)
     prompt = PROMPT[:3] + list(range(50, 76))
-    assert [piece["token"] for piece in tab.pieces(prompt)] == cpu_tokens(model, prompt, 3)
+    pieces = tab.pieces(prompt)
+    assert [piece["token"] for piece in pieces] == cpu_tokens(model, prompt, 3)
+    assert [piece.get("finishReason") for piece in pieces] == [None, None, "length"]
+    assert tab.pieces(PROMPT)[-1]["finishReason"] == "stop"
     assert tab.tokens([4], 3) == cpu_tokens(model, [4], 3)
     assert tab.tokens([4], 0) == []
 
@@ -218,6 +237,26 @@ def test_an_adapter_and_the_generation_configs_penalty(sites):
     model.generation_config.repetition_penalty = 0.6
     assert cpu_tokens(model, PROMPT, 7) != plain
     check_two_turns(sites.loaded(sites.export(model, max_length=32)), model, count=7)
+
+
+@pytest.mark.slow
+def test_only_the_active_adapter_with_its_own_tokens_over_tied_layers(sites):
+    from test_save_gguf_adapters import adapted, lora
+
+    second = lora("embed_tokens", "v_proj", use_dora=True, modules_to_save=["norm"])
+    model = adapted(tiny_model("Qwen3", tie_word_embeddings=True), lora(trainable_token_indices=PROMPT[-2:]), second)
+    for name in ("0", "1"):
+        model.set_adapter(name)
+        check_two_turns(sites.loaded(sites.export(model, max_length=32)), model, count=7)
+
+
+@pytest.mark.slow
+def test_chunks_that_are_padded_at_the_end_of_the_cache(sites):
+    """Each prompt goes on from the last, so the wide readers start at every distance from the last slot."""
+    model = families.text_model("gemma-3")
+    tab, text = sites.loaded(sites.export(model, max_length=512)), torch.randint(1, 211, (511,)).tolist()
+    for length in (300, 400, 470, 490, 503, 506, 511, 385, 511):
+        assert tab.tokens(text[:length], 1) == cpu_tokens(model, text[:length], 1)
 
 
 @pytest.mark.slow

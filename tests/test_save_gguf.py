@@ -1,6 +1,8 @@
 """`save_gguf`, and the tokenizers and roundings that it writes, against llama.cpp's tools."""
 
 import copy
+import re
+import shutil
 
 import gguf
 import peft
@@ -20,9 +22,11 @@ from llama_tools import (
     run,
     small_tokenizer,
 )
+from mtp_heads import add_to_checkpoint, checkpoint_tensors, head_for
 from test_architectures import model_named, tokenizer  # noqa: F401 - a fixture.
 from test_gguf import PROMPT
 from torchwick._extension import native
+from torchwick._weights.checkpoint import Checkpoint
 from torchwick._weights.gguf import vocabulary, writing
 from torchwick._weights.gguf.splitting import SPLITTINGS
 
@@ -132,7 +136,8 @@ def test_a_full_disk_and_other_failures_leave_the_old_file_whole(tokenizer, tmp_
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", SPLITTINGS)
+# Older builds of llama.cpp take "pixtral" for Llama 3's way.
+@pytest.mark.parametrize("name", [name for name in SPLITTINGS if name != "pixtral"])
 def test_each_pre_tokenizer_splits_as_llama_cpps(name, tmp_path, monkeypatch):
     """These merges join anything in the text, so every cut shows."""
     uncut = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -172,6 +177,7 @@ def test_sentence_piece_tokenizers(name, is_prefixed, tmp_path):
     ours, text = torchwick.load_tokenizer(path), AWKWARD + TEXT.read_text()
     assert ours.encode(text) == original.encode(text) == llama_cpp_tokens(path, text)
     assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
+    assert ours.encode("a</s>b<s> c") == original.encode("a</s>b<s> c")
 
 
 def test_a_saved_file_generates_as_its_model_did(tokenizer, tmp_path):
@@ -180,3 +186,106 @@ def test_a_saved_file_generates_as_its_model_did(tokenizer, tmp_path):
     options = {"max_new_tokens": 8, "eos_token_id": None}
     again = torchwick.load(tmp_path / "a.gguf").generate(PROMPT.to(DEVICE), **options)
     assert again.tolist() == model.generate(PROMPT.to(DEVICE), **options).tolist()
+
+
+@pytest.mark.parametrize(("quantize", "stored"), [(None, "F32"), ("q8_0", "Q8_0")])
+def test_a_file_whose_weights_are_not_the_models_is_found_out(quantize, stored, tokenizer, tmp_path, monkeypatch):
+    model, write = torchwick.optimize(model_named("qwen3", num_hidden_layers=1), quantize=quantize), writing._write
+
+    def write_and_damage(path, *others):
+        write(path, *others)
+        tensor = next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "blk.0.ffn_up.weight")
+        tensor.data[-1, -1] += 1
+
+    monkeypatch.setattr(writing, "_write", write_and_damage)
+    with pytest.raises(ValueError, match=f"tensor blk.0.ffn_up.weight does not read back.*{stored}"):
+        torchwick.save_gguf(model, tmp_path / "a.gguf", tokenizer=tokenizer)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_weight_that_its_blocks_cannot_hold_is_refused(tokenizer, tmp_path):
+    model = model_named("qwen3", num_hidden_layers=1)
+    model.model.embed_tokens.weight.data[500, 0] = 1e9
+    with pytest.raises(ValueError, match=r"token_embd\.weight does not read back"):
+        torchwick.save_gguf(model, tmp_path / "a.gguf", tokenizer=tokenizer, quantize="q8_0")
+
+
+def test_all_templates_end_tokens_and_suppressed_tokens_are_kept_and_so_are_permissions(tmp_path):
+    model, own = model_named("qwen3", num_hidden_layers=1), small_tokenizer(marks=["<|im_end|>"])
+    own.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}", "rag": "{{ documents }}"}
+    own.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)]
+    )
+    model.generation_config.update(eos_token_id=[0, 1, 20, 21, 22, 23, 24], suppress_tokens=[7, 8])
+    (path := tmp_path / "phi3-like.gguf").touch(0o600)
+    torchwick.save_gguf(model, path, tokenizer=own)
+    assert path.stat().st_mode & 0o777 == 0o600
+    written, settings = torchwick.load_tokenizer(path), torchwick.load(path).generation_config
+    assert written.chat_template == own.chat_template and written.encode("a b") == own.encode("a b")
+    assert (sorted(settings.eos_token_id), settings.suppress_tokens) == ([0, 1, 20, 21, 22, 23, 24], [7, 8])
+    assert gguf.GGUFReader(path).fields["tokenizer.chat_templates"].contents() == ["tool_use", "rag"]
+    if shutil.which("llama-tokenize"):
+        log = run("llama-tokenize", "-m", path, "-p", "a").stderr
+        assert sorted(map(int, re.findall(r"EOG token += (\d+)", log))) == sorted(settings.eos_token_id)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"eos_token_id": list(range(20, 26))}, r"the end tokens \[20, .* a file holds 5"),
+        ({"no_repeat_ngram_size": 3}, "no_repeat_ngram_size=3"),
+        ({"bad_words_ids": [[3, 4]]}, "bad_words_ids"),
+        ({"do_sample": True, "typical_p": 0.5}, "typical_p=0.5"),
+    ],
+)
+def test_a_setting_for_replies_that_a_file_cannot_hold_is_refused_by_name(settings, cause, tokenizer, tmp_path):
+    model = model_named("qwen3", num_hidden_layers=1)
+    model.generation_config.update(**settings)
+    with pytest.raises(ValueError, match=cause):
+        torchwick.save_gguf(model, tmp_path / "a.gguf", tokenizer=tokenizer)
+
+
+def test_a_mark_that_swallows_spaces_is_refused_if_the_template_has_any_there(tmp_path):
+    model, own = model_named("qwen3", num_hidden_layers=1), small_tokenizer(500)
+    own.add_tokens([tokenizers.AddedToken("<turn>", rstrip=True, special=True, normalized=False)])
+    own.chat_template = "{% for m in messages %}<turn>{{ m.content }}{% endfor %}"
+    with pytest.warns(UserWarning, match="<turn> swallows the spaces"):
+        torchwick.save_gguf(model, tmp_path / "a.gguf", tokenizer=own)
+    own.chat_template = own.chat_template.replace("<turn>", "<turn>\n")
+    with pytest.raises(ValueError, match="would split a chat's prompt in another way"):
+        torchwick.save_gguf(model, tmp_path / "a.gguf", tokenizer=own)
+
+
+def with_stored_head(name, folder, tokenizer):
+    original = model_named(name)
+    return add_to_checkpoint(saved(folder, original, tokenizer), checkpoint_tensors(head_for(original)))
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [
+        ("qwen3_5_text", None),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("qwen3_5_moe_text", "q8_0"), ("qwen3_next", None), ("deepseek_v3", None)]
+        ),
+    ],
+)
+def test_an_mtp_head_goes_with_its_model(name, quantize, tokenizer, tmp_path):
+    folder = with_stored_head(name, tmp_path / "model", tokenizer)
+    model = torchwick.load(folder, quantize=quantize)
+    expected = Checkpoint(folder).head(model).state_dict()
+    # The second file's head comes from the first.
+    for path in (tmp_path / "a.gguf", tmp_path / "b.gguf"):
+        torchwick.save_gguf(model if quantize else model.cpu(), path)
+        model = torchwick.load(path, torch.float32)
+        actual = Checkpoint(path).head(model).state_dict()
+        assert_same([actual[name].cpu() for name in expected], [each.cpu() for each in expected.values()], 1e-5)
+    if name.startswith("qwen3_5") and shutil.which("llama-perplexity"):
+        assert llama_cpp_perplexity(path) == pytest.approx(perplexity(model.cpu(), path), rel=0.02)
+
+
+def test_a_head_that_llama_cpp_has_no_place_for_is_named(tokenizer, tmp_path):
+    model = torchwick.load(with_stored_head("qwen3", tmp_path / "model", tokenizer))
+    with pytest.warns(UserWarning, match="MTP head is left out.*qwen3 has none"):
+        torchwick.save_gguf(model.cpu(), tmp_path / "a.gguf")

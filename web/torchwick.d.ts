@@ -17,6 +17,13 @@ export interface GenerateOptions {
   signal?: AbortSignal;
 }
 
+export interface Piece {
+  token: number;
+  text: string;
+  /** Only on a reply's last piece: "stop" for an end token, and "length" if the reply was cut. */
+  finishReason?: "stop" | "length";
+}
+
 export interface Model {
   readonly name: string;
   /** The kernels that were picked for this adapter. "software" means that there is no GPU. */
@@ -28,7 +35,7 @@ export interface Model {
   generate(
     prompt: Message[] | string | ArrayLike<number> | ArrayLike<bigint>,
     options?: GenerateOptions,
-  ): AsyncGenerator<{ token: number; text: string }, void>;
+  ): AsyncGenerator<Piece, void>;
   /** For any other module. Elements are in row-major order. */
   run(inputs: Elements[]): Promise<Elements[]>;
   /** Frees the GPU's memory. */

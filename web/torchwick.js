@@ -5,11 +5,18 @@ import { Files } from "./runtime/files.js";
 import { moduleRunner } from "./runtime/module.js";
 import { Program } from "./runtime/program.js";
 import { loadTokenizer, replyTo } from "./runtime/text.js";
+import { VERSION } from "./runtime/version.js";
 
 /** @type {typeof import("./torchwick.js").load} */
-export async function load(folder, { onProgress } = {}) {
+export async function load(folder, options = {}) {
+  const files = new Files(folder, options.onProgress);
+  // This file may have come from the HTTP cache. If the server has another runtime by now, that one takes over.
+  const latest = VERSION.startsWith("?v=") && (await files.runtimeVersion());
+  if (latest && latest !== VERSION && latest !== new URL(import.meta.url).search) {
+    const runtime = await files.unlessSilent("torchwick.js", import(new URL(latest, import.meta.url).href));
+    return runtime.load(folder, options);
+  }
   const adapter = await findAdapter();
-  const files = new Files(folder, onProgress);
   const manifest = await files.manifest();
   const { name, text, module, shards, weights } = manifest;
   const { gpu, variant } = await openDevice(adapter, manifest, files);
@@ -20,7 +27,7 @@ export async function load(folder, { onProgress } = {}) {
     await gpu.check();
     const decoder = text && new Decoder(program, text);
     const [tokenizer] = await Promise.all([
-      text?.tokenizer ? loadTokenizer(text.tokenizer, files) : null,
+      text?.tokenizer ? files.unlessSilent("the tokenizer", loadTokenizer(text.tokenizer, files)) : null,
       files.stream(shards, (bytes, offset) => program.upload(weights, bytes, offset)),
       module ? program.prepare(module.plan) : decoder?.prepare(),
     ]);

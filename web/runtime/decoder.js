@@ -70,7 +70,8 @@ export class Decoder {
     for (const token of prompt) checkRange("A token", token, 0, vocabulary - 1);
     if (prompt.length === 0) throw new RangeError("The prompt is empty.");
     if (prompt.length >= maxLength) {
-      throw new RangeError(`The text has ${prompt.length} tokens, and with its reply it must fit in ${maxLength}.`);
+      const message = `The text has ${prompt.length} tokens, and with its reply it must fit in ${maxLength}.`;
+      throw new RangeError(message, { cause: "length" });
     }
     if (this.#isBusy) throw new Error("The model is still writing another reply. Finish or stop that one first.");
     const chooser = this.#setUpSampling(options);

@@ -4,8 +4,11 @@
 const NEWEST_VERSION = 1;
 // Each holds one shard, and so bounds the page's memory.
 const PARALLEL_SHARDS = 4;
+const SILENT_SECONDS = 20;
 
 const ignore = () => undefined;
+const cutOff = (/** @type {string} */ path) => new Error(`The connection was lost while downloading ${path}.`);
+const damaged = (/** @type {string} */ path) => new Error(`${path} is damaged: its hash is not the one in model.json.`);
 
 /** Frees them now, by sending them to a closed port. The garbage collector lets hundreds of MiB pile up first.
  * @param {Iterable<ArrayBuffer>} buffers */
@@ -20,6 +23,9 @@ export class Files {
   #onProgress;
   #progress = { loaded: 0, total: 0 };
   #canceller = new AbortController();
+  /** @type {Map<(error: Error) => void, string>} What fails each wait for the network, and what it waits for. */
+  #waits = new Map();
+  #silence = 0;
 
   /** @param {string | URL} folder @param {import("../torchwick.js").LoadOptions["onProgress"]} onProgress */
   constructor(folder, onProgress) {
@@ -32,13 +38,59 @@ export class Files {
 
   /** @returns {Promise<Manifest>} */
   async manifest() {
-    const manifest = await (await this.#fetch("model.json", "no-cache")).json().catch(ignore);
+    const manifest = await this.#smallJson("model.json");
     if (manifest?.format !== "torchwick-export") throw new Error(`${this.folder}model.json is damaged, or no export.`);
     if (manifest.version <= NEWEST_VERSION) return manifest;
     throw new Error(
       `This model needs a runtime for format ${manifest.version}, and this one reads up to ${NEWEST_VERSION}. ` +
         `Use the torchwick.js of ${manifest.exporter} or later.`,
     );
+  }
+
+  /** That of the runtime which the server has now, in this one's place. A bundled runtime has none to ask for.
+   * @returns {Promise<string | undefined>} */
+  runtimeVersion() {
+    return this.#smallJson(new URL("version.json", import.meta.url).href).catch(ignore);
+  }
+
+  /** Fails once nothing at all has come for a while. On a slow line, one file may wait long behind the others.
+   * @template T @param {string} name @param {Promise<T>} coming @returns {Promise<T>} */
+  unlessSilent(name, coming) {
+    return new Promise((resolve, reject) => {
+      this.#waits.set(reject, name);
+      this.#restartClock();
+      coming.then(resolve, reject).finally(() => {
+        this.#waits.delete(reject);
+        this.#restartClock();
+      });
+    });
+  }
+
+  #restartClock() {
+    const giveUp = () => {
+      for (const [fail, name] of this.#waits)
+        fail(new Error(`The download of ${name} stalled: nothing has come for ${SILENT_SECONDS} seconds.`));
+    };
+    clearTimeout(this.#silence);
+    if (this.#waits.size > 0) this.#silence = setTimeout(giveUp, 1000 * SILENT_SECONDS);
+  }
+
+  /** @param {string} path @param {Response} response */
+  async *#piecesOf(path, response) {
+    const reader = response.body?.getReader();
+    while (reader) {
+      const coming = reader.read().catch(() => Promise.reject(cutOff(path)));
+      const { value } = await this.unlessSilent(path, coming);
+      if (!value) return;
+      yield value;
+    }
+  }
+
+  /** Undefined if it is not JSON. @param {string} path */
+  async #smallJson(path) {
+    const pieces = [];
+    for await (const piece of this.#piecesOf(path, await this.#fetch(path, "no-cache"))) pieces.push(piece);
+    return new Response(new Blob(pieces)).json().catch(ignore);
   }
 
   /** Removes the files of earlier exports, and starts to count progress.
@@ -75,11 +127,13 @@ export class Files {
   cancel() {
     this.#onProgress = undefined;
     this.#canceller.abort();
+    this.#waits.clear();
   }
 
   /** @param {string} path @param {RequestCache} cache */
   async #fetch(path, cache) {
-    const response = await fetch(new URL(path, this.folder), { cache, signal: this.#canceller.signal }).catch(ignore);
+    const options = { cache, signal: this.#canceller.signal };
+    const response = await this.unlessSilent(path, fetch(new URL(path, this.folder), options).catch(ignore));
     if (response?.ok) return response;
     throw new Error(`${path} could not be downloaded: ${response ? `status ${response.status}` : "no connection"}.`);
   }
@@ -110,19 +164,21 @@ export class Files {
 
   /** @param {DataFile} file */
   async #download(file) {
-    const [reader, bytes] = [(await this.#fetch(file.path, "no-store")).body?.getReader(), new Uint8Array(file.bytes)];
-    const next = async () => (await reader?.read().catch(ignore))?.value;
+    const [response, bytes] = [await this.#fetch(file.path, "no-store"), new Uint8Array(file.bytes)];
     const spent = new Set();
     let filled = 0;
-    for (let piece = await next(); piece && filled + piece.length <= file.bytes; piece = await next()) {
+    for await (const piece of this.#piecesOf(file.path, response)) {
+      if (filled + piece.length > file.bytes) throw damaged(file.path);
       bytes.set(piece, filled);
       filled += piece.length;
       spent.add(piece.buffer);
       this.#count(piece.length);
     }
     discard(spent);
+    // Without a stated length, a lost connection looks like the file's end.
+    if (filled < file.bytes && !response.headers.has("Content-Length")) throw cutOff(file.path);
     const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
     if (Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") === file.sha256) return bytes;
-    throw new Error(`${file.path} is damaged or incomplete: its hash is not the one in model.json.`);
+    throw damaged(file.path);
   }
 }

@@ -1,6 +1,10 @@
 // Turns a prompt into tokens, and a reply's tokens into text, with Hugging Face's libraries.
 /** @import { GenerateOptions, Message, Model } from "../torchwick.js" */
 import { sharedLength } from "./decoder.js";
+import { render } from "./template/render.js";
+import { parse } from "./template/syntax.js";
+import { openTokenizer } from "./tokenizer.js";
+import { VERSION } from "./version.js";
 
 // Enough to hold one character's bytes, and to show whether the next token starts a word.
 const CONTEXT_TOKENS = 6;
@@ -18,34 +22,37 @@ function takesPlainText(fill) {
 /** @param {import("./format.js").Tokenizer} entry @param {import("./files.js").Files} files */
 export async function loadTokenizer({ file, specialTokens, chatTemplate }, files) {
   const library = (/** @type {string} */ path) =>
-    import(new URL(path, files.folder).href).catch(() => Promise.reject(new Error(`${path} could not be loaded.`)));
-  /** @type {[typeof import("@huggingface/tokenizers"), typeof import("@huggingface/jinja"), object]} */
-  const [{ Tokenizer }, { Template }, definition] = await Promise.all([
+    import(new URL(path + VERSION, files.folder).href).catch(() =>
+      Promise.reject(new Error(`${path} could not be loaded.`)),
+    );
+  /** @type {[typeof import("@huggingface/tokenizers"), typeof import("@huggingface/jinja"), any]} */
+  const [tokenizers, jinja, definition] = await Promise.all([
     library("lib/tokenizers.js"),
     library("lib/jinja.js"),
     files.json(file),
   ]);
-  const tokenizer = new Tokenizer(definition, specialTokens);
+  const { encode, decode } = openTokenizer(tokenizers, definition, specialTokens);
 
   /** @param {Message[]} messages @param {boolean} opensReply */
-  const render = (messages, opensReply) => {
+  const promptOf = (messages, opensReply) => {
     if (chatTemplate === null) throw new TypeError("This model has no chat template, so it can only continue text.");
     // Templates tell these nulls, which transformers gives them, from names that are undefined.
     const names = { ...specialTokens, tools: null, documents: null, add_generation_prompt: opensReply };
-    const fill = (/** @type {object[]} */ turns) => new Template(chatTemplate).render({ ...names, messages: turns });
-    if (takesPlainText(fill)) return fill(messages);
-    return fill(messages.map((message) => ({ ...message, content: [{ type: "text", text: message.content }] })));
+    try {
+      const template = parse(chatTemplate, jinja);
+      const fill = (/** @type {object[]} */ turns) => render(template, { ...names, messages: turns });
+      if (takesPlainText(fill)) return fill(messages);
+      return fill(messages.map((message) => ({ ...message, content: [{ type: "text", text: message.content }] })));
+    } catch (cause) {
+      throw new TypeError(`The chat template failed: ${/** @type {Error} */ (cause).message}`, { cause });
+    }
   };
   return {
-    ofText: (/** @type {string} */ text) => tokenizer.encode(text).ids,
+    promptOf,
+    ofText: (/** @type {string} */ text) => encode(text, true),
     ofMessages: (/** @type {Message[]} */ messages, /** @type {boolean} */ opensReply) =>
-      tokenizer.encode(render(messages, opensReply), { add_special_tokens: false }).ids,
-    textOf: (/** @type {number[]} */ tokens) => {
-      // A model's vocabulary may be padded beyond its tokenizer's.
-      const known = tokens.filter((token) => tokenizer.id_to_token(token) !== undefined);
-      const options = { skip_special_tokens: true, clean_up_tokenization_spaces: false };
-      return known.length > 0 ? tokenizer.decode(known, options) : "";
-    },
+      encode(promptOf(messages, opensReply), false),
+    textOf: decode,
   };
 }
 
@@ -72,18 +79,20 @@ function tokensOf(prompt, tokenizer) {
 
 /** Gives each character once it is whole.
  * @param {Parameters<Model["generate"]>[0]} prompt @param {GenerateOptions} options
- * @param {import("./decoder.js").Decoder} decoder @param {Tokenizer} tokenizer */
+ * @param {import("./decoder.js").Decoder} decoder @param {Tokenizer} tokenizer
+ * @returns {ReturnType<Model["generate"]>} */
 export async function* replyTo(prompt, options, decoder, tokenizer) {
   const { tokens, lasting, context } = tokensOf(prompt, tokenizer);
   const textOf = tokenizer?.textOf ?? (() => "");
   let [given, waiting] = [context.slice(-CONTEXT_TOKENS), /** @type {number[]} */ ([])];
   for await (const { token, isLast } of decoder.generate(tokens, lasting, options)) {
-    if (!decoder.text.endTokens.includes(token)) waiting.push(token);
+    const isEnd = decoder.text.endTokens.includes(token);
+    if (!isEnd) waiting.push(token);
     const [before, whole] = [textOf(given), textOf([...given, ...waiting])];
     // One broken byte can turn the bytes before it into broken ones too.
     const piece = whole.startsWith(before) ? whole.slice(before.length) : textOf(waiting);
     const text = isLast || !piece.endsWith("\uFFFD") ? piece : "";
     if (text) [given, waiting] = [waiting, []];
-    yield { token, text };
+    yield isLast ? { token, text, finishReason: isEnd ? "stop" : "length" } : { token, text };
   }
 }

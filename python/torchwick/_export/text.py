@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torchwick._extension import native
 from torchwick._hf.forward import Forward
 from torchwick._hf.generation import takes_fast_path
 from torchwick._hf.slow_loop import NeedsSlowLoopError
+from torchwick._weights import writable
 from torchwick._weights.placement import generating_model, optimize
 
 # Few, since each width has shaders of its own, for which a visitor waits.
@@ -32,15 +34,15 @@ _DEFAULT_TOP_K = 50
 
 def check(model: Any, max_length: int) -> None:
     try:
-        generating_model(model, "export")
+        inner = generating_model(model, "export")
     except TypeError as error:
         raise TypeError(f"{error}; any other module needs `example_inputs`") from None
-    adapter = getattr(model, "active_peft_config", None)
-    # These act only through PEFT's own generate(), so a plan would silently lack them.
-    if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
-        raise ValueError("cannot export a learned prompt or an activated LoRA, since neither takes the fast path")
+    if reason := writable.refusal_of(model):
+        raise ValueError(f"cannot export {type(inner).__name__}: {reason}")
     if type(max_length) is not int or not 2 <= max_length <= _LONGEST:
         raise ValueError(f"max_length is {max_length!r}; it must be a whole number from 2 to {_LONGEST}")
+    if writable.head_of(inner) is not None:
+        warnings.warn("the model's MTP head is left out, which changes no reply: a page makes no drafts", stacklevel=2)
 
 
 def _zeros(*sizes: int, dtype: torch.dtype = torch.long, device: str = "webgpu") -> Tensor:
@@ -48,9 +50,8 @@ def _zeros(*sizes: int, dtype: torch.dtype = torch.long, device: str = "webgpu")
 
 
 def _on_fast_path(model: Any) -> tuple[Any, Forward]:
-    twin = twin_of(model)
-    optimize(twin)
-    inner = generating_model(twin, "export")
+    inner = twin_of(generating_model(model, "export"))
+    optimize(inner)
     forward = Forward(inner, _zeros(1, 1, device="cpu"))
     if not takes_fast_path(inner):
         raise NeedsSlowLoopError("it overrides a step of transformers' generate()")
@@ -60,7 +61,8 @@ def _on_fast_path(model: Any) -> tuple[Any, Forward]:
 class _Generation:
     """Each public method is the body of a plan. docs/export-format.md says what the variables hold."""
 
-    def __init__(self, forward: Forward, config: Any, end_tokens: list[int], max_length: int) -> None:
+    def __init__(self, forward: Forward, model: Any, end_tokens: list[int], max_length: int) -> None:
+        config = model.generation_config
         self._reader = Reader(forward, _zeros(1, 1, device="cpu"), _zeros(1, 1, device="cpu"), may_forget=False)
         self._reader.reserve(max_length)
         self.state = self._reader.state
@@ -72,6 +74,11 @@ class _Generation:
         self._seen = _zeros(1, forward.vocabulary, dtype=torch.bool)
         # No token is -1, and an empty tensor has no memory.
         self._end_tokens = torch.tensor([*end_tokens, -1], device="webgpu")
+        self._suppressed = None
+        if suppressed := writable.suppressed_tokens(model):
+            is_suppressed = _zeros(1, forward.vocabulary, dtype=torch.bool, device="cpu")
+            is_suppressed[0, suppressed] = True
+            self._suppressed = is_suppressed.to("webgpu")
         self._penalty = config.repetition_penalty or 1.0
         self._min_p = config.min_p
         self._fixed = torch.tensor([self._penalty, math.log(self._min_p or 1)], dtype=torch.float32, device="webgpu")
@@ -101,6 +108,8 @@ class _Generation:
         scores, token = self._reader.logits, self._tokens[:, :1]
         if self._penalty != 1:
             scores = torch.where(self._seen, scoring.penalized(scores, penalty), scores)
+        if self._suppressed is not None:
+            scores = scores.masked_fill(self._suppressed, -math.inf)
         if ranked is not None:
             top_k = self._integers[2].view(1, 1)
             scores = scoring.truncated(scores / temperature, ranked, top_k, top_p, log_min_p if self._min_p else None)
@@ -149,7 +158,7 @@ def trace(model: Any, tokenizer: Any, max_length: int) -> tuple[Graphs, dict[str
         raise refusal(model, error, lambda: _on_fast_path(model)) from error
     max_length, vocabulary = min(max_length, forward.context or max_length), forward.vocabulary
     end_tokens = end_tokens_of(inner, tokenizer)
-    generation = _Generation(forward, inner.generation_config, end_tokens, max_length)
+    generation = _Generation(forward, inner, end_tokens, max_length)
     graphs = Graphs(inner, generation.variables())
 
     def add_draw(ranked: int) -> dict[str, Any]:

@@ -8,7 +8,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from torchwick._export.folder import DataFiles, web_folder
+from torchwick._export.comparing import differences
+from torchwick._export.folder import DataFiles
+from torchwick._export.scripts import web_folder
 from torchwick._weights.checkpoint import Checkpoint
 
 # Each is one ES module that imports nothing. web/package.json has their versions.
@@ -48,7 +50,8 @@ def _install_libraries(site: Path) -> str | None:
         return "the command `npm` is missing; install Node.js, which has it, and export again"
     versions = json.loads((web_folder() / "package.json").read_text())["dependencies"]
     command = [npm, "install", "--ignore-scripts", "--no-audit", "--no-fund", "--no-package-lock", "--prefer-offline"]
-    with tempfile.TemporaryDirectory() as project:
+    # In the site, so that it goes with whatever else a killed export leaves.
+    with tempfile.TemporaryDirectory(dir=site) as project:
         Path(project, "package.json").write_text(json.dumps({"dependencies": versions}))
         try:
             ran = subprocess.run(command, cwd=project, capture_output=True, errors="replace", timeout=_NPM_SECONDS)
@@ -60,6 +63,50 @@ def _install_libraries(site: Path) -> str | None:
     return None
 
 
+def _default_template(tokenizer: Any) -> str | None:
+    """transformers takes any other only when it is given tools, or that one's name."""
+    templates = tokenizer.chat_template
+    named = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    default: str | None = named.pop("default", None)
+    if named:
+        message = (
+            f"the chat templates {', '.join(named)} are left out: a page takes no tools, and uses only the default"
+        )
+        warnings.warn(message, stacklevel=2)
+    return default or None
+
+
+def entry_for(tokenizer: Any, site: Path) -> dict[str, Any]:
+    return {
+        "file": DataFiles(site).write("tokenizer", ".json", tokenizer.backend_tokenizer.to_str().encode()),
+        "specialTokens": tokenizer.special_tokens_map,
+        "chatTemplate": _default_template(tokenizer),
+    }
+
+
+def _as_far_as_right(entry: dict[str, Any], tokenizer: Any, site: Path) -> dict[str, Any] | None:
+    """Leaves out what would give the model other tokens than Python does."""
+    try:
+        found = differences(site, entry, tokenizer)
+    except (OSError, subprocess.SubprocessError) as error:
+        warnings.warn(
+            f"the page's tokenizer was not compared with Python's, which needs Node.js 18: {error}", stacklevel=2
+        )
+        return entry
+    if found.of_tokenizer:
+        _warn(f"JavaScript's tokenizer differs from Python's: {found.of_tokenizer[0]}")
+        (site / entry["file"]["path"]).unlink()
+        shutil.rmtree(site / "lib")
+        return None
+    if found.of_template:
+        reason = f"the page cannot fill the chat template as Python does: {found.of_template[0]}"
+        warnings.warn(
+            f"the export takes only text and token ids, and its chat page will not work: {reason}", stacklevel=2
+        )
+        return entry | {"chatTemplate": None}
+    return entry
+
+
 def write_tokenizer(tokenizer: Any, site: Path) -> dict[str, Any] | None:
     """Returns its entry for the manifest, or None if the page cannot run it."""
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -69,8 +116,4 @@ def write_tokenizer(tokenizer: Any, site: Path) -> dict[str, Any] | None:
     if reason := _install_libraries(site):
         _warn(reason)
         return None
-    return {
-        "file": DataFiles(site).write("tokenizer", ".json", tokenizer.backend_tokenizer.to_str().encode()),
-        "specialTokens": tokenizer.special_tokens_map,
-        "chatTemplate": tokenizer.get_chat_template() if tokenizer.chat_template else None,
-    }
+    return _as_far_as_right(entry_for(tokenizer, site), tokenizer, site)

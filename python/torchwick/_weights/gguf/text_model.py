@@ -1,39 +1,20 @@
-"""A model as a GGUF file has it: without a vision tower, and with any adapter merged."""
+"""A model as a GGUF file has it: without a vision tower, and with its active adapters merged."""
 
-import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchwick._extension import native
+from torchwick._weights.adapter_layers import is_adapter_layer, settle_adapters
 from torchwick._weights.empty import empty_model, own_tensors
+from torchwick._weights.gguf import merging
 from torchwick._weights.gguf.modules import StandIn
-from torchwick._weights.placement import generating_model
 
 _PROBED_TOKENS = 8
-
-
-def _is_adapted(module: nn.Module) -> bool:
-    return hasattr(module, "adapter_layer_names")
-
-
-def _without_adapter(module: Any) -> Any:
-    while _is_adapted(module):
-        module = module.base_layer if hasattr(module, "base_layer") else module.original_module
-    return module
-
-
-def _merged(module: Any) -> Any:
-    """PEFT merges in place, so this is a copy."""
-    module = copy.deepcopy(module)
-    if hasattr(module, "unload_and_optionally_merge_module"):
-        return module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
-    module.merge()
-    return module.get_base_layer()
 
 
 def _is_rounding_of(own: Tensor, exact: Tensor) -> bool:
@@ -42,55 +23,68 @@ def _is_rounding_of(own: Tensor, exact: Tensor) -> bool:
     return own.shape == exact.shape and torch.allclose(own.cpu().float(), exact.cpu().float(), coarsest, smallest)
 
 
-def _holders(name: str, module: nn.Module) -> Iterator[tuple[str, Any]]:
-    yield name, module
-    for child_name, child in () if _is_adapted(module) else module.named_children():
-        yield from _holders(f"{name}.{child_name}", child)
+def _holders(name: str, module: Any, resolve: Callable[[Any], Any]) -> Iterator[tuple[str, Any]]:
+    yield name, (module := resolve(module))
+    for child_name, child in () if is_adapter_layer(module) else module.named_children():
+        yield from _holders(f"{name}.{child_name}", child, resolve)
+
+
+def _tensors_of(modules: dict[str, Any]) -> dict[str, Tensor]:
+    """As they are before any merge."""
+    return {
+        f"{path}.{name}": tensor
+        for path, module in modules.items()
+        for name, tensor in own_tensors(merging.without_adapters(module)).items()
+    }
 
 
 class TextModel:
     """Its names are those of the plain causal LM."""
 
     def __init__(self, model: Any) -> None:
-        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-            raise ValueError("a learned prompt cannot be merged into a model, so a GGUF file cannot hold it")
-        self.model = generating_model(model, "save_gguf")
-        self.config = self.model.config.get_text_config()
-        self._output = self.model.get_output_embeddings()
-        self.modules = dict([*_holders("model", self.model.get_decoder()), ("lm_head", self._output)])
-        self._plain = {
-            f"{path}.{name}": tensor
-            for path, module in self.modules.items()
-            for name, tensor in own_tensors(_without_adapter(module)).items()
-        }
-        if self._output.weight is self.model.get_input_embeddings().weight and not _is_adapted(self._output):
+        settle_adapters(model)
+        self.model, self.config = model, model.config.get_text_config()
+        self.modules = self._modules(merging.in_use)
+        with merging.recording_calls(filter(is_adapter_layer, self.modules.values())) as calls:
+            self.logits = self.some_logits(model)
+        # A model may read a layer's weight and never call the layer. Its adapter then does nothing.
+        self._calls = {path: calls[module] for path, module in self.modules.items() if module in calls}
+        self._plain = _tensors_of(self.modules)
+        is_shared = self._plain["lm_head.weight"] is self._plain.get("model.embed_tokens.weight")
+        # An adapter for one of two tied layers leaves the other as it was.
+        if is_shared and not self._calls.keys() & {"lm_head", "model.embed_tokens"}:
             del self._plain["lm_head.weight"]
         self.shapes = {name: list(tensor.shape) for name, tensor in self._plain.items()}
-        self._merged = functools.lru_cache(maxsize=1)(_merged)
+        self._merged = functools.lru_cache(maxsize=1)(
+            lambda path: merging.merged(path, self.modules[path], self._calls[path])
+        )
 
-    def _module_of(self, name: str) -> Any:
-        return self.modules[name.rpartition(".")[0]]
+    def _modules(self, resolve: Callable[[Any], Any]) -> dict[str, Any]:
+        decoder, output = self.model.get_decoder(), self.model.get_output_embeddings()
+        return dict([*_holders("model", decoder, resolve), ("lm_head", resolve(output))])
 
     def block_format(self, name: str) -> str | None:
         """A merge gives floats."""
-        return None if _is_adapted(self._module_of(name)) else native.block_format(self._plain[name])
+        return None if name.rpartition(".")[0] in self._calls else native.block_format(self._plain[name])
 
     def tensor(self, name: str) -> Tensor:
-        module = self._module_of(name)
-        tensor: Tensor = (
-            getattr(self._merged(module), name.rpartition(".")[2]) if _is_adapted(module) else self._plain[name]
-        )
+        path, _, last = name.rpartition(".")
+        if path not in self._calls:
+            return self._plain[name]
+        tensor: Tensor = getattr(self._merged(path), last)
         return tensor
 
     def by_own_names(self, by_models_names: dict[str, str]) -> dict[str, str]:
+        """An adapter's copy of a module gets the values of the original."""
         by_tensor = {self.model.get_parameter(name): value for name, value in by_models_names.items()}
-        return {name: by_tensor[tensor] for name, tensor in self._plain.items() if tensor in by_tensor}
+        originals = _tensors_of(self._modules(merging.without_adapters))
+        return {name: by_tensor[tensor] for name, tensor in originals.items() if tensor in by_tensor}
 
     def twin(self, config: Any) -> Any:
         """Another config's model, with these very weights."""
         twin = empty_model(transformers.AutoModelForCausalLM, config, self.model.dtype, self.model.device)
         for path, module in self.modules.items():
-            if _is_adapted(module) or isinstance(module, StandIn):
+            if is_adapter_layer(module) or isinstance(module, StandIn):
                 twin.set_submodule(path, module)
             else:
                 for name, tensor in own_tensors(module).items():

@@ -6,13 +6,16 @@ from typing import Any
 
 from gguf import TokenType
 
+from torchwick._end_tokens import find_end_tokens
+from torchwick._weights import probes
 from torchwick._weights.gguf.header import Settings
 from torchwick._weights.gguf.splitting import SPLITTINGS
-from torchwick._weights.gguf.text_model import TextModel
 from torchwick._weights.gguf.tokenizer import ROLES, SPACE
+from torchwick._weights.writable import suppressed_tokens
 
-# No two ways of splitting agree on it.
-PROBE = "Hello  wörld, it's 12345.67! IT'S camelCase a_b /x.\n/y\n\n\t你好 कि 🙂 (z) 1 2\n  end"
+# llama.cpp ends a reply at a token in any of these roles, and at those that it knows by their text.
+_ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_sep", "fim_rep")
+_PHI_3 = re.compile("(phi)-?(3)", re.IGNORECASE)
 
 
 def _typed_tokens(tokenizer: Any, described: dict[str, Any], count: int) -> Settings:
@@ -35,7 +38,7 @@ def _typed_tokens(tokenizer: Any, described: dict[str, Any], count: int) -> Sett
 
 def _splitting_of(tokenizer: Any, keeps_words: bool) -> str:
     def words(pre_tokenizer: Any) -> list[str]:
-        return [word for word, _ in pre_tokenizer.pre_tokenize_str(PROBE)] if pre_tokenizer else []
+        return [word for word, _ in pre_tokenizer.pre_tokenize_str(probes.TEXT)] if pre_tokenizer else []
 
     own = words(tokenizer.backend_tokenizer.pre_tokenizer)
     names = [name for name, splitting in SPLITTINGS.items() if words(splitting.pre_tokenizer()) == own]
@@ -44,7 +47,8 @@ def _splitting_of(tokenizer: Any, keeps_words: bool) -> str:
     return next((name for name in names if SPLITTINGS[name].keeps_words == keeps_words), names[0])
 
 
-def _merging(tokenizer: Any, merger: dict[str, Any], tokens: list[str], architecture: str) -> Settings:
+def _merging(tokenizer: Any, described: dict[str, Any], tokens: list[str], architecture: str) -> Settings:
+    merger = described["model"]
     if merger["type"] != "BPE":
         raise ValueError(f"a {merger['type']} tokenizer cannot be written as GGUF")
     merges = {"merges": [" ".join(pair) for pair in merger["merges"]]} if merger["merges"] else {}
@@ -55,24 +59,56 @@ def _merging(tokenizer: Any, merger: dict[str, Any], tokens: list[str], architec
     # SentencePiece merges the pair whose token has the best score.
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merger["merges"])))}
     scores = [-float(ranks.get(token, len(merger["merges"]))) for token in tokens]
-    return {"model": "llama", "scores": scores, "add_space_prefix": tokenizer.tokenize("a")[0].startswith(SPACE)}
+    keys = {"model": "llama", "scores": scores, "add_space_prefix": tokenizer.tokenize("a")[0].startswith(SPACE)}
+    scheme = (described["pre_tokenizer"] or {}).get("prepend_scheme")
+    return keys | ({"metaspace.prepend_scheme": scheme} if scheme else {})
 
 
-def tokenizer_keys(tokenizer: Any, text: TextModel, architecture: str) -> Settings:
-    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
-        raise ValueError("a GGUF file needs the model's tokenizer; pass one as `tokenizer`")
-    described = json.loads(tokenizer.backend_tokenizer.to_str())
-    keys = _typed_tokens(tokenizer, described, text.config.vocab_size)
-    keys |= _merging(tokenizer, described["model"], keys["tokens"], architecture)
+def _end_keys(tokenizer: Any, generation_config: Any) -> Settings:
+    ends, known = generation_config.eos_token_id, find_end_tokens(tokenizer.get_added_vocab())
+    listed = dict.fromkeys([ends] if isinstance(ends, int) else ends or [])
+    others = [int(each) for each in listed if each != tokenizer.eos_token_id]
+    unknown = [each for each in others if each not in known]
+    if len(unknown) > len(_ENDING_ROLES):
+        raise ValueError(
+            f"this model cannot be written as GGUF: it has the end tokens {unknown} beside the tokenizer's and those "
+            f"that llama.cpp knows, and a file holds {len(_ENDING_ROLES)}; shorten `generation_config.eos_token_id`"
+        )
+    # The last three roles are meant for completing code, so they are used only when they must be.
+    named = others if len(others) <= 2 else unknown
+    return {f"{role}_token_id": number for role, number in zip(_ENDING_ROLES, named, strict=False)}
 
+
+def _role_keys(tokenizer: Any) -> Settings:
     numbers = {key: getattr(tokenizer, f"{role}_token_id") for role, key in ROLES.items()}
-    ends = text.model.generation_config.eos_token_id
-    other_ends = [each for each in ([ends] if isinstance(ends, int) else ends or []) if each != numbers["eos"]]
-    numbers |= dict(zip(("eot", "eom"), other_ends, strict=False))
-    keys |= {f"{key}_token_id": number for key, number in numbers.items() if number is not None}
-    keys["add_bos_token"] = tokenizer.encode("a")[0] == numbers["bos"]
+    keys = {f"{key}_token_id": number for key, number in numbers.items() if number is not None}
+    framed = tokenizer.encode("a")
+    return keys | {"add_bos_token": framed[0] == numbers["bos"], "add_eos_token": framed[-1] == numbers["eos"]}
 
-    templates = tokenizer.chat_template
-    template = templates.get("default") if isinstance(templates, dict) else templates
-    named = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return named | ({"tokenizer.chat_template": template} if template else {})
+
+def _template_keys(templates: str | dict[str, str] | None) -> Settings:
+    named = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    default = named.pop("default", None)
+    keys: Settings = {f"tokenizer.chat_template.{name}": template for name, template in named.items()}
+    keys |= {"tokenizer.chat_templates": list(named)} if named else {}
+    return keys | ({"tokenizer.chat_template": default} if default else {})
+
+
+def name_for(stem: str, tokenizer: Any) -> str:
+    """If a model's name has "phi3" in it, llama.cpp lets its marks swallow the spaces after them, as Phi-3's do."""
+    swallows = {token.content: token.rstrip for token in tokenizer.added_tokens_decoder.values()}
+    if swallows.get("</s>") and swallows.keys() >= {"<unk>", "<s>", "<|endoftext|>"}:
+        return stem if _PHI_3.search(stem) else f"{stem} (Phi-3)"
+    return _PHI_3.sub(r"\1 \2", stem)
+
+
+def tokenizer_keys(tokenizer: Any, model: Any, architecture: str) -> Settings:
+    described = json.loads(tokenizer.backend_tokenizer.to_str())
+    keys = _typed_tokens(tokenizer, described, model.config.get_text_config().vocab_size)
+    keys |= _merging(tokenizer, described, keys["tokens"], architecture)
+    keys |= _role_keys(tokenizer) | _end_keys(tokenizer, model.generation_config)
+    normalizer = tokenizer.backend_tokenizer.normalizer
+    keys["normalizer.nfc"] = bool(normalizer) and normalizer.normalize_str("e\N{COMBINING ACUTE ACCENT}").endswith("é")
+    if suppressed := suppressed_tokens(model):
+        keys["suppress_tokens"] = suppressed
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(tokenizer.chat_template)

@@ -1,11 +1,13 @@
 """Writes a model as a GGUF file, a tensor at a time."""
 
 import collections
+import contextlib
+import functools
 import itertools
 import math
 import os
-import tempfile
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,32 +16,39 @@ import gguf
 import numpy as np
 import torch
 import transformers
+from _torchwick_startup.paths import local_path
 from torch import Tensor
 
 from torchwick._extension import native
-from torchwick._weights import quantized, quantizing
+from torchwick._staging import writing_file
+from torchwick._weights import empty, heads, quantized, quantizing, writable
+from torchwick._weights.adapter_layers import source_of
 from torchwick._weights.checkpoint import Checkpoint
+from torchwick._weights.gguf import checking
 from torchwick._weights.gguf.architectures import Architecture, architecture_for
-from torchwick._weights.gguf.config import header_keys, sampling_keys
-from torchwick._weights.gguf.file import FLOATS, GgufFile
+from torchwick._weights.gguf.config import header_keys
+from torchwick._weights.gguf.file import FLOATS, shard_names
+from torchwick._weights.gguf.header import Settings
 from torchwick._weights.gguf.layouts import Layout, Source
+from torchwick._weights.gguf.sampling import sampling_keys
+from torchwick._weights.gguf.sources import open_if_gguf
 from torchwick._weights.gguf.text_model import TextModel
-from torchwick._weights.gguf.tokenizer import load_tokenizer
-from torchwick._weights.gguf.vocabulary import PROBE, tokenizer_keys
-from torchwick._weights.gguf.weights import plan_loading
+from torchwick._weights.gguf.vocabulary import name_for, tokenizer_keys
+from torchwick._weights.placement import generating_model
 
 # llama.cpp's kernels need these as F32.
 _SMALL = ("gate_inp", "conv", ".bias")
 _FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
-# Of the logits' deviation. A header that describes the model gives the same bits, or nearly.
-_MOST_ERROR = 0.02
+# Of our architectures, llama.cpp opens a file with an MTP head only for these.
+_WITH_HEADS = ("qwen35", "qwen35moe", "qwen3next", "deepseek2")
 
 
 @dataclass
 class _Entry:
-    name: str
     source: Source
     block_type: str
+    # A merged weight is made only when it is needed.
+    tensor: Callable[[], Tensor]
 
 
 def _block_type(source: Source, present: str | None, wanted: str | None, dtype: torch.dtype) -> str:
@@ -66,13 +75,13 @@ def _bytes_of(tensor: Tensor, entry: _Entry) -> Tensor:
     return quantized.to_blocks(tensor)
 
 
-def _file_tensors(text: TextModel, entries: Iterable[_Entry]) -> Iterator[Tensor]:
+def _file_tensors(entries: Iterable[_Entry]) -> Iterator[Tensor]:
     """Several parameters in a row may be parts of the same tensors."""
     for _, group in itertools.groupby(entries, lambda entry: list(entry.source.shapes)):
         whole = None
         for entry in group:
             order, counts = entry.source.order_in_file()
-            pieces = _bytes_of(text.tensor(entry.name), entry).view(len(order), -1)
+            pieces = _bytes_of(entry.tensor(), entry).view(len(order), -1)
             whole = pieces.new_empty(sum(counts), pieces.shape[1]) if whole is None else whole
             whole[order] = pieces
         assert whole is not None
@@ -99,26 +108,41 @@ def _announce(writer: gguf.GGUFWriter, entries: list[_Entry]) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
 
-def _write(path: Path, architecture: Architecture, text: TextModel, tokenizer: Any, block_type: str | None) -> None:
-    sources = Layout(architecture, text.config, ()).sources(text.shapes, text.modules)
+def _entries(layout: Layout, text: TextModel, block_type: str | None) -> list[_Entry]:
     wanted = text.by_own_names(quantizing.block_types(text.model, block_type)) if block_type else {}
-    entries = [
-        _Entry(name, source, _block_type(source, text.block_format(name), wanted.get(name), text.model.dtype))
-        for name, source in sources.items()
-    ]
-    own = header_keys(architecture, text.config)
-    # So that the file goes with the model's own mmproj.
-    if stacked := getattr(getattr(text.model.config, "vision_config", None), "deepstack_visual_indexes", None):
-        own["n_deepstack_layers"] = len(stacked)
-    small = {name: own.pop(name) for name, value in list(own.items()) if isinstance(value, np.ndarray)}
-    keys = {f"{architecture.name}.{key}": value for key, value in own.items()}
-    keys |= sampling_keys(text.model.generation_config) | tokenizer_keys(tokenizer, text, architecture.name)
+    entries = []
+    for name, source in layout.sources(text.shapes, text.modules).items():
+        kind = _block_type(source, text.block_format(name), wanted.get(name), text.model.dtype)
+        entries.append(_Entry(source, kind, functools.partial(text.tensor, name)))
+    return entries
 
-    writer = gguf.GGUFWriter(path, architecture.name)
-    try:
-        writer.add_name(path.stem)
+
+def _head_entries(layout: Layout, architecture: Architecture, model: Any, block_type: str | None) -> list[_Entry]:
+    if (head := writable.head_of(model)) is None:
+        return []
+    if architecture.name not in _WITH_HEADS:
+        reason = f"llama.cpp's {architecture.name} has none"
+        warnings.warn(f"the model's MTP head is left out, which changes no reply: {reason}", stacklevel=2)
+        return []
+    wanted, tensors, entries = (
+        quantizing.block_types(head, block_type) if block_type else {},
+        empty.tensors_in(head),
+        [],
+    )
+    for name, source in layout.head_sources(heads.own_shapes(head)).items():
+        kind = _block_type(source, native.block_format(tensors[name]), wanted.get(name), model.dtype)
+        entries.append(_Entry(source, kind, tensors[name].detach))
+    return entries
+
+
+def _write(path: Path, architecture: Architecture, keys: Settings, entries: list[_Entry]) -> None:
+    """A key whose value is an array is one of RoPE's tensors."""
+    prefix = f"{architecture.name}."
+    small = {key.removeprefix(prefix): value for key, value in keys.items() if isinstance(value, np.ndarray)}
+    with contextlib.closing(gguf.GGUFWriter(path, architecture.name)) as writer:
         for key, value in keys.items():
-            add_key(writer, key, value)
+            if not isinstance(value, np.ndarray):
+                add_key(writer, key, value)
         for name, values in small.items():
             writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
         _announce(writer, entries)
@@ -126,52 +150,73 @@ def _write(path: Path, architecture: Architecture, text: TextModel, tokenizer: A
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         progress = transformers.utils.logging.tqdm(entries, desc="Writing weights")
-        for values in itertools.chain(small.values(), (each.numpy() for each in _file_tensors(text, progress))):
+        for values in itertools.chain(small.values(), (each.numpy() for each in _file_tensors(progress))):
             writer.write_tensor_data(values)
-    finally:
-        writer.close()
 
 
-def _windows(config: Any) -> list[int]:
-    context, layers = config.max_position_embeddings, transformers.DynamicCache(config=config).layers
-    return [min(getattr(layer, "sliding_window", context), context) for layer in layers]
+def _model_keys(architecture: Architecture, text: TextModel, has_head: bool) -> Settings:
+    own = header_keys(architecture, text.config)
+    # So that the file goes with the model's own mmproj.
+    if stacked := getattr(getattr(text.model.config, "vision_config", None), "deepstack_visual_indexes", None):
+        own["n_deepstack_layers"] = len(stacked)
+    if has_head:
+        own |= {"block_count": own["block_count"] + 1, "nextn_predict_layers": 1}
+    keys = {f"{architecture.name}.{key}": value for key, value in own.items()}
+    return keys | sampling_keys(text.model.generation_config)
 
 
-def _check(path: Path, text: TextModel, tokenizer: Any) -> None:
-    """A header has no key for some settings. The model that it describes, with these weights, shows if that matters."""
-    try:
-        file = GgufFile(path)
-        config, written_tokenizer = plan_loading(file).model.config, load_tokenizer(file)
-    except OSError as error:
-        raise ValueError(f"this model cannot be written as GGUF: {str(error).partition(f'{path}: ')[2]}") from None
-    if written_tokenizer.encode(PROBE) != tokenizer.encode(PROBE):
-        raise ValueError("this tokenizer cannot be written as GGUF: the file's would split text in another way")
-    if _windows(config) != _windows(text.config):
-        raise ValueError("this model cannot be written as GGUF: its architecture there has no such sliding window")
-    expected, actual = text.some_logits(text.model), text.some_logits(text.twin(config))
-    if not (actual - expected).abs().mean() <= _MOST_ERROR * expected.std():
-        raise ValueError("this model cannot be written as GGUF: it has a setting that such a file cannot hold")
-
-
-def _own_tokenizer(text: TextModel) -> Any:
-    if not (source := text.model.config.name_or_path):
+def _tokenizer_for(model: Any, given: Any) -> Any:
+    source = source_of(model)
+    tokenizer = Checkpoint(source, for_model=False).tokenizer() if given is None and source else given
+    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
         raise ValueError("a GGUF file needs the model's tokenizer; pass one as `tokenizer`")
-    return Checkpoint(source, for_model=False).tokenizer()
+    return tokenizer
+
+
+def _files_of(base: str) -> list[Path]:
+    """Those that `load` would read. A checkpoint's folder may also hold GGUF files, which it would not."""
+    with contextlib.suppress(OSError):
+        local = local_path(base)
+        if file := open_if_gguf(local or base, for_model=False):
+            return [file.path.with_name(name) for name in shard_names(file.path.name)]
+        return [each for each in local.iterdir() if each.suffix != ".gguf"] if local else []
+    return []
+
+
+def _bases_of(model: Any) -> set[str]:
+    """An adapter on disk names its base even after it has been merged in memory."""
+    names = {config.base_model_name_or_path for config in getattr(model, "peft_config", {}).values()}
+    if names or source_of(model) != model.config.name_or_path:
+        names.add(model.config.name_or_path)
+    return names - {None, ""}
+
+
+def _checked_target(path: str | os.PathLike[str], model: Any) -> Path:
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise OSError(f"cannot write {path}: its folder does not exist")
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}")
+    for base in _bases_of(model) if target.exists() else ():
+        if any(file.exists() and file.samefile(target) for file in _files_of(base)):
+            raise ValueError(
+                f"cannot write {path}: it is the base of this model's adapter, which would then be applied twice; "
+                "choose another path"
+            )
+    return target
 
 
 def save(model: Any, path: str | os.PathLike[str], tokenizer: Any, quantize: str | None) -> None:
     """The file takes its place only once it is whole and checked."""
-    text, target, block_type = (
-        TextModel(model),
-        Path(path).expanduser().resolve(),
-        quantizing.block_type_named(quantize),
-    )
-    if target.is_dir() or not target.parent.is_dir():
-        raise OSError(f"cannot write {path}: " + ("it is a folder" if target.is_dir() else "its folder does not exist"))
-    architecture = architecture_for(text.config.model_type)
-    tokenizer = _own_tokenizer(text) if tokenizer is None else tokenizer
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".writing-") as folder:
-        unchecked = Path(folder, target.name)
-        _write(unchecked, architecture, text, tokenizer, block_type)
-        _check(unchecked, text, tokenizer)
-        os.replace(unchecked, target)
+    inner, block_type = generating_model(model, "save_gguf"), quantizing.block_type_named(quantize)
+    if reason := writable.refusal_of(model):
+        raise ValueError(f"this model cannot be written as GGUF: {reason}")
+    target, config = _checked_target(path, inner), inner.config.get_text_config()
+    architecture, tokenizer = architecture_for(config.model_type), _tokenizer_for(inner, tokenizer)
+    keys = {"general.name": name_for(target.stem, tokenizer)} | tokenizer_keys(tokenizer, inner, architecture.name)
+    text, layout = TextModel(inner), Layout(architecture, config, ())
+    head_entries = _head_entries(layout, architecture, inner, block_type)
+    entries = _entries(layout, text, block_type) + head_entries
+    with writing_file(target) as unchecked:
+        _write(unchecked, architecture, _model_keys(architecture, text, bool(head_entries)) | keys, entries)
+        checking.check(unchecked, text, tokenizer, [(entry.source, entry.tensor) for entry in entries])
