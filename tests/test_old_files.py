@@ -1,7 +1,8 @@
 """Files that earlier releases saved open whole.
 
-tests/old_files/version-1.zip was written by commit 4181495 with transformers 5.16.1. Each file also holds what is
-expected of it: that release's draws, or what PyTorch's CPU gave. Never write it again: add another for a new release.
+In tests/old_files, version-1.zip was written by commit 4181495 with transformers 5.16.1, and gguf-1.zip by 50554fa.
+They also hold what is expected: that release's draws and tokens, or what PyTorch's CPU gave. Never write one again: add
+another for a new release.
 """
 
 import zipfile
@@ -9,11 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchwick
 from helpers import DEVICE, assert_same, stat
 
+FOLDER = Path(__file__).parent / "old_files"
 
-def opened(name, **options):
-    with zipfile.ZipFile(Path(__file__).parent / "old_files" / "version-1.zip") as files, files.open(name) as file:
+
+def opened(name, archive="version-1.zip", **options):
+    with zipfile.ZipFile(FOLDER / archive) as files, files.open(name) as file:
         return torch.load(file, **options)
 
 
@@ -52,3 +56,15 @@ def test_an_optimized_model_goes_on_from_its_cache_on_the_fast_path(name):
     assert_same(model.generate(text, past_key_values=saved["cache"], max_new_tokens=count, do_sample=False), expected)
     assert saved["cache"].get_seq_length() == expected.shape[1] - 1
     assert 0 < stat("dispatches") < 50 * count
+
+
+@pytest.mark.parametrize("name", ["llama.gguf", "qwen3_5_text.gguf", "gemma3_text.gguf", "deepseek_v2.gguf"])
+def test_a_written_gguf_file_gives_the_same_tokens_and_logits(name, tmp_path):
+    """DeepSeek-V2's has a key that its model ignored, and that is refused in other programs' files."""
+    expected = opened("expected.pt", "gguf-1.zip")[name]
+    with zipfile.ZipFile(FOLDER / "gguf-1.zip") as files:
+        path = files.extract(name, tmp_path)
+    model = torchwick.load(path, torch.float32).cpu()
+    assert [torchwick.load_tokenizer(path).encode(expected["text"])] == expected["tokens"].tolist()
+    assert_same(model(expected["tokens"]).logits[0, -1], expected["logits"], 1e-4)
+    assert (model.generation_config.top_k, model.generation_config.repetition_penalty) == (20, 1.25)

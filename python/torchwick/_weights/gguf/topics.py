@@ -208,8 +208,9 @@ def _read_deepseek(header: Header, settings: Settings) -> Settings:
     key, turned = header.size("attention.key_length_mla", key), header.size("rope.dimension_count", most=key - 1)
     groups = header.size("expert_group_count", 1, least=0) or 1
     header.expect("expert_gating_func", 0, _SOFTMAX, _SIGMOID)
-    if not routes_by_sigmoid(header):
-        # transformers' DeepSeek-V2 has this setting, and ignores it.
+    # transformers' DeepSeek-V2 ignores this setting. Format 1 of our own files, which has no `general.type`, copied it
+    # from such a model, so there it means nothing.
+    if not routes_by_sigmoid(header) and header.file.value("general.type", str, None):
         header.expect("expert_weights_norm", False)
     return {
         "num_key_value_heads": settings["num_attention_heads"],
