@@ -15,6 +15,7 @@ import gguf_files
 import numpy as np
 import torch
 import transformers
+import transformers.initialization
 from torchwick._weights.empty import tensors_in
 
 

@@ -106,6 +106,12 @@ def test_repetition_penalty(models):
     assert not compare(models, PADDED, repetition_penalty=0.7).equal(compare(models, PADDED, repetition_penalty=1.8))
 
 
+def test_suppressed_tokens(models):
+    """One of them is outside the vocabulary."""
+    favourites = compare(models)[0, :3].tolist()
+    assert not set(compare(models, suppress_tokens=[9999, *favourites])[0].tolist()) & set(favourites)
+
+
 def test_rows_end_at_different_times_on_any_of_several_tokens(models):
     free = compare(models, PADDED)
     ends = [free[0, 1].item(), free[1, 4].item(), free[2, 7].item()]
@@ -223,7 +229,7 @@ class EvenTokens(transformers.LogitsProcessor):
     ("options", "reason"),
     [
         ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2, "suppress_tokens": [1]}, "SuppressTokens"),
+        ({"prompt_lookup_num_tokens": 2, "bad_words_ids": [[1]]}, "NoBadWords"),
         ({"logits_processor": [EvenTokens()]}, "EvenTokens"),
         ({"prompt": torch.tensor([[5, 0, 7, 9]])}, "not padded on the left"),
     ],

@@ -22,6 +22,7 @@ class Settings:
     # How many first tokens the penalty ignores, such as padding: for each row, or one count for all.
     unpenalized: Sequence[int] = (0,)
     min_length: int = 0
+    suppressed: Sequence[int] = ()
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -33,6 +34,13 @@ def _seen_tokens(prompt: torch.Tensor, skipped: Sequence[int], vocabulary: int) 
     for row, (tokens, start) in enumerate(zip(prompt, itertools.cycle(skipped), strict=False)):
         seen[row, tokens[start:].clamp(0, vocabulary - 1)] = True
     return seen
+
+
+def mask_of(tokens: Sequence[int], vocabulary: int, device: torch.device | str) -> torch.Tensor:
+    """Tokens outside the vocabulary are passed over, as in transformers."""
+    mask = torch.zeros(vocabulary, dtype=torch.bool, device="cpu")
+    mask[[token for token in tokens if 0 <= token < vocabulary]] = True
+    return mask.to(device)
 
 
 class Sampler:
@@ -55,7 +63,7 @@ class Sampler:
         self._numbers_a_step = len(prompt) * vocabulary
         self._top_k = settings.top_k if settings.top_k < vocabulary else 0
         self.structure = (
-            *(settings.draws, self._penalizes, self._delays_end),
+            *(settings.draws, self._penalizes, self._delays_end, bool(settings.suppressed)),
             *(self._top_k, settings.top_p < 1, settings.min_p > 0),
         )
 
@@ -69,11 +77,12 @@ class Sampler:
             self._seen = _seen_tokens(prompt, settings.unpenalized, vocabulary).to(device)
             self.tensors.append(self._seen)
         if self._delays_end:
-            ends = torch.zeros(vocabulary, dtype=torch.bool, device="cpu")
-            ends[[token for token in end_tokens if 0 <= token < vocabulary]] = True
-            self._ends = ends.to(device)
+            self._ends = mask_of(end_tokens, vocabulary, device)
             self._min_length = torch.tensor([settings.min_length], device=device)
             self.tensors += [self._ends, self._min_length]
+        if settings.suppressed:
+            self._suppressed = mask_of(settings.suppressed, vocabulary, device)
+            self.tensors.append(self._suppressed)
 
     def choose(self, logits: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
         """Returns a column of tokens, for sequences that have `length` so far."""
@@ -118,6 +127,8 @@ class Sampler:
             scores = torch.where(seen, scoring.penalized(scores, penalty), scores)
         if self._delays_end:
             scores = scores.masked_fill(self._ends & (length < self._min_length), -math.inf)
+        if self._settings.suppressed:
+            scores = scores.masked_fill(self._suppressed, -math.inf)
         return self._truncated(scores / temperature) if self._settings.draws else scores
 
     def _truncated(self, scores: torch.Tensor) -> torch.Tensor:

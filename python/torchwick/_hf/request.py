@@ -21,6 +21,7 @@ _PROCESSORS = {
     transformers.RepetitionPenaltyLogitsProcessor: "penalty",
     transformers.MinLengthLogitsProcessor: "min_length",
     transformers.MinNewTokensLengthLogitsProcessor: "min_new_tokens",
+    transformers.SuppressTokensLogitsProcessor: "suppress_tokens",
     transformers.TemperatureLogitsWarper: "temperature",
     transformers.TopKLogitsWarper: "top_k",
     transformers.TopPLogitsWarper: "top_p",
@@ -68,6 +69,8 @@ def _settings(processors: list[Any], draws: bool, prompt_length: int) -> Setting
         name = _PROCESSORS[type(processor)]
         if name == "min_new_tokens":
             settings.min_length = max(settings.min_length, processor.prompt_length_to_skip + processor.min_new_tokens)
+        elif name == "suppress_tokens":
+            settings.suppressed = processor.suppress_tokens.tolist()
         else:
             setattr(settings, name, getattr(processor, name))
     return settings

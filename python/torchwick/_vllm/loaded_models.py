@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchwick._decoding.paging import PagedStep
+from torchwick._decoding.sampling import mask_of
 from torchwick._decoding.sizes import SHORTEST_BATCH
 from torchwick._decoding.state import Shape
 from torchwick._decoding.step import Step
@@ -49,6 +50,8 @@ class LoadedModel:
         self._before, self._after = layers.get(min(own, default=0) - 1), layers.get(max(own, default=0) + 1)
         self.relayed: Mapping[str, Tensor] = {}
         self.shapes: Mapping[Any, Shape] = {}
+        suppressed, vocabulary = module.generation_config.suppress_tokens, module.config.get_text_config().vocab_size
+        self._suppressed = mask_of(suppressed, vocabulary, "webgpu") if suppressed else None
         _fix_rope(module, length)
         tokens = torch.zeros(1, SHORTEST_BATCH, dtype=torch.long, device="webgpu")
         try:
@@ -88,6 +91,9 @@ class LoadedModel:
         """The model's own code runs after its last layer, since some scale or cap their logits there."""
         with _returning(self.module.base_model, self._output_class(last_hidden_state=hidden[:, None])):
             logits: Tensor = self.module(return_dict=True).logits[:, 0]
+        if self._suppressed is not None:
+            # Finite, so that the ban gives way when a grammar allows nothing else.
+            logits = logits.masked_fill(self._suppressed, torch.finfo(logits.dtype).min)
         return logits
 
 
