@@ -121,6 +121,8 @@ def test_lora(kind, base, bases, tmp_path, request):
 
 def test_new_tokens_that_only_the_tokenizer_shows_start_at_the_mean(bases, tmp_path):
     trained(tmp_path, lora(), lambda: on_cpu(bases["plain"][0]))
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert torchwick.load(tmp_path).config.vocab_size == 211
     byte_tokenizer("<tool>").save_pretrained(tmp_path)
     reference = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
     assert_same(torchwick.load(tmp_path).lm_head.weight, reference.lm_head.weight, 1e-4)
@@ -181,7 +183,7 @@ def test_lora_on_experts(quantize, tmp_path):
     assert quantize or tokens(model) == tokens(reference)
 
 
-# What a method needs to suit a tiny model. X-LoRA, CPT and cartridges need more than a folder and a prompt.
+# What a method needs to suit a tiny model. Those that are APART need other inputs or other adapters, or are tested above.
 METHODS = {
     "ADALORA": {"total_step": 10},
     "ADAPTION_PROMPT": {"target_modules": None, "adapter_len": 2, "adapter_layers": 1},

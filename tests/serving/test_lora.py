@@ -66,6 +66,7 @@ def test_adapters_share_batches_and_take_turns_on_the_device(llm, base, tmp_path
     [
         ({"r": 16}, "--max-lora-rank is 8"),
         ({"use_dora": True}, "use_dora"),
+        ({"alora_invocation_tokens": [1], "task_type": "CAUSAL_LM"}, "alora_invocation_tokens"),
         ({"modules_to_save": ["lm_head"]}, "only linear layers"),
     ],
 )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torchwick
+import vllm
 from helpers import assert_same, tiny_model
 from test_gguf import compare
 from test_packed import WIDE, formats_of, repacked
@@ -54,3 +55,12 @@ def test_inputs_that_are_grouped_out_of_order_are_refused(tmp_path):
 
     with pytest.raises(OSError, match="desc_act"):
         torchwick.load(repacked(tmp_path, tiny_model("Qwen2", **WIDE), {"quant_method": "gptq", "bits": 4}, pack))
+
+
+@pytest.mark.parametrize("quantization", [None, "q8_0"])
+def test_vllms_own_classes_take_no_quantised_checkpoint(quantization, engine, tmp_path):
+    """Only Torchwick's loader judges their settings."""
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": False, "sym": True}
+    folder = repacked(tmp_path, tiny_model("Qwen2", **WIDE), settings, packer("gptq", 64))
+    with pytest.raises(ValueError, match="gptq"):
+        vllm.EngineArgs(model=str(folder), model_impl="vllm", quantization=quantization).create_engine_config()

@@ -63,6 +63,36 @@ def _let_adapters_replace_quantized_weights(loading: Any) -> None:
             return original(model, *args, **kwargs)
 
 
+def _dense(indices: torch.Tensor, values: torch.Tensor, shape: Any) -> torch.Tensor:
+    """The device has no sparse tensors."""
+    return values.new_zeros(shape).index_put(tuple(indices.to(values.device, torch.long)), values, accumulate=True)
+
+
+@patches("peft.tuners.shira.layer")
+def _give_shira_dense_updates(shira: Any) -> None:
+    @around(shira.Linear, "get_delta_weight")
+    def delta(original: Any, layer: Any, adapter: str) -> Any:
+        if (values := layer.shira_weight[adapter]).device.type != "webgpu":
+            return original(layer, adapter)
+        indices = layer.shira_indices[adapter] = layer.shira_indices[adapter].to(values.device)
+        return _dense(indices, values * layer.scaling[adapter], (layer.out_features, layer.in_features))
+
+
+@patches("peft.tuners.frod.layer")
+def _give_frod_dense_factors(frod: Any) -> None:
+    @around(frod.Linear, "_get_frod_tensors")
+    def factors(original: Any, layer: Any, adapter: str, *, device: torch.device, dtype: torch.dtype) -> Any:
+        if device.type != "webgpu":
+            return original(layer, adapter, device=device, dtype=dtype)
+        tables = layer.frod_U, layer.frod_V, layer.frod_lambda_s_values, layer.frod_lambda_l
+        left, right, values, diagonal = (each[adapter].to(device, dtype) for each in tables)
+        return left, right, _dense(layer.frod_s_indices[adapter], values, 2 * [len(diagonal)]), diagonal
+
+    @around(frod.Linear, "_sparse_activation_mm")
+    def multiply(original: Any, layer: Any, rows: torch.Tensor, factor: torch.Tensor) -> Any:
+        return original(layer, rows, factor) if factor.is_sparse else rows @ factor.T
+
+
 @patches("peft.utils.other")
 def _keep_weights_quantized_for_training(utilities: Any) -> None:
     """It converts every 16-bit parameter to f32 but bitsandbytes', and turns on checkpointing only for those."""

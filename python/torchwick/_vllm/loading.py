@@ -28,7 +28,10 @@ def _load_as_torchwick_does(config: Any, source: Source, needs_head: bool) -> Mo
     else:
         model = checkpoint.model(dtype, quantize, config.model_config.is_multimodal_model, room)
     if hasattr(model, "get_base_model"):
-        raise ValueError(f"{source.name} is a learned prompt, which is not supported by vLLM on WebGPU")
+        raise ValueError(
+            f"{source.name} is a learned prompt, an activated LoRA or another adapter that needs PEFT's own "
+            "generate(), which is not supported by vLLM on WebGPU"
+        )
     head = None
     if needs_head and (head := random_weights.random_head(model) if is_dummy else checkpoint.head(model)) is None:
         raise ValueError(f"--speculative-config's method mtp needs an MTP head, and {source.name} has none")

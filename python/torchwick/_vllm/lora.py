@@ -19,10 +19,13 @@ import torch
 from torch import Tensor, nn
 from vllm.lora.utils import get_adapter_absolute_path
 
+from torchwick._weights.adapters import PLAIN_INITIALIZATIONS
 from torchwick._weights.files import refusing
 
-# These change more than the two matrices say.
-_UNSUPPORTED_SETTINGS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config")
+# These change more than the two matrices say. PEFT names each variant's setting in one of the first two ways.
+_VARIANTS = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication")
+# The first is honoured, and the others matter only to training or to an `init_lora_weights`.
+_NOT_VARIANTS = re.compile(r"use_rslora|(runtime|megatron|loftq|eva|corda|astra|lora_ga)_config")
 _MATRIX = re.compile(r"base_model\.model\.(?P<layer>.+)\.lora_(?P<side>[AB])\.weight")
 
 
@@ -40,9 +43,10 @@ def _scale(settings: dict[str, Any], layer: str, rank: int) -> float:
 def _matrices_in(folder: Path) -> dict[str, tuple[Tensor, Tensor]]:
     """The two matrices for each layer, with the scale in the second."""
     settings = json.loads((folder / "adapter_config.json").read_bytes())
-    unusual = [name for name in _UNSUPPORTED_SETTINGS if settings.get(name)]
+    variants = filter(_VARIANTS.fullmatch, settings)
+    unusual = [name for name in variants if settings[name] and not _NOT_VARIANTS.fullmatch(name)]
     unusual += ["peft_type"] * (settings.get("peft_type") != "LORA")
-    unusual += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva"))
+    unusual += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in PLAIN_INITIALIZATIONS)
     if unusual:
         raise ValueError(f"its {unusual[0]} of {settings.get(unusual[0])} is not supported on WebGPU")
     sides: dict[str, dict[str, Tensor]] = {}

@@ -54,10 +54,10 @@ def base_of(folder: Path) -> Base:
 
 
 class Adapter:
-    """`count_tokens` gives the length of its own tokenizer, or 0 if it has none."""
+    """`fit_tokenizer` takes the size of a vocabulary, and gives one that holds the tokens which its tokenizer adds."""
 
-    def __init__(self, folder: Path, count_tokens: Callable[[], int]) -> None:
-        self._folder, self._count_tokens = folder, count_tokens
+    def __init__(self, folder: Path, fit_tokenizer: Callable[[int], int]) -> None:
+        self._folder, self._fit_tokenizer = folder, fit_tokenizer
         with refusing(folder, _DAMAGED), readable(folder) as name:
             import peft
 
@@ -75,7 +75,7 @@ class Adapter:
                 return self._tensors[name].shape[dimension]
         trained = getattr(self._config, "trainable_token_indices", None) or getattr(self._config, "token_indices", ())
         tokens = [token for each in trained.values() for token in each] if isinstance(trained, dict) else trained
-        return max(of_base, self._count_tokens(), max(tokens, default=-1) + 1)
+        return max(self._fit_tokenizer(of_base), max(tokens, default=-1) + 1)
 
     def adjust(self, config: Any) -> None:
         """Makes the base's config that of the adapted model."""
@@ -121,6 +121,10 @@ class Adapter:
             if tensors != {}:
                 with _on_the_cpu(model, config) if self.reads_base else contextlib.nullcontext():
                     wrapped = self._wrap(model, tensors)
+                # PaCA writes into these in each forward pass, so they must be floats.
+                for weight in [each.get_base_layer().weight for each in model.modules() if hasattr(each, "paca_delta")]:
+                    wanted.pop(weight, None)
+                    weight.data = weight.data.cpu()
                 if config.is_prompt_learning or config.peft_type in _WRAPPING or _is_activated(config):
                     model = wrapped
                 else:

@@ -1,5 +1,6 @@
 """Any source of a model: a hub name, a folder, a GGUF file, or an adapter for one of those."""
 
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -31,6 +32,8 @@ class Checkpoint:
         self._is_adapter = False
         self._base: Checkpoint | None = None
         if self.gguf_file is not None:
+            if revision not in (None, "main") and not isinstance(self._source, Path):
+                raise OSError(f"cannot load {source}: a GGUF file is taken from main, and its revision is {revision}")
             return
         self._files = hub.Files(self._source, revision)
         self._is_adapter = adapters.is_in(folder := self._files.folder)
@@ -62,12 +65,22 @@ class Checkpoint:
         def read(folder: Path) -> adapters.Adapter:
             if folder != first and adapters.base_of(folder) != adapters.base_of(first):
                 raise OSError(f"cannot load {folder}: its version in the cache is for another base")
-            return adapters.Adapter(folder, lambda: len(self.tokenizer()) if self._has_tokenizer() else 0)
+            return adapters.Adapter(folder, self._fit_tokenizer)
 
         return self._files.read(read, [adapters.CONFIG_FILE], with_weights=True)
 
     def _has_tokenizer(self) -> bool:
-        return hub.has_any(self._files.folder, hub.VOCABULARIES)
+        folder = self._files.folder
+        return (folder / "tokenizer_config.json").is_file() and hub.has_any(folder, hub.VOCABULARIES)
+
+    def _fit_tokenizer(self, size: int) -> int:
+        """A base's own tokenizer may have more tokens than its model, as Gemma 3's has."""
+        if self._base is None or not self._has_tokenizer() or (length := len(self.tokenizer())) <= size:
+            return size
+        with contextlib.suppress(OSError):
+            if length == len(self._base.tokenizer()):
+                return size
+        return length
 
     def configs(self, vision: bool = False) -> tuple[Any, Any]:
         """The model's config and its generation config, as `model` would have them. It opens no device."""

@@ -122,15 +122,23 @@ def _load_by_other_quantizer(
 
 
 def _load(
-    folder: str, loader: Any, dtype: torch.dtype, block_type: str | None, packing: Packing | None, room: fitting.Room
+    folder: str,
+    shards: Shards,
+    loader: Any,
+    dtype: torch.dtype | None,
+    block_type: str | None,
+    packing: Packing | None,
+    room: fitting.Room,
 ) -> Any:
     """transformers reads every checkpoint. Weights that need more than a copy to the device are made as they arrive."""
     config = _plain_config(folder)
+    dtype = dtype or _stored_dtype(config, shards, bool(packing))
     empty = _weightless(loader, config, dtype)
-    stored = Stored(empty, Shards(folder), packing)
+    stored = Stored(empty, shards, packing)
     is_untied = _untie_stored_output_layer(empty, stored)
     wanted = quantizing.block_types(empty, block_type) if block_type else {}
     places = fitting.places_for(empty, fitting.sizes_of(empty, wanted | stored.block_types()), room)
+    # A model without its tower takes the text's config.
     config = config if isinstance(config, type(empty.config)) else config.get_text_config()
     options: dict[str, Any] = {"config": config, "dtype": dtype, "generation_config": _generation_config(folder)}
     # transformers would apply an adapter that lies in the folder, which `Checkpoint` does itself.
@@ -165,8 +173,7 @@ def load_model(
             raise ValueError("it is already quantised, so it takes no `quantize`")
         if packing or not quantization:
             try:
-                chosen = dtype or _stored_dtype(_plain_config(folder), shards, bool(packing))
-                return _load(folder, loader, chosen, block_type, packing, room)
+                return _load(folder, shards, loader, dtype, block_type, packing, room)
             except NeedsTransformersError as reason:
                 if packing and packing.scheme.divides:
                     raise schemes.refusal(quantization, reason) from None

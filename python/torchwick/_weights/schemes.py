@@ -30,7 +30,7 @@ _HARMLESS = (
     # The tensors show these: which layers are quantised, and their zero points, order and dtypes.
     "quant_method method lm_head ignore ignored_layers modules_to_not_convert modules_to_convert exclude_modules "
     "modules_in_block_to_quantize sym zero_point desc_act pack_dtype quantization_status is_checkpoint_fp8_serialized "
-    "weight_per_tensor "
+    "weight_per_tensor store_dtype "
     # How activations and the KV cache may be rounded. We keep them in the model's dtype.
     "activation activation_scheme activation_scale_ub act_per_tensor kv_cache_scheme "
     # How the weights were chosen.
@@ -118,7 +118,7 @@ def _groups(layers: Iterable[Settings]) -> frozenset[Tile]:
 
 
 def _gptq(settings: Settings) -> Packing:
-    layers, formats = _for_each_layer(settings, "gptq"), set()
+    layers, formats = _for_each_layer(settings, "gptq"), set[Any]()
     for each in layers:
         _choice(each, "bits", (2, 4, 8))
         # At these bits, the planar format is the second one.
@@ -141,7 +141,7 @@ def _awq(settings: Settings) -> Packing:
 
 
 def _fp8(settings: Settings) -> Packing:
-    layers, tiles = _for_each_layer(settings, "fp8"), set()
+    layers, tiles = _for_each_layer(settings, "fp8"), set[Tile]()
     # GPTQModel's scales divide. Those of transformers multiply, though they have the same name.
     divides = bool(settings.keys() & {"weight_scale_semantics", "weight_scale_method", "pack_dtype"})
     for each in layers:
