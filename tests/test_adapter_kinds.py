@@ -183,7 +183,7 @@ def test_lora_on_experts(quantize, tmp_path):
     assert quantize or tokens(model) == tokens(reference)
 
 
-# What a method needs to suit a tiny model. Those that are APART need other inputs or other adapters, or are tested above.
+# What a method needs to suit a tiny model. Those that are APART need more than a prompt, or are tested above.
 METHODS = {
     "ADALORA": {"total_step": 10},
     "ADAPTION_PROMPT": {"target_modules": None, "adapter_len": 2, "adapter_layers": 1},
