@@ -170,6 +170,15 @@ def test_bad_inputs_are_refused_and_the_next_call_works(sites, lookup):
         tab.run(torch.tensor([1]))
 
 
+def test_a_lost_device_is_reported_and_loading_again_mends_it(sites, lookup):
+    tab = sites.loaded(lookup[1])
+    tab.page.evaluate("seen.devices.at(-1).destroy()")
+    with pytest.raises(Error, match=r"The connection to the GPU was lost\. Load the model again\."):
+        tab.run(torch.tensor([1]))
+    tab.load(lookup[1])
+    check_lookup(tab, lookup[0])
+
+
 def _downloads_of_a_visit(sites, folder, model):
     sites.server.requests.clear()
     check_lookup(sites.loaded(folder, "subgroups-4"), model)
@@ -188,6 +197,7 @@ def test_a_second_visit_downloads_nothing_and_a_new_export_replaces_the_old(site
     assert len(_downloads_of_a_visit(sites, folder, model)) == 3
 
     newer = Lookup(8)
+    newer.table.weight.data += 1
     folder.rename(sites.new_folder())
     sites.export(newer, example_inputs=(torch.tensor([1]),)).rename(folder)
     assert len(_downloads_of_a_visit(sites, folder, newer)) == 1

@@ -109,6 +109,7 @@ def test_a_reply_that_is_cut_at_max_length_says_so_and_points_to_new_chat(page):
     assert problem_on(page).endswith("it must fit in 32. Press New chat to start again.")
 
 
+@pytest.mark.slow
 def test_a_lost_device_is_reported_and_loading_again_mends_it(chat, page):
     reply_to(page, "Hi")
     page.get_by_role("button", name="New chat").click()
@@ -159,6 +160,7 @@ export const load = async () => ({
     for (let piece; !piece?.finishReason; yield piece) {
       piece = await new Promise((resolve) => [window.say = resolve, signal.onabort = () => resolve()]);
       if (!piece) return;
+      if (piece.error) throw new Error(piece.error);
     }
   },
 });"""
@@ -198,6 +200,18 @@ def test_a_double_click_does_one_thing_and_the_box_keeps_the_focus(scripted):
     finish(scripted)
     expect(box).to_be_focused()
     assert scripted.locator("#log p").all_text_contents() == ["Hi", "Hello"] and box.input_value() == "Not yet"
+
+
+def test_after_a_failure_the_model_can_be_loaded_again_and_the_conversation_goes_on(scripted):
+    send(scripted, "One")
+    say(scripted, "First", finishReason="stop")
+    send(scripted, "Two")
+    scripted.evaluate("say({ error: 'The GPU was lost.' })")
+    assert problem_on(scripted) == "The GPU was lost."
+    scripted.get_by_role("button", name="Load the model again").click()
+    scripted.get_by_role("button", name="Send").click()
+    expect(scripted.get_by_role("alert")).to_be_hidden()
+    assert scripted.evaluate("asked.at(-1).map(({ content }) => content)") == ["One", "First", "Two"]
 
 
 def test_the_enter_that_confirms_a_composition_sends_nothing(scripted):

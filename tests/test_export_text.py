@@ -46,11 +46,12 @@ def check_two_turns(tab, reference, prompt=PROMPT, count=8):
     assert tab.seen("dispatches") > 20 * count
 
 
-# The `hybrid` fixture runs the core variant in every run, and the chat page's tests a dense model.
+# The chat page's tests run a dense model too.
 @pytest.mark.parametrize(
     ("kind", "variant"),
     [
         ("quantised-moe", "subgroups-4"),
+        ("hybrid", "core"),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in [
@@ -70,19 +71,17 @@ def test_greedy_tokens_equal_the_cpus_over_two_turns(sites, kind, variant):
     assert tab.seen("readFrom")[0] == len(PROMPT) + 6
     formats = {weight["blocks"] for weight in manifest_of(folder)["weights"].values()}
     assert ("Q4_0" in formats) == (kind == "quantised-moe")
+    if variant == "core":
+        assert not tab.seen("devices[0].features.has('subgroups')")
+        assert tab.seen("devices[0].limits.maxStorageBuffersPerShaderStage") == 8
 
 
 @pytest.fixture(scope="module")
 def hybrid(sites):
     """Its reply to PROMPT ends with the sixth token."""
-    model, _ = pair_of("hybrid")
+    model = families.text_model("qwen3.5")
     model.generation_config.eos_token_id = cpu_tokens(model, PROMPT, 6)[-1]
-    return model, sites.loaded(sites.export(model, max_length=32), "core")
-
-
-def test_the_core_variant_asks_for_no_feature_and_no_higher_limit(hybrid):
-    assert not hybrid[1].seen("devices[0].features.has('subgroups')")
-    assert hybrid[1].seen("devices[0].limits.maxStorageBuffersPerShaderStage") == 8
+    return model, sites.loaded(sites.export(model, max_length=32))
 
 
 def test_steps_past_the_end_token_leave_a_recurrent_state_alone(hybrid):

@@ -171,3 +171,15 @@ def test_a_file_beside_a_base_in_safetensors_may_be_replaced(tokenizer, tmp_path
     check_written(model, None, base)
     with pytest.raises(ValueError, match="it is the base"):
         torchwick.save_gguf(model, base / "model.safetensors")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("name", "dtype"), [("qwen3", torch.float32), ("gemma3_text", torch.bfloat16)])
+def test_each_kind_over_a_quantised_base_on_the_device(kind, name, dtype, tokenizer, tmp_path):
+    base = torchwick.optimize(model_named(name, tie_word_embeddings=True).to(dtype), quantize="q8_0")
+    model = adapted(base, KINDS[kind][0]())
+    torchwick.save_gguf(model, path := tmp_path / "a.gguf", tokenizer=tokenizer)
+    actual, expected = logits(torchwick.load(path, dtype)).float(), logits(model).float()
+    assert (actual - expected).norm() < (1e-3 if dtype == torch.float32 else 0.05) * expected.norm()

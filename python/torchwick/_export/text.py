@@ -74,7 +74,7 @@ class _Generation:
         self._seen = _zeros(1, forward.vocabulary, dtype=torch.bool)
         # No token is -1, and an empty tensor has no memory.
         self._end_tokens = torch.tensor([*end_tokens, -1], device="webgpu")
-        self._suppressed = None
+        self._suppressed: Tensor | None = None
         if suppressed := writable.suppressed_tokens(model):
             is_suppressed = _zeros(1, forward.vocabulary, dtype=torch.bool, device="cpu")
             is_suppressed[0, suppressed] = True

@@ -66,7 +66,7 @@ def _install_libraries(site: Path) -> str | None:
 def _default_template(tokenizer: Any) -> str | None:
     """transformers takes any other only when it is given tools, or that one's name."""
     templates = tokenizer.chat_template
-    named = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    named: dict[str, Any] = dict(templates) if isinstance(templates, dict) else {"default": templates}
     default: str | None = named.pop("default", None)
     if named:
         message = (

@@ -10,7 +10,7 @@ from torchwick._weights.checkpoint import Checkpoint
 from torchwick._weights.structure import without_peft
 
 # The settings of a generation config that change replies and that neither format holds, each with its neutral value.
-_UNHELD_SETTINGS = {
+_UNHELD_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings", "force_words_ids"), ()),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"), None),
     **dict.fromkeys(("watermarking_config", "dola_layers", "constraints"), None),
@@ -18,7 +18,7 @@ _UNHELD_SETTINGS = {
     **dict.fromkeys(("penalty_alpha", "token_healing"), 0),
     **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
 }
-_UNHELD_WHEN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_UNHELD_WHEN_SAMPLING: dict[str, Any] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 _HEAD_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers")
 
 
@@ -57,19 +57,22 @@ def suppressed_tokens(model: Any) -> list[int]:
     return [int(token) for token in tokens if 0 <= token < count]
 
 
+def _is_at_hand(model: Any) -> bool:
+    """Whether looking into its source downloads no weights. A model may have only its config from the hub."""
+    is_from_gguf = "_torchwick_optimized" in vars(model) and not model.config.architectures
+    return is_from_gguf or local_path(model.config.name_or_path) is not None
+
+
 def head_of(model: Any) -> Any:
     """The MTP head that the model would draft with, read from its source. None if it has none."""
     source, config = model.config.name_or_path, model.config.get_text_config()
     is_declared = any(getattr(config, name, None) for name in _HEAD_COUNTS)
+    checkpoint: Checkpoint | None = None
     try:
         checkpoint = Checkpoint(source) if source and (is_declared or _is_at_hand(model)) else None
-        return checkpoint and checkpoint.head(model)
+        return None if checkpoint is None else checkpoint.head(model)
     except OSError as error:
-        if is_declared:
+        # Otherwise nothing says that there is a head.
+        if is_declared or (checkpoint and checkpoint.gguf_file):
             warnings.warn(f"the model's MTP head is left out, which changes no reply: {error}", stacklevel=2)
         return None
-
-
-def _is_at_hand(model: Any) -> bool:
-    """Whether looking into its source downloads no weights. A model may have only its config from the hub."""
-    return local_path(model.config.name_or_path) is not None or "_torchwick_optimized" in vars(model)

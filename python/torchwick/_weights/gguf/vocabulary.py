@@ -59,7 +59,8 @@ def _merging(tokenizer: Any, described: dict[str, Any], tokens: list[str], archi
     # SentencePiece merges the pair whose token has the best score.
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merger["merges"])))}
     scores = [-float(ranks.get(token, len(merger["merges"]))) for token in tokens]
-    keys = {"model": "llama", "scores": scores, "add_space_prefix": tokenizer.tokenize("a")[0].startswith(SPACE)}
+    is_prefixed = tokenizer.tokenize("a")[0].startswith(SPACE)
+    keys: Settings = {"model": "llama", "scores": scores, "add_space_prefix": is_prefixed}
     scheme = (described["pre_tokenizer"] or {}).get("prepend_scheme")
     return keys | ({"metaspace.prepend_scheme": scheme} if scheme else {})
 
@@ -87,7 +88,7 @@ def _role_keys(tokenizer: Any) -> Settings:
 
 
 def _template_keys(templates: str | dict[str, str] | None) -> Settings:
-    named = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    named: Settings = dict(templates) if isinstance(templates, dict) else {"default": templates}
     default = named.pop("default", None)
     keys: Settings = {f"tokenizer.chat_template.{name}": template for name, template in named.items()}
     keys |= {"tokenizer.chat_templates": list(named)} if named else {}

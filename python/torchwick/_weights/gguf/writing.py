@@ -124,11 +124,9 @@ def _head_entries(layout: Layout, architecture: Architecture, model: Any, block_
         reason = f"llama.cpp's {architecture.name} has none"
         warnings.warn(f"the model's MTP head is left out, which changes no reply: {reason}", stacklevel=2)
         return []
-    wanted, tensors, entries = (
-        quantizing.block_types(head, block_type) if block_type else {},
-        empty.tensors_in(head),
-        [],
-    )
+    wanted = quantizing.block_types(head, block_type) if block_type else {}
+    tensors = empty.tensors_in(head)
+    entries = []
     for name, source in layout.head_sources(heads.own_shapes(head)).items():
         kind = _block_type(source, native.block_format(tensors[name]), wanted.get(name), model.dtype)
         entries.append(_Entry(source, kind, tensors[name].detach))
