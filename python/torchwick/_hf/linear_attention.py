@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers.activations import ACT2FN
+from transformers.cache_utils import Cache, DynamicCache, LinearAttentionLayer
 
 from torchwick._decoding.step import Recurrence, Step, recorded_step
 from torchwick._extension import native
@@ -194,11 +195,31 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _packing_error(mark: str) -> ValueError:
+    return ValueError(
+        f"`{mark}` marks packed sequences, which this model's recurrent layers cannot keep apart on webgpu; "
+        "pad the batch instead of packing it"
+    )
+
+
+def check_not_packed(
+    config: Any, inputs_embeds: Tensor, attention_mask: Any = None, position_ids: Any = None, **others: Any
+) -> None:
+    """Takes a mask builder's arguments. Attention then keeps sequences apart where their positions start again."""
+    has_cache = any(isinstance(each, Cache) for each in others.values())
+    if inputs_embeds.device.type != "webgpu" or position_ids is None or attention_mask is not None or has_cache:
+        return
+    is_recurrent = any(isinstance(layer, LinearAttentionLayer) for layer in DynamicCache(config=config).layers)
+    if is_recurrent and (position_ids.diff() != 1).any():
+        raise _packing_error("position_ids")
+
+
 def ours_or(usual: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Layers hand down all of the model's keywords. Those that `usual` does not name have no effect there either."""
     ours = STAND_INS[name]
     known = tuple(inspect.signature(ours).parameters)
-    parameters = inspect.signature(usual).parameters.values()
+    # The `kernels` package wraps a function in a module.
+    parameters = inspect.signature(getattr(usual, "forward", usual)).parameters.values()
     named = tuple(each.name for each in parameters if each.kind is not each.VAR_KEYWORD)
     if named[: len(known)] != known[: len(named)]:
         raise TypeError(f"{name} takes {named}, where its stand-in takes {known}")
@@ -206,10 +227,7 @@ def ours_or(usual: Callable[..., Any], name: str) -> Callable[..., Any]:
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if marks := [each for each in _PACKING_KEYWORDS if kwargs.get(each) is not None]:
-            raise ValueError(
-                f"{name} cannot keep packed sequences apart on webgpu, and was given `{marks[0]}`; "
-                "pad the batch instead of packing it"
-            )
+            raise _packing_error(marks[0])
         given = [*unknown[: max(len(args) - len(known), 0)], *(each for each in unknown if each in kwargs)]
         if given and recorded_step() is not None:
             raise native.NotRecordableError(f"its {name} takes `{given[0]}`")

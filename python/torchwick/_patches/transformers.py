@@ -11,6 +11,7 @@ import torch
 
 from torchwick import _device
 from torchwick._decoding.step import recorded_step
+from torchwick._extension import native
 from torchwick._patches.accelerate import is_the_only_gpu
 from torchwick._patches.tools import around, patches
 
@@ -149,6 +150,19 @@ def _build_no_mask_while_recording(masking: Any) -> None:
         from torchwick._stepping import attention
 
         return attention.mask_in_place_of(original(registry, name))
+
+
+@patches("transformers.masking_utils")
+def _refuse_packed_sequences_to_recurrent_layers(masking: Any) -> None:
+    """Those layers never see the position ids, and would carry their state from one sequence into the next."""
+
+    @around(masking, "create_recurrent_attention_mask")
+    def check_first(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and kwargs.get("position_ids") is not None and native.is_initialized():
+            from torchwick._hf import linear_attention
+
+            linear_attention.check_not_packed(*args, **kwargs)
+        return original(*args, **kwargs)
 
 
 @patches("transformers.generation.utils")
