@@ -1,5 +1,7 @@
 """AWQ and GPTQ checkpoints, whose words vLLM's own functions pack. They are here because they import vLLM."""
 
+import json
+
 import pytest
 import torch
 import torchwick
@@ -64,3 +66,13 @@ def test_vllms_own_classes_take_no_quantised_checkpoint(quantization, engine, tm
     folder = repacked(tmp_path, tiny_model("Qwen2", **WIDE), settings, packer("gptq", 64))
     with pytest.raises(ValueError, match="gptq"):
         vllm.EngineArgs(model=str(folder), model_impl="vllm", quantization=quantization).create_engine_config()
+
+
+def test_settings_that_lie_beside_the_config_reach_our_loader(tmp_path):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+    folder = repacked(tmp_path, tiny_model("Qwen2", **WIDE), settings, packer("gptq", 64))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    (folder / "config.json").write_text(json.dumps(config))
+    arguments = vllm.EngineArgs(model=str(folder), skip_tokenizer_init=True)
+    assert arguments.create_engine_config().additional_config["source"]["name"] == str(folder)

@@ -63,7 +63,7 @@ def _needs_transformers(arguments: Any, settings: dict[str, Any]) -> bool:
         arguments.quantization in ("q6_k", "q4_k"),
         arguments.enable_lora,
         "mtp" in speculation,
-        settings.get("quantization_config"),
+        settings.get("quantization_config") or settings.get("compression_config"),
         "text_config" in settings,
     )
     if any(ours_only):
@@ -145,7 +145,8 @@ def prepare(arguments: Any) -> None:
             return
         raise
     settings = _settings_in(arguments.model) if checkpoint.has_own_config else {}
-    if checkpoint.has_own_config and not _needs_transformers(arguments, settings):
+    is_ordinary = checkpoint.has_own_config and not checkpoint.has_quantization_file
+    if is_ordinary and not _needs_transformers(arguments, settings):
         return
     if flags := _loader_flags(arguments):
         raise ValueError(f"{flags[0]} is not supported on WebGPU for {arguments.model}, which Torchwick loads itself")

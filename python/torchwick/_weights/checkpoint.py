@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from _torchwick_startup.paths import local_path
 
-from torchwick._weights import adapters, fitting, gguf, heads, hub, pretrained, quantizing
+from torchwick._weights import adapters, fitting, gguf, heads, hub, pretrained, quantizing, schemes
 from torchwick._weights.placement import optimize
 from torchwick._weights.shards import first_file
 
@@ -58,6 +58,11 @@ class Checkpoint:
     def has_own_config(self) -> bool:
         """Whether other libraries can open it as a transformers checkpoint."""
         return self.gguf_file is None and not self._is_adapter
+
+    @property
+    def has_quantization_file(self) -> bool:
+        """Older quantisers keep their settings beside the config, where other libraries may not look."""
+        return self.has_own_config and hub.has_any(self._files.folder, schemes.OWN_FILES)
 
     def _adapter(self) -> adapters.Adapter:
         first = self._files.folder

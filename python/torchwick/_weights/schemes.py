@@ -15,7 +15,7 @@ Settings = Mapping[str, Any]
 
 SUPPORTED = "Those that are: GGUF, MXFP4, FP8, AWQ (GEMM), GPTQ and compressed-tensors"
 # GPTQModel and AutoGPTQ write the first beside config.json, and early versions of AutoAWQ the second.
-_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "fmt": "format"}
 # Each method's function below reads these.
 _HONOURED = {
@@ -57,7 +57,7 @@ class _UnsupportedError(ValueError):
 
 
 def _own_file(folder: Path) -> dict[str, Any]:
-    for name, method in _OWN_FILES.items():
+    for name, method in OWN_FILES.items():
         if (file := folder / name).is_file():
             try:
                 return {"quant_method": method, **json.loads(file.read_bytes())}
