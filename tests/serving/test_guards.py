@@ -96,7 +96,7 @@ def test_no_setting_takes_an_absurd_number(value):
     names += ["max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "thinking_token_budget"]
     names += [f"{kind}_penalty" for kind in ("presence", "frequency", "repetition", "length")]
     requests = [(name, {name: value}) for name in names]
-    requests += [(name, {name: [1, value]}) for name in ("stop_token_ids", "allowed_token_ids")]
+    requests += [(name, {name: [1, value]}) for name in ("stop_token_ids", "allowed_token_ids", "prompt")]
     requests += [("logit_bias", {"logit_bias": biases}) for biases in ({"1": value}, {str(value): 1})]
     requests += [("budget_tokens", {"thinking": {"budget_tokens": value}})]
     requests += [("min_count", {"sampling_params": {"repetition_detection": {"min_count": value}}})]
@@ -114,6 +114,7 @@ def test_no_setting_takes_an_absurd_number(value):
         {"top_logprobs": 21},
         {"prompt_logprobs": -1},
         {"stop_token_ids": [211]},
+        {"prompt": [[1], [211]]},
         {"n": 1025},
         {"n": 513, "prompt": ["a", "b"]},
     ],

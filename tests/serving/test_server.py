@@ -128,7 +128,7 @@ def test_bad_words_are_left_out(server, reply):
     [
         {"prompt": [5] * 129},
         {"prompt": [260]},
-        {"prompt": [10**30]},
+        {"prompt": [10**30], "stream": True},
         {"prompt": []},
         {"temperature": -1},
         {"logit_bias": {"999": 1}},

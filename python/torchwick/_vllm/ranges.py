@@ -14,6 +14,7 @@ _TINY = 1e-37
 _MOST_REPLIES = 1024
 _COUNTS = (
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "max_tool_calls", "stream_interval"),
+    *("truncate_prompt_tokens", "routed_experts_prompt_start"),
     *("top_k", "thinking_token_budget", "budget_tokens", "max_pattern_size", "min_pattern_size", "min_count"),
 )
 _RANGES: dict[str, tuple[float, float]] = {
@@ -57,9 +58,15 @@ def _settings_in(request: dict[str, Any], depth: int = 2) -> Iterator[tuple[str,
             yield name, value
 
 
-def _count_of_prompts(request: dict[str, Any]) -> int:
+def _prompts_in(request: dict[str, Any]) -> list[Any]:
     prompt = request.get("prompt")
-    return len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], (str, list)) else 1
+    return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], (str, list)) else [prompt]
+
+
+def _check_tokens(name: str, tokens: Any, vocabulary: int) -> None:
+    for token in tokens if isinstance(tokens, (dict, list)) else ():
+        if type(token) is not int or not 0 <= token < vocabulary:
+            _check(f"a token in {name}", token, 0, vocabulary - 1)
 
 
 def check(request: Any, model_config: Any) -> None:
@@ -67,20 +74,22 @@ def check(request: Any, model_config: Any) -> None:
     if not isinstance(request, dict):
         return
     vocabulary = model_config.get_vocab_size()
+    for prompt in _prompts_in(request):
+        # In the Responses API, `prompt` is an object that names a template.
+        _check_tokens("prompt", prompt if isinstance(prompt, list) else None, vocabulary)
     for name, value in _settings_in(request):
         if name in _RANGES:
             _check(name, value, *_RANGES[name])
         if name == "temperature" and _number(value):
             _check(name, value, _TINY, 2, ", or 0")
         elif name == "n":
-            most = max(int(os.environ.get("VLLM_MAX_N_SEQUENCES", _MOST_REPLIES)) // _count_of_prompts(request), 1)
+            most = max(int(os.environ.get("VLLM_MAX_N_SEQUENCES", _MOST_REPLIES)) // len(_prompts_in(request)), 1)
             _check(name, value, 1, most, "; VLLM_MAX_N_SEQUENCES limits the replies to all prompts of a request")
         elif name in ("logprobs", "top_logprobs", "prompt_logprobs") and not isinstance(value, bool):
             # -1 stands for the whole vocabulary.
             most = vocabulary if model_config.max_logprobs == -1 else model_config.max_logprobs
             _check(name, value, -1 if most >= vocabulary else 0, most, "; --max-logprobs sets that limit")
-        elif name in ("logit_bias", "stop_token_ids", "allowed_token_ids") and isinstance(value, (dict, list)):
-            for token in value:
-                _check(f"a token in {name}", token, 0, vocabulary - 1)
+        elif name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            _check_tokens(name, value, vocabulary)
             for bias in value.values() if isinstance(value, dict) else ():
                 _check(f"a bias in {name}", bias, -_LARGEST, _LARGEST)
