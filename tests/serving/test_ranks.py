@@ -1,5 +1,6 @@
 """Real processes on loopback, against transformers on the CPU."""
 
+import functools
 import os
 import signal
 
@@ -49,7 +50,8 @@ def test_pipeline_parallel_over_two_nodes(saved):
     model = mixture("qwen3", num_hidden_layers=4)
     shared = [saved(model), *FEW, "--pipeline-parallel-size", 2, "--nnodes", 2]
     shared += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    with serve(*shared, "--node-rank", 1, "--headless") as second, serve(*shared, "--node-rank", 0) as server:
+    node = functools.partial(serve, *shared, "--node-rank", program="vllm", start_method="spawn")
+    with node(1, "--headless") as second, node(0) as server:
         check(server, model, 2)
         others = server.descendants() + second.descendants()
         server.process.kill()

@@ -15,7 +15,7 @@ MOST_KEPT, MOST_BYTES = 256, 128 * 2**20
 
 def _bytes_of(*roots: Any) -> int:
     """In memory, where JSON may take twenty times the bytes of its text."""
-    total, seen, waiting = 0, set(), list(roots)
+    total, seen, waiting = 0, set[int](), list(roots)
     while waiting and total <= MOST_BYTES:
         if id(each := waiting.pop()) not in seen and not isinstance(each, (type, ModuleType, FunctionType)):
             seen.add(id(each))
