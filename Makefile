@@ -19,7 +19,7 @@ ALL_GENERATION_TESTS := $(call tests,generate recordings adapters experts linear
 QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
 WIDTH_TESTS := $(KERNEL_TESTS) $(call tests,random_graphs generate)
 # Those that start servers take longest, so they go first.
-SERVERS := $(patsubst %,tests/serving/test_%.py,server ranks pooling load agents)
+SERVERS := $(patsubst %,tests/serving/test_%.py,ranks agents server load)
 SERVING_TESTS := $(SERVERS) $(filter-out $(SERVERS),$(wildcard tests/serving/test_*.py))
 WIDTHS := 4 8 16
 OFFLINE := -m 'not slow and not real_checkpoint'
@@ -68,7 +68,7 @@ test: setup-vllm .venv/has-test-tools
 	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders TORCHWICK_LIMITS=core TORCHWICK_CHECKS=1 \
 	  $(PYTEST) $(KERNEL_TESTS) $(GREEDY_TESTS)
 	$(PYTEST) tests/conformance
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(SERVING_TESTS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder $(SERVING_TESTS)
 
 test-quick: setup .venv/has-test-tools
 	$(PYTEST) $(OFFLINE) $(QUICK_TESTS)
@@ -87,7 +87,11 @@ test-transformers: setup .venv/has-test-tools .venv/transformers-oldest .venv/tr
 	    $(GENERATION_TESTS) || exit; \
 	done
 
-test-slow: setup-vllm .venv/has-test-tools sanitize
+build/llama.cpp-source: scripts/fetch_llama_cpp.sh | .venv/ready
+	PYTHON=$(BIN)/python scripts/fetch_llama_cpp.sh $@
+	touch $@
+
+test-slow: setup-vllm .venv/has-test-tools build/llama.cpp-source sanitize
 	$(PYTEST) -m slow
 	TORCHWICK_LIMITS=core $(PYTEST) tests/test_random_graphs.py
 	TORCHWICK_CHECKS=1 $(PYTEST) $(WIDTH_TESTS)

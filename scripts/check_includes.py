@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "_stepping": {"_decoding", "transformers"},
     "_hf": {"_decoding", "_stepping", "_weights", "transformers"},
     "_vllm": {"_decoding", "_stepping", "_weights", "_patches", "transformers", "vllm"},
-    "_patches": {"_compiler", "_decoding", "_stepping", "_hf", "transformers", "vllm"},
+    "_patches": {"_compiler", "_decoding", "_stepping", "_weights", "_hf", "transformers"},
     "_export": {"_decoding", "_weights", "_hf"},
     "_cli": {"_decoding", "_stepping", "_weights", "_hf", "_export", "transformers", "vllm"},
 }

@@ -57,7 +57,7 @@ class Forward:
         self.vocabulary: int = model.config.get_text_config().vocab_size
         if self._recordings.facts is None:
             self._recordings.facts = self._recordings.unless_refused(offsets.shape, lambda: self._learn(offsets))
-        self._facts = self._recordings.facts
+        self._facts: _Facts = self._recordings.facts
         self.keeps_plans: bool = self._recordings.description.is_complete
         self.has_unknown_code: bool = self._recordings.description.has_unknown_code
         self.caches_its_keys = self._facts.caches_its_keys

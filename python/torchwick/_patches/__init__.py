@@ -1,4 +1,4 @@
-"""Every change that Torchwick makes to another library's code, a file for each library.
+"""Every change that Torchwick makes to another library's code, a file for each library. vLLM's are in `_vllm`.
 
 Each is applied once its target has been imported. None changes what a program does that never names the device.
 """

@@ -45,7 +45,7 @@ def _attend(
         raise native.NotRecordableError("its attention is not causal")
     if not isinstance(attention_mask, Mask) or not attention_mask.is_causal:
         raise native.NotRecordableError("its attention mask is not transformers' causal or sliding-window one")
-    key, value = (each.new if isinstance(each, CachedKeys) else each for each in (key, value))
+    key, value = (each.latest if isinstance(each, CachedKeys) else each for each in (key, value))
     scoring = native.Scoring(scale=scaling, soft_cap=softcap or None, sinks=s_aux)
     return _current.get().attend(query, key, value, scoring, attention_mask.window).transpose(1, 2), None
 

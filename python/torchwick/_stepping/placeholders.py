@@ -41,13 +41,13 @@ class Mask(_Placeholder):
 
 
 class CachedKeys(_Placeholder):
-    """Stands for all of a layer's keys or values, of which a step has only the `new` ones."""
+    """Stands for all of a layer's keys or values, of which a step has only the `latest`."""
 
     refusal = "code from outside transformers reads the keys or values in its cache"
-    new: Tensor
+    latest: Tensor
 
     @staticmethod
-    def ending_in(new: Tensor) -> "CachedKeys":
-        cached = new.as_subclass(CachedKeys)
-        cached.new = new
+    def ending_in(latest: Tensor) -> "CachedKeys":
+        cached = latest.as_subclass(CachedKeys)
+        cached.latest = latest
         return cached

@@ -1,4 +1,4 @@
-"""Marks a request that fails alone. `_patches/vllm.py` has the scheduler end it with that error."""
+"""Marks a request that fails alone. `patches.py` has the scheduler end it with that error."""
 
 from typing import Any
 

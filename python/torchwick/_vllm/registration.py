@@ -13,12 +13,12 @@ from vllm.v1.core.sched import scheduler
 from vllm.v1.engine import async_llm, core, llm_engine
 from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp_config
 
-from torchwick._patches import vllm as patches
 from torchwick._patches.tools import Patch, apply, apply_once_imported
 from torchwick._vllm import (
     experts,
     lifetime,
     options,
+    patches,
     quantization,
     qwen3_moe,
     responses,

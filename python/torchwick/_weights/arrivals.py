@@ -103,7 +103,7 @@ class _Quantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **_: Any) -> None:
         # `save_pretrained` undoes these renamings.
         conversions = vars(model).get("_weight_conversions")
-        self.remove_quantization_config(model)
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call, unused-ignore]
         model._weight_conversions = conversions
         for name, tensor in model.state_dict().items():
             _check_shape(name, tensor, self._shapes[name])

@@ -101,7 +101,8 @@ def _choice(settings: Settings, key: str, allowed: Collection[Any]) -> Any:
 def _for_each_layer(settings: Settings, method: str) -> list[dict[str, Any]]:
     """The checkpoint's settings, and those of each group of layers that `dynamic` changes."""
     overrides = [each for name, each in (settings.get("dynamic") or {}).items() if not name.startswith("-:")]
-    layers = [{_SYNONYMS.get(key, key): value for key, value in (settings | each).items()} for each in ({}, *overrides)]
+    merged = [settings, *({**settings, **each} for each in overrides)]
+    layers = [{_SYNONYMS.get(key, key): value for key, value in each.items()} for each in merged]
     for each in layers:
         _check_keys(each, _HONOURED[method])
     return layers

@@ -1,4 +1,4 @@
-"""Changes to vLLM, which `_vllm/registration.py` applies once Torchwick is its platform."""
+"""Changes to vLLM, which `registration.py` applies once Torchwick is its platform."""
 
 import copy
 import functools
