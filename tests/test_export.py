@@ -163,6 +163,21 @@ def test_only_active_adapters_are_stored_and_a_disabled_one_is_taken_out_of_the_
 
 
 @pytest.mark.usefixtures("one_variant")
+def test_trained_tokens_are_stored_in_the_tied_table_and_the_models_own_stays(tmp_path):
+    from test_save_gguf_adapters import adapted, lora
+
+    model = adapted(
+        tiny_model("Llama", num_hidden_layers=1, tie_word_embeddings=True), lora(trainable_token_indices=[4])
+    )
+    embedding = model.get_input_embeddings()
+    before = embedding.original_module.weight.clone()
+    manifest = manifest_of(export_quietly(model, tmp_path, max_length=8))
+    stream = (tmp_path / manifest["shards"][0]["path"]).read_bytes()
+    assert stream.count(embedding(torch.arange(211)).detach().numpy().tobytes()) == 1
+    assert embedding.original_module.weight.equal(before) and before.detach().numpy().tobytes() not in stream
+
+
+@pytest.mark.usefixtures("one_variant")
 def test_a_loaded_adapter_gives_its_name_and_tokenizer_and_an_mtp_head_is_named(tmp_path, monkeypatch):
     from test_save_gguf_adapters import adapted, lora
 

@@ -239,14 +239,13 @@ def test_an_adapter_and_the_generation_configs_penalty(sites):
 
 
 @pytest.mark.slow
-def test_only_the_active_adapter_with_its_own_tokens_over_tied_layers(sites):
-    from test_save_gguf_adapters import adapted, lora
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("kind", ["an embedding's", "one for both", "a copy of the output", "trainable tokens", "DoRA"])
+def test_adapters_over_tied_layers(sites, kind):
+    from test_save_gguf_adapters import KINDS, TRAINED_TOKENS, adapted
 
-    second = lora("embed_tokens", "v_proj", use_dora=True, modules_to_save=["norm"])
-    model = adapted(tiny_model("Qwen3", tie_word_embeddings=True), lora(trainable_token_indices=PROMPT[-2:]), second)
-    for name in ("0", "1"):
-        model.set_adapter(name)
-        check_two_turns(sites.loaded(sites.export(model, max_length=32)), model, count=7)
+    model = adapted(tiny_model("Qwen3", tie_word_embeddings=True), KINDS[kind][0]())
+    check_two_turns(sites.loaded(sites.export(model, max_length=32)), model, [*PROMPT[:9], *TRAINED_TOKENS], count=7)
 
 
 @pytest.mark.slow

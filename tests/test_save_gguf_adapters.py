@@ -53,6 +53,8 @@ def tied():
 
 KINDS = {
     "an embedding's": (lambda: lora("embed_tokens"), True),
+    "one for both": (lambda: lora("embed_tokens", ensure_weight_tying=True), True),
+    "one copy for both": (lambda: lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True), False),
     "an output's": (lambda: lora("lm_head"), True),
     "a copy of the embedding": (lambda: lora(modules_to_save=["embed_tokens"]), True),
     "a copy of the output": (lambda: lora(modules_to_save=["lm_head"]), True),

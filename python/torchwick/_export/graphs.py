@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchwick._extension import native
+from torchwick._weights.adapter_layers import tensors_held_by
 
 
 def twin_of(model: nn.Module) -> nn.Module:
     """In evaluation mode, and over the same weights. Moving it to the device leaves the user's model where it is."""
     shared: dict[int, Any] = {}
-    for module in model.modules():
-        for value in [*vars(module).values(), *module._buffers.values(), *module._parameters.values()]:
-            if isinstance(value, Tensor):
-                is_parameter = isinstance(value, nn.Parameter)
-                shared[id(value)] = nn.Parameter(value.data, requires_grad=False) if is_parameter else value.detach()
+    for value in tensors_held_by(model):
+        is_parameter = isinstance(value, nn.Parameter)
+        shared[id(value)] = nn.Parameter(value.data, requires_grad=False) if is_parameter else value.detach()
     return copy.deepcopy(model, shared).eval()
 
 

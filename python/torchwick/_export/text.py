@@ -17,6 +17,7 @@ from torchwick._hf.forward import Forward
 from torchwick._hf.generation import takes_fast_path
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._weights import writable
+from torchwick._weights.adapter_layers import adapters_applied_by, is_adapter_layer
 from torchwick._weights.placement import generating_model, optimize
 
 # Few, since each width has shaders of its own, for which a visitor waits.
@@ -49,8 +50,22 @@ def _zeros(*sizes: int, dtype: torch.dtype = torch.long, device: str = "webgpu")
     return torch.zeros(sizes, dtype=dtype, device=device)
 
 
+def _merge_trained_tokens(twin: Any) -> None:
+    """Unmerged, PEFT's layer copies its table in each call, and no plan can do that. Tied layers stay tied."""
+    tables: dict[tuple[int, int], torch.nn.Parameter] = {}
+    layer: Any
+    for layer in filter(is_adapter_layer, twin.modules()):
+        if "trainable_tokens_delta" in layer._modules and (names := adapters_applied_by(layer)):
+            base = layer.get_base_layer()
+            # The merge gives this parameter new memory, and leaves the user's alone.
+            own = torch.nn.Parameter(base.weight.data, requires_grad=False)
+            base.weight = tables.setdefault((base.weight.data_ptr(), id(layer.trainable_tokens_delta)), own)
+            layer.merge(adapter_names=names)
+
+
 def _on_fast_path(model: Any) -> tuple[Any, Forward]:
     inner = twin_of(generating_model(model, "export"))
+    _merge_trained_tokens(inner)
     optimize(inner)
     forward = Forward(inner, _zeros(1, 1, device="cpu"))
     if not takes_fast_path(inner):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from torchwick._weights.structure import without_peft
 
@@ -32,3 +33,8 @@ def settle_adapters(model: nn.Module) -> None:
     for layer in filter(is_adapter_layer, model.modules()):
         if layer.disable_adapters and layer.merged:
             layer.unmerge()
+
+
+def tensors_held_by(model: nn.Module) -> list[Tensor]:
+    """Also those in plain attributes, lists and dicts. The adapter of a tied output keeps views of the embedding's."""
+    return [each for module in model.modules() for each in pytree.tree_leaves(vars(module)) if isinstance(each, Tensor)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from torchwick._weights.adapter_layers import adapters_applied_by, is_adapter_layer
+from torchwick._weights.adapter_layers import adapters_applied_by, is_adapter_layer, tensors_held_by
 
 # Of a layer's output, beside what its dtype rounds away.
 _MOST_ERROR = 0.005
@@ -52,6 +52,12 @@ def recording_calls(layers: Iterable[nn.Module]) -> Iterator[dict[nn.Module, Cal
         yield calls
 
 
+def _copy_of(layer: nn.Module) -> nn.Module:
+    """`deepcopy` refuses a view of a parameter."""
+    views: dict[int, Any] = {id(each): each.detach() for each in tensors_held_by(layer) if not each.is_leaf}
+    return copy.deepcopy(layer, views)
+
+
 def _merge_in_place(module: Any) -> Any:
     layer = in_use(module)
     if not is_adapter_layer(layer):
@@ -74,7 +80,7 @@ def merged(path: str, layer: Any, call: Call) -> Any:
     """PEFT's merge is not always what its layer computes, so the result must repeat a call of that layer."""
     refusal = f"this model cannot be written as GGUF: {path} cannot be merged with {adapters_applied_by(layer)}"
     try:
-        plain = _merge_in_place(copy.deepcopy(layer)).eval()
+        plain = _merge_in_place(_copy_of(layer)).eval()
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:
