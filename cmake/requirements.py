@@ -6,4 +6,4 @@ from typing import Any
 
 def dynamic_metadata(field: str, settings: dict[str, Any], project: Any = None) -> list[str]:
     major, minor = version("torch").split(".")[:2]
-    return [f"torch=={major}.{minor}.*", "wgpu==0.32.0", "numpy"]
+    return [f"torch=={major}.{minor}.*", "wgpu==0.32.0", "numpy", "filelock"]

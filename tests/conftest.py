@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import sys
@@ -16,6 +17,11 @@ def pytest_configure(config):
     """No fault hides behind transformers' loop, or behind a patch that no longer applies."""
     config.addinivalue_line("filterwarnings", "error::torchwick.SlowLoopWarning")
     config.addinivalue_line("filterwarnings", "error:torchwick could not patch")
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise go through all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

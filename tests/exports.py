@@ -10,8 +10,11 @@ import pytest
 import torch
 import torchwick
 import transformers
-from chromium import Server, browser_context
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+pytest.importorskip("playwright")
+
+from chromium import Server, browser_context
 
 needs_chromium = pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium")
 needs_npm = pytest.mark.skipif(shutil.which("npm") is None, reason="needs npm")
