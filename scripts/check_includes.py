@@ -29,7 +29,7 @@ MAY_IMPORT = {
     "_hf": {"_decoding", "_stepping", "_weights", "transformers"},
     "_vllm": {"_decoding", "_stepping", "_weights", "_patches", "transformers", "vllm"},
     "_patches": {"_compiler", "_decoding", "_stepping", "_weights", "_hf", "transformers"},
-    "_export": {"_decoding", "_weights", "_hf"},
+    "_export": {"_decoding", "_stepping", "_weights", "_hf"},
     "_cli": {"_decoding", "_stepping", "_weights", "_hf", "_export", "transformers", "vllm"},
 }
 # These are where users and torch come in.

@@ -241,3 +241,10 @@ def test_a_variant_whose_buffers_are_too_small_is_left_out(tmp_path, monkeypatch
     with pytest.warns(UserWarning, match='no variant "small"'):
         torchwick.export(nn.ReLU(), tmp_path, example_inputs=inputs)
     assert [each["name"] for each in manifest_of(tmp_path)["variants"]] == ["core"]
+
+
+def test_code_that_mixes_a_prompts_tokens_is_refused(tmp_path):
+    model = tiny_model("Llama", num_hidden_layers=1)
+    model.model.norm = Calling(lambda x: x - x.mean(1, keepdim=True))
+    with pytest.raises(ValueError, match="how a prompt is cut into chunks"):
+        export_quietly(model, tmp_path)

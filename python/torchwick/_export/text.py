@@ -10,12 +10,14 @@ from torch import Tensor
 
 from torchwick._decoding import scoring
 from torchwick._decoding.reader import Reader
+from torchwick._decoding.sampling import mask_of
 from torchwick._end_tokens import end_tokens_of
 from torchwick._export.graphs import Graphs, refusal, twin_of
 from torchwick._extension import native
 from torchwick._hf.forward import Forward
 from torchwick._hf.generation import takes_fast_path
 from torchwick._hf.slow_loop import NeedsSlowLoopError
+from torchwick._stepping.known_caches import CACHE_ARGUMENT
 from torchwick._weights import writable
 from torchwick._weights.adapter_layers import adapters_applied_by, is_adapter_layer
 from torchwick._weights.placement import generating_model, optimize
@@ -63,6 +65,15 @@ def _merge_trained_tokens(twin: Any) -> None:
             layer.merge(adapter_names=names)
 
 
+def _chunks_change_nothing(model: Any) -> bool:
+    """Code from outside transformers may mix a prompt's tokens, or single out its last. Rounding is allowed for."""
+    tokens = torch.arange(_CHUNK_WIDTHS[0], device=model.device)[None] % model.config.get_text_config().vocab_size
+    first = model(input_ids=tokens[:, :3], use_cache=True)
+    rest = model(input_ids=tokens[:, 3:], **{CACHE_ARGUMENT: first[CACHE_ARGUMENT]})
+    whole, chunked = model(input_ids=tokens).logits.float(), torch.cat([first.logits, rest.logits], dim=1).float()
+    return bool((chunked - whole).norm() <= max(8 * torch.finfo(model.dtype).eps, 0.005) * whole.norm())
+
+
 def _on_fast_path(model: Any) -> tuple[Any, Forward]:
     inner = twin_of(generating_model(model, "export"))
     _merge_trained_tokens(inner)
@@ -70,6 +81,8 @@ def _on_fast_path(model: Any) -> tuple[Any, Forward]:
     forward = Forward(inner, _zeros(1, 1, device="cpu"))
     if not takes_fast_path(inner):
         raise NeedsSlowLoopError("it overrides a step of transformers' generate()")
+    if forward.has_unknown_code and not _chunks_change_nothing(inner):
+        raise NeedsSlowLoopError("its results depend on how a prompt is cut into chunks, as a page must cut it")
     return inner, forward
 
 
@@ -89,11 +102,8 @@ class _Generation:
         self._seen = _zeros(1, forward.vocabulary, dtype=torch.bool)
         # No token is -1, and an empty tensor has no memory.
         self._end_tokens = torch.tensor([*end_tokens, -1], device="webgpu")
-        self._suppressed: Tensor | None = None
-        if suppressed := writable.suppressed_tokens(model):
-            is_suppressed = _zeros(1, forward.vocabulary, dtype=torch.bool, device="cpu")
-            is_suppressed[0, suppressed] = True
-            self._suppressed = is_suppressed.to("webgpu")
+        suppressed = config.suppress_tokens
+        self._suppressed = mask_of(suppressed, forward.vocabulary, "webgpu") if suppressed else None
         self._penalty = config.repetition_penalty or 1.0
         self._min_p = config.min_p
         self._fixed = torch.tensor([self._penalty, math.log(self._min_p or 1)], dtype=torch.float32, device="webgpu")
