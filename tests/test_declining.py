@@ -1,6 +1,8 @@
 """What the fast path does not understand, it declines with a plain reason. The reply is the CPU's either way."""
 
+import copy
 import functools
+import inspect
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from torchwick._hf import linear_attention
 from torchwick._stepping import step_cache
 from torchwick._stepping.known_caches import CACHE_ARGUMENT
 from transformers import masking_utils
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
@@ -63,6 +66,21 @@ def test_a_replaced_eager_attention(models, monkeypatch):
     assert_declined(models, "`negated`")
 
 
+def test_a_replaced_function_that_attention_calls(models, monkeypatch):
+    usual = nn.functional.scaled_dot_product_attention
+    assert_fast(models)
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", lambda *args, **kwargs: -usual(*args, **kwargs))
+    assert_declined(models, "calls `scaled_dot_product_attention`")
+
+
+def test_an_implementation_of_experts_that_is_registered_later(monkeypatch):
+    models = pair("Mixtral", num_hidden_layers=1, num_local_experts=2, initializer_range=0.3)
+    assert_fast(models)
+    chosen = models[1].config._experts_implementation
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, chosen, lambda _, hidden, *routing: -3 * hidden)
+    assert_fast(models)
+
+
 def sees_every_other_key(batch, head, query, key):
     return (query - key) % 2 == 0
 
@@ -101,7 +119,32 @@ def test_a_model_that_reads_the_padding_mask(models):
         return usual(input_ids=(input_ids + shift) % 211, attention_mask=attention_mask, **options)
 
     wrap(models, "model", shifted)
-    assert_declined(models, "would get their mask", PADDED)
+    assert_declined(models, "mask of its padding", PADDED)
+
+
+def test_a_hybrid_whose_own_forward_only_hands_the_padding_mask_on():
+    models = text_model("qwen3.5"), torchwick.optimize(text_model("qwen3.5"))
+    wrap(models, "", lambda usual, **options: usual(**options))
+    assert_fast(models, PADDED)
+
+
+def test_a_forward_with_fewer_arguments(models):
+    for model in models:
+
+        def forward(input_ids, position_ids, attention_mask=None, *, usual=model.forward, **options):
+            return usual(input_ids=input_ids, position_ids=position_ids, attention_mask=attention_mask, **options)
+
+        model.forward = forward
+        known = ["input_ids", "position_ids", "attention_mask", CACHE_ARGUMENT, "use_cache", "return_dict"]
+        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in known]
+        forward.__signature__ = inspect.Signature(parameters)
+    assert_declined(models, "logits_to_keep")
+
+
+def test_an_output_layer_of_another_size_than_the_config_says(models):
+    head = nn.Linear(64, 50)
+    for model in models:
+        model.lm_head = copy.deepcopy(head).to(model.device)
     assert_fast(models)
 
 

@@ -1,6 +1,7 @@
 """A transformers model as the decoder sees it: its own `forward`, with our attention and our state."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from torchwick._hf.recordings import guarded, recordings_of
 from torchwick._hf.traits import context_length, prepares_its_own_inputs
 from torchwick._stepping.attention import running_as_step
 from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._stepping.known_code import is_known
+from torchwick._stepping.placeholders import PaddingMask
 from torchwick._stepping.step_cache import StepCache
 from torchwick._weights import spreading
 
@@ -32,6 +35,10 @@ class _Facts:
     long_frequencies: list[Tensor]
     shapes: Mapping[Name, Shape]
     layer_devices: Mapping[int, torch.device]
+    # The config's, until the logits have shown it.
+    vocabulary: int
+    # Known code needs no padding mask. Any other gets a placeholder, so that it cannot do without one unnoticed.
+    gets_padding_mask: bool
     caches_its_keys: bool = True
     # What the cache gives as its length, for a model that needs a number on the host and makes no use of it.
     claimed_length: int | None = None
@@ -48,16 +55,23 @@ def _handing_over_hidden_states(model: Any, step: Step) -> Iterator[None]:
         yield
 
 
+def _check_takes(forward: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    try:
+        inspect.signature(forward).bind(**arguments)
+    except TypeError as mismatch:
+        raise native.NotRecordableError(f"its forward pass does not take a step's arguments: {mismatch}") from None
+
+
 class Forward:
     """Raises NeedsSlowLoopError for a model that cannot be recorded."""
 
     def __init__(self, model: Any, offsets: Tensor) -> None:
         self._model, self._recordings = model, recordings_of(model)
         self.device: torch.device = model.device
-        self.vocabulary: int = model.config.get_text_config().vocab_size
         if self._recordings.facts is None:
             self._recordings.facts = self._recordings.unless_refused(offsets.shape, lambda: self._learn(offsets))
         self._facts: _Facts = self._recordings.facts
+        self.vocabulary = self._facts.vocabulary
         self.keeps_plans: bool = self._recordings.description.is_complete
         self.has_unknown_code: bool = self._recordings.description.has_unknown_code
         self.caches_its_keys = self._facts.caches_its_keys
@@ -70,7 +84,14 @@ class Forward:
     def _learn(self, offsets: Tensor) -> _Facts:
         if not self._model._supports_default_dynamic_cache():
             raise native.NotRecordableError("it has a kind of cache of its own")
-        self._facts = _Facts(long_rope.long_frequencies(self._model), {}, {})
+        models = [each for each in self._model.modules() if isinstance(each, transformers.PreTrainedModel)]
+        self._facts = _Facts(
+            long_frequencies=long_rope.long_frequencies(self._model),
+            shapes={},
+            layer_devices={},
+            vocabulary=self._model.config.get_text_config().vocab_size,
+            gets_padding_mask=not all(is_known(each.forward) for each in models),
+        )
         self._learn_state(offsets)
         self._check_preparation(offsets)
         if cache_dtype.quantizes_keys(self._model):
@@ -85,13 +106,13 @@ class Forward:
         tensors: Any = {name: torch.zeros(size, dtype=torch.long, device="cpu") for name, size in sizes.items()}
         tensors["last"] += SHORTEST_BATCH - 1
         # Over equal tokens, attention would give the same whatever its scores.
-        tensors["tokens"] += torch.arange(SHORTEST_BATCH, device="cpu") % self.vocabulary
+        tensors["tokens"] += torch.arange(SHORTEST_BATCH, device="cpu") % self._facts.vocabulary
         tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
         def learn() -> None:
-            _, cache = self._run(Step(**tensors), None)
+            logits, cache = self._run(Step(**tensors), None)
             self._facts.shapes, self._facts.caches_its_keys = cache.shapes, cache.holds_what_is_attended
-            self._facts.layer_devices = cache.layer_devices
+            self._facts.layer_devices, self._facts.vocabulary = cache.layer_devices, logits.shape[1]
 
         def logits_if(claimed_length: int) -> Tensor:
             self._facts.claimed_length = claimed_length
@@ -140,14 +161,17 @@ class Forward:
             _handing_over_hidden_states(model, step),
             spreading.copying_each_tensor_once(),
         ):
-            outputs = model(
+            arguments: dict[str, Any] = {
                 **self._inputs(step),
-                position_ids=step.positions,
-                use_cache=True,
-                return_dict=True,
-                logits_to_keep=kept if step.last is None else step.last,
-                **{CACHE_ARGUMENT: cache},
-            )
+                **({"attention_mask": PaddingMask.make()} if self._facts.gets_padding_mask else {}),
+                "position_ids": step.positions,
+                "use_cache": True,
+                "return_dict": True,
+                "logits_to_keep": kept if step.last is None else step.last,
+                CACHE_ARGUMENT: cache,
+            }
+            _check_takes(model.forward, arguments)
+            outputs = model(**arguments)
         cache.check_complete()
         if outputs.logits.shape[1] != kept:
             raise native.NotRecordableError("its forward pass takes no `logits_to_keep`")

@@ -19,7 +19,7 @@ from torchwick._hf.request import Call, read_call, with_eager_prefill
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.traits import context_length
 from torchwick._stepping.known_caches import CACHE_ARGUMENT, is_known_cache
-from torchwick._stepping.known_code import is_known, is_transformers_own
+from torchwick._stepping.known_code import is_transformers_own
 from torchwick._weights.structure import without_peft
 
 # The steps of transformers' loop that ours does in its own way.
@@ -125,16 +125,11 @@ def _decoder(forward: Forward, call: Call, drafting: Drafting | None, known: int
     return DraftingDecoder(reader, request, drafts) if drafts else Decoder(reader, request)
 
 
-def _suited_to(model: Any, forward: Forward, call: Call, config: Any) -> Call:
+def _suited_to(forward: Forward, call: Call, config: Any) -> Call:
     """Unknown code may mix a prompt's tokens, or look at its last one. So it gets the shapes of transformers' loop."""
     if not config.use_cache and _outgrows(forward.rope_changes_at, 0, call.request.max_length - 1):
         raise NeedsSlowLoopError("its cache is turned off, so each step would turn all keys by its long RoPE")
-    if not forward.has_unknown_code:
-        return call
-    models = [each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)]
-    if call.request.starts.any() and not all(is_known(each.forward) for each in models):
-        raise NeedsSlowLoopError("its prompts are padded, and code from outside transformers would get their mask")
-    return with_eager_prefill(call, config)
+    return with_eager_prefill(call, config) if forward.has_unknown_code else call
 
 
 def _start(forward: Forward, call: Call, drafting: Drafting | None, read_eagerly: Callable[[Any], Any]) -> Decoder:
@@ -196,7 +191,7 @@ def _sample(
         _check_methods(model)
         call = read_call(model, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
         forward = Forward(model, call.request.offsets)
-        call = _suited_to(model, forward, call, generation_config)
+        call = _suited_to(forward, call, generation_config)
         read_eagerly = functools.partial(_read_eagerly, model, input_ids, generation_config, arguments)
         decoder = _start(forward, call, drafting, read_eagerly)
     except NeedsSlowLoopError as error:

@@ -13,6 +13,7 @@ import transformers
 from torch.nn.modules import module as torch_modules
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -22,6 +23,7 @@ from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._stepping.known_code import KNOWN_PACKAGES, is_known_module
 
 _MOST_RECORDINGS = 128
+_FILES_BESIDE = ("torch.nn.functional", "transformers.integrations.sdpa_attention")
 # No forward pass depends on these.
 _IGNORED = (transformers.GenerationMixin, transformers.GenerationConfig, logging.Logger)
 # A vision model keeps this between calls, for when it is given no positions. Recordings always give them.
@@ -39,10 +41,14 @@ def _global_hooks() -> list[Any]:
 
 def _functions_beside(model: Any) -> list[Any]:
     """Libraries of faster kernels swap those of a model's file, such as its RoPE, or those in a registry."""
-    names = {type(model).__module__, type(model.get_decoder()).__module__, "torch.nn.functional"}
+    names = {type(model).__module__, type(model.get_decoder()).__module__, *_FILES_BESIDE}
     files = [sys.modules[name] for name in sorted(names) if name in sys.modules and is_known_module(name)]
-    chosen = model.config.get_text_config()._attn_implementation
-    registered = [registry.get(chosen) for registry in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)]
+    config = model.config.get_text_config()
+    registered = [
+        ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation),
+        ALL_MASK_ATTENTION_FUNCTIONS.get(config._attn_implementation),
+        ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation),
+    ]
     return registered + [value for file in files for value in vars(file).values() if type(value) is types.FunctionType]
 
 

@@ -158,6 +158,9 @@ def _refuse_packed_sequences_to_recurrent_layers(masking: Any) -> None:
 
     @around(masking, "create_recurrent_attention_mask")
     def check_first(original: Any, *args: Any, **kwargs: Any) -> Any:
+        # A step masks a recurrent layer's padding itself.
+        if recorded_step() is not None:
+            return None
         if not torch.compiler.is_compiling() and kwargs.get("position_ids") is not None and native.is_initialized():
             from torchwick._hf import linear_attention
 

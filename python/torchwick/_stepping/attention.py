@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, cast
@@ -13,8 +14,8 @@ from transformers import masking_utils
 
 from torchwick._decoding.step import Step, current_step
 from torchwick._extension import native
-from torchwick._stepping.known_code import is_transformers_own
-from torchwick._stepping.placeholders import CachedKeys, Mask
+from torchwick._stepping.known_code import is_known, is_transformers_own
+from torchwick._stepping.placeholders import CachedKeys, Mask, PaddingMask
 from torchwick._stepping.step_cache import StepCache
 
 # transformers' own attention functions take the window from the mask.
@@ -65,16 +66,24 @@ def _mask(mask_function: Any, attention_mask: Any = None, local_size: int | None
     usual = causal if local_size is None else masking_utils.sliding_window_causal_mask_function(local_size)
     # A picture's tokens may see each other. A step marks no token as one, so that rule adds nothing.
     with_pictures = masking_utils.or_masks(usual, masking_utils.blockwise_overlay(cast(torch.Tensor, ...)))
-    # A step gives no padding mask. The models that need a claimed length make one of ones from it.
-    hides_tokens = attention_mask is not None and _current.get().claimed_length is None
+    # The models that need a claimed length make a padding mask of ones from it.
+    hides_tokens = not isinstance(attention_mask, PaddingMask | None) and _current.get().claimed_length is None
     is_causal = any(_is_same_rule(mask_function, each) for each in (usual, with_pictures))
     return Mask.of(is_causal and not hides_tokens, local_size)
 
 
 def _in_place_of(usual: Callable[..., Any], ours: Callable[..., Any], kind: str) -> Callable[..., Any]:
-    if usual is not ours and not is_transformers_own(usual):
+    if usual is ours:
+        return ours
+    if not is_transformers_own(usual):
         name = getattr(usual, "__name__", type(usual).__name__)
         raise native.NotRecordableError(f"its {kind} function, `{name}`, is not one of transformers' own")
+    # Such as `repeat_kv`, or `scaled_dot_product_attention`, which some libraries replace with an approximation.
+    code = inspect.unwrap(usual)
+    for name in code.__code__.co_names:
+        called = code.__globals__.get(name, getattr(torch.nn.functional, name, None))
+        if callable(called) and not is_known(called):
+            raise native.NotRecordableError(f"its {kind} function calls `{name}`, which has been replaced")
     return ours
 
 

@@ -18,7 +18,7 @@ class _Placeholder(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A property arrives as the `__get__` of its descriptor.
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__
-        # transformers tells a finished mask by its four dimensions, and Accelerate moves each layer's arguments.
+        # transformers tells masks apart by their dimensions, and Accelerate moves each layer's arguments.
         if name in _HARMLESS or (name in ("shape", "to") and is_known_module(calling_module())):
             with torch._C.DisableTorchFunctionSubclass():
                 return args[0] if name == "to" else func(*args, **kwargs or {})
@@ -38,6 +38,16 @@ class Mask(_Placeholder):
         mask = torch.empty(1, 1, 1, 1, dtype=torch.bool, device="cpu").as_subclass(Mask)
         mask.is_causal, mask.window = is_causal, window
         return mask
+
+
+class PaddingMask(_Placeholder):
+    """The mask of (rows, tokens) that `generate()` would give. Our attention has each row's start instead."""
+
+    refusal = "it reads the mask of its padding"
+
+    @staticmethod
+    def make() -> "PaddingMask":
+        return torch.empty(1, 1, dtype=torch.bool, device="cpu").as_subclass(PaddingMask)
 
 
 class CachedKeys(_Placeholder):
