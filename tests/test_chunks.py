@@ -52,7 +52,8 @@ class Summing:
 
     def plan(self, kind, sizes, function, arguments):
         if (kind, sizes) not in self._plans:
-            self._plans[kind, sizes] = native.Recording(function, arguments, is_chunk=sizes is not None)
+            options = native.DECODE if sizes is None else native.PREFILL
+            self._plans[kind, sizes] = native.Recording(function, arguments, options=options)
         return self._plans[kind, sizes]
 
 

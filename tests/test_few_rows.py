@@ -25,12 +25,12 @@ def rounding(gpu_kernels):
         pytest.skip("no products of bytes")
 
 
-def in_a_step(function, *inputs):
+def in_a_step(function, *inputs, options=native.DECODE):
     """Runs it as generation would, and returns its result in f32."""
     inputs, results = moved(inputs, DEVICE), []
     native.Recording(lambda: results.append(function(*inputs).shape), list(inputs))
     result = torch.empty(results[0], device=DEVICE)
-    step = native.Recording(lambda: result.copy_(function(*inputs)), [*inputs, result])
+    step = native.Recording(lambda: result.copy_(function(*inputs)), [*inputs, result], options=options)
     torch.webgpu.reset_stats()
     step.run([*inputs, result])
     return result.cpu()
@@ -74,6 +74,13 @@ def test_a_norm_and_swiglu_stay_fused_and_rows_stay_apart(rounding, rows, depth)
     assert relative_error(actual[:-1], layer(x.float(), *expected)[:-1]) < 0.04
     assert actual[-1].isnan().all()
     assert rows > 20 or stat("dispatches") == (1 if rows == 2 else 2)
+
+
+def test_exact_shapes_round_nothing_unless_that_is_allowed_too(rounding):
+    weight, expected = pair("Q4_0", 37, 768, dtype=torch.float16)
+    x = torch.randn(3, 768).half()
+    actual = in_a_step(lambda x: linear(x, weight), x, options=native.CompileOptions(exact_shapes=True))
+    assert relative_error(actual, x.float() @ expected.T) < 1e-3 < relative_error(actual, linear(in_bytes(x), expected))
 
 
 def test_weights_that_take_different_counts_of_rows_do_not_share_a_kernel(rounding):

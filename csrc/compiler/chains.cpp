@@ -131,7 +131,7 @@ std::optional<kernels::Chain> chain_around(const Dataflow& flow, size_t leader, 
 
 Chains find_chains(const Dataflow& flow, const Target& target) {
   Chains chains = find_routing(flow, target);
-  if (!target.has_one_size || !target.profile.threads_cooperate) return chains;
+  if (!target.options.has_one_size || !target.profile.threads_cooperate) return chains;
   // The first node that no chain has taken.
   size_t begin = 0;
   for (size_t number = 0; number < flow.size(); number = std::max(number + 1, begin)) {

@@ -87,7 +87,7 @@ class Inliner {
   // dispatch.
   bool is_small_table(const ir::Store& store) const {
     const auto is_computed = [&](const Term& term) { return term.is_load() && !flow_.writers(term.buffer).empty(); };
-    return target_.generates && store.place->count() <= 256 && tree_size(store.value) <= 6 &&
+    return target_.options.exact_shapes && store.place->count() <= 256 && tree_size(store.value) <= 6 &&
            !contains(store.value, is_computed);
   }
 

@@ -61,7 +61,7 @@ Expr without_factor(const Expr& expr, ir::BufferId buffer) {
 }  // namespace
 
 void put_few_rows_left(ir::Graph& graph, const Target& target) {
-  if (!target.has_one_size) return;
+  if (!target.options.has_one_size) return;
   const auto is_computed = [&](const Expr& operand) {
     return operand->is_direct_load() && !graph.buffers[operand->buffer].external;
   };

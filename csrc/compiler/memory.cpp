@@ -33,7 +33,7 @@ std::vector<bool> find_narrow_operands(const ir::Graph& graph, const Target& tar
     const bool whole_words = node.family == ir::Family::Map || (is_tiled(node) && kernels::stores_quads(node));
     for (const ir::BufferId buffer : node.writes()) narrow[buffer] = narrow[buffer] && whole_words;
   }
-  if (!target.generates || !target.profile.threads_cooperate) return narrow;
+  if (!target.options.exact_shapes || !target.profile.threads_cooperate) return narrow;
   for (const ir::Node& node : graph.nodes) {
     if (!is_product(node) || is_tiled(node) || node.dims[kColumns] * node.dims[kDepth] < kManyWeights) continue;
     if (!is_indexed(node.inputs[kRight])) keep_narrow(node.inputs[kLeft]);

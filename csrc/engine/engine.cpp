@@ -31,9 +31,8 @@ std::filesystem::path& cache_folder() {
   return folder;
 }
 
-kernels::Target target_for(Use use, kernels::Target target) {
-  target.generates = use != Use::General;
-  target.has_one_size = use == Use::Step;
+kernels::Target target_for(const Options& options, kernels::Target target) {
+  target.options = options;
   return target;
 }
 
@@ -41,8 +40,9 @@ kernels::Target target_for(Use use, kernels::Target target) {
 
 void set_cache_folder(std::filesystem::path folder) { cache_folder() = std::move(folder); }
 
-plan::Plan compile_for(ir::Graph graph, const Capabilities& capabilities, std::string_view profile, Use use) {
-  return compiler::compile(std::move(graph), target_for(use, {capabilities, kernels::profile_named(profile)}));
+plan::Plan compile_for(ir::Graph graph, const Capabilities& capabilities, std::string_view profile,
+                       const Options& options) {
+  return compiler::compile(std::move(graph), target_for(options, {capabilities, kernels::profile_named(profile)}));
 }
 
 Engine::Engine(runtime::Runtime& runtime, const runtime::Adapter& adapter) : runtime_(runtime), adapter_(adapter) {
@@ -81,14 +81,14 @@ void Engine::run(ir::Graph graph, std::span<runtime::Memory* const> arguments) {
   runtime_.run(*executable, arguments);
 }
 
-std::shared_ptr<const runtime::Executable> Engine::build(ir::Graph graph, Use use) {
-  return runtime_.load(compiler::compile(std::move(graph), target_for(use, target_)));
+std::shared_ptr<const runtime::Executable> Engine::build(ir::Graph graph, const Options& options) {
+  return runtime_.load(compiler::compile(std::move(graph), target_for(options, target_)));
 }
 
-void Engine::prepare_other_sizes(const ir::Graph& graph, Use use) {
+void Engine::prepare_other_sizes(const ir::Graph& graph, const Options& options) {
   std::vector<plan::Plan> plans(target_.profile.threads_cooperate ? std::size(kVariantsToCover) : kSoftwareVariants);
   in_parallel(plans.size(), [&](size_t i) {
-    kernels::Target target = target_for(use, target_);
+    kernels::Target target = target_for(options, target_);
     target.variants = kVariantsToCover[i];
     plans[i] = compiler::compile(graph, target);
   });

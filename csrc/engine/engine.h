@@ -10,14 +10,16 @@
 
 namespace torchwick::engine {
 
+using kernels::kDecode;
+using kernels::kPrefill;
+using kernels::Options;
+
 // Where each device's tuning is kept. Must come before any device is used.
 void set_cache_folder(std::filesystem::path folder);
 
-// What a graph is for. Both a prompt's chunk and a step of one size are generation, as a Target says.
-enum class Use : uint8_t { General, Chunk, Step };
-
 // For a device that is elsewhere, so nothing is timed.
-plan::Plan compile_for(ir::Graph graph, const Capabilities& capabilities, std::string_view profile, Use use);
+plan::Plan compile_for(ir::Graph graph, const Capabilities& capabilities, std::string_view profile,
+                       const Options& options);
 
 // Compiles graphs for one device and runs them.
 class Engine {
@@ -34,9 +36,9 @@ class Engine {
 
   // For the small graphs of eager ops, which recur. `arguments` are the graph's external buffers, in order.
   void run(ir::Graph graph, std::span<runtime::Memory* const> arguments);
-  std::shared_ptr<const runtime::Executable> build(ir::Graph graph, Use use = Use::General);
+  std::shared_ptr<const runtime::Executable> build(ir::Graph graph, const Options& options = {});
   // Builds the shaders that the graph would need at other sizes, so that a longer input never waits for one.
-  void prepare_other_sizes(const ir::Graph& graph, Use use = Use::General);
+  void prepare_other_sizes(const ir::Graph& graph, const Options& options = {});
 
   // Lets a test count shaders, whatever the tests before it compiled.
   void forget_shaders();

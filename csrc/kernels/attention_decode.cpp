@@ -61,7 +61,8 @@ Tiling choose_tiling(const ir::Node& node, const Lowering& lowering) {
   // With many, queries should share the reading of them.
   const bool many_keys = has_many_keys(node, target);
   const int64_t head_rows = node.dims[kGroup] * node.dims[kQueries];
-  const int64_t all_rows = target.generates && !many_keys ? node.dims[kBatch] * node.dims[kHeads] * head_rows : 1;
+  const int64_t all_rows =
+      target.options.exact_shapes && !many_keys ? node.dims[kBatch] * node.dims[kHeads] * head_rows : 1;
   const int64_t most_rows = many_keys ? shares : std::min<int64_t>(shares, all_rows > 256 ? 2 : 1);
   Tiling tiling{.threads = all_rows > 1024  ? 64
                            : all_rows > 512 ? 128
@@ -111,7 +112,7 @@ bool runs_as_decode(const ir::Node& attention, const Target& target) {
   const int64_t depth = attention.dims[kDepth];
   const int64_t queries = attention.dims[kQueries];
   // Their new keys and values lie in workgroup memory, twice, beside up to four queries.
-  const bool few = target.has_one_size && queries <= kFewTokens &&
+  const bool few = target.options.has_one_size && queries <= kFewTokens &&
                    8 * (2 * queries + 4) * depth + kKiB <= target.capabilities.max_workgroup_bytes;
   return (queries == 1 || few) && attention.dims[kValueDepth] == depth &&
          depth / lanes_for(depth, widest_packet(depth), target) <= kLargestShare;

@@ -55,16 +55,17 @@ bool runs_as_matvec(const ir::Node& matmul, const ir::Graph& graph, const Target
   const bool has_matrices = may_use_matrices(matmul, right, target);
   if (can_round_rows(matmul, graph, target)) return rows <= (has_matrices ? kMostRoundedRows : kRowClasses[3]);
   if (matmul.dims[kColumns] * matmul.dims[kDepth] < kManyWeights) {
-    return rows <= (target.has_one_size ? kMostRowsOfSmallSteps : kRowClasses[1]);
+    return rows <= (target.options.has_one_size ? kMostRowsOfSmallSteps : kRowClasses[1]);
   }
-  return has_matrices && target.generates && !target.variants.rows ? rows <= kMostFloatRows : rows <= kRowClasses[0];
+  return has_matrices && target.options.exact_shapes && !target.variants.rows ? rows <= kMostFloatRows
+                                                                              : rows <= kRowClasses[0];
 }
 
 // Every workgroup repeats the norm's arithmetic, which is free only while the kernel waits for memory.
 bool can_sum_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {
   if (!runs_as_matvec(matmul, graph, target)) return false;
   if (can_round_rows(matmul, graph, target)) return true;
-  if (target.generates) return matmul.dims[kRows] <= kMostSummedRows;
+  if (target.options.exact_shapes) return matmul.dims[kRows] <= kMostSummedRows;
   // One token's experts are a batch that shares its row.
   return matmul.dims[kRows] == 1 && constant_along(matmul.inputs[kLeft], 1, matmul.dims[kBatch], matmul.dims[kDepth]);
 }
@@ -97,7 +98,7 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
 
   Hooks hooks(lowering.graph, lowering.target, {"matvec"}, tiling.threads);
   // The inner dimensions of experts are those of their weights.
-  hooks.fix_divisors((indexed && rows == 1) || lowering.target.generates);
+  hooks.fix_divisors((indexed && rows == 1) || lowering.target.options.exact_shapes);
   hooks.define("LANES", tiling.lanes);
   hooks.define("TEAMWORK", tiling.lanes > 1);
   hooks.define("SHUFFLED", shuffled);
@@ -112,8 +113,8 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   hooks.define("FENCE", tiling.fenced && !tiling.staged);
   hooks.define("STAGED", tiling.staged ? ceil_div(tiling.lanes * packet / 4, tiling.threads) : 0);
   hooks.define("STAGED_DEPTH", tiling.staged ? depth : 0);
-  hooks.define("ONE_STEP",
-               (tiling.staged || lowering.target.generates) && depth <= int64_t{tiling.unroll} * tiling.lanes * packet);
+  hooks.define("ONE_STEP", (tiling.staged || lowering.target.options.exact_shapes) &&
+                               depth <= int64_t{tiling.unroll} * tiling.lanes * packet);
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
   hooks.define("UNROLL", tiling.unroll);

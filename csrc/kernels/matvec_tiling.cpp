@@ -51,9 +51,9 @@ int lanes_for(int64_t packets, int64_t most) {
   return static_cast<int>(std::clamp<int64_t>(next_power_of_two(packets), 8, most));
 }
 
-// In generation, the rows are cut into equal blocks. Elsewhere one shader serves every count.
+// With exact shapes, the rows are cut into equal blocks. Otherwise one shader serves every count.
 int rows_of_a_team(int64_t rows, int most, const Target& target) {
-  return target.generates ? static_cast<int>(ceil_div(rows, ceil_div(rows, most))) : most;
+  return target.options.exact_shapes ? static_cast<int>(ceil_div(rows, ceil_div(rows, most))) : most;
 }
 
 Tiling software_tiling(const Product& product) {
@@ -64,7 +64,7 @@ Tiling software_tiling(const Product& product) {
 // The most lanes for several rows of floats. Adding up a team's sums costs as much as a step along the depth, so teams
 // are only as wide as it takes to fill the GPU, or to keep a long row's steps few.
 int64_t widest_team(const Product& product, const Target& target) {
-  if (!target.generates) return 32;
+  if (!target.options.exact_shapes) return 32;
   const int64_t sums = product.rows * product.columns * product.weights;
   if (product.depth <= kShortDepth && sums >= kManySums) return 16;
   return product.is_indexed || (product.rows > 16 && product.columns > kSomeColumns) ? 32 : 128;
@@ -72,14 +72,14 @@ int64_t widest_team(const Product& product, const Target& target) {
 
 Tiling several_rows_tiling(const Product& product, int64_t packets, const Target& target) {
   // A fence would keep an expert's empty tiles from being skipped.
-  const bool fills_teams = target.generates && !product.is_indexed;
+  const bool fills_teams = target.options.exact_shapes && !product.is_indexed;
   if (fills_teams && product.rows * product.columns <= kFewOutputs) {
     const int lanes = lanes_for(packets, 256);
     return {.threads = std::max(lanes, 128), .lanes = lanes, .rows = 2, .columns = 2 / product.weights, .fenced = true};
   }
   const int columns = has_many_registers(target.profile) ? 4 : 2;
   const int rows = target.profile.matvec_sums / columns;
-  return {.threads = product.is_indexed && target.generates ? 256 : 128,
+  return {.threads = product.is_indexed && target.options.exact_shapes ? 256 : 128,
           .lanes = lanes_for(packets, widest_team(product, target)),
           .rows = rows_of_a_team(product.rows, product.is_indexed ? std::min(rows, kExpertRows) : rows, target),
           .columns = columns / product.weights,
@@ -164,11 +164,11 @@ int choose_packet(const ir::Node& node, const ir::Graph& graph) {
   return whole ? packet : 1;
 }
 
-// The batch may vary without a new shader, except in generation, and where it is one row's choice of experts.
+// The batch may vary without a new shader, except with exact shapes, and where it is one row's choice of experts.
 bool has_fixed_batch(const ir::Node& node, const Target& target) {
   const int64_t row_block = node.dims[kRows] * node.dims[kDepth];
   return is_indexed(node.inputs[kRight]) &&
-         (target.generates || constant_along(node.inputs[kLeft], 1, node.dims[kBatch], row_block));
+         (target.options.exact_shapes || constant_along(node.inputs[kLeft], 1, node.dims[kBatch], row_block));
 }
 
 Product product_of(const ir::Node& node, const Target& target) {

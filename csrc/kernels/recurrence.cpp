@@ -89,7 +89,7 @@ void add_inputs(Hooks& hooks, const ir::Node& node) {
 }  // namespace
 
 bool can_sum_outputs(const ir::Node& recurrence, const Target& target) {
-  return recurrence.dims[kSteps] <= (target.has_one_size ? kFewTokens : 1) &&
+  return recurrence.dims[kSteps] <= (target.options.has_one_size ? kFewTokens : 1) &&
          recurrence.dims[kValueDepth] <= kWidestSummedHead &&
          choose_tiling(recurrence, true, target).workgroup_bytes() <= target.capabilities.max_workgroup_bytes;
 }
@@ -109,7 +109,7 @@ void lower_recurrence(const ir::Node& node, Lowering& lowering) {
   hooks.define("PASSES", tiling.passes);
   hooks.define("STAGED", tiling.staged);
   // In a step, only the batch varies.
-  hooks.fix_divisors(is_step || (lowering.target.has_one_size && node.dims[kSteps] <= kFewTokens));
+  hooks.fix_divisors(is_step || (lowering.target.options.has_one_size && node.dims[kSteps] <= kFewTokens));
   add_stores(hooks, node);
   add_inputs(hooks, node);
   hooks.add_parameter("steps", node.dims[kSteps]);

@@ -20,8 +20,8 @@ int64_t rounded_words(const ir::Node& node) { return kItemWords * (3 * packets_o
 }  // namespace
 
 bool rounds_to_bytes(const ir::Expr& quantized, const Target& target) {
-  return target.generates && target.capabilities.has_byte_products && target.profile.threads_cooperate &&
-         size_of(quantized->dtype) == 2;
+  return target.options.rounds_activations && target.options.exact_shapes && target.capabilities.has_byte_products &&
+         target.profile.threads_cooperate && size_of(quantized->dtype) == 2;
 }
 
 bool can_round_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {

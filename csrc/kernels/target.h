@@ -40,15 +40,24 @@ struct Contest {
 
 using Judge = std::function<size_t(const Contest&)>;
 
+// What the caller of the compiler allows it.
+struct Options {
+  // The plan runs many times, so shaders may be made for its exact sizes, and not only for a class of them.
+  bool exact_shapes = false;
+  // Activations that meet quantised weights or keys may be rounded to 8 bits. This needs `exact_shapes`.
+  bool rounds_activations = false;
+  // No other count of tokens needs its shaders, whereas those of a prefill chunk are built ahead for all counts.
+  bool has_one_size = false;
+};
+
+inline constexpr Options kPrefill{.exact_shapes = true, .rounds_activations = true};
+inline constexpr Options kDecode{.exact_shapes = true, .rounds_activations = true, .has_one_size = true};
+
 struct Target {
   Capabilities capabilities;
   Profile profile = profile_for(capabilities);
   Variants variants = {};
-  // Whether the graph is a step of generation. It recurs many times, so its kernels may be made for an exact count of a
-  // few rows. They may also round activations to 8 bits.
-  bool generates = false;
-  // Whether that step has one width, unlike a prompt's chunks, whose shaders are built ahead for all widths.
-  bool has_one_size = false;
+  Options options = {};
   // Without one, entry 0 wins.
   Judge judge = {};
 

@@ -115,9 +115,10 @@ void bind_programs(py::module_& module) {
 
 // Other threads run while shaders compile. The function takes the interpreter's lock for itself.
 std::unique_ptr<Recording> make_recording(const std::function<void()>& function,
-                                          const std::vector<at::Tensor>& arguments, bool sizes_vary, bool is_chunk) {
+                                          const std::vector<at::Tensor>& arguments, bool sizes_vary,
+                                          const engine::Options& options) {
   const py::gil_scoped_release released;
-  return std::make_unique<Recording>(function, arguments, sizes_vary, is_chunk);
+  return std::make_unique<Recording>(function, arguments, sizes_vary, options);
 }
 
 // Taking the interpreter's lock at each step lets Ctrl-C stop a loop.
@@ -188,9 +189,14 @@ void bind_decoding(py::module_& module) {
   py::enum_<runtime::Submit>(module, "Submit", py::module_local())
       .value("EARLY", runtime::Submit::Early)
       .value("LATER", runtime::Submit::Later);
+  py::class_<engine::Options>(module, "CompileOptions", py::module_local())
+      .def(py::init<bool, bool, bool>(), py::kw_only(), py::arg("exact_shapes") = false,
+           py::arg("rounds_activations") = false, py::arg("has_one_size") = false);
+  module.attr("PREFILL") = engine::kPrefill;
+  module.attr("DECODE") = engine::kDecode;
   py::class_<Recording>(module, "Recording", py::module_local())
       .def(py::init(&make_recording), py::arg("function"), py::arg("arguments"), py::arg("sizes_vary") = false,
-           py::arg("is_chunk") = false)
+           py::arg("options") = engine::kDecode)
       .def("run", &Recording::run, py::arg("arguments"), py::arg("when") = runtime::Submit::Early,
            py::call_guard<py::gil_scoped_release>());
   module.def("dry_run", &dry_run);

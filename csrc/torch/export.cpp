@@ -91,10 +91,6 @@ void bind_export(py::module_& module) {
       .def_readwrite("has_exact_halves", &Capabilities::has_exact_halves)
       .def_readwrite("has_ieee_math", &Capabilities::has_ieee_math)
       .def("probe", &engine::probe_for);
-  py::enum_<engine::Use>(module, "Use", py::module_local())
-      .value("GENERAL", engine::Use::General)
-      .value("CHUNK", engine::Use::Chunk)
-      .value("STEP", engine::Use::Step);
   export_class<ExternalMemory>(module, "ExternalMemory")
       .def_readonly("address", &ExternalMemory::address)
       .def_readonly("bytes", &ExternalMemory::bytes)
@@ -104,8 +100,9 @@ void bind_export(py::module_& module) {
       .def_readonly("arguments", &TracedGraph::arguments)
       .def(
           "compile",
-          [](const TracedGraph& traced, const Capabilities& capabilities, const std::string& profile, engine::Use use) {
-            return engine::compile_for(traced.graph, capabilities, profile, use);
+          [](const TracedGraph& traced, const Capabilities& capabilities, const std::string& profile,
+             const engine::Options& options) {
+            return engine::compile_for(traced.graph, capabilities, profile, options);
           },
           py::call_guard<py::gil_scoped_release>());
 }

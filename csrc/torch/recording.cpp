@@ -58,7 +58,7 @@ void run_unless_refused(const std::function<void()>& function) {
 }  // namespace
 
 Recording::Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary,
-                     bool is_chunk)
+                     const engine::Options& options)
     : device_(arguments.at(0).device()) {
   ir::Graph graph;
   Schedule schedule;
@@ -75,11 +75,10 @@ Recording::Recording(const std::function<void()>& function, const std::vector<at
     graph = std::move(trace.graph());
   }
   buffer_count_ = graph.buffers.size();
-  add_stages(graph, std::move(schedule), sizes_vary, is_chunk);
+  add_stages(graph, std::move(schedule), sizes_vary, options);
 }
 
-void Recording::add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary, bool is_chunk) {
-  const engine::Use use = is_chunk ? engine::Use::Chunk : engine::Use::Step;
+void Recording::add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary, const engine::Options& options) {
   stages_.resize(schedule.stages.size());
   std::map<ir::BufferId, std::set<size_t>> users;
   for (size_t stage = 0; stage < stages_.size(); ++stage) {
@@ -112,10 +111,10 @@ void Recording::add_stages(const ir::Graph& graph, Schedule schedule, bool sizes
       for (ir::Buffer& buffer : part.buffers) buffer.external = false;
       for (const ir::BufferId buffer : arguments[{stage, device}]) part.buffers[buffer].external = true;
       engine::Engine& engine = engine::Engine::of_device(device);
-      if (sizes_vary) engine.prepare_other_sizes(part, use);
+      if (sizes_vary) engine.prepare_other_sizes(part, options);
       stages_[stage].parts.push_back(
           {.device = c10::Device(kWebGpu, device),
-           .executable = with_torch_errors([&] { return engine.build(std::move(part), use); }),
+           .executable = with_torch_errors([&] { return engine.build(std::move(part), options); }),
            .arguments = std::move(arguments[{stage, device}])});
     }
   }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/engine.h"
 #include "generate/decode_loop.h"
 #include "torch/schedule.h"
 #include "torch/trace.h"
@@ -17,9 +18,9 @@ namespace torchwick::backend {
 // for paged caches of any size. Other tensors that it used, such as weights, stay bound, but are not kept alive.
 class Recording {
  public:
-  // With `sizes_vary`, it also builds the shaders of other sizes. A chunk keeps to kernels that serve many sizes.
+  // With `sizes_vary`, it also builds the shaders of other sizes.
   Recording(const std::function<void()>& function, const std::vector<at::Tensor>& arguments, bool sizes_vary,
-            bool is_chunk);
+            const engine::Options& options);
 
   void run(const std::vector<at::Tensor>& arguments, runtime::Submit when) const;
   // For a loop to run. It keeps alive the storages that it uses, but not the recording.
@@ -48,7 +49,7 @@ class Recording {
     std::vector<ir::BufferId> dropped;
   };
 
-  void add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary, bool is_chunk);
+  void add_stages(const ir::Graph& graph, Schedule schedule, bool sizes_vary, const engine::Options& options);
   // By buffer.
   std::vector<c10::Storage> bind(const std::vector<at::Tensor>& arguments) const;
   void run_stages(std::vector<c10::Storage> storages, runtime::Submit when) const;

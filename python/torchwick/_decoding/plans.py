@@ -64,7 +64,8 @@ class Plans:
             tensors = with_arrays_in(rooms)
             # vLLM wraps a few helpers in torch.compile.
             with torch.compiler.set_stance("force_eager"):
-                return native.Recording(lambda: function(*tensors, **settings), tensors, is_chunk=is_chunk), rooms
+                options = native.PREFILL if is_chunk else native.DECODE
+                return native.Recording(lambda: function(*tensors, **settings), tensors, options=options), rooms
 
         recording, rooms = self.find((function, *settings.items(), *(each.shape for each in arguments)), record)
         tensors, arrays = with_arrays_in(rooms), cast(Sequence[np.ndarray], arguments)

@@ -47,7 +47,7 @@ def refusal(model: nn.Module, error: Exception, attempt: Callable[[], object]) -
 
 class Graph(NamedTuple):
     traced: Any
-    use: Any
+    options: Any
     # The names of its arguments.
     arguments: list[str]
 
@@ -65,12 +65,12 @@ class Graphs:
         named = [*model.named_buffers(), *model.named_parameters(), *variables.items()]
         self._names = {tensor.untyped_storage().data_ptr(): name for name, tensor in named}
 
-    def add(self, name: str, function: Callable[[], object], use: Any = native.Use.GENERAL) -> str:
+    def add(self, name: str, function: Callable[[], object], options: Any = None) -> str:
         """Returns the name, which its plan has too."""
         traced = native.TracedGraph(function)
         names = [self._names.setdefault(each.address, f"@constant.{len(self._names)}") for each in traced.arguments]
         self.memory.update(zip(names, traced.arguments, strict=True))
-        self.by_name[name] = Graph(traced, use, names)
+        self.by_name[name] = Graph(traced, options or native.CompileOptions(), names)
         return name
 
     def weights(self) -> dict[str, Any]:

@@ -160,8 +160,8 @@ def _add_readers(graphs: Graphs, generation: _Generation, max_length: int) -> li
     if generation.is_paged and capacity > _FEW_KEYS:
         sizes.append((1, _FEW_KEYS))
     for width, reach in [*sizes, (1, capacity)]:
-        use = native.Use.STEP if width == 1 else native.Use.CHUNK
-        plan = graphs.add(f"read-{width}-within-{reach}", functools.partial(generation.read, width, reach), use)
+        options = native.DECODE if width == 1 else native.PREFILL
+        plan = graphs.add(f"read-{width}-within-{reach}", functools.partial(generation.read, width, reach), options)
         readers.append({"plan": plan, "width": width, "reach": reach})
     return readers
 

@@ -69,7 +69,7 @@ def _program(variant: Variant, sizes: dict[str, int]) -> Program:
 def _compiled(variant: Variant, graphs: Graphs) -> dict[str, Any]:
     program = _program(variant, graphs.sizes())
     for name, graph in graphs.by_name.items():
-        program.add(name, graph.traced.compile(variant.capabilities(), variant.profile, graph.use), graph.arguments)
+        program.add(name, graph.traced.compile(variant.capabilities(), variant.profile, graph.options), graph.arguments)
     return program.as_json(whole=graphs.variables)
 
 

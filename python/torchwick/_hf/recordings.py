@@ -142,8 +142,9 @@ class Recordings:
         """The first recording of a kind builds the shaders for all sizes, unless `sizes` is None."""
 
         def record() -> Any:
-            options = {"sizes_vary": sizes is not None and kind not in self.kinds, "is_chunk": sizes is not None}
-            recording = guarded(model, lambda: native.Recording(function, arguments, **options))
+            sizes_vary = sizes is not None and kind not in self.kinds
+            options = native.DECODE if sizes is None else native.PREFILL
+            recording = guarded(model, lambda: native.Recording(function, arguments, sizes_vary, options))
             self.kinds.add(kind)
             return recording
 
