@@ -55,7 +55,7 @@ def test_an_unchanged_model_is_not_recorded_again(models):
         (lambda: type("Settings", (), {"x": 1})(), lambda value: setattr(type(value), "x", 2)),
     ],
 )
-def test_the_description_sees_inside_attributes(models, make, change):
+def test_the_guard_sees_inside_attributes(models, make, change):
     model = models[1]
     model.model.norm.setting = make()
     before = recordings.recordings_of(model)

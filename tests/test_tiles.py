@@ -22,7 +22,7 @@ def test_every_tile_gives_the_same_bits(tiles, depth, transposed):
     left, right = moved([a.t().contiguous().t(), b.t().contiguous()] if transposed else [a, b.t()], DEVICE)
     products = []
     for tile in tiles:
-        native.force_winner(tile)
+        native.force_candidate(tile)
         products.append((left @ right).cpu())
     assert_same(products[0], a @ b.t())
     assert all(torch.equal(product, products[0]) for product in products)
@@ -55,7 +55,7 @@ def test_the_choice_of_tiles_is_kept_and_rebuilt(tmp_path):
             import torch, torchwick
             from torchwick._extension import native
             native.configure({"TORCHWICK_PROFILE": "discrete"})
-            native.force_winner(None)
+            native.force_candidate(None)
             x = torch.ones(40, 16)
             assert (x.to("webgpu") @ x.to("webgpu").T).cpu().equal(x @ x.T)
             assert torch.webgpu.stats()["dispatches"] == 1

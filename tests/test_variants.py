@@ -91,7 +91,7 @@ def test_every_tiling_of_a_mat_vec_gives_the_same_bits(gpu_kernels, block_type):
     native.forget_shaders()
     torch.webgpu.reset_stats()
     for entry in range(4):
-        native.force_winner(entry)
+        native.force_candidate(entry)
         products.append(F.linear(x.to(DEVICE), weight).cpu())
     assert stat("shaders_compiled") > 1
     assert_same(products[0], F.linear(x, expected), 1e-4)

@@ -66,9 +66,9 @@ Engine& Engine::of_device(int index) {
 void Engine::configure(const KernelSettings& settings) {
   const std::lock_guard lock(mutex_);
   target_ = find_target(runtime_, adapter_, settings);
-  by_timing_ = std::bind_front(&Tuner::winner_of, std::make_shared<Tuner>(runtime_, adapter_, target_, cache_folder()));
+  by_timing_ = std::bind_front(&Tuner::best_of, std::make_shared<Tuner>(runtime_, adapter_, target_, cache_folder()));
   // A CPU would take seconds to time what it rarely runs.
-  if (adapter_.capabilities.kind != AdapterKind::Software && !settings.has_no_gpu) target_.judge = by_timing_;
+  if (adapter_.capabilities.kind != AdapterKind::Software && !settings.has_no_gpu) target_.autotuner = by_timing_;
   plans_.clear();
 }
 
@@ -101,10 +101,12 @@ void Engine::forget_shaders() {
   runtime_.forget_pipelines();
 }
 
-void Engine::force_winner(std::optional<size_t> entry) {
+void Engine::force_candidate(std::optional<size_t> candidate) {
   const std::lock_guard lock(mutex_);
-  const auto forced = [entry = entry.value_or(0)](const kernels::Contest& contest) { return entry % contest.entries; };
-  target_.judge = entry ? forced : by_timing_;
+  const auto forced = [candidate = candidate.value_or(0)](const kernels::Candidates& candidates) {
+    return candidate % candidates.count;
+  };
+  target_.autotuner = candidate ? forced : by_timing_;
   plans_.clear();
 }
 

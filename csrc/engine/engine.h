@@ -42,13 +42,13 @@ class Engine {
 
   // Lets a test count shaders, whatever the tests before it compiled.
   void forget_shaders();
-  // Lets tests run one entry of every contest, or with none, time them even on a software adapter.
-  void force_winner(std::optional<size_t> entry);
+  // Lets tests run one candidate of every tuned kernel, or with none, time them even on a software adapter.
+  void force_candidate(std::optional<size_t> candidate);
 
  private:
   runtime::Runtime& runtime_;
   const runtime::Adapter& adapter_;
-  kernels::Judge by_timing_;
+  kernels::Autotuner by_timing_;
   kernels::Target target_;
   Mutex mutex_;
   Key key_;

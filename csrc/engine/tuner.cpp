@@ -30,26 +30,26 @@ Tuner::Tuner(runtime::Runtime& runtime, const runtime::Adapter& adapter, const k
   read_file();
 }
 
-size_t Tuner::winner_of(const kernels::Contest& contest) {
+size_t Tuner::best_of(const kernels::Candidates& candidates) {
   const std::lock_guard lock(mutex_);
-  const auto known = winners_.find(contest.name);
-  if (known != winners_.end() && known->second < contest.entries) return known->second;
-  if (contest.entries == 1 || (contest.is_close && time_left_.count() <= 0)) return 0;
+  const auto known = best_.find(candidates.name);
+  if (known != best_.end() && known->second < candidates.count) return known->second;
+  if (candidates.count == 1 || (candidates.has_good_default && time_left_.count() <= 0)) return 0;
 
   const auto start = std::chrono::steady_clock::now();
   try {
-    const size_t winner = measure(contest);
-    winners_[contest.name] = winner;
-    if (contest.is_close) time_left_ -= std::chrono::steady_clock::now() - start;
+    const size_t best = measure(candidates);
+    best_[candidates.name] = best;
+    if (candidates.has_good_default) time_left_ -= std::chrono::steady_clock::now() - start;
     write_file();
-    return winner;
+    return best;
   } catch (const OutOfMemory&) {
     return 0;
   }
 }
 
-size_t Tuner::measure(const kernels::Contest& contest) {
-  auto [argument_bytes, plans] = contest.make_trials();
+size_t Tuner::measure(const kernels::Candidates& candidates) {
+  auto [argument_bytes, plans] = candidates.make_trials();
   std::vector<runtime::Block> blocks;
   std::vector<runtime::Memory*> arguments;
   arguments.reserve(argument_bytes.size());
@@ -64,24 +64,24 @@ size_t Tuner::measure(const kernels::Contest& contest) {
   std::vector<std::array<double, kRounds>> slowdowns(trials.size());
   for (int round = 0; round < kRounds; ++round) {
     std::vector<double> seconds(trials.size(), std::numeric_limits<double>::infinity());
-    for (size_t entry = 0; entry < trials.size(); ++entry) {
-      if (!trials[entry]->steps.empty()) seconds[entry] = runtime_.seconds_for(*trials[entry], arguments);
+    for (size_t candidate = 0; candidate < trials.size(); ++candidate) {
+      if (!trials[candidate]->steps.empty()) seconds[candidate] = runtime_.seconds_for(*trials[candidate], arguments);
     }
-    if (contest.is_close) seconds[0] /= kClearLead;
+    if (candidates.has_good_default) seconds[0] /= kClearLead;
     const double best = std::ranges::min(seconds);
-    for (size_t entry = 0; entry < trials.size(); ++entry) {
-      slowdowns[entry][round] = seconds[entry] > best ? seconds[entry] / best : 1;
+    for (size_t candidate = 0; candidate < trials.size(); ++candidate) {
+      slowdowns[candidate][round] = seconds[candidate] > best ? seconds[candidate] / best : 1;
     }
   }
   for (auto& rounds : slowdowns) std::ranges::sort(rounds);
   return std::ranges::min_element(slowdowns, {}, [](auto& sorted) { return sorted[kRounds / 2]; }) - slowdowns.begin();
 }
 
-// A line for each contest: its name and its winner. Damage costs only the time to measure again.
+// A line for each set of candidates: its name and the best of them. Damage costs only the time to measure again.
 void Tuner::read_file() {
   std::ifstream lines(file_);
   std::string name;
-  for (size_t winner = 0; lines >> name >> winner;) winners_[name] = winner;
+  for (size_t best = 0; lines >> name >> best;) best_[name] = best;
 }
 
 // Other processes see the old file or the new one. Without a writable folder, each process measures for itself.
@@ -92,7 +92,7 @@ void Tuner::write_file() const {
   draft += fmt::format(".{:x}", std::random_device()());
   {
     std::ofstream lines(draft);
-    for (const auto& [name, winner] : winners_) lines << fmt::format("{} {}\n", name, winner);
+    for (const auto& [name, best] : best_) lines << fmt::format("{} {}\n", name, best);
   }
   std::filesystem::rename(draft, file_, ignored);
 }

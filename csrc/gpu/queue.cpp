@@ -21,11 +21,11 @@ constexpr int64_t kMostStagedBytes = 48 * kMiB;
 // Bounds the memory in command buffers when the host runs ahead.
 constexpr size_t kMostSubmissionsInFlight = 64;
 
-constexpr const char* kMarker = R"(
+constexpr const char* kSignalFence = R"(
 @group(0) @binding(1) var<storage, read_write> record: array<u32>;
 @compute @workgroup_size(1) fn main() { record[5] += 1u; }
 )";
-static_assert(offsetof(Record, marks) == 5 * sizeof(uint32_t));
+static_assert(offsetof(Record, fence_value) == 5 * sizeof(uint32_t));
 
 // Long enough for other programs' turns on the GPU. A software adapter also compiles its shaders in that time.
 std::chrono::seconds timeout_for(const Device& device, const Settings& settings) {
@@ -47,12 +47,12 @@ Queue::Queue(Device& device, const Settings& settings)
       handle_(wgpu().DeviceGetQueue(device.handle())),
       encoder_(device),
       timeout_(timeout_for(device, settings)),
-      checks_marks_(!settings.kernels.has_no_gpu),
+      checks_fence_(!settings.kernels.has_no_gpu),
       record_(device.create_buffer(kBindingAlignment, Usage::Storage)),
       no_parameters_(device.create_buffer(kBindingAlignment, Usage::Uniform)),
-      marker_(device.create_pipeline("mark", kMarker, {true})) {
+      fence_pipeline_(device.create_pipeline("fence", kSignalFence, {true})) {
   const std::array<BufferRange, 2> ranges = {{{&no_parameters_, 0, 16}, {&record_, 0, record_.bytes}}};
-  marker_group_ = device.create_bind_group(marker_, ranges);
+  fence_group_ = device.create_bind_group(fence_pipeline_, ranges);
 }
 
 void Queue::dispatch(const Launch& launch) {
@@ -87,12 +87,12 @@ void Queue::write(Buffer& buffer, int64_t offset, std::span<const std::byte> dat
   }
 }
 
-void Queue::add_mark(Encoder& encoder) {
-  encoder.dispatch({.pipeline = marker_, .group = marker_group_, .ranges = {}, .width = 1, .height = 1});
+void Queue::signal_fence(Encoder& encoder) {
+  encoder.dispatch({.pipeline = fence_pipeline_, .group = fence_group_, .ranges = {}, .width = 1, .height = 1});
 }
 
 Commands Queue::finish_for_later(Encoder& encoder) {
-  add_mark(encoder);
+  signal_fence(encoder);
   return encoder.finish();
 }
 
@@ -101,9 +101,9 @@ uint64_t Queue::submit() {
   return submitted_;
 }
 
-// The mark joins the pass that is open. If the copies after it fail, the readback holds an earlier Record.
+// The fence's dispatch joins the pass that is open. If the copies after it fail, the readback holds an earlier Record.
 uint64_t Queue::submit_readback(const std::function<void()>& encode_copies, Buffer& to, int64_t record_offset) {
-  add_mark(encoder_);
+  signal_fence(encoder_);
   encode_copies();
   copy({&record_, 0, sizeof(Record)}, to, record_offset);
   enqueue(encoder_.finish());
@@ -173,7 +173,7 @@ Record Queue::read(Buffer& buffer, int64_t record_offset, uint64_t submission,
       static_cast<const std::byte*>(wgpu().BufferGetConstMappedRange(buffer.handle.get(), 0, buffer.bytes));
   Record record;
   std::memcpy(static_cast<void*>(&record), data + record_offset, sizeof record);
-  const bool all_ran = record.marks == static_cast<uint32_t>(submission) || !checks_marks_;
+  const bool all_ran = record.fence_value == static_cast<uint32_t>(submission) || !checks_fence_;
   if (all_ran) consume(data);
   wgpu().BufferUnmap(buffer.handle.get());
   if (!all_ran) {

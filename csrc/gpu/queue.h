@@ -17,7 +17,7 @@ struct Record {
   // The first fault: its kind, an index in two words and the size that it missed, and then the number of faults.
   std::array<uint32_t, 5> fault{};
   // Each submission ends by adding one, so a submission that died shows here even if the library calls it a success.
-  uint32_t marks = 0;
+  uint32_t fence_value = 0;
 };
 
 // Submits work in batches. Everything takes effect in the order of the calls. It is not thread-safe.
@@ -76,7 +76,7 @@ class Queue {
   void plan_mishap(Mishap mishap) { mishap_ = mishap; }
 
  private:
-  void add_mark(Encoder& encoder);
+  void signal_fence(Encoder& encoder);
   void enqueue(const Commands& commands);
   void map(Buffer& buffer, Usage usage, uint64_t submission);
   void poll_until(const std::function<bool()>& is_done, bool interruptible);
@@ -85,11 +85,11 @@ class Queue {
   Handle<WGPUQueueImpl> handle_;
   Encoder encoder_;
   std::chrono::seconds timeout_;
-  bool checks_marks_;
+  bool checks_fence_;
   Buffer record_;
   Buffer no_parameters_;
-  Pipeline marker_;
-  BindGroup marker_group_;
+  Pipeline fence_pipeline_;
+  BindGroup fence_group_;
   Handle<WGPUQuerySetImpl> timestamps_;
   uint32_t timestamp_count_ = 0;
   uint32_t timestamps_used_ = 0;

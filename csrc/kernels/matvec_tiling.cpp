@@ -213,7 +213,7 @@ Tiling usual_tiling(const ir::Node& node, const Lowering& lowering) {
 }
 
 // The lanes alone decide the order of a sum, so these all give the same bits.
-std::vector<Tiling> rivals_of(const Tiling& usual, int weights, const Profile& profile) {
+std::vector<Tiling> candidates_beside(const Tiling& usual, int weights, const Profile& profile) {
   std::vector<Tiling> tilings = {usual};
   if (usual.columns > 1) tilings.emplace_back(usual).columns /= 2;
   if (2 * usual.columns * weights <= profile.strip_sums) tilings.emplace_back(usual).columns *= 2;
@@ -279,13 +279,13 @@ MatvecTiling choose_matvec_tiling(const ir::Node& node, const Lowering& lowering
   if (!decodes || outputs * depth < kFewestTimedWeights || target.profile.timed_outputs == 0) return usual;
 
   const ir::BlockFormat* format = lowering.graph.buffers[right->buffer].format;
-  const std::vector<Tiling> tilings = rivals_of(usual, weights, target.profile);
-  return tilings[target.winner_of({
+  const std::vector<Tiling> tilings = candidates_beside(usual, weights, target.profile);
+  return tilings[target.best_of({
       .name = fmt::format("matvec-{}x{}x{}-{}-from-{}x{}x{}{}", weights, outputs, depth,
                           format ? format->name : name_of(right->dtype), usual.lanes, usual.columns, usual.packet,
                           usual.rounded ? "-bytes" : ""),
-      .entries = tilings.size(),
-      .is_close = true,
+      .count = tilings.size(),
+      .has_good_default = true,
       .make_trials = [&] { return matvec_trials(*right, outputs, depth, weights, tilings, lowering); },
   })];
 }

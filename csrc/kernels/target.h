@@ -22,23 +22,24 @@ struct Variants {
   std::optional<bool> split_keys;
 };
 
-// Plans that do the same work on the same arguments, and differ in their speed alone. An empty one does not compete.
+// Plans that do the same work on the same arguments, and differ in their speed alone. An empty one is left out.
 struct Trials {
   std::vector<int64_t> argument_bytes;
   std::vector<plan::Plan> plans;
 };
 
-// A choice among kernels that give the same bits, so that timing may make it.
-struct Contest {
+// Kernels that give the same bits, so that autotuning may choose among them.
+struct Candidates {
   // One word, which holds all that the times depend on.
   std::string name;
-  size_t entries;
-  // A close contest has an entry 0 that is rarely far from the best. It stays unless another is clearly faster.
-  bool is_close;
+  size_t count;
+  // Candidate 0 is then rarely far from the best, and stays unless another is clearly faster.
+  bool has_good_default;
   std::function<Trials()> make_trials;
 };
 
-using Judge = std::function<size_t(const Contest&)>;
+// Returns the number of the candidate to use.
+using Autotuner = std::function<size_t(const Candidates&)>;
 
 // What the caller of the compiler allows it.
 struct Options {
@@ -58,10 +59,10 @@ struct Target {
   Profile profile = profile_for(capabilities);
   Variants variants = {};
   Options options = {};
-  // Without one, entry 0 wins.
-  Judge judge = {};
+  // Without one, candidate 0 is used.
+  Autotuner autotuner = {};
 
-  size_t winner_of(const Contest& contest) const { return judge ? judge(contest) : 0; }
+  size_t best_of(const Candidates& candidates) const { return autotuner ? autotuner(candidates) : 0; }
 };
 
 }  // namespace torchwick::kernels

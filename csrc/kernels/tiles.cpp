@@ -20,7 +20,7 @@ constexpr Tile kTiles[] = {
 constexpr int64_t kTimedDepth = 512;
 constexpr int64_t kMostTimedLines = 16384;
 
-// Eight steps to each doubling keep the contests few.
+// Eight steps to each doubling keep the sizes to tune few.
 int64_t coarsely(int64_t size) { return round_up(size, std::max<int64_t>(next_power_of_two(size) / 16, 1)); }
 
 // Both operands are argument 0, and every row of the results overwrites argument 1.
@@ -67,10 +67,10 @@ Tile fastest_tile(int64_t batch, int64_t rows, int64_t columns, const Target& ta
   rows = std::min(rows, lines);
   columns = std::min({coarsely(columns), outputs / rows, lines});
   batch = std::min({coarsely(batch), outputs / (rows * columns), lines / std::max(rows, columns)});
-  return tiles[target.winner_of({
+  return tiles[target.best_of({
       .name = fmt::format("tiles-{}x{}x{}-of-{}", batch, rows, columns, tiles.size()),
-      .entries = tiles.size(),
-      .is_close = false,
+      .count = tiles.size(),
+      .has_good_default = false,
       .make_trials =
           [&] {
             return tile_trials({batch, rows, columns, kTimedDepth}, tiles, target);

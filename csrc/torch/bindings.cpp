@@ -8,11 +8,11 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "generate/draft_loop.h"
-#include "torch/description.h"
 #include "torch/device_bindings.h"
 #include "torch/errors.h"
 #include "torch/export.h"
 #include "torch/generator.h"
+#include "torch/guard.h"
 #include "torch/ops/decoding.h"
 #include "torch/program.h"
 #include "torch/quantized.h"
@@ -176,11 +176,11 @@ void bind_loops(py::module_& module) {
 
 void bind_decoding(py::module_& module) {
   py::register_local_exception<NotRecordable>(module, "NotRecordableError", PyExc_RuntimeError);
-  py::class_<Description>(module, "Description", py::module_local())
+  py::class_<ModelGuard>(module, "ModelGuard", py::module_local())
       .def(py::init<const py::list&, const py::frozenset&, const py::tuple&, const py::frozenset&>())
-      .def("__eq__", &Description::operator==)
-      .def_readonly("is_complete", &Description::is_complete)
-      .def_readonly("has_unknown_code", &Description::has_unknown_code);
+      .def("__eq__", &ModelGuard::operator==)
+      .def_readonly("is_complete", &ModelGuard::is_complete)
+      .def_readonly("has_unknown_code", &ModelGuard::has_unknown_code);
   py::class_<RandomStream>(module, "RandomStream", py::module_local())
       .def_readonly("seed", &RandomStream::seed)
       .def_readonly("offset", &RandomStream::offset);

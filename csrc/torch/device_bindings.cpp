@@ -84,7 +84,7 @@ void bind_counters(py::module_& module) {
 void bind_test_hooks(py::module_& module) {
   module.def("encoded_ahead", [] { return runtime::counters().encoded_ahead.load(); });
   module.def("bind_groups_made", [] { return runtime::counters().bind_groups_made.load(); });
-  module.def("force_winner", [](std::optional<size_t> entry) { current_engine().force_winner(entry); });
+  module.def("force_candidate", [](std::optional<size_t> candidate) { current_engine().force_candidate(candidate); });
   module.def("forget_shaders", [] { current_engine().forget_shaders(); });
   module.def("lose_device", [] { current_engine().runtime().lose_device(); });
   module.def("fail_next_submit", [] { current_engine().runtime().plan_mishap(runtime::Mishap::Fails); });

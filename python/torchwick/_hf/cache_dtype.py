@@ -4,7 +4,7 @@ from typing import Any
 
 from torchwick._decoding import quantized_keys
 
-# It is saved with the model, and is part of the description that its recordings are kept by.
+# It is saved with the model, and is part of the guard that its recordings are kept by.
 _MARK = "_torchwick_quantizes_keys"
 
 

@@ -15,7 +15,7 @@ from torchwick._decoding.state import KeysShape, Name, Shape, State
 from torchwick._decoding.step import Step, recorded_step
 from torchwick._extension import native
 from torchwick._hf import cache_dtype, long_rope
-from torchwick._hf.recordings import guarded, recordings_of
+from torchwick._hf.recordings import recordings_of, traced_safely
 from torchwick._hf.traits import context_length, prepares_its_own_inputs
 from torchwick._stepping.attention import running_as_step
 from torchwick._stepping.known_caches import CACHE_ARGUMENT
@@ -72,8 +72,8 @@ class Forward:
             self._recordings.facts = self._recordings.unless_refused(offsets.shape, lambda: self._learn(offsets))
         self._facts: _Facts = self._recordings.facts
         self.vocabulary = self._facts.vocabulary
-        self.keeps_plans: bool = self._recordings.description.is_complete
-        self.has_unknown_code: bool = self._recordings.description.has_unknown_code
+        self.keeps_plans: bool = self._recordings.guard.is_complete
+        self.has_unknown_code: bool = self._recordings.guard.has_unknown_code
         self.caches_its_keys = self._facts.caches_its_keys
         self.layer_devices = self._facts.layer_devices
         self.draft_costs = self._recordings.draft_costs
@@ -119,11 +119,11 @@ class Forward:
             return self._run(Step(**tensors), None)[0].cpu()
 
         try:
-            guarded(self._model, lambda: native.dry_run(learn))
+            traced_safely(self._model, lambda: native.dry_run(learn))
         except native.NotRecordableError:
             # Some of transformers' models take the length to the host, only to size a mask that hides nothing.
             self._facts.claimed_length = 0
-            guarded(self._model, lambda: native.dry_run(learn))
+            traced_safely(self._model, lambda: native.dry_run(learn))
             longest = min(getattr(self._model.config.get_text_config(), "max_position_embeddings", 0), _LONG_TEXT)
             with torch.no_grad():
                 if longest <= 2 * SHORTEST_BATCH or not logits_if(longest - 2 * SHORTEST_BATCH).equal(logits_if(0)):

@@ -52,13 +52,13 @@ def _functions_beside(model: Any) -> list[Any]:
     return registered + [value for file in files for value in vars(file).values() if type(value) is types.FunctionType]
 
 
-def _describe(model: Any) -> Any:
+def _guard_of(model: Any) -> Any:
     autocast = torch.is_autocast_enabled("webgpu") and torch.get_autocast_dtype("webgpu")
     settings = [autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision, len(_global_hooks())]
     modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     # The model itself is a GenerationMixin, so its parts are named.
     roots = [type(model), vars(model), _functions_beside(model), settings, modes]
-    return native.Description(roots, KNOWN_PACKAGES, _IGNORED, _IGNORED_NAMES)
+    return native.ModelGuard(roots, KNOWN_PACKAGES, _IGNORED, _IGNORED_NAMES)
 
 
 def _check_hooks(model: Any) -> None:
@@ -78,16 +78,16 @@ def _changes(table: dict[str, Any], before: dict[str, Any]) -> list[str]:
 
 def _record_until_settled(model: Any, record: Callable[[], _Result]) -> _Result:
     """A first run may fill in a setting. A model whose state changes in every run needs every run."""
-    before = _describe(model)
+    before = _guard_of(model)
     for _ in range(2):
         recording = record()
-        before, earlier = _describe(model), before
+        before, earlier = _guard_of(model), before
         if before == earlier:
             return recording
     raise native.NotRecordableError("its forward pass changes the model's Python state")
 
 
-def guarded(model: Any, record: Callable[[], _Result]) -> _Result:
+def traced_safely(model: Any, record: Callable[[], _Result]) -> _Result:
     """Has `record` trace the model. If that is refused or fails, the model is as it was."""
     modules = [each for each in model.modules() if getattr(each, "rope_type", None) not in _CHANGING_ROPES]
     tables = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
@@ -118,8 +118,8 @@ def guarded(model: Any, record: Callable[[], _Result]) -> _Result:
 class Recordings:
     """`kinds` are those whose shaders have been built for all sizes."""
 
-    def __init__(self, description: Any, kinds: set[Hashable]) -> None:
-        self.description = description
+    def __init__(self, guard: Any, kinds: set[Hashable]) -> None:
+        self.guard = guard
         self.kinds = kinds
         self.facts: Any = None
         self.draft_costs: dict[Hashable, dict[int, float]] = {}
@@ -144,7 +144,7 @@ class Recordings:
         def record() -> Any:
             sizes_vary = sizes is not None and kind not in self.kinds
             options = native.DECODE if sizes is None else native.PREFILL
-            recording = guarded(model, lambda: native.Recording(function, arguments, sizes_vary, options))
+            recording = traced_safely(model, lambda: native.Recording(function, arguments, sizes_vary, options))
             self.kinds.add(kind)
             return recording
 
@@ -155,11 +155,11 @@ by_model: "weakref.WeakKeyDictionary[Any, Recordings]" = weakref.WeakKeyDictiona
 
 
 def recordings_of(model: Any) -> Recordings:
-    """A model whose description is not complete is recorded again for each call."""
+    """A model whose guard is not complete is recorded again for each call."""
     with _lock:
-        description, known = _describe(model), by_model.get(model)
-        if known is None or known.description != description:
-            known = by_model[model] = Recordings(description, set())
-        elif not description.is_complete:
-            known = by_model[model] = Recordings(description, known.kinds)
+        guard, known = _guard_of(model), by_model.get(model)
+        if known is None or known.guard != guard:
+            known = by_model[model] = Recordings(guard, set())
+        elif not guard.is_complete:
+            known = by_model[model] = Recordings(guard, known.kinds)
         return known

@@ -138,22 +138,22 @@ class Forward:
         tokens: np.ndarray,
         is_reading: np.ndarray,
         stops: Stops,
-        judge: Callable[[], np.ndarray] | None = None,
+        verify: Callable[[], np.ndarray] | None = None,
     ) -> None:
-        """`judge` is called once all hidden states are queued. It returns how many tokens each seat has gained."""
+        """`verify` is called once all hidden states are queued. It returns how many tokens each seat has gained."""
         passes = self._passes.plan(spans, is_reading, stops)
         if self._replicas.world_size > 1 and not self._is_draft:
             passes = self._agreed(passes)
-        if judge is None or self._cache.states is None or passes[0].has_prompts or passes[0].width == 1:
+        if verify is None or self._cache.states is None or passes[0].has_prompts or passes[0].width == 1:
             self._run(passes, tokens)
-            if judge is not None:
-                judge()
+            if verify is not None:
+                verify()
             return
 
         def count_accepted() -> np.ndarray:
             self._run(passes[1:], tokens)
             # A request's latest token is read whatever becomes of its drafts.
-            counts: np.ndarray = judge()[passes[0].spans.seats].clip(min=1)
+            counts: np.ndarray = verify()[passes[0].spans.seats].clip(min=1)
             return counts
 
         self._count_accepted = count_accepted

@@ -95,5 +95,5 @@ class Reader:
         flags = is_reading, spans.ends >= known, requests.lacks_picture[spans.seats]
         return Scheduled(names, spans, turns, tokens, draft_counts, *flags, stops)
 
-    def read(self, step: Scheduled, judge: Callable[[], np.ndarray] | None = None) -> None:
-        self.forward.run(step.spans, step.tokens, step.is_reading, step.stops, judge)
+    def read(self, step: Scheduled, verify: Callable[[], np.ndarray] | None = None) -> None:
+        self.forward.run(step.spans, step.tokens, step.is_reading, step.stops, verify)

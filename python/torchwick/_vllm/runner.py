@@ -177,12 +177,12 @@ class Runner:
         requests, outputs = self._requests, []
         known = requests.known.copy()
 
-        def judge() -> np.ndarray:
+        def verify() -> np.ndarray:
             outputs.append(self._choose(step, grammars).get_output())
             gained: np.ndarray = requests.known - known
             return gained
 
-        self._reader.read(step, judge)
+        self._reader.read(step, verify)
         is_answered = (requests.known > known)[step.spans.seats]
         proposed = dict(zip(step.names, drafter.propose(step.spans, step.is_reading, is_answered), strict=True))
         # A request that sits out a step keeps its drafts.

@@ -1,4 +1,4 @@
-#include "torch/description.h"
+#include "torch/guard.h"
 
 #include <pybind11/eval.h>
 #include <torch/csrc/Device.h>
@@ -45,11 +45,11 @@ struct NativeTypes {
   traverseproc python_traverse = reinterpret_cast<PyTypeObject*>(type_in("enum", "Enum").ptr())->tp_traverse;
 };
 
-class Describer {
+class GuardBuilder {
  public:
-  Describer(Description& description, const py::frozenset& known_packages, const py::tuple& ignored,
-            const py::frozenset& ignored_names)
-      : description_(description), known_packages_(known_packages), ignored_(ignored), ignored_names_(ignored_names) {}
+  GuardBuilder(ModelGuard& guard, const py::frozenset& known_packages, const py::tuple& ignored,
+               const py::frozenset& ignored_names)
+      : guard_(guard), known_packages_(known_packages), ignored_(ignored), ignored_names_(ignored_names) {}
 
   void add(py::handle value) {
     if (add_if_plain(value.ptr())) return;
@@ -67,8 +67,8 @@ class Describer {
  private:
   enum Tag : uint8_t { kSingleton, kInteger, kFloat, kText, kEmpty, kObject };
 
-  void give_up() { description_.is_complete = false; }
-  void add_constant(py::handle value) { description_.constants.push_back(py::reinterpret_borrow<py::object>(value)); }
+  void give_up() { guard_.is_complete = false; }
+  void add_constant(py::handle value) { guard_.constants.push_back(py::reinterpret_borrow<py::object>(value)); }
 
   bool add_if_plain(PyObject* object) {
     if (object == Py_None || PyBool_Check(object) || THPDtype_Check(object)) {
@@ -181,7 +181,7 @@ class Describer {
   // Decorators copy `__module__`, so the function's globals say whose it is. Its closure holds what it decorates.
   void add_function(py::handle function) {
     if (!is_known(PyDict_GetItem(PyFunction_GET_GLOBALS(function.ptr()), name_.ptr()))) {
-      description_.has_unknown_code = true;
+      guard_.has_unknown_code = true;
       return give_up();
     }
     add_constant(PyFunction_GET_CODE(function.ptr()));
@@ -219,7 +219,7 @@ class Describer {
     return text.starts_with("__") || text == "_abc_impl";
   }
 
-  Description& description_;
+  ModelGuard& guard_;
   const py::frozenset& known_packages_;
   const py::tuple& ignored_;
   const py::frozenset& ignored_names_;
@@ -234,14 +234,14 @@ class Describer {
 
 }  // namespace
 
-Description::Description(const py::list& roots, const py::frozenset& known_packages, const py::tuple& ignored,
-                         const py::frozenset& ignored_names) {
-  Describer describer(*this, known_packages, ignored, ignored_names);
-  describer.add(roots);
-  numbers = describer.numbers();
+ModelGuard::ModelGuard(const py::list& roots, const py::frozenset& known_packages, const py::tuple& ignored,
+                       const py::frozenset& ignored_names) {
+  GuardBuilder builder(*this, known_packages, ignored, ignored_names);
+  builder.add(roots);
+  numbers = builder.numbers();
 }
 
-bool Description::operator==(const Description& other) const {
+bool ModelGuard::operator==(const ModelGuard& other) const {
   const auto identical = [](const py::object& one, const py::object& another) { return one.is(another); };
   return numbers == other.numbers && std::ranges::equal(constants, other.constants, identical);
 }
