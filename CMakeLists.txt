@@ -20,10 +20,10 @@ endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/python_packages.cmake)
 
-file(GLOB_RECURSE shaders CONFIGURE_DEPENDS csrc/kernels/wgsl/*.wgsl)
+file(GLOB_RECURSE shaders CONFIGURE_DEPENDS csrc/kernels/*.wgsl)
 add_custom_command(
   OUTPUT embedded_wgsl.cpp
-  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${PROJECT_SOURCE_DIR}/csrc/kernels/wgsl" -DOUTPUT=embedded_wgsl.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${PROJECT_SOURCE_DIR}/csrc/kernels" -DOUTPUT=embedded_wgsl.cpp
           -P "${PROJECT_SOURCE_DIR}/cmake/embed_wgsl.cmake"
   DEPENDS ${shaders} cmake/embed_wgsl.cmake)
 

@@ -4,7 +4,7 @@
 
 #include "compiler/passes.h"
 #include "kernels/kernels.h"
-#include "kernels/quantize.h"
+#include "kernels/rowwise/quantize.h"
 
 namespace torchwick::compiler {
 namespace {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "compiler/dataflow.h"
-#include "kernels/quantize.h"
+#include "kernels/rowwise/quantize.h"
 
 namespace torchwick::compiler {
 namespace {

@@ -4,7 +4,7 @@
 #include "compiler/legality.h"
 #include "compiler/passes.h"
 #include "compiler/row_scale.h"
-#include "kernels/expr_writer.h"
+#include "kernels/codegen/expr_writer.h"
 #include "kernels/kernels.h"
 
 namespace torchwick::compiler {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/expr_writer.h"
+#include "kernels/codegen/expr_writer.h"
 
 namespace torchwick::compiler {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "compiler/passes.h"
-#include "kernels/dispatch_builder.h"
+#include "kernels/codegen/dispatch_builder.h"
 #include "kernels/kernels.h"
 
 namespace torchwick::compiler {

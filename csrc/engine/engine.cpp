@@ -8,7 +8,7 @@
 #include "compiler/compile.h"
 #include "engine/targets.h"
 #include "engine/tuner.h"
-#include "kernels/tiles.h"
+#include "kernels/matmul/tiles.h"
 
 namespace torchwick::engine {
 namespace {

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "base/error.h"
-#include "kernels/wgsl_text.h"
+#include "kernels/codegen/wgsl_text.h"
 
 namespace torchwick::engine {
 namespace {

@@ -35,7 +35,7 @@ struct BlockFormat {
   void regroup(std::span<const std::byte> blocks, std::span<std::byte> groups) const;
 };
 
-// kernels/wgsl/blocks.wgsl decodes each of these.
+// kernels/codegen/blocks.wgsl decodes each of these.
 std::span<const BlockFormat> block_formats();
 const BlockFormat& block_format(std::string_view name);
 

@@ -20,7 +20,7 @@ enum class Op : uint8_t {
 // clang-format on
 
 // A pointwise op. Its formulas are WGSL in x, y and z, one for each compute type of its last argument; they may call
-// the functions in kernels/wgsl/lib. An empty formula means that the op has no meaning for the type.
+// the functions in kernels/codegen/lib. An empty formula means that the op has no meaning for the type.
 struct OpInfo {
   enum class Yields : uint8_t { Same, Bool, I32, I64 };
 
@@ -39,7 +39,7 @@ struct OpInfo {
 
 const OpInfo& info(Op op);
 
-// What a kernel found wrong with its data. The numbers are shared with kernels/wgsl/lib/faults.wgsl.
+// What a kernel found wrong with its data. The numbers are shared with kernels/codegen/lib/faults.wgsl.
 enum class Fault : uint8_t { None, IndexOutOfRange, DivisionByZero, BadProbabilities, FailedAssertion };
 
 }  // namespace torchwick::ir

@@ -1,7 +1,7 @@
 #include "kernels/kernels.h"
 
-#include "kernels/expr_writer.h"
-#include "kernels/quantize.h"
+#include "kernels/codegen/expr_writer.h"
+#include "kernels/rowwise/quantize.h"
 #include "kernels/work.h"
 
 namespace torchwick::kernels {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "kernels/hooks.h"
+#include "kernels/codegen/hooks.h"
 
 namespace torchwick::kernels {
 namespace {

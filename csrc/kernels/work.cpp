@@ -4,7 +4,7 @@
 #include <bit>
 #include <numeric>
 
-#include "kernels/attention_splits.h"
+#include "kernels/attention/attention_splits.h"
 #include "kernels/kernels.h"
 
 namespace torchwick::kernels {

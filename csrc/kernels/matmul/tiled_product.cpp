@@ -1,0 +1,188 @@
+#include "kernels/matmul/tiled_product.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "kernels/matmul/indexed.h"
+
+namespace torchwick::kernels {
+namespace {
+
+using namespace ir::matmul;
+using ir::DType;
+
+constexpr int64_t kLongestStep = 64;
+
+}  // namespace
+
+int64_t split_span(int64_t depth, int64_t splits) { return round_up(ceil_div(depth, splits), kLongestStep); }
+
+int64_t plain_workgroup_bytes(const Tile& tile) { return 4 * tile.step * (tile.rows + tile.columns) + 256; }
+
+int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape) {
+  const auto bytes_of = [&](int64_t lines) {
+    return (shape.f32_operands ? 4 : 2) * lines * tile.step + 16 * std::max(lines, tile.step);
+  };
+  const int64_t staged = bytes_of(tile.rows) + bytes_of(tile.columns);
+  const int64_t band_rows = tile.rows / tile.rows_each;
+  return std::max(staged, 4 * band_rows * (tile.columns + 8)) + 16;
+}
+
+ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups) {
+  ir::Expr flags = graph.add_temporary(DType::I32, workgroups);
+  hooks.add_store("store_skipped", {flags, ir::result(0, DType::I32)}, {ir::result(0, DType::I32)});
+  return flags;
+}
+
+TiledProduct::TiledProduct(const ir::Node& node, int64_t splits, Lowering& lowering)
+    : node_(node), splits_(splits), lowering_(lowering) {}
+
+TiledProduct::Operand TiledProduct::operand(int side) const {
+  const ir::Expr& expr = node_.inputs[side == 0 ? kLeft : kRight];
+  const int64_t lines = node_.dims[side == 0 ? kRows : kColumns];
+  const int64_t depth = node_.dims[kDepth];
+  if ((side == 1 && is_indexed(expr)) || runs_along_inner(expr, depth)) return {expr, true, depth};
+  return {reindex(expr, {ir::Layout({{node_.dims[kBatch], lines * depth}, {depth, 1}, {lines, depth}})}), false, lines};
+}
+
+int TiledProduct::widest_packet(const Operand& operand) const {
+  const ir::Expr& expr = operand.expr;
+  constexpr int kStrip = ir::BlockFormat::kStrip;
+  if (operand.inner % kStrip == 0 && is_quantized_in_runs(expr, kStrip, lowering_.graph)) return kStrip;
+  // A packet may not run from one indexed matrix into the next.
+  const int packet = packet_length(expr, operand.inner, lowering_.graph);
+  return !is_indexed(expr) || is_packed(*expr, packet) ? packet : 1;
+}
+
+void TiledProduct::add_store(Hooks& hooks) const {
+  const Results sums = {ir::result(kRight, DType::F32)};
+  const bool quads = stores_quads(node_);
+  hooks.define("STORE_QUADS", quads);
+  quads ? hooks.add_quad_store("store", node_.stores[0], sums) : hooks.add_store("store", node_.stores[0], sums);
+}
+
+void TiledProduct::add_operand(Hooks& hooks, int side, int packet, int height) const {
+  Operand parts = operand(side);
+  const bool indexed = side == 1 && is_indexed(parts.expr);
+  if (indexed) {
+    const IndexedOperand matrices(parts.expr, node_.dims[kBatch], node_.dims[kDepth]);
+    hooks.add_value("place", matrices.place);
+    hooks.add_parameter("stride", matrices.column_stride);
+    parts.expr = matrices.table;
+  }
+  const auto define = [&](std::string_view name, int64_t value) {
+    hooks.define(fmt::format("{}_{}", name, side), value);
+  };
+  define("INDEXED", indexed);
+  define("ALONG_DEPTH", parts.along_depth);
+  define("ALIGNED", packet > 1);
+  define("QUADS", ceil_div(packet, 4));
+  define("HEIGHT", height);
+  define("HALVES", hooks.add_raw_packet(fmt::format("_{}", side), parts.expr, packet) == DType::F16);
+}
+
+int64_t TiledProduct::workgroups(const Tile& tile) const {
+  return splits_ * node_.dims[kBatch] * ceil_div(node_.dims[kRows], tile.rows) *
+         ceil_div(node_.dims[kColumns], tile.columns);
+}
+
+void TiledProduct::finish(Hooks& hooks, const Tile& tile, std::string_view name) {
+  const int64_t depth = node_.dims[kDepth];
+  for (const int side : {0, 1}) {
+    const int64_t lines = side == 0 ? tile.rows : tile.columns;
+    const auto defined = [&](std::string_view what) { return hooks.defined(fmt::format("{}_{}", what, side)); };
+    const int64_t units = lines * tile.step / (4 * defined("QUADS") * defined("HEIGHT"));
+    hooks.define(fmt::format("LINES_{}", side), lines);
+    hooks.define(fmt::format("UNITS_{}", side), units);
+    hooks.define(fmt::format("LOADS_{}", side), ceil_div(units, hooks.defined("THREADS")));
+  }
+  hooks.define("SIDES", 2);
+  hooks.define("STEP", tile.step);
+  hooks.define("WHOLE_STEPS", depth % tile.step == 0);
+  hooks.define("ROWS_EACH", tile.rows_each);
+  hooks.define("COLUMNS_EACH", tile.columns_each);
+  hooks.add_parameter("batches", node_.dims[kBatch]);
+  hooks.add_parameter("lines_0", node_.dims[kRows]);
+  hooks.add_parameter("lines_1", node_.dims[kColumns]);
+  hooks.add_parameter("depth", depth);
+  hooks.add_parameter("span", split_span(depth, splits_));
+  plan::Dispatch& dispatch = lowering_.dispatches.emplace_back(
+      hooks.finish(fmt::format("{}_{}x{}", name, tile.rows, tile.columns), workgroups(tile)));
+  if (const ir::Expr& right = node_.inputs[kRight]; right->is_load() && lowering_.target.profile.has_own_memory) {
+    dispatch.scattered_reads = plan::binding_of(dispatch, right->buffer);
+  }
+}
+
+void TiledProduct::add_plain(const Tile& tile) {
+  const auto threads = static_cast<int>(tile.rows * tile.columns / (16 * tile.rows_each * tile.columns_each));
+  Hooks hooks(lowering_.graph, lowering_.target, {"matmul", "matmul_tile"}, threads);
+  add_store(hooks);
+  hooks.write_stores();
+  for (const int side : {0, 1}) {
+    const Operand parts = operand(side);
+    // A thread turns four lines at once. Wide packets save on addresses, as long as they leave most threads a share.
+    const int height = parts.along_depth ? 4 : 1;
+    int packet = widest_packet(parts);
+    while (packet > 4 && 2 * (side == 0 ? tile.rows : tile.columns) * tile.step < threads * height * packet)
+      packet /= 2;
+    add_operand(hooks, side, packet, height);
+  }
+  hooks.define("EARLY", !lowering_.target.capabilities.matrices);
+  const bool halves = node_.inputs[kRowIsUsed] && tile.rows_each > 1;
+  hooks.define("HAS_IDLE_ROWS", halves);
+  hooks.define("EXTENTS", halves ? 2 : 1);
+  if (halves) hooks.add_value("row_is_used", node_.inputs[kRowIsUsed]);
+  // Longer code pays only where many threads run it together, and narrow weights leave them registers to spare.
+  const int64_t unroll = threads >= 256 && hooks.defined("QUADS_1") > 1 ? tile.step / 4 : 4;
+  hooks.define("UNROLL", lowering_.target.profile.threads_cooperate && !skipped_ ? unroll : 1);
+  hooks.define("ONLY_SKIPPED", static_cast<bool>(skipped_));
+  if (skipped_) {
+    hooks.add_value("skipped", skipped_);
+    hooks.define("SKIPPED_ROWS", skipped_tile_.rows);
+    hooks.define("SKIPPED_COLUMNS", skipped_tile_.columns);
+  }
+  finish(hooks, tile, skipped_ ? "matmul_skipped" : "matmul");
+}
+
+bool TiledProduct::suits_matrices() const {
+  const auto whole = [&](const Operand& parts) {
+    const bool eights = parts.inner % 8 == 0 && (!is_indexed(parts.expr) || is_packed(*parts.expr, 8));
+    return eights && (parts.along_depth || widest_packet(parts) <= 8);
+  };
+  // At worst each load has a binding, beside the result, the faults and the skipped tiles.
+  int bindings = 3;
+  node_.for_each_term([&](const ir::Term& term) { bindings += term.is_load() ? 1 : 0; });
+  return whole(operand(0)) && whole(operand(1)) && bindings <= lowering_.target.capabilities.max_storage_buffers;
+}
+
+bool TiledProduct::converts() const {
+  return !fits_f16(node_.inputs[kLeft], lowering_.graph) || !fits_f16(node_.inputs[kRight], lowering_.graph);
+}
+
+void TiledProduct::add_matrices(const Tile& tile, const MatrixShape& shape) {
+  const int64_t subgroups =
+      tile.rows * tile.columns / (tile.rows_each * tile.columns_each * shape.rows * shape.columns);
+  Hooks hooks(lowering_.graph, lowering_.target, {"matmul_matrices", "matmul_tile"},
+              static_cast<int>(subgroups * shape.subgroup_size));
+  hooks.use_matrices(shape);
+  const bool checked = !shape.f32_operands && converts();
+  add_store(hooks);
+  if (checked) {
+    skipped_ = add_skipped_flags(hooks, lowering_.graph, workgroups(tile));
+    skipped_tile_ = tile;
+  }
+  hooks.write_stores();
+  for (const int side : {0, 1}) add_operand(hooks, side, std::max(widest_packet(operand(side)), 8), 1);
+  hooks.define("CHECKED", checked);
+  hooks.define("ITEM", shape.f32_operands ? 4 : 8);
+  hooks.define("MATRIX_STEPS", tile.step / shape.depth);
+  hooks.define("SHARED_ITEMS", matrix_workgroup_bytes(tile, shape) / 16 - 1);
+  for (const int side : {0, 1}) {
+    hooks.define(fmt::format("ITEMS_{}", side), hooks.defined(fmt::format("QUADS_{}", side)) / 2);
+  }
+  finish(hooks, tile, "matmul_matrices");
+  if (checked) add_plain({std::min<int64_t>(tile.rows, 64), 64, 16, 1, 1});
+}
+
+}  // namespace torchwick::kernels

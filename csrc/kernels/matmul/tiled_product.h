@@ -1,0 +1,53 @@
+#pragma once
+
+#include "kernels/codegen/hooks.h"
+#include "kernels/kernels.h"
+#include "kernels/matmul/tiles.h"
+
+namespace torchwick::kernels {
+
+// The depth that each split takes. It is the same whatever the tile, so that every tile adds in the same order.
+int64_t split_span(int64_t depth, int64_t splits);
+int64_t plain_workgroup_bytes(const Tile& tile);
+int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape);
+// A flag for each workgroup of a matrix kernel, which `store_skipped` sets if it leaves its work to a plain kernel.
+ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups);
+
+// Builds the dispatches of a product that is cut into tiles, and into `splits` of its depth. With several, the node's
+// store takes each split's sums in turn.
+class TiledProduct {
+ public:
+  TiledProduct(const ir::Node& node, int64_t splits, Lowering& lowering);
+
+  void add_plain(const Tile& tile);
+  // Whether the operands can be staged in pieces of 16 bytes.
+  bool suits_matrices() const;
+  // Whether an operand is not f16 already.
+  bool converts() const;
+  bool both_along_depth() const { return operand(0).along_depth && operand(1).along_depth; }
+  // Where the operands may not fit f16, a plain dispatch follows that does the tiles which held such values.
+  void add_matrices(const Tile& tile, const MatrixShape& shape);
+
+ private:
+  struct Operand {
+    ir::Expr expr;
+    bool along_depth;
+    // The size of the dimension that runs along memory.
+    int64_t inner;
+  };
+
+  Operand operand(int side) const;
+  int widest_packet(const Operand& operand) const;
+  void add_store(Hooks& hooks) const;
+  void add_operand(Hooks& hooks, int side, int packet, int height) const;
+  void finish(Hooks& hooks, const Tile& tile, std::string_view name);
+  int64_t workgroups(const Tile& tile) const;
+
+  const ir::Node& node_;
+  int64_t splits_;
+  Lowering& lowering_;
+  ir::Expr skipped_;
+  Tile skipped_tile_{};
+};
+
+}  // namespace torchwick::kernels

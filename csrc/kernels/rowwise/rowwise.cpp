@@ -1,0 +1,88 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "kernels/codegen/hooks.h"
+#include "kernels/kernels.h"
+
+namespace torchwick::kernels {
+namespace {
+
+using namespace ir::rowwise;
+
+constexpr int kThreads = 256;
+// Keeps sums accurate, and loops far from lavapipe's limit.
+constexpr int64_t kLongestWalk = 4096;
+
+void add_fold(Hooks& hooks, const ir::Node& node) {
+  hooks.add_store("store", node.stores[0], {ir::result(0, compute_type(node.inputs[0]->dtype))});
+  hooks.write_stores();
+  hooks.add_fold("", node);
+  hooks.add_parameter("rows", node.dims[kRows]);
+  hooks.add_parameter("length", node.dims[kLength]);
+}
+
+int64_t lanes_for(int64_t length) { return std::min<int64_t>(next_power_of_two(ceil_div(length, 4)), kThreads); }
+
+}  // namespace
+
+void lower_reduce(const ir::Node& node, Lowering& lowering) {
+  const int64_t rows = node.dims[kRows];
+  const int64_t length = node.dims[kLength];
+  const Profile& profile = lowering.target.profile;
+  const bool teams = profile.threads_cooperate && runs_along_inner(node.inputs[0], length);
+  const int64_t lanes = teams ? lanes_for(length) : 1;
+
+  const int64_t walk = ceil_div(length, lanes);
+  int64_t chunks = ceil_div(walk, kLongestWalk);
+  if (walk > 64) chunks = std::max(chunks, std::min(walk / 8, profile.busy_threads / (rows * lanes)));
+
+  ir::Node first = node;
+  ir::Node second = node;
+  if (chunks > 1) {
+    const ir::DType dtype = compute_type(node.inputs[0]->dtype);
+    second.inputs[0] = lowering.graph.add_temporary(dtype, rows * chunks);
+    second.dims[kLength] = chunks;
+    first.stores[0] = {second.inputs[0], ir::result(0, dtype)};
+  }
+
+  Hooks hooks(lowering.graph, lowering.target, {"reduce"}, kThreads);
+  add_fold(hooks, first);
+  hooks.define("TEAMS", teams);
+  hooks.add_parameter("lanes", lanes);
+  hooks.add_parameter("chunks", chunks);
+  hooks.add_parameter("chunk_length", ceil_div(length, chunks));
+  lowering.dispatches.push_back(
+      hooks.finish(fmt::format("reduce_{}", info(node.combine).name), ceil_div(rows * chunks * lanes, kThreads)));
+  if (chunks > 1) lower_reduce(second, lowering);
+}
+
+void lower_scan(const ir::Node& node, Lowering& lowering) {
+  const int64_t length = node.dims[kLength];
+  const int64_t lanes = lanes_for(length);
+  Hooks hooks(lowering.graph, lowering.target, {"scan"}, kThreads);
+  add_fold(hooks, node);
+  hooks.add_parameter("lanes", lanes);
+  hooks.add_parameter("stretch", ceil_div(length, lanes));
+  lowering.dispatches.push_back(
+      hooks.finish(fmt::format("scan_{}", info(node.combine).name), ceil_div(node.dims[kRows] * lanes, kThreads)));
+}
+
+void lower_merge(const ir::Node& node, Lowering& lowering) {
+  const int64_t count = node.dims[kRows] * node.dims[kLength];
+  const Results keys = {ir::result(0, node.inputs[0]->dtype), ir::result(1, node.inputs[0]->dtype)};
+  Hooks hooks(lowering.graph, lowering.target, {"merge"}, kThreads);
+  hooks.define("STORES", std::ssize(node.stores));
+  for (size_t s = 0; s < node.stores.size(); ++s) {
+    hooks.add_store(fmt::format("store_{}", s), node.stores[s], {ir::result(0, ir::DType::I32)});
+  }
+  hooks.write_stores();
+  hooks.add_value("element", node.inputs[0]);
+  hooks.add_value("precedes", less(keys[0], keys[1]), keys);
+  hooks.add_parameter("count", count);
+  hooks.add_parameter("length", node.dims[kLength]);
+  hooks.add_parameter("run_length", node.run_length);
+  lowering.dispatches.push_back(hooks.finish("merge", ceil_div(count, kThreads)));
+}
+
+}  // namespace torchwick::kernels
