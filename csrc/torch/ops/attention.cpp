@@ -7,9 +7,9 @@
 #include <cmath>
 #include <limits>
 
+#include "torch/dispatch/registry.h"
 #include "torch/errors.h"
 #include "torch/ops/decoding.h"
-#include "torch/registry.h"
 
 namespace torchwick::backend {
 namespace {

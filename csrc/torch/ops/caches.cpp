@@ -1,8 +1,8 @@
 #include "runtime/devices.h"
+#include "torch/device/quantized.h"
+#include "torch/dispatch/recorder.h"
 #include "torch/errors.h"
 #include "torch/ops/decoding.h"
-#include "torch/quantized.h"
-#include "torch/recorder.h"
 
 namespace torchwick::backend {
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "torch/fallback.h"
+#include "torch/dispatch/fallback.h"
 #include "torch/ops/matmul.h"
 #include "torch/ops/pointwise.h"
 

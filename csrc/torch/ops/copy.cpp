@@ -6,12 +6,12 @@
 
 #include <cstring>
 
+#include "torch/capture/recording.h"
+#include "torch/capture/trace.h"
+#include "torch/device/quantized.h"
+#include "torch/device/transfer.h"
+#include "torch/dispatch/registry.h"
 #include "torch/errors.h"
-#include "torch/quantized.h"
-#include "torch/recording.h"
-#include "torch/registry.h"
-#include "torch/trace.h"
-#include "torch/transfer.h"
 
 namespace torchwick::backend {
 namespace {

@@ -1,10 +1,10 @@
 #include <torch/library.h>
 
+#include "torch/device/quantized.h"
 #include "torch/errors.h"
 #include "torch/ops/decoding.h"
 #include "torch/ops/pairs.h"
 #include "torch/ops/pointwise.h"
-#include "torch/quantized.h"
 
 // The experts of a mixture: SwiGLU ones as one op, and any others as two products.
 namespace torchwick::backend {

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "torch/dispatch/registry.h"
 #include "torch/errors.h"
-#include "torch/registry.h"
 
 namespace torchwick::backend {
 namespace {

@@ -1,7 +1,7 @@
 #include <torch/library.h>
 
+#include "torch/dispatch/registry.h"
 #include "torch/errors.h"
-#include "torch/registry.h"
 
 // The two kernels of hybrid models' layers. csrc/ir/families.h says what they compute.
 namespace torchwick::backend {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torch/recorder.h"
+#include "torch/dispatch/recorder.h"
 
 namespace torchwick::backend {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torch/registry.h"
+#include "torch/dispatch/registry.h"
 
 namespace torchwick::backend {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "torch/registry.h"
+#include "torch/dispatch/registry.h"
 
 namespace torchwick::backend {
 

@@ -3,8 +3,8 @@
 #include <limits>
 #include <numbers>
 
+#include "torch/device/generator.h"
 #include "torch/errors.h"
-#include "torch/generator.h"
 #include "torch/ops/decoding.h"
 #include "torch/ops/pointwise.h"
 #include "torch/ops/rows.h"

@@ -1,6 +1,6 @@
 #include <ATen/TensorOperators.h>
 
-#include "torch/registry.h"
+#include "torch/dispatch/registry.h"
 
 // PyTorch expects these cells of every device but the CPU, so no fallback can stand in for them.
 namespace torchwick::backend {

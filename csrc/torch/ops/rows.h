@@ -2,7 +2,7 @@
 
 #include <ATen/WrapDimUtilsMulti.h>
 
-#include "torch/registry.h"
+#include "torch/dispatch/registry.h"
 
 namespace torchwick::backend {
 

@@ -8,7 +8,7 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 
-#include "torch/registry.h"
+#include "torch/dispatch/registry.h"
 
 // Making, viewing and resizing tensors. None of it needs a kernel.
 namespace torchwick::backend {

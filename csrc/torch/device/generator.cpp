@@ -1,4 +1,4 @@
-#include "torch/generator.h"
+#include "torch/device/generator.h"
 
 #include <ATen/EmptyTensor.h>
 
@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "runtime/devices.h"
+#include "torch/capture/trace.h"
+#include "torch/device/storage.h"
 #include "torch/errors.h"
-#include "torch/storage.h"
-#include "torch/trace.h"
 
 namespace torchwick::backend {
 namespace {

@@ -1,12 +1,12 @@
-#include "torch/block_upload.h"
+#include "torch/device/block_upload.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "base/parallel.h"
 #include "runtime/devices.h"
+#include "torch/device/storage.h"
 #include "torch/errors.h"
-#include "torch/storage.h"
 
 namespace torchwick::backend {
 namespace {

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "torch/call.h"
+#include "torch/dispatch/call.h"
 
 namespace torchwick::backend {
 

@@ -1,11 +1,11 @@
-#include "torch/recorder.h"
+#include "torch/dispatch/recorder.h"
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 
 #include "engine/engine.h"
+#include "torch/capture/trace.h"
 #include "torch/errors.h"
-#include "torch/trace.h"
 
 namespace torchwick::backend {
 namespace {

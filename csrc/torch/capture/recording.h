@@ -8,8 +8,8 @@
 
 #include "engine/engine.h"
 #include "generate/decode_loop.h"
-#include "torch/schedule.h"
-#include "torch/trace.h"
+#include "torch/capture/schedule.h"
+#include "torch/capture/trace.h"
 
 namespace torchwick::backend {
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <span>
 
-#include "torch/recorder.h"
+#include "torch/dispatch/recorder.h"
 
 namespace torchwick::backend {
 

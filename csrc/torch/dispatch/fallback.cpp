@@ -1,4 +1,4 @@
-#include "torch/fallback.h"
+#include "torch/dispatch/fallback.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/CPUFallback.h>
@@ -9,9 +9,9 @@
 
 #include "base/settings.h"
 #include "runtime/counters.h"
+#include "torch/capture/trace.h"
+#include "torch/device/generator.h"
 #include "torch/errors.h"
-#include "torch/generator.h"
-#include "torch/trace.h"
 
 namespace torchwick::backend {
 namespace {

@@ -1,4 +1,4 @@
-#include "torch/guard.h"
+#include "torch/capture/guard.h"
 
 #include <pybind11/eval.h>
 #include <torch/csrc/Device.h>

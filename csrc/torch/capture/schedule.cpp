@@ -1,4 +1,4 @@
-#include "torch/schedule.h"
+#include "torch/capture/schedule.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,10 +1,10 @@
-#include "torch/autocast.h"
+#include "torch/dispatch/autocast.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 
-#include "torch/quantized.h"
-#include "torch/storage.h"
+#include "torch/device/quantized.h"
+#include "torch/device/storage.h"
 
 namespace torchwick::backend {
 namespace {

@@ -1,4 +1,4 @@
-#include "torch/profiler.h"
+#include "torch/device/profiler.h"
 
 #if __has_include(<torch/csrc/profiler/standalone/privateuse1_profiler.h>)
 

@@ -1,4 +1,4 @@
-#include "torch/storage.h"
+#include "torch/device/storage.h"
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -9,8 +9,8 @@
 
 #include "engine/engine.h"
 #include "runtime/devices.h"
+#include "torch/capture/trace.h"
 #include "torch/errors.h"
-#include "torch/trace.h"
 
 namespace torchwick::backend {
 namespace {

@@ -1,4 +1,4 @@
-#include "torch/trace.h"
+#include "torch/capture/trace.h"
 
 #include "torch/errors.h"
 

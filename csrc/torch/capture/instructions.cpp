@@ -1,4 +1,4 @@
-#include "torch/instructions.h"
+#include "torch/capture/instructions.h"
 
 #include <ATen/ScalarOps.h>
 

@@ -8,16 +8,16 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "generate/draft_loop.h"
-#include "torch/device_bindings.h"
+#include "torch/bindings/device_bindings.h"
+#include "torch/bindings/export.h"
+#include "torch/capture/guard.h"
+#include "torch/capture/program.h"
+#include "torch/capture/recording.h"
+#include "torch/device/generator.h"
+#include "torch/device/quantized.h"
+#include "torch/device/transfer.h"
 #include "torch/errors.h"
-#include "torch/export.h"
-#include "torch/generator.h"
-#include "torch/guard.h"
 #include "torch/ops/decoding.h"
-#include "torch/program.h"
-#include "torch/quantized.h"
-#include "torch/recording.h"
-#include "torch/transfer.h"
 
 namespace torchwick::backend {
 namespace {

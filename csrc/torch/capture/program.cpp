@@ -1,4 +1,4 @@
-#include "torch/program.h"
+#include "torch/capture/program.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/util/flat_hash_map.h>
@@ -8,10 +8,10 @@
 #include <unordered_map>
 
 #include "engine/engine.h"
+#include "torch/capture/trace.h"
+#include "torch/device/quantized.h"
+#include "torch/dispatch/recorder.h"
 #include "torch/errors.h"
-#include "torch/quantized.h"
-#include "torch/recorder.h"
-#include "torch/trace.h"
 
 namespace torchwick::backend {
 namespace {

@@ -3,7 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "torch/trace.h"
+#include "torch/capture/trace.h"
 
 namespace torchwick::backend {
 

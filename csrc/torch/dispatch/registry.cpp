@@ -1,9 +1,9 @@
-#include "torch/registry.h"
+#include "torch/dispatch/registry.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "torch/dispatch/fallback.h"
 #include "torch/errors.h"
-#include "torch/fallback.h"
 
 namespace torchwick::backend {
 namespace {

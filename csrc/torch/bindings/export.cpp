@@ -1,12 +1,12 @@
-#include "torch/export.h"
+#include "torch/bindings/export.h"
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
 #include "engine/engine.h"
 #include "engine/targets.h"
-#include "torch/quantized.h"
-#include "torch/trace.h"
+#include "torch/capture/trace.h"
+#include "torch/device/quantized.h"
 
 namespace torchwick::backend {
 namespace {

@@ -11,8 +11,8 @@
 #include "base/error.h"
 #include "base/host.h"
 #include "base/lru_cache.h"
-#include "torch/instructions.h"
-#include "torch/storage.h"
+#include "torch/capture/instructions.h"
+#include "torch/device/storage.h"
 
 namespace torchwick::backend {
 

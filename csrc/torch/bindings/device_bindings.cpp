@@ -1,4 +1,4 @@
-#include "torch/device_bindings.h"
+#include "torch/bindings/device_bindings.h"
 
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
@@ -7,10 +7,10 @@
 #include "engine/engine.h"
 #include "runtime/counters.h"
 #include "runtime/devices.h"
-#include "torch/block_upload.h"
-#include "torch/device.h"
-#include "torch/generator.h"
-#include "torch/storage.h"
+#include "torch/device/block_upload.h"
+#include "torch/device/device.h"
+#include "torch/device/generator.h"
+#include "torch/device/storage.h"
 
 namespace torchwick::backend {
 namespace {

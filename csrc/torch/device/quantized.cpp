@@ -1,9 +1,9 @@
-#include "torch/quantized.h"
+#include "torch/device/quantized.h"
 
 #include <c10/util/accumulate.h>
 
+#include "torch/device/storage.h"
 #include "torch/errors.h"
-#include "torch/storage.h"
 
 namespace torchwick::backend {
 namespace {

@@ -1,4 +1,4 @@
-#include "torch/call.h"
+#include "torch/dispatch/call.h"
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>

@@ -1,4 +1,4 @@
-#include "torch/recording.h"
+#include "torch/capture/recording.h"
 
 #include <c10/util/strides.h>
 
@@ -7,8 +7,8 @@
 #include <set>
 
 #include "engine/engine.h"
+#include "torch/device/transfer.h"
 #include "torch/errors.h"
-#include "torch/transfer.h"
 
 namespace torchwick::backend {
 namespace {

@@ -1,5 +1,6 @@
-#include "torch/device.h"
+#include "torch/device/device.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -11,12 +12,12 @@
 #include <unordered_set>
 
 #include "runtime/devices.h"
-#include "torch/autocast.h"
+#include "torch/device/generator.h"
+#include "torch/device/profiler.h"
+#include "torch/dispatch/autocast.h"
+#include "torch/dispatch/fallback.h"
+#include "torch/dispatch/registry.h"
 #include "torch/errors.h"
-#include "torch/fallback.h"
-#include "torch/generator.h"
-#include "torch/profiler.h"
-#include "torch/registry.h"
 
 namespace torchwick::backend {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "ir/graph.h"
-#include "torch/storage.h"
+#include "torch/device/storage.h"
 
 namespace torchwick::backend {
 

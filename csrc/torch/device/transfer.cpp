@@ -1,4 +1,4 @@
-#include "torch/transfer.h"
+#include "torch/device/transfer.h"
 
 #include <ATen/EmptyTensor.h>
 
@@ -10,9 +10,9 @@
 
 #include "base/parallel.h"
 #include "runtime/devices.h"
+#include "torch/device/quantized.h"
+#include "torch/device/storage.h"
 #include "torch/errors.h"
-#include "torch/quantized.h"
-#include "torch/storage.h"
 
 namespace torchwick::backend {
 namespace {
