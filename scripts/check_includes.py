@@ -25,12 +25,11 @@ MAY_IMPORT = {
     "_compiler": set(),
     "_decoding": set(),
     "_weights": {"transformers"},
-    "_stepping": {"_decoding", "transformers"},
-    "_hf": {"_decoding", "_stepping", "_weights", "transformers"},
-    "_vllm": {"_decoding", "_stepping", "_weights", "_patches", "transformers", "vllm"},
-    "_patches": {"_compiler", "_decoding", "_stepping", "_weights", "_hf", "transformers"},
-    "_export": {"_decoding", "_stepping", "_weights", "_hf"},
-    "_cli": {"_decoding", "_stepping", "_weights", "_hf", "_export", "transformers", "vllm"},
+    "_hf": {"_decoding", "_weights", "transformers"},
+    "_vllm": {"_decoding", "_hf", "_weights", "_patches", "transformers", "vllm"},
+    "_patches": {"_compiler", "_decoding", "_weights", "_hf", "transformers"},
+    "_export": {"_decoding", "_weights", "_hf"},
+    "_cli": {"_decoding", "_weights", "_hf", "_export", "transformers", "vllm"},
 }
 # These are where users and torch come in.
 ENTRANCES = {"__init__.py", "_registration.py", "vllm.py"}

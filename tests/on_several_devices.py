@@ -15,7 +15,7 @@ from test_fitting import in_host
 from test_generate import PADDED, PROMPT, assert_same_cache, generate
 from test_hybrids import assert_same_state
 from torchwick._hf import drafts
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
 KEEPING = {"return_dict_in_generate": True}
 SIZES = {"vocab_size": 258, "intermediate_size": 96, "head_dim": 32, "num_hidden_layers": 5}

@@ -25,7 +25,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torchwick._decoding import quantized_keys, state
 from torchwick._extension import native
 from torchwick._hf import drafts
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from torchwick._weights.quantized import to_blocks
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0

@@ -12,7 +12,7 @@ from families import TEXT, text_model
 from helpers import DEVICE, stat
 from torchwick._decoding import decoder, reader, state
 from torchwick._hf.drafts import always_the_most
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
 # LongRoPE's keys depend on where a turn ends, so a reply from the whole text is no reference for it.
 NAMES = [name for name in TEXT if name not in ("phi-3", "llama-long-rope")]

@@ -14,8 +14,8 @@ from test_generate import PADDED, PROMPT, generate, pair
 from torch import nn
 from torchwick._decoding.step import Step
 from torchwick._hf import linear_attention
-from torchwick._stepping import step_cache
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping import step_cache
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from transformers import masking_utils
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.integrations.sdpa_attention import sdpa_attention_forward

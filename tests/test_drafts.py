@@ -13,7 +13,7 @@ from test_generate import PADDED, PROMPT, Collector, generate
 from test_hybrids import assert_same_state
 from torchwick._decoding import decoder, reader, state
 from torchwick._hf import drafts
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
 
 @pytest.fixture(autouse=True)

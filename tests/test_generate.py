@@ -13,8 +13,8 @@ import torchwick
 import transformers
 from helpers import DEVICE, FAMILIES, assert_same, run_python, stat, tiny_model
 from torchwick._extension import native
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from torchwick._hf.traits import context_length
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
 
 PROMPT = torch.tensor([[8, 3, 77, 21, 200, 6, 54]])
 PADDED = torch.tensor([[0, 0, 0, 5, 17, 101, 42], [8, 3, 77, 21, 200, 6, 54], [0, 9, 9, 13, 150, 2, 31]])

@@ -13,7 +13,7 @@ from test_generate import PROMPT, generate
 from torchwick._decoding import drafters, drafting, reader
 from torchwick._extension import native
 from torchwick._hf import drafts
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
 THREE_DRAFTS = {"use_mtp": True, "num_assistant_tokens": 3, "attention_mask": None}
 

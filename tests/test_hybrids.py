@@ -13,7 +13,7 @@ from helpers import DEVICE, assert_same, fuses_whole_layers, stat, tiny_model
 from test_generate import PADDED, PROMPT, Collector, assert_near_the_best, generate
 from torchwick._decoding import decoder, reader, state
 from torchwick._extension import native
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
 RECURRENT = ["qwen3.5", "granite-4", "lfm2"]
 

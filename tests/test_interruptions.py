@@ -10,7 +10,7 @@ from helpers import assert_same
 from test_generate import PROMPT, generate
 from test_hybrids import pair, states_of
 from torchwick._decoding.step import Step
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*NoRepeatNGram")
 SLOW = {"no_repeat_ngram_size": 3}

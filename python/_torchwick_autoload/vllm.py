@@ -16,13 +16,13 @@ def platform() -> str | None:
     if asked not in ("", "0", "1"):
         raise ValueError(f'TORCHWICK_VLLM is "{asked}"; set it to 0 or 1')
     takes_over = asked == "1" or (asked == "" and not _has_other_accelerator())
-    return "torchwick._vllm.platform.WebGpuPlatform" if takes_over else None
+    return "torchwick._vllm.plugin.platform.WebGpuPlatform" if takes_over else None
 
 
 def register() -> None:
     from vllm.platforms import current_platform
 
     if current_platform.device_type == "webgpu":
-        from torchwick._vllm import registration
+        from torchwick._vllm.plugin import registration
 
         registration.register()

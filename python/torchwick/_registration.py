@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torchwick import _decompositions, _device, _experts, _linear_attention, _patches
+from torchwick import _device, _patches
 from torchwick._extension import native
 from torchwick._library import find_libraries
+from torchwick._ops import decompositions, experts, linear_attention
 
 
 def _finish_work() -> None:
@@ -34,9 +35,9 @@ def register() -> None:
     backend_registration.rename_privateuse1_backend("webgpu")
     torch._register_device_module("webgpu", _device)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
-    _decompositions.register()
-    _experts.register()
-    _linear_attention.register()
+    decompositions.register()
+    experts.register()
+    linear_attention.register()
     _patches.install()
 
     atexit.register(_finish_work)

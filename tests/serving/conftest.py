@@ -86,7 +86,7 @@ def engine(saved):
 @pytest.fixture
 def proposals(monkeypatch):
     """Collects each text for which there are drafts, with those drafts."""
-    from torchwick._vllm.runner import Runner
+    from torchwick._vllm.runner.generation import Runner
 
     found, take = [], Runner.take_drafts
 

@@ -4,8 +4,8 @@ import os
 
 import torch
 from torchwick._extension import native
-from torchwick._vllm import cache_size
-from torchwick._vllm.worker import Worker
+from torchwick._vllm.runner import cache_size
+from torchwick._vllm.runner.worker import Worker
 
 
 class WorkerWithUnequalRoom(Worker):

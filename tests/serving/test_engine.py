@@ -19,9 +19,9 @@ from requests_to import (
 )
 from test_experts import mixture
 from torchwick._extension import native
-from torchwick._vllm.forward import Forward
-from torchwick._vllm.requests import Requests
-from torchwick._vllm.runner import Runner
+from torchwick._vllm.runner.forward import Forward
+from torchwick._vllm.runner.generation import Runner
+from torchwick._vllm.runner.requests import Requests
 
 MODELS = {
     "qwen2": lambda: tiny_model("Qwen2", tie_word_embeddings=True),

@@ -13,8 +13,8 @@ from requests_to import (
     metric,
     prompts,
 )
-from torchwick._vllm import cache_size
-from torchwick._vllm.forward import Forward
+from torchwick._vllm.runner import cache_size
+from torchwick._vllm.runner.forward import Forward
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from torchwick._vllm import responses
-from torchwick._vllm.responses import MOST_KEPT, keep_the_latest
+from torchwick._vllm.server import responses
+from torchwick._vllm.server.responses import MOST_KEPT, keep_the_latest
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from edited_requests import check_mixed_requests, check_thoughts, thought_marker
 from helpers import stat, tiny_model
 from mtp_heads import add_to_checkpoint, checkpoint_tensors, drafts_after, with_head
 from requests_to import PROMPTS, answers, ask, greedy, metric, prompts
-from torchwick._vllm.runner import Runner
+from torchwick._vllm.runner.generation import Runner
 from vllm.sampling_params import StructuredOutputsParams
 
 # So few that the text repeats itself.

@@ -9,8 +9,8 @@ from edited_requests import check_thoughts, thought_markers
 from families import text_model
 from helpers import tiny_model
 from requests_to import answers, ask, counted_step, greedy, prompts
-from torchwick._vllm.reader import Reader
-from torchwick._vllm.runner import Runner
+from torchwick._vllm.runner.generation import Runner
+from torchwick._vllm.runner.reader import Reader
 
 
 @pytest.fixture(scope="module")

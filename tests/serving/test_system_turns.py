@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints_on_disk import byte_tokenizer
-from torchwick._vllm.system_turns import fitted
+from torchwick._vllm.server.system_turns import fitted
 
 TEMPLATES = Path(__file__).parents[2] / "build/llama.cpp-source/models/templates"
 QUESTION, ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}

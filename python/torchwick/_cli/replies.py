@@ -18,8 +18,8 @@ from torchwick._cli.prompts import Prompt, Prompter
 from torchwick._end_tokens import end_tokens_of
 from torchwick._hf.cache import length_of
 from torchwick._hf.generation import quantize_cache
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from torchwick._hf.traits import context_length
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
 from torchwick._weights import fitting, gguf
 from torchwick._weights.checkpoint import Checkpoint
 from torchwick._weights.structure import has_tower

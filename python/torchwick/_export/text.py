@@ -17,7 +17,7 @@ from torchwick._extension import native
 from torchwick._hf.forward import Forward
 from torchwick._hf.generation import takes_fast_path
 from torchwick._hf.slow_loop import NeedsSlowLoopError
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from torchwick._weights import writable
 from torchwick._weights.adapter_layers import adapters_applied_by, is_adapter_layer
 from torchwick._weights.placement import generating_model, optimize

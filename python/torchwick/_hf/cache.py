@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from torchwick._decoding.state import ConvolutionShape, Keys, KeysShape, Name, RecurrentShape, Shape, State
 from torchwick._hf.slow_loop import NeedsSlowLoopError
-from torchwick._stepping.known_caches import is_known_cache
+from torchwick._hf.stepping.known_caches import is_known_cache
 
 
 def holds_only_keys(cache: Any) -> bool:

@@ -16,12 +16,12 @@ from torchwick._decoding.step import Step, recorded_step
 from torchwick._extension import native
 from torchwick._hf import cache_dtype, long_rope
 from torchwick._hf.recordings import recordings_of, traced_safely
+from torchwick._hf.stepping.attention import running_as_step
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.known_code import is_known
+from torchwick._hf.stepping.placeholders import PaddingMask
+from torchwick._hf.stepping.step_cache import StepCache
 from torchwick._hf.traits import context_length, prepares_its_own_inputs
-from torchwick._stepping.attention import running_as_step
-from torchwick._stepping.known_caches import CACHE_ARGUMENT
-from torchwick._stepping.known_code import is_known
-from torchwick._stepping.placeholders import PaddingMask
-from torchwick._stepping.step_cache import StepCache
 from torchwick._weights import spreading
 
 # Long enough for any model that treats long texts differently.

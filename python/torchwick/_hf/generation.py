@@ -17,9 +17,9 @@ from torchwick._hf.drafts import Assistance, Drafting
 from torchwick._hf.forward import Forward
 from torchwick._hf.request import Call, read_call, with_eager_prefill
 from torchwick._hf.slow_loop import NeedsSlowLoopError
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT, is_known_cache
+from torchwick._hf.stepping.known_code import is_transformers_own
 from torchwick._hf.traits import context_length
-from torchwick._stepping.known_caches import CACHE_ARGUMENT, is_known_cache
-from torchwick._stepping.known_code import is_transformers_own
 from torchwick._weights.structure import without_peft
 
 # The steps of transformers' loop that ours does in its own way.

@@ -20,7 +20,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from torchwick._decoding.plans import Plans
 from torchwick._extension import native
 from torchwick._hf.slow_loop import NeedsSlowLoopError
-from torchwick._stepping.known_code import KNOWN_PACKAGES, is_known_module
+from torchwick._hf.stepping.known_code import KNOWN_PACKAGES, is_known_module
 
 _MOST_RECORDINGS = 128
 _FILES_BESIDE = ("torch.nn.functional", "transformers.integrations.sdpa_attention")

@@ -13,7 +13,7 @@ from torchwick._decoding.sampling import Settings
 from torchwick._extension import native
 from torchwick._hf.cache import length_of, was_passed_in
 from torchwick._hf.slow_loop import NeedsSlowLoopError
-from torchwick._stepping.known_caches import CACHE_ARGUMENT, is_known_cache
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT, is_known_cache
 from torchwick._weights.structure import has_tower
 
 # In the order in which they are applied, with the setting that each holds.

@@ -133,7 +133,7 @@ def _use_our_attention_while_recording(modeling: Any) -> None:
     def look_up(original: Any, *args: Any, **kwargs: Any) -> Any:
         if recorded_step() is None:
             return original(*args, **kwargs)
-        from torchwick._stepping import attention
+        from torchwick._hf.stepping import attention
 
         return attention.attention_in_place_of(original(*args, **kwargs))
 
@@ -147,7 +147,7 @@ def _build_no_mask_while_recording(masking: Any) -> None:
     def look_up(original: Any, registry: Any, name: str) -> Any:
         if recorded_step() is None:
             return original(registry, name)
-        from torchwick._stepping import attention
+        from torchwick._hf.stepping import attention
 
         return attention.mask_in_place_of(original(registry, name))
 

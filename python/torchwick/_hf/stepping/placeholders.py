@@ -1,0 +1,63 @@
+"""Tensors that a model may only hand on to its attention function. A recorded step does not have their contents."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torchwick._extension import native
+from torchwick._hf.stepping.known_code import calling_module, is_known_module
+
+_HARMLESS = ("device", "dtype", "ndim", "dim")
+
+
+class _Placeholder(Tensor):
+    refusal: ClassVar[str]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A property arrives as the `__get__` of its descriptor.
+        name = (func.__self__ if func.__name__ == "__get__" else func).__name__
+        # transformers tells masks apart by their dimensions, and Accelerate moves each layer's arguments.
+        if name in _HARMLESS or (name in ("shape", "to") and is_known_module(calling_module())):
+            with torch._C.DisableTorchFunctionSubclass():
+                return args[0] if name == "to" else func(*args, **kwargs or {})
+        raise native.NotRecordableError(cls.refusal)
+
+
+class Mask(_Placeholder):
+    """Our attention takes bounds on the keys, so it needs to know only what kind of mask this is."""
+
+    refusal = "it uses its attention mask outside transformers' attention interface"
+    # Whether it hides nothing but later tokens, padding, and what lies before `window`.
+    is_causal: bool
+    window: int | None
+
+    @staticmethod
+    def of(is_causal: bool, window: int | None) -> "Mask":
+        mask = torch.empty(1, 1, 1, 1, dtype=torch.bool, device="cpu").as_subclass(Mask)
+        mask.is_causal, mask.window = is_causal, window
+        return mask
+
+
+class PaddingMask(_Placeholder):
+    """The mask of (rows, tokens) that `generate()` would give. Our attention has each row's start instead."""
+
+    refusal = "it reads the mask of its padding"
+
+    @staticmethod
+    def make() -> "PaddingMask":
+        return torch.empty(1, 1, dtype=torch.bool, device="cpu").as_subclass(PaddingMask)
+
+
+class CachedKeys(_Placeholder):
+    """Stands for all of a layer's keys or values, of which a step has only the `latest`."""
+
+    refusal = "code from outside transformers reads the keys or values in its cache"
+    latest: Tensor
+
+    @staticmethod
+    def ending_in(latest: Tensor) -> "CachedKeys":
+        cached = latest.as_subclass(CachedKeys)
+        cached.latest = latest
+        return cached

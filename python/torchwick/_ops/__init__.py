@@ -1,0 +1,1 @@
+"""What ops need from Python: shapes, backward passes and decompositions."""

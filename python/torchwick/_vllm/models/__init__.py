@@ -1,0 +1,1 @@
+"""The models that a worker runs: vLLM's own classes, and transformers'."""

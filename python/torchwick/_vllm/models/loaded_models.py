@@ -1,0 +1,104 @@
+"""transformers' own model, as `torchwick.load` gives it, as the runner sees it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchwick._decoding.paging import PagedStep
+from torchwick._decoding.sampling import mask_of
+from torchwick._decoding.sizes import SHORTEST_BATCH
+from torchwick._decoding.state import Shape
+from torchwick._decoding.step import Step
+from torchwick._extension import native
+from torchwick._hf.stepping.attention import running_as_step
+from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.stepping.step_cache import StepCache
+from torchwick._vllm.models.lora import Adapters
+from torchwick._vllm.models.served import Given
+from torchwick._vllm.models.sharding import Elsewhere
+
+
+def _fix_rope(module: Any, length: int) -> None:
+    """Some kinds of RoPE choose their frequencies by a text's length. Cached keys need one choice: the longest's."""
+    for rope in module.modules():
+        if getattr(rope, "rope_type", None) in ("longrope", "dynamic"):
+            rope(rope.inv_freq, torch.tensor([[length - 1]], device=rope.inv_freq.device))
+            rope.rope_type = "default"
+
+
+@contextlib.contextmanager
+def _returning(module: Any, outputs: Any) -> Iterator[None]:
+    module.forward = lambda *_, **__: outputs
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+class LoadedModel:
+    """Raises ValueError for a model that cannot run as steps."""
+
+    def __init__(self, module: Any, length: int, adapters: Adapters | None = None) -> None:
+        self.module, self._adapters = module, adapters
+        # In a pipeline: the layers of other stages, and those of them that border on this one's.
+        layers = dict(enumerate(getattr(module.get_decoder(), "layers", ())))
+        self._elsewhere = {number for number, layer in layers.items() if isinstance(layer, Elsewhere)}
+        own = layers.keys() - self._elsewhere
+        self._before, self._after = layers.get(min(own, default=0) - 1), layers.get(max(own, default=0) + 1)
+        self.relayed: Mapping[str, Tensor] = {}
+        self.shapes: Mapping[Any, Shape] = {}
+        suppressed, vocabulary = module.generation_config.suppress_tokens, module.config.get_text_config().vocab_size
+        self._suppressed = mask_of(suppressed, vocabulary, "webgpu") if suppressed else None
+        _fix_rope(module, length)
+        tokens = torch.zeros(1, SHORTEST_BATCH, dtype=torch.long, device="webgpu")
+        try:
+            native.dry_run(lambda: self._learn(tokens))
+        except native.NotRecordableError as reason:
+            raise ValueError(f"{type(module).__name__} is not supported by vLLM on WebGPU: {reason}") from None
+        if self._elsewhere:
+            self.relayed = {"hidden": torch.empty(1, self.width, dtype=module.dtype)}
+
+    def _learn(self, tokens: Tensor) -> None:
+        zero = tokens[0, :1]
+        outputs, cache = self._run(Step(tokens, zero, zero[None], zero[None], zero, zero, last=zero), None, None)
+        if cache.was_asked_its_length:
+            raise native.NotRecordableError("it goes by one length for all rows")
+        self.shapes, self.width, self._output_class = cache.shapes, outputs[0].shape[-1], type(outputs)
+        self.logits(outputs[0][0])
+
+    def _inputs(self, step: Step, given: Given | None) -> dict[str, Any]:
+        return {"input_ids": step.tokens, "position_ids": step.positions, **(given.picture if given else {})}
+
+    def _run(self, step: Step, parts: Mapping[Any, Any] | None, given: Given | None) -> tuple[Any, StepCache]:
+        cache = StepCache(self.module.config, step, parts, None)
+        with running_as_step(step, cache):
+            inputs = self._inputs(step, given) | {CACHE_ARGUMENT: cache}
+            outputs = self.module.base_model(**inputs, use_cache=True, return_dict=True)
+        cache.check_complete(self._elsewhere)
+        return outputs, cache
+
+    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Given) -> Mapping[str, Tensor]:
+        if self._before is not None:
+            self._before.given = given.relayed["hidden"]
+        with self._adapters.applied(given.adapters) if self._adapters else contextlib.nullcontext():
+            hidden = self._run(step, parts, given)[0][0]
+        return {"hidden": (hidden if self._after is None else self._after.taken).flatten(0, 1)}
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The model's own code runs after its last layer, since some scale or cap their logits there."""
+        with _returning(self.module.base_model, self._output_class(last_hidden_state=hidden[:, None])):
+            logits: Tensor = self.module(return_dict=True).logits[:, 0]
+        if self._suppressed is not None:
+            # Finite, so that the ban gives way when a grammar allows nothing else.
+            logits = logits.masked_fill(self._suppressed, torch.finfo(logits.dtype).min)
+        return logits
+
+
+class MtpHead(LoadedModel):
+    def _inputs(self, step: Step, given: Given | None) -> dict[str, Any]:
+        embeddings = self.module.get_input_embeddings()(step.tokens)
+        features = embeddings if given is None or given.features is None else given.features.view_as(embeddings)
+        return {"inputs_embeds": self.module.joiner(embeddings, features), "position_ids": step.positions}

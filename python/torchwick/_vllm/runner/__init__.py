@@ -1,0 +1,1 @@
+"""A rank's worker, which carries out the scheduler's steps."""

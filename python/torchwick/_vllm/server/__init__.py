@@ -1,0 +1,1 @@
+"""Guards and mends vLLM's HTTP server."""
