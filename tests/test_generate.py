@@ -303,7 +303,7 @@ def test_a_saved_model_is_still_fast_in_another_process(models, tmp_path):
         (
             "Llama",
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-            "contents of a tensor",
+            "dynamic RoPE",
         ),
     ],
 )

@@ -84,6 +84,8 @@ class Forward:
     def _learn(self, offsets: Tensor) -> _Facts:
         if not self._model._supports_default_dynamic_cache():
             raise native.NotRecordableError("it has a kind of cache of its own")
+        if any("dynamic" in str(getattr(each, "rope_type", "")) for each in self._model.modules()):
+            raise native.NotRecordableError("its dynamic RoPE changes with the length of the text")
         models = [each for each in self._model.modules() if isinstance(each, transformers.PreTrainedModel)]
         self._facts = _Facts(
             long_frequencies=long_rope.long_frequencies(self._model),

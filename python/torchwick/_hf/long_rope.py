@@ -16,7 +16,10 @@ from torchwick._hf.traits import prepares_its_own_inputs
 _THRESHOLD = "original_max_position_embeddings"
 
 
-def _modules(model: Any) -> list[Any]:
+def modules_of(model: Any) -> list[Any]:
+    """The config is asked first, since each call of `generate()` comes here."""
+    if (getattr(model.config.get_text_config(), "rope_parameters", None) or {}).get("rope_type") != "longrope":
+        return []
     return [module for module in model.modules() if getattr(module, "rope_type", None) == "longrope"]
 
 
@@ -25,12 +28,12 @@ def long_frequencies(model: Any) -> list[torch.Tensor]:
         ROPE_INIT_FUNCTIONS["longrope"](each.config, model.device, seq_len=each.config.rope_parameters[_THRESHOLD] + 1)[
             0
         ]
-        for each in _modules(model)
+        for each in modules_of(model)
     ]
 
 
 def changes_at(model: Any, has_long_rope: bool) -> int | None:
-    return int(_modules(model)[0].config.rope_parameters[_THRESHOLD]) if has_long_rope else None
+    return int(modules_of(model)[0].config.rope_parameters[_THRESHOLD]) if has_long_rope else None
 
 
 def rereads_after(model: Any, has_long_rope: bool) -> int | None:
@@ -58,7 +61,7 @@ def _with_frequencies(module: Any, frequencies: torch.Tensor) -> Iterator[None]:
 @contextlib.contextmanager
 def chosen_on_device(model: Any, frequencies: list[torch.Tensor], step: Step) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for module, long in zip(_modules(model) if frequencies else [], frequencies, strict=True):
+        for module, long in zip(modules_of(model) if frequencies else [], frequencies, strict=True):
             if "forward" in vars(module):
                 raise native.NotRecordableError("the `forward` of its LongRoPE has been replaced")
             is_long = step.horizon + step.offsets.max() > module.config.rope_parameters[_THRESHOLD]

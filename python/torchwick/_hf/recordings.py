@@ -19,6 +19,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from torchwick._decoding.plans import Plans
 from torchwick._extension import native
+from torchwick._hf import long_rope
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_code import KNOWN_PACKAGES, is_known_module
 
@@ -28,8 +29,6 @@ _FILES_BESIDE = ("torch.nn.functional", "transformers.integrations.sdpa_attentio
 _IGNORED = (transformers.GenerationMixin, transformers.GenerationConfig, logging.Logger)
 # A vision model keeps this between calls, for when it is given no positions. Recordings always give them.
 _IGNORED_NAMES = frozenset({"rope_deltas"})
-# These change their own frequencies in a forward pass, perhaps another thread's. No recording changes them.
-_CHANGING_ROPES = ("longrope", "dynamic")
 _lock = threading.RLock()
 
 _Result = TypeVar("_Result")
@@ -56,9 +55,12 @@ def _guard_of(model: Any) -> Any:
     autocast = torch.is_autocast_enabled("webgpu") and torch.get_autocast_dtype("webgpu")
     settings = [autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision, len(_global_hooks())]
     modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    # LongRoPE overwrites its frequencies in each forward pass, perhaps another thread's. A recording has its own.
+    ropes = long_rope.modules_of(model)
+    of_ropes = [(each.forward, each.config, each.original_inv_freq, each.attention_scaling) for each in ropes]
     # The model itself is a GenerationMixin, so its parts are named.
-    roots = [type(model), vars(model), _functions_beside(model), settings, modes]
-    return native.ModelGuard(roots, KNOWN_PACKAGES, _IGNORED, _IGNORED_NAMES)
+    roots = [type(model), vars(model), _functions_beside(model), settings, modes, of_ropes]
+    return native.ModelGuard(roots, KNOWN_PACKAGES, (*_IGNORED, *map(type, ropes)), _IGNORED_NAMES)
 
 
 def _check_hooks(model: Any) -> None:
@@ -89,7 +91,7 @@ def _record_until_settled(model: Any, record: Callable[[], _Result]) -> _Result:
 
 def traced_safely(model: Any, record: Callable[[], _Result]) -> _Result:
     """Has `record` trace the model. If that is refused or fails, the model is as it was."""
-    modules = [each for each in model.modules() if getattr(each, "rope_type", None) not in _CHANGING_ROPES]
+    modules = set(model.modules()).difference(long_rope.modules_of(model))
     tables = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
     # Tensors made while recording have no contents, so none may stay behind: not in autocast's cache either.
     caches_casts = torch.is_autocast_cache_enabled()
