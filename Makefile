@@ -8,14 +8,19 @@ tests = $(patsubst %,tests/test_%.py,$(1))
 KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attention linear_attention layers compile models experts quantized few_rows)
 GREEDY_TESTS := tests/test_generate.py::test_greedy_tokens_equal_the_cpus \
   tests/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks
+# What depends most on the limits of the specification. `test-slow` runs all of the two lists above with those.
+CORE_TESTS := $(call tests,pointwise reductions indexing matmul linear_attention) \
+  tests/test_attention.py::test_head_sizes_and_group_sizes tests/test_quantized.py::test_it_reads_as_any_tensor_does \
+  tests/test_layers.py::test_the_gradient_of_a_table_larger_than_one_core_binding \
+  tests/test_experts.py::test_experts_larger_than_one_binding 'tests/test_generate.py::test_greedy_tokens_equal_the_cpus[Qwen3]' \
+  'tests/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks[qwen3.5-moe]'
 # What depends most on transformers' version. `test-slow` runs all of the second list.
-GENERATION_TESTS := $(call tests,generate recordings) \
-  tests/test_experts.py::test_the_fast_path_gives_the_cpus_tokens \
+GENERATION_TESTS := $(call tests,generate recordings declining interruptions) \
   tests/test_experts.py::test_a_sparse_layer_decodes_in_at_most_eight_dispatches \
   tests/test_hybrids.py::test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn \
   tests/test_heads.py::test_a_checkpoints_head_drafts_as_on_the_cpu_and_stays_out_of_the_model
-ALL_GENERATION_TESTS := $(call tests,generate recordings adapters experts linear_attention hybrids images chat drafts heads \
-  gguf architectures save_gguf packed mmproj fitting)
+ALL_GENERATION_TESTS := $(call tests,generate recordings declining interruptions adapters adapter_kinds experts linear_attention hybrids images chat drafts heads \
+  gguf architectures save_gguf packed schemes loading mmproj fitting)
 QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
 WIDTH_TESTS := $(KERNEL_TESTS) $(call tests,random_graphs generate)
 # Those that start servers take longest, so they go first.
@@ -65,8 +70,7 @@ test: setup-vllm .venv/has-test-tools
 	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi
 	rm -rf build/shaders
 	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders $(PYTEST)
-	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders TORCHWICK_LIMITS=core TORCHWICK_CHECKS=1 \
-	  $(PYTEST) $(KERNEL_TESTS) $(GREEDY_TESTS)
+	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders TORCHWICK_LIMITS=core TORCHWICK_CHECKS=1 $(PYTEST) $(CORE_TESTS)
 	$(PYTEST) tests/conformance
 	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder $(SERVING_TESTS)
 
@@ -93,7 +97,7 @@ build/llama.cpp-source: scripts/fetch_llama_cpp.sh | .venv/ready
 
 test-slow: setup-vllm .venv/has-test-tools build/llama.cpp-source sanitize
 	$(PYTEST) -m slow
-	TORCHWICK_LIMITS=core $(PYTEST) tests/test_random_graphs.py
+	TORCHWICK_LIMITS=core TORCHWICK_CHECKS=1 $(PYTEST) $(KERNEL_TESTS) $(GREEDY_TESTS) tests/test_random_graphs.py
 	TORCHWICK_CHECKS=1 $(PYTEST) $(WIDTH_TESTS)
 	$(MAKE) test-transformers GENERATION_TESTS='$(ALL_GENERATION_TESTS)'
 	$(BIN)/pytest -q tests/serving -m slow

@@ -1,3 +1,4 @@
+import fnmatch
 import gc
 import io
 import os
@@ -17,6 +18,15 @@ def pytest_configure(config):
     """No fault hides behind transformers' loop, or behind a patch that no longer applies."""
     config.addinivalue_line("filterwarnings", "error::torchwick.SlowLoopWarning")
     config.addinivalue_line("filterwarnings", "error:torchwick could not patch")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (quick := item.get_closest_marker("slow_except")) and not any(
+            fnmatch.fnmatchcase(item.callspec.id, pattern) for pattern in quick.args
+        ):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

@@ -132,6 +132,7 @@ def blocks_in(path):
         ("gemma4_text", ["--pure", "Q8_0"], {"Q8_0"}),
     ],
 )
+@pytest.mark.slow_except("gpt_oss-*")
 def test_quantised_files_take_the_fast_path_and_are_written_back_as_they_were(
     name, flags, formats, tokenizer, tmp_path, monkeypatch
 ):

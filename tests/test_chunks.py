@@ -97,7 +97,8 @@ def test_no_chunk_reaches_past_the_cache_or_a_windows_spare_slots(rows):
     width = prefill.state.batch.widest_step
     for known in (0, 1, width - 1, 300):
         for length in range(known + 1, 1100):
-            ends = [first + prefill._padded(min(width, length - first)) for first in range(known, length, width)]
+            last_two = range(known, length, width)[-2:]
+            ends = [first + prefill._padded(min(width, length - first)) for first in last_two]
             assert length <= max(ends) <= prefill.slots_to_read(known, length)
     assert all(count <= prefill._padded(count) <= width for count in range(1, width + 1))
 

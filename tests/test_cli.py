@@ -101,6 +101,7 @@ def test_bench_reports_json_for_random_weights(command, folder):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3-vl"])
+@pytest.mark.slow_except("qwen3.5")
 def test_bench_takes_the_config_of_a_vision_model(command, tmp_path, monkeypatch, name):
     monkeypatch.setattr("torchwick._cli.bench._WARM_UP_SECONDS", 0)
     vision_model(name).config.save_pretrained(tmp_path)

@@ -81,6 +81,7 @@ def guesses_of(drafter):
 
 @pytest.mark.usefixtures("gpu_kernels")
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "granite-4", "gemma-3"])
+@pytest.mark.slow_except("granite-4", "gemma-3")
 def test_an_assistant_of_any_kind_drafts_what_it_would_on_the_cpu_and_changes_nothing(name):
     trio = Trio(text_model(name))
     text = trio.compare(max_new_tokens=24)

@@ -148,6 +148,7 @@ def test_gradients(compiled):
 
 @pytest.mark.parametrize("name", MIXTURES)
 @pytest.mark.parametrize("way", ["eager", "compiled", "compiled on the cpu"])
+@pytest.mark.slow_except("eager-*", "compiled-qwen3", "compiled on the cpu-mixtral")
 def test_logits_match_and_routing_stays_on_the_device(name, way):
     reference = mixture(name)
     device = "cpu" if "cpu" in way else DEVICE
@@ -199,6 +200,7 @@ def test_other_experts_run_as_two_products_or_with_gradients_as_transformers_wro
 
 @pytest.mark.parametrize("name", MIXTURES)
 @pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.slow_except("1-*", "2-qwen3")
 def test_the_fast_path_gives_the_cpus_tokens(gpu_kernels, name, rows):
     reference = mixture(name)
     model = torchwick.optimize(copy.deepcopy(reference))
@@ -225,6 +227,7 @@ def test_tied_scores_choose_the_first_experts(kernels, tokens):
 @pytest.mark.parametrize(
     ("name", "quantize"), [("qwen3", None), ("qwen3", "q4_0"), ("mixtral", None), ("granite", None)]
 )
+@pytest.mark.slow_except("qwen3-q4_0", "mixtral-*")
 def test_a_sparse_layer_decodes_in_at_most_eight_dispatches(gpu_kernels, name, quantize):
     if not fuses_whole_layers():
         pytest.skip("needs more than 8 bindings")

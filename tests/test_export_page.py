@@ -302,6 +302,7 @@ def test_text_is_continued_a_whole_character_at_a_time(sites):
     assert [piece["text"] for piece in tab.pieces("a")] == ["", "é", "", "", "€", "", "", "", "😀", ""]
 
 
+@pytest.mark.slow
 @pytest.mark.real_checkpoint
 def test_a_trained_model_answers_is_stopped_and_keeps_its_cache(sites, command, checkpoint):
     folder = sites.new_folder()

@@ -57,6 +57,7 @@ def test_a_lost_device_raises_from_commands_encoded_ahead():
 
 
 @pytest.mark.parametrize("pending", ["x.sum().item()", "x.add_(1)", "x.copy_(torch.ones(9))"])
+@pytest.mark.slow_except("x.add_(1)")
 def test_a_lost_device_raises_on_every_later_call(pending):
     passes(f"""
         import pytest, torch, torchwick
@@ -87,6 +88,7 @@ def test_a_forked_child_gets_an_error_and_loaders_work():
 
 
 @pytest.mark.parametrize("wait", ["x.cpu()", "torch.webgpu.synchronize()"])
+@pytest.mark.slow_except("x.cpu()")
 def test_other_threads_run_during_a_wait(wait):
     passes(f"""
         import sys, threading, torch, torchwick

@@ -51,6 +51,7 @@ def loader_of(way, original, folder):
 
 
 @pytest.mark.parametrize("way", ["safetensors", "quantize", "pickle", "fp8", "gguf", "optimize", "move"])
+@pytest.mark.slow_except("safetensors", "quantize", "gguf", "optimize", "move")
 def test_embeddings_and_then_experts_go_to_the_host_and_change_nothing(way, tmp_path, capsys):
     # Earlier tests' models must not be freed while this one counts.
     gc.collect()

@@ -57,6 +57,7 @@ def test_a_checkpoints_head_drafts_as_on_the_cpu_and_stays_out_of_the_model(qwen
 @pytest.mark.parametrize(
     ("name", "source"), [("qwen3.5-moe", "gguf"), ("qwen3.5-moe", "fused"), ("qwen3-next", "split")]
 )
+@pytest.mark.slow_except("qwen3.5-moe-*")
 def test_heads_with_experts_in_each_layout(name, source, tmp_path):
     reference, head = with_head(name, vocab_size=258)
     if source == "gguf":

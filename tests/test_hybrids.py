@@ -213,6 +213,7 @@ def test_phi_reads_its_text_again_at_the_long_ropes_threshold_with_a_kept_cache_
 
 
 @pytest.mark.parametrize(("name", "window"), [("qwen3.5", {}), ("gemma-4", {"sliding_window": 50}), ("gpt-oss", {})])
+@pytest.mark.slow_except("qwen3.5-*", "gpt-oss-*")
 def test_a_growing_cache_makes_no_new_plan(name, window, monkeypatch):
     monkeypatch.setattr(state, "_SMALLEST_CAPACITY", 64)
     monkeypatch.setattr(reader, "_CHUNK_TOKENS", 32)
@@ -237,6 +238,7 @@ def test_one_plan_serves_the_whole_context_and_prompts_at_any_depth(monkeypatch)
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("depth", [256, 512])
+@pytest.mark.slow_except("gpu-kernels-512", "software-kernels-256")
 def test_a_step_appends_all_of_a_deep_head(depth):
     models = pair("gemma-3", head_dim=depth, num_attention_heads=2, num_key_value_heads=1)
     expected, actual = (generate(each, max_new_tokens=4, return_dict_in_generate=True) for each in models)
@@ -257,6 +259,7 @@ def test_growing_never_holds_the_old_and_the_new_cache_whole():
 
 
 @pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.slow_except("2")
 def test_a_kept_cache_is_in_memory_only_once_while_it_grows(monkeypatch, rows):
     monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
     reference = tiny_model("Llama", num_hidden_layers=8, head_dim=64, max_position_embeddings=4096)
@@ -283,6 +286,7 @@ def test_a_kept_cache_is_in_memory_only_once_while_it_grows(monkeypatch, rows):
 
 
 @pytest.mark.parametrize("place", ["cpu", DEVICE])
+@pytest.mark.slow_except("webgpu")
 def test_a_compiled_hybrid(place):
     reference, tokens = text_model("qwen3.5").requires_grad_(False), torch.randint(211, (2, 70))
     compiled = torch.compile(copy.deepcopy(reference).to(place), backend="webgpu", fullgraph=True)

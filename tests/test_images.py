@@ -19,6 +19,7 @@ def pair(name):
 
 
 @pytest.mark.parametrize("name", VISION)
+@pytest.mark.slow_except("qwen*", "gemma-3")
 def test_greedy_tokens_equal_the_cpus_with_and_without_pictures(name):
     reference, model = pair(name)
     pictures = image_inputs(name, WITH_PICTURES)

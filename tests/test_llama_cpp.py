@@ -48,6 +48,7 @@ def quantised(tmp_path_factory, checkpoint, tokenizer):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "qwen3-next"])
+@pytest.mark.slow_except("qwen3.5-moe")
 def test_hybrids_score_as_in_llama_cpp(name, tmp_path):
     tokenizer = small_tokenizer()
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 256, "linear_key_head_dim": 64, "linear_value_head_dim": 64}

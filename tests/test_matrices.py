@@ -99,6 +99,7 @@ def test_attention_whose_scores_keep_growing(matrices, depth):
 
 @pytest.mark.parametrize("shape", ["8x8x8-f32-32", "16x16x16-f16-32", "8x8x16-f16-8", "8x16x16-f16-16"])
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.slow_except("False-*", "True-*-f16-*")
 def test_the_shapes_of_apple_amd_and_intel(configure, shape, transposed):
     configure(PROFILE=gpu_profile(), EMULATE=f"matrices-{shape}")
     assert native.describe_kernels(0)["matrices"].startswith(shape.split("-")[0])

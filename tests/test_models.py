@@ -37,6 +37,7 @@ def test_eager_generation_matches_the_cpu(family, attention):
 
 @pytest.mark.usefixtures("gpu_kernels")
 @pytest.mark.parametrize(("family", "cache"), [*((family, "static") for family in FAMILIES), ("Qwen2", "dynamic")])
+@pytest.mark.slow_except("Qwen3-static", "Qwen2-dynamic")
 def test_compiled_generation_matches_the_cpu(family, cache):
     model = tiny_model(family)
     tokens = generate(model)
@@ -45,6 +46,7 @@ def test_compiled_generation_matches_the_cpu(family, cache):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow_except("*-Qwen3")
 def test_16_bit_error_is_at_most_twice_pytorchs(family, dtype):
     narrow = tiny_model(family, dtype)
     exact = copy.deepcopy(narrow).float()(PROMPTS).logits

@@ -62,6 +62,7 @@ def test_a_real_checkpoint_compiles_matches_the_cpu_and_generates(checkpoint):
 
 @pytest.mark.usefixtures("kernels")
 @torch.no_grad()
+@pytest.mark.slow_except("gpu-kernels")
 def test_new_lengths_need_two_graphs_then_no_shader_and_one_readback(model):
     native.forget_shaders()
     counter = CompileCounterWithBackend(webgpu_backend)
@@ -116,6 +117,7 @@ def swap_the_data(layer):
 
 @pytest.mark.parametrize("change", [merge_through_data, edit_one_element, edit_one_element_through_data, swap_the_data])
 @torch.no_grad()
+@pytest.mark.slow_except("*_element_through_data", "swap_the_data")
 def test_only_a_changed_weight_uploads_again(model, change):
     compiled = torch.compile(model, backend=webgpu_backend)
     before = compiled(PROMPT).logits

@@ -55,6 +55,7 @@ LAYOUTS = [lambda x: x[0], lambda x: x[1].t(), lambda x: x[1], lambda x: x.trans
 
 
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 200))])
+@pytest.mark.slow_except("[0-3]")
 def test_views_broadcasts_scatters_mutation_and_mixed_dtypes(seed):
     choices = random.Random(seed)
     program = [

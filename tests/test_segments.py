@@ -31,6 +31,7 @@ def test_ops_read_and_write_across_the_seams():
 
 
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
+@pytest.mark.slow_except("q8_0")
 def test_a_model_with_a_larger_embedding(tmp_path, quantize):
     in_small_buffers(f"""
         import torch, torchwick

@@ -89,6 +89,7 @@ def test_training_is_paced(submits_at):
 
 @pytest.mark.parametrize("wait", ["x.cpu()", "torch.webgpu.synchronize()"])
 @pytest.mark.parametrize("later_work", [0, 600])
+@pytest.mark.slow_except("0-x.cpu()", "600-*synchronize()")
 def test_a_submit_that_dies_quietly_is_no_success(wait, later_work):
     passes(f"""
         import pytest, torch, torchwick
@@ -135,6 +136,7 @@ def test_a_submit_that_never_ends_times_out():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a signal from a timer")
 @pytest.mark.parametrize("wait", ["x.cpu()", "x[0].item()", "torch.webgpu.synchronize()", "x.nonzero()"])
+@pytest.mark.slow_except("x.cpu()", "*synchronize()")
 def test_ctrl_c_ends_a_wait(wait):
     passes(f"""
         import os, pytest, signal, torch, torchwick

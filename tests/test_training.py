@@ -97,6 +97,7 @@ def test_the_backward_pass_of_a_model_is_compiled():
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.slow_except("True")
 def test_the_backward_pass_of_attention_never_holds_all_scores(causal):
     heads, length = 2, 2100
 
