@@ -1,5 +1,7 @@
 """The models and sources that Torchwick loads itself, against transformers on the CPU."""
 
+import json
+
 import huggingface_hub
 import pytest
 import torch
@@ -9,6 +11,7 @@ from checkpoints_on_disk import TEMPLATE, saved_as_gguf
 from families import text_model
 from helpers import DEVICE, assert_same, tiny_model
 from requests_to import PROMPTS, check_against, expected_logprobs, prompt_logprobs
+from test_hub_cache import files_in, hub  # noqa: F401
 from test_packed import WIDE, as_fp8, formats_of, repacked, saved_in_mxfp4
 from test_packed_by_vllm import packer
 from torchwick._extension import native
@@ -107,3 +110,23 @@ def test_a_cache_of_8_bits_rounds_as_generates_does(engine, implementation):
 def test_heads_that_are_too_small_for_8_bits_are_refused(engine):
     with pytest.raises(ValueError, match="multiple of 32"), engine(tiny_model("Qwen3"), kv_cache_dtype="q8_0"):
         pass
+
+
+def test_a_stored_output_layer_survives_a_config_that_says_tied(engine, tmp_path):
+    model = tiny_model("Qwen2", tie_word_embeddings=False)
+    model.save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    with engine(tmp_path, max_num_seqs=1) as llm:
+        check_against(llm, model, PROMPTS[2:])
+
+
+def test_a_cached_model_is_served_once_the_hub_has_lost_it(engine, hub, tmp_path):
+    model = tiny_model("Qwen2")
+    model.save_pretrained(tmp_path / "model")
+    hub.history["owner/name"] = [files_in(tmp_path / "model")]
+    huggingface_hub.snapshot_download("owner/name")
+    hub.history.clear()
+    with engine("owner/name", max_num_seqs=1) as llm:
+        assert llm.llm_engine.model_config.served_model_name == "owner/name"
+        check_against(llm, model, PROMPTS[2:])

@@ -26,9 +26,9 @@ def _add_our_flags(parser: Any) -> None:
 
 def _tokenizer(arguments: Any) -> Any:
     name = arguments.tokenizer or arguments.model_tag
-    if not (checkpoint := Checkpoint(name, for_model=False)).has_own_config:
-        return checkpoint.tokenizer()
     revision, trust = arguments.tokenizer_revision or arguments.revision, arguments.trust_remote_code
+    if not (checkpoint := Checkpoint(name, for_model=False)).has_own_config or not (revision or trust):
+        return checkpoint.tokenizer()
     return transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust)
 
 

@@ -64,6 +64,14 @@ class Checkpoint:
         """Older quantisers keep their settings beside the config, where other libraries may not look."""
         return self.has_own_config and hub.has_any(self._files.folder, schemes.OWN_FILES)
 
+    @property
+    def cached_folder(self) -> Path | None:
+        """For a name that the hub can no longer serve: the version in the cache that takes its place."""
+        return self._files.folder if self.has_own_config and self._files.is_only_cached else None
+
+    def stores_own_output_layer(self) -> bool:
+        return self._files.read(pretrained.stores_own_output_layer, _CONFIG, with_weights=True)
+
     def _adapter(self) -> adapters.Adapter:
         first = self._files.folder
 

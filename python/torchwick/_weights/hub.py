@@ -114,6 +114,11 @@ class Files:
     def folder(self) -> Path:
         return self._folders[0]
 
+    @property
+    def is_only_cached(self) -> bool:
+        """Whether `folder` is a version that the hub does not offer now."""
+        return not isinstance(self.source, Path) and self.folder != self._current
+
     def read(self, reader: Callable[[Path], _Result], needs: Iterable[str], with_weights: bool = False) -> _Result:
         """Calls `reader` with each folder that has a file matching one of `needs`, until it raises no OSError."""
         if with_weights:

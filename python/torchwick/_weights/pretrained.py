@@ -95,6 +95,14 @@ def _untie_stored_output_layer(model: Any, stored: Stored) -> bool:
     return True
 
 
+def stores_own_output_layer(folder: Path) -> bool:
+    """Whether the weights hold one that differs from the embedding. It knows only the usual names."""
+    with refusing(folder, "it is truncated or damaged"):
+        shards = Shards(folder)
+        output, embedding = shards.read("lm_head.weight"), shards.read("model.embed_tokens.weight")
+        return output is not None and embedding is not None and not output.equal(embedding)
+
+
 def _from_pretrained(folder: str | None, loader: Any, **options: Any) -> Any:
     model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
     # transformers would fill these with random numbers.

@@ -76,6 +76,12 @@ def _needs_transformers(arguments: Any, settings: dict[str, Any]) -> bool:
     return kinds == {"full_attention", "sliding_attention"} and not needs_vllm
 
 
+def _is_untied(arguments: Any, settings: dict[str, Any], checkpoint: Checkpoint) -> bool:
+    """Whether its config says "tied", and its weights do not. vLLM's classes would drop the stored output layer."""
+    reads_these_weights = arguments.load_format != "dummy" and not _loader_flags(arguments)
+    return bool(settings.get("tie_word_embeddings")) and reads_these_weights and checkpoint.stores_own_output_layer()
+
+
 def _processor(arguments: Any, checkpoint: Checkpoint) -> Any:
     """None unless the model is to see pictures."""
     limit = (arguments.limit_mm_per_prompt or {}).get("image")
@@ -144,9 +150,13 @@ def prepare(arguments: Any) -> None:
         if _loader_flags(arguments):
             return
         raise
+    if checkpoint.cached_folder and not _loader_flags(arguments):
+        arguments.served_model_name = arguments.served_model_name or arguments.model
+        arguments.tokenizer = None if arguments.tokenizer == arguments.model else arguments.tokenizer
+        arguments.model = str(checkpoint.cached_folder)
     settings = _settings_in(arguments.model) if checkpoint.has_own_config else {}
     is_ordinary = checkpoint.has_own_config and not checkpoint.has_quantization_file
-    if is_ordinary and not _needs_transformers(arguments, settings):
+    if is_ordinary and not _needs_transformers(arguments, settings) and not _is_untied(arguments, settings, checkpoint):
         return
     if flags := _loader_flags(arguments):
         raise ValueError(f"{flags[0]} is not supported on WebGPU for {arguments.model}, which Torchwick loads itself")
