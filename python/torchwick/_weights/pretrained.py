@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -100,7 +101,10 @@ def stores_own_output_layer(folder: Path) -> bool:
     with refusing(folder, "it is truncated or damaged"):
         shards = Shards(folder)
         output, embedding = shards.read("lm_head.weight"), shards.read("model.embed_tokens.weight")
-        return output is not None and embedding is not None and not output.equal(embedding)
+        if output is None or embedding is None:
+            return False
+        # torch would start OpenMP's threads, and the workers that vLLM then forks would hang on them.
+        return not np.array_equal(*(each.view(torch.uint8).numpy() for each in (output, embedding)))
 
 
 def _from_pretrained(folder: str | None, loader: Any, **options: Any) -> Any:

@@ -36,6 +36,8 @@ def _least_of_all_ranks(seats: int) -> int:
 
 class Worker(WorkerBase):
     def init_device(self) -> None:
+        # After a fork, torch makes its thread pool anew on first use, and the loader's threads would race to do that.
+        torch.set_num_threads(torch.get_num_threads())
         parallel = self.parallel_config
         number = (parallel.data_parallel_rank_local or 0) * parallel.local_world_size + self.local_rank
         _device.set_device(number % max(_device.device_count(), 1))
