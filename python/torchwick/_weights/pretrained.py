@@ -104,7 +104,7 @@ def stores_own_output_layer(folder: Path) -> bool:
         if output is None or embedding is None:
             return False
         # torch would start OpenMP's threads, and the workers that vLLM then forks would hang on them.
-        return not np.array_equal(*(each.view(torch.uint8).numpy() for each in (output, embedding)))
+        return not np.array_equal(output.view(torch.uint8).numpy(), embedding.view(torch.uint8).numpy())
 
 
 def _from_pretrained(folder: str | None, loader: Any, **options: Any) -> Any:
