@@ -29,6 +29,16 @@ _TEMPLATES = "additional_chat_templates/"
 _WEIGHTS = ADAPTER_FILES + WEIGHT_FILES
 
 
+def cache_of(repository: str) -> Path:
+    return Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+
+
+def commit_of(cache: Path, revision: str) -> str | None:
+    """The commit that a branch or tag stood at when it was last downloaded."""
+    reference = cache / "refs" / revision
+    return reference.read_text().strip() if reference.is_file() else None
+
+
 def has_any(folder: Path, patterns: Iterable[str]) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
@@ -65,7 +75,7 @@ class Files:
 
     @property
     def _cache(self) -> Path:
-        return Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{str(self.source).replace('/', '--')}")
+        return cache_of(str(self.source))
 
     def _download(self, folder: Path, names: Iterable[str]) -> None:
         if missing := [glob.escape(name) for name in names if not (folder / name).is_file()]:
@@ -97,8 +107,8 @@ class Files:
 
     def _snapshots(self) -> list[Path]:
         """The best comes first. One with weights is preferred for its settings too, so that the two fit."""
-        reference = self._cache / "refs" / (self._revision or "main")
-        named = reference.read_text().strip() if reference.is_file() else self._revision
+        commit = commit_of(self._cache, self._revision or "main")
+        named = self._revision if commit is None else commit
 
         def rank(folder: Path) -> tuple[bool, bool, bool, int]:
             is_current = folder == self._current

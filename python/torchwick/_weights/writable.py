@@ -51,12 +51,6 @@ def refusal_of(model: Any) -> str | None:
     return _refusal_of_adapters(model) or _refusal_of_settings(without_peft(model).generation_config)
 
 
-def suppressed_tokens(model: Any) -> list[int]:
-    """transformers passes over those outside the vocabulary."""
-    tokens, count = model.generation_config.suppress_tokens or (), model.config.get_text_config().vocab_size
-    return [int(token) for token in tokens if 0 <= token < count]
-
-
 def _is_at_hand(model: Any) -> bool:
     """Whether looking into its source downloads no weights. A model may have only its config from the hub."""
     is_from_gguf = "_torchwick_optimized" in vars(model) and not model.config.architectures

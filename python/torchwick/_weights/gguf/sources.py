@@ -11,6 +11,7 @@ from _torchwick_startup.paths import HUB_SOURCE
 from torchwick._weights.files import refusing
 from torchwick._weights.gguf.file import SHARD_NAME, GgufFile, shard_names
 from torchwick._weights.gguf.remote import check_on_hub
+from torchwick._weights.hub import cache_of, commit_of
 
 _USUAL_QUANTIZATION = "Q4_K_M"
 _DEFAULT = None, "latest"
@@ -54,8 +55,8 @@ def _cached_files(repository: str) -> dict[str, Path]:
 
     Shards of different snapshots are never mixed, since they may be of different versions.
     """
-    cache = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
-    main = reference.read_text().strip() if (reference := cache / "refs" / "main").is_file() else None
+    cache = cache_of(repository)
+    main = commit_of(cache, "main")
     copies = [
         ((_is_whole(path), snapshot.name == main, path.lstat().st_mtime_ns), path.relative_to(snapshot), path)
         for snapshot in cache.glob("snapshots/*")

@@ -11,7 +11,6 @@ from torchwick._weights import probes
 from torchwick._weights.gguf.header import Settings
 from torchwick._weights.gguf.splitting import SPLITTINGS
 from torchwick._weights.gguf.tokenizer import ROLES, SPACE
-from torchwick._weights.writable import suppressed_tokens
 
 # llama.cpp ends a reply at a token in any of these roles, and at those that it knows by their text.
 _ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_sep", "fim_rep")
@@ -80,6 +79,12 @@ def _end_keys(tokenizer: Any, generation_config: Any) -> Settings:
     return {f"{role}_token_id": number for role, number in zip(_ENDING_ROLES, named, strict=False)}
 
 
+def _suppressed_tokens(model: Any) -> list[int]:
+    """transformers passes over those outside the vocabulary."""
+    tokens, count = model.generation_config.suppress_tokens or (), model.config.get_text_config().vocab_size
+    return [int(token) for token in tokens if 0 <= token < count]
+
+
 def _role_keys(tokenizer: Any) -> Settings:
     numbers = {key: getattr(tokenizer, f"{role}_token_id") for role, key in ROLES.items()}
     keys = {f"{key}_token_id": number for key, number in numbers.items() if number is not None}
@@ -110,6 +115,6 @@ def tokenizer_keys(tokenizer: Any, model: Any, architecture: str) -> Settings:
     keys |= _role_keys(tokenizer) | _end_keys(tokenizer, model.generation_config)
     normalizer = tokenizer.backend_tokenizer.normalizer
     keys["normalizer.nfc"] = bool(normalizer) and normalizer.normalize_str("e\N{COMBINING ACUTE ACCENT}").endswith("é")
-    if suppressed := suppressed_tokens(model):
+    if suppressed := _suppressed_tokens(model):
         keys["suppress_tokens"] = suppressed
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(tokenizer.chat_template)
