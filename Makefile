@@ -56,7 +56,7 @@ build/installed: .venv/ready $(BUILD_INPUTS)
 setup-vllm: setup .venv/has-vllm
 
 .venv/has-vllm: .venv/ready
-	$(BIN)/pip install -q --no-compile vllm==0.34.0
+	$(BIN)/pip install -q --no-compile vllm==0.36.0
 	touch $@
 
 demo: setup
@@ -101,7 +101,6 @@ test-slow: setup-vllm .venv/has-test-tools build/llama.cpp-source sanitize
 	TORCHWICK_CHECKS=1 $(PYTEST) $(WIDTH_TESTS)
 	$(MAKE) test-transformers GENERATION_TESTS='$(ALL_GENERATION_TESTS)'
 	$(BIN)/pytest -q tests/serving -m slow
-	PYTHONPATH=.venv/transformers-oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q tests/serving/test_images.py -m ''
 	$(BIN)/python scripts/cross_compile.py macos torch
 	$(BIN)/python scripts/cross_compile.py windows core
 	$(BIN)/python scripts/cross_compile.py windows torch

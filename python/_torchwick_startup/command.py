@@ -127,7 +127,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except ModuleNotFoundError as error:
-        packages = "vllm==0.34.0" if options.command == "serve" else "transformers accelerate gguf"
+        packages = "vllm==0.36.0" if options.command == "serve" else "transformers accelerate gguf"
         sys.exit(f"torchwick: {error}; this command needs: pip install {_PACKAGES.get(error.name, packages)}")
     except (OSError, ValueError, IndexError, RuntimeError, ImportError) as error:
         sys.exit(f"torchwick: {error}")

@@ -1,5 +1,10 @@
 """`vllm.LLM` on one rank, against transformers on the CPU."""
 
+import dataclasses
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torchwick
@@ -90,6 +95,9 @@ def test_quantization_rounds_as_load_does(engine, name, quantization):
         ({"async_scheduling": True, "tensor_parallel_size": 2}, "--async-scheduling"),
         ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"masked_token_ids": [3]}, "--masked-token-ids"),
+        ({"compilation_config": {"mode": 3}}, "--compilation-config's mode"),
+        ({"speculative_config": {"method": "ngram", "draft_temperature_scale": 2.0}}, "draft_temperature_scale"),
         ({"additional_config": {"cache_dtype": "q4_0"}}, "cache_dtype takes"),
         ({"additional_config": {"max_memory": "much"}}, "max_memory takes"),
         ({"model_impl": "transformers", "hf_overrides": {"rms_norm_eps": 0.1}}, "--hf-overrides"),
@@ -105,6 +113,24 @@ def test_quantization_rounds_as_load_does(engine, name, quantization):
 def test_unsupported_options_are_refused_by_name(saved, options, name):
     with pytest.raises(ValueError, match=name):
         vllm.EngineArgs(saved(MODELS["llama"]()), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+def test_an_option_that_a_later_vllm_adds_is_refused(saved):
+    later = dataclasses.make_dataclass("Later", [("new_trick", int, 0)], bases=(vllm.EngineArgs,))
+    folder = saved(MODELS["llama"]())
+    later(folder, skip_tokenizer_init=True).create_engine_config()
+    with pytest.raises(ValueError, match=r"--new-trick \(2\) is not supported"):
+        later(folder, skip_tokenizer_init=True, new_trick=2).create_engine_config()
+
+
+def test_another_vllm_gets_one_message(tmp_path):
+    (folder := tmp_path / "vllm-0.34.0.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: vllm\nVersion: 0.34.0\n")
+    command = [sys.executable, "-c", "from _torchwick_startup.command import main; main()", "serve", str(tmp_path)]
+    ended = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    assert ended.returncode == 1
+    assert ended.stderr.strip().endswith("needs vLLM 0.36, and 0.34.0 is installed: pip install 'vllm==0.36.0'")
+    assert "Traceback" not in ended.stderr
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_the_cache_takes_its_share_of_the_gpu_and_the_context_shrinks_to_it(llm,
 
 
 def test_a_prompt_token_that_only_the_tokenizer_has_is_refused(llm, model):
-    with pytest.raises(vllm.exceptions.VLLMValidationError, match="past the model's vocabulary of 211"):
+    with pytest.raises(vllm.exceptions.VLLMValidationError, match="230 is out of vocabulary"):
         ask(llm, [[5, 230]])
     assert answers(llm, PROMPTS[:1]) == greedy(model, PROMPTS[:1])
 

@@ -1,6 +1,7 @@
 """`--enable-lora` over a quantised hybrid, against PEFT on the CPU."""
 
 import copy
+import itertools
 
 import peft
 import pytest
@@ -19,6 +20,9 @@ SETTINGS = {
     "everything": {"r": 8, "lora_alpha": 2, "target_modules": "all-linear", "use_rslora": True},
     "patterns": {"r": 2, "target_modules": ["up_proj", "out_proj"], "alpha_pattern": {"up_proj": 1}},
 }
+
+# vLLM refuses a number that another adapter has had.
+NUMBERS = itertools.count(9)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +77,7 @@ def test_adapters_share_batches_and_take_turns_on_the_device(llm, base, tmp_path
 def test_an_adapter_that_cannot_be_served_is_refused_and_serving_goes_on(llm, base, tmp_path, settings, cause):
     adapted(base, tmp_path, **{"r": 2, "target_modules": ["q_proj"], **settings})
     with pytest.raises(OSError, match=cause):
-        llm.generate({"prompt_token_ids": [1]}, lora_request=LoRARequest("bad", 9, str(tmp_path)))
+        llm.generate({"prompt_token_ids": [1]}, lora_request=LoRARequest("bad", next(NUMBERS), str(tmp_path)))
     assert answers(llm, PROMPTS[:1]) == greedy(base, PROMPTS[:1])
 
 

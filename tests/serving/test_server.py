@@ -112,8 +112,9 @@ def test_seeds_repeat_and_choices_differ(server):
 
 
 def test_logprobs_of_the_prompt_and_the_reply(server, model):
-    (choice,) = server.complete("The capital of France", 2, logprobs=1, echo=True).choices
-    tokens = torch.tensor([choice.prompt_token_ids + choice.token_ids])
+    (plain,) = server.complete("The capital of France", 2).choices
+    (choice,) = server.complete("The capital of France", 2, logprobs=1, echo=True, extra_body={}).choices
+    tokens = torch.tensor([plain.prompt_token_ids + plain.token_ids])
     expected = model(tokens).logits[0, :-1].log_softmax(-1).gather(1, tokens[0, 1:, None])
     assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected.flatten().tolist(), abs=1e-3)
 

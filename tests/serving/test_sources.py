@@ -98,8 +98,8 @@ def test_a_cache_of_8_bits_rounds_as_generates_does(engine, implementation):
     with engine(model, kv_cache_dtype="q8_0", model_impl=implementation, max_num_seqs=1) as llm:
         served = prompt_logprobs(llm, prompt)
         (result,) = llm.generate([{"prompt_token_ids": prompt}], vllm.SamplingParams(temperature=0), use_tqdm=False)
-        (spec, _), *_ = llm.collective_rpc(lambda worker: list(worker.get_kv_cache_spec().values()))
-    assert spec.page_size_bytes == 2 * 2 * 16 * 34
+        (layer, _), *_ = llm.collective_rpc(lambda worker: list(worker.get_kv_cache_layer_configs().values()))
+    assert layer.spec.page_size_bytes == 2 * 2 * 16 * 34
     assert (served - exact).abs().max() > 1e-4
     assert_same(served, exact, 0.02)
     fast = torchwick.optimize(model, cache_dtype="q8_0")

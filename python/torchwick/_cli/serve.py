@@ -1,6 +1,7 @@
 """`torchwick serve`: `vllm serve` on WebGPU, which keeps to this machine and suits agents unless told otherwise."""
 
 import argparse
+import importlib
 import os
 import sys
 from typing import Any
@@ -61,6 +62,8 @@ def serve(options: argparse.Namespace) -> None:
     os.environ.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # It says if this vLLM is another than ours, before vLLM's own imports can fail for that.
+    importlib.import_module("torchwick._vllm")
     from vllm.entrypoints.cli.main import main
     from vllm.entrypoints.cli.serve import ServeSubcommand
 

@@ -1,10 +1,12 @@
-"""Marks a request that fails alone. `patches.py` has the scheduler end it with that error."""
+"""Marks a request that fails alone. `patches.py` has the engine end it with that error."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from vllm.logger import init_logger
 from vllm.outputs import RequestError
+from vllm.v1.outputs import ModelRunnerOutput
 
 NO_TOKEN = RequestError(
     code="generation_error",
@@ -18,9 +20,14 @@ PICTURE_TOO_LARGE = RequestError(
 )
 
 
-def mark(output: Any, requests: list[str], has_failed: np.ndarray, error: Any) -> None:
+@dataclass
+class Output(ModelRunnerOutput):
+    failures: dict[str, Any] = field(default_factory=dict)
+
+
+def mark(output: Output, requests: list[str], has_failed: np.ndarray, error: Any) -> None:
     for number in np.flatnonzero(has_failed):
         # `vllm.LLM` gives its caller no reason.
         init_logger("vllm.torchwick").warning("Request %s failed: %s", requests[number], error.message)
-        output.failures = getattr(output, "failures", {}) | {requests[number]: error}
+        output.failures[requests[number]] = error
         output.prompt_logprobs_dict.pop(requests[number], None)

@@ -1,57 +1,69 @@
-"""Refuses, by name, the options that vLLM accepts and our runner would otherwise ignore."""
+"""The options that we honour. Any other, also one that a later vLLM adds, is refused by name."""
 
+import dataclasses
 import functools
+import re
 from typing import Any
+
+# By their names in `EngineArgs`. vLLM's front end and scheduler carry most of these out by themselves.
+_HONOURED = re.compile(
+    r"""
+    model | model_weights | served_model_name | model_impl | runner | convert | dtype | seed | max_model_len
+    | quantization | trust_remote_code | (code_|tokenizer_)?revision | hf_\w+ | (override_)?generation_config
+    | disable_sliding_window | pooler_config | additional_config | worker(_extension)?_cls
+    | tokenizer(_mode)? | skip_tokenizer_init | tokens_only | renderer_num_workers | io_processor_plugin
+    | load_format | config_format | download_dir | ignore_patterns | model_loader_extra_config | use_tqdm_on_load
+    | safetensors_\w+ | shuffle_safetensors_files | pt_load_map_location | release_weight_page_cache
+    | (tensor|pipeline)_parallel_size | data_parallel_\w+ | enable_expert_parallel | enable_ep_weight_filter
+    | master_(addr|port) | nnodes | node_rank | (cpu_)?distributed_timeout_seconds | _api_process_\w+
+    | block_size | gpu_memory_utilization | kv_cache_memory_bytes | num_gpu_blocks_override | watermark
+    | enable_prefix_caching | prefix_caching_hash_algo | prefix_cache_retention_interval | kv_events_config
+    | disable_hybrid_kv_cache_manager
+    | max_num_\w+ | enable_chunked_prefill | long_prefill_\w+ | pp_microbatch_min_tokens | scheduler_\w+
+    | scheduling_policy | async_scheduling(_depth)? | stream_interval | prefill_schedule_interval
+    | (enable_)?prefill_hold\w* | cache_aware_admission_\w+
+    | max_logprobs | structured_outputs_config | reasoning_\w+ | speculative_config | spec_(method|model|tokens)
+    | enable_lora | max_(cpu_)?loras | max_lora_rank | lora_(dtype|target_modules)
+    | language_model_only | limit_mm_per_prompt | allowed_(local_media_path|media_domains) | media_io_kwargs
+    | interleave_mm_strings | mm_processor_(kwargs|cache_gb) | mm_hasher_algorithm | mm_shm_cache_buffer_name
+    | disable_chunked_mm_input | encoder_cache_size | skip_mm_profiling | enable_mm_processor_stats
+    | disable_log_stats | enable_log_requests | aggregate_engine_logging | log_level | logging_config
+    | show_hidden_metrics_for_version | otlp_traces_endpoint | collect_detailed_traces | custom_histogram_buckets
+    | kv_cache_metrics(_sample)? | per_request_spec_decode_metrics | enable_logging_iteration_details
+    | shutdown_timeout | watchdog_config | fail_on_environ_validation
+    """,
+    re.VERBOSE,
+)
+# These only tune CUDA's graphs and kernels, and change no result.
+_WITHOUT_EFFECT = re.compile(
+    r"enforce_eager|optimization_level|performance_mode|(max_)?cudagraph_\w+|disable_custom_all_reduce"
+    r"|enable_flashinfer_autotune|jit_monitor_\w+|max_parallel_loading_workers|disable_nccl_for_dp_synchronization"
+)
+# `check_config` looks at their values.
+_CHECKED = re.compile(r"(compilation|attention|kernel)_config|distributed_executor_backend")
+_HONOURED_IN_SPECULATION = re.compile(
+    r"method|model|num_speculative_tokens|prompt_lookup_(min|max)|max_model_len|(code_)?revision|subfolder|enforce_eager"
+)
 
 # For each flag, where the config keeps it and the values that work. A missing part of the config counts as None.
 _Table = dict[str, tuple[str, tuple[Any, ...]]]
 _SUPPORTED: _Table = {
     "--runner": ("model_config.runner_type", (None, "generate", "pooling")),
-    "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", (None, False)),
-    "--logits-processors": ("model_config.logits_processors", (None, [])),
-    "--logprobs-mode": ("model_config.logprobs_mode", (None, "raw_logprobs")),
-    "--return-sampling-mask": ("model_config.return_sampling_mask", (None, False)),
-    "--enable-mm-embeds": ("model_config.multimodal_config.enable_mm_embeds", (None, False)),
-    "--mm-processor-cache-type": ("model_config.multimodal_config.mm_processor_cache_type", (None, "lru")),
-    "--mm-encoder-only": ("model_config.multimodal_config.mm_encoder_only", (None, False)),
     "an encoder-decoder model": ("model_config.is_encoder_decoder", (None, False)),
     "a diffusion model": ("model_config.is_diffusion", (None, False)),
     "a model with rswa_window": ("model_config.rswa_window", (None,)),
     "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
-    "--kv-offloading-size": ("cache_config.kv_offloading_size", (None,)),
-    "--prefix-match-unit": ("cache_config.prefix_match_unit", (None,)),
-    "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", (0,)),
-    "--offload-group-size": ("offload_config.prefetch.offload_group_size", (0,)),
-    "--attention-backend": ("attention_config.backend", (None,)),
+    "--attention-config's backend": ("attention_config.backend", (None,)),
     "--attention-config's backend_per_kind": ("attention_config.backend_per_kind", ({},)),
     "--attention-config's use_non_causal": ("attention_config.use_non_causal", (False,)),
-    "--moe-backend": ("kernel_config.moe_backend", ("auto",)),
-    "--linear-backend": ("kernel_config.linear_backend", ("auto",)),
-    "--compilation-config's mode": ("compilation_config.mode", (None, 0)),
-    "--default-mm-loras": ("lora_config.default_mm_loras", (None,)),
-    "--enable-tower-connector-lora": ("lora_config.enable_tower_connector_lora", (None, False)),
-    "--kv-transfer-config": ("kv_transfer_config", (None,)),
-    "--ec-transfer-config": ("ec_transfer_config", (None,)),
-    "--weight-transfer-config": ("weight_transfer_config", (None,)),
-    "--watermark-config": ("watermark_config", (None,)),
-    "--profiler-config": ("profiler_config.profiler", (None,)),
-    "--enable-return-routed-experts": ("aux_output_config.enable_return_routed_experts", (False,)),
-    "--decode-context-parallel-size": ("parallel_config.decode_context_parallel_size", (1,)),
-    "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
-    "--enable-dbo": ("parallel_config.enable_dbo", (False,)),
-    "--enable-elastic-ep": ("parallel_config.enable_elastic_ep", (False,)),
-    "--expert-placement-strategy": ("parallel_config.expert_placement_strategy", ("linear",)),
-    "--all2all-backend": ("parallel_config.all2all_backend", ("allgather_reducescatter",)),
+    "--attention-config's hisparse_config": ("attention_config.hisparse_config", (None,)),
+    "--kernel-config's moe_backend": ("kernel_config.moe_backend", ("auto",)),
+    "--kernel-config's linear_backend": ("kernel_config.linear_backend", ("auto",)),
     "--distributed-executor-backend": ("parallel_config.distributed_executor_backend", (None, "uni", "mp")),
     "--speculative-config's method": ("speculative_config.method", (None, "eagle3", "mtp", "ngram")),
     "--speculative-config's parallel_drafting": ("speculative_config.parallel_drafting", (None, False)),
-    "--speculative-config's rejection_sample_method": (
-        "speculative_config.rejection_sample_method",
-        (None, "standard"),
-    ),
-    "--speculative-config's draft_sample_method": ("speculative_config.draft_sample_method", (None, "greedy")),
 }
-# Where vLLM's own class is served, and where Torchwick loads the model.
+# Where vLLM makes the model, and where Torchwick loads it.
 _SUPPORTED_BY_OWN: _Table = {
     "a multimodal model": ("model_config.is_multimodal_model", (None, False)),
     "a model with recurrent state": ("model_config.has_inner_state", (None, False)),
@@ -77,29 +89,51 @@ _UNSUPPORTED_IN_REQUESTS = (
 )
 
 
+def _refusal(flag: str, value: Any) -> ValueError:
+    shown = f" ({value})" if isinstance(value, (str, float)) or type(value) is int else ""
+    return ValueError(f"{flag}{shown} is not supported on WebGPU")
+
+
+def check_arguments(arguments: Any) -> None:
+    """An option that we do not list must have its default."""
+    from vllm.config import SpeculativeConfig
+
+    defaults = type(arguments)(model=".")
+    for name in (each.name for each in dataclasses.fields(arguments)):
+        is_listed = any(each.fullmatch(name) for each in (_HONOURED, _WITHOUT_EFFECT, _CHECKED))
+        if not is_listed and (value := getattr(arguments, name)) not in (None, getattr(defaults, name)):
+            raise _refusal(f"--{name.replace('_', '-')}", value)
+    for name, value in (arguments.speculative_config or {}).items():
+        if not _HONOURED_IN_SPECULATION.fullmatch(name) and value != getattr(SpeculativeConfig, name, None):
+            raise _refusal(f"--speculative-config's {name}", value)
+
+
 def _part(whole: Any, name: str) -> Any:
     return whole.get(name) if isinstance(whole, dict) else whole and getattr(whole, name)
 
 
 def check_config(config: Any) -> None:
+    """Some settings come from the checkpoint, or work only with others."""
+    from vllm.config.utils import is_runtime_default
+
     table = _SUPPORTED | (_SUPPORTED_BY_LOADED if "source" in config.additional_config else _SUPPORTED_BY_OWN)
     table |= _SUPPORTED_BY_RANKS if config.parallel_config.world_size_across_dp > 1 else {}
     for flag, (path, supported) in table.items():
-        value = functools.reduce(_part, path.split("."), config)
-        if value not in supported:
-            shown = f" ({value})" if isinstance(value, (str, float)) or type(value) is int else ""
-            raise ValueError(f"{flag}{shown} is not supported on WebGPU")
+        if (value := functools.reduce(_part, path.split("."), config)) not in supported:
+            raise _refusal(flag, value)
+    if not is_runtime_default(mode := config.compilation_config.mode) and mode:
+        raise _refusal("--compilation-config's mode", int(mode))
     if config.speculative_config and config.parallel_config.pipeline_parallel_size > 1:
-        raise ValueError("--speculative-config with --pipeline-parallel-size is not supported on WebGPU")
+        raise _refusal("--speculative-config with --pipeline-parallel-size", None)
 
 
 def choose_scheduling(arguments: Any) -> None:
-    """A step can be queued before the last one's tokens are read, unless drafts or other processes need them first."""
+    """A step can be queued before the last one's tokens are read, unless other processes need them first."""
     ranks = arguments.tensor_parallel_size * arguments.pipeline_parallel_size * arguments.data_parallel_size
     has_drafts = arguments.speculative_config or arguments.spec_method or arguments.spec_model
     if has_drafts or ranks > 1 or arguments.distributed_executor_backend not in (None, "uni"):
         if arguments.async_scheduling:
-            raise ValueError("--async-scheduling with speculation or worker processes is not supported on WebGPU")
+            raise _refusal("--async-scheduling with worker processes", None)
         arguments.async_scheduling = False
 
 

@@ -69,18 +69,19 @@ def leave_mtp_heads_to_the_worker(mtp: Any) -> None:
     mtp.MTPSpeculatorConfig.configure = classmethod(mtp.SpeculatorConfig.configure.__func__)
 
 
-def fail_marked_requests(scheduling: Any) -> None:
+def fail_marked_requests(core: Any) -> None:
     """vLLM's runners have no way to end a request with an error. Ours adds `failures` to its output."""
 
-    @around(scheduling.Scheduler, "update_from_output")
-    def update_and_fail(original: Any, scheduler: Any, step: Any, output: Any) -> Any:
+    @around(core.EngineCore, "_wait_for_output")
+    def wait_and_fail(original: Any, engine: Any, future: Any) -> Any:
+        output = original(engine, future)
         # Of the scheduler's lists of requests to fail, only this one has room for a message.
-        scheduler.grammar_compile_error_reqs.update(getattr(output, "failures", {}))
-        return original(scheduler, step, output)
+        engine.scheduler.grammar_compile_error_reqs.update(getattr(output, "failures", {}))
+        return output
 
 
 def refuse_tokens_that_the_model_lacks(rendering: Any) -> None:
-    """vLLM lets a prompt hold any of the tokenizer's tokens. One without an embedding would end the engine."""
+    """A vision model's prompt may hold any of the tokenizer's tokens. One without an embedding would end the engine."""
     from vllm.exceptions import VLLMValidationError
 
     @around(rendering.BaseRenderer, "validate_token_ids")

@@ -9,7 +9,6 @@ from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.renderers import base as rendering
 from vllm.transformers_utils.config import register_config_parser
-from vllm.v1.core.sched import scheduler
 from vllm.v1.engine import async_llm, core, llm_engine
 from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp_config
 
@@ -44,10 +43,10 @@ def register() -> None:
         ModelRegistry.register_model(stand_in.__name__, stand_in)
     register_config_parser(stand_ins.CONFIG_FORMAT)(stand_ins.ConfigParser)
     patches.add_adapters_before_their_requests(llm_engine, async_llm)
-    patches.before_making_the_config(arg_utils, options.choose_scheduling, sources.prepare)
+    patches.before_making_the_config(arg_utils, options.choose_scheduling, sources.prepare, options.check_arguments)
     patches.after_making_the_scheduler(core, snapshots.attach)
     apply(patches.leave_named_quantisations_to_us, arg_utils)
-    apply(patches.fail_marked_requests, scheduler)
+    apply(patches.fail_marked_requests, core)
     apply(patches.refuse_tokens_that_the_model_lacks, rendering)
     apply(patches.leave_mtp_heads_to_the_worker, mtp_config)
     for module, patch in _SERVER_PATCHES.items():

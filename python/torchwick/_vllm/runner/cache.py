@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
 
 from torchwick._decoding.paging import Blocks
 from torchwick._decoding.plans import Plans
@@ -31,12 +32,15 @@ class Cache:
     def specs(self, is_draft: bool) -> dict[str, Any]:
         """Layers with a window keep all their keys too, so that one table serves all layers."""
         return {
-            f"{'draft ' * is_draft}{name}": FullAttentionSpec(
-                block_size=self._block_size,
-                num_kv_heads=shape.heads,
-                head_size=shape.key_depth,
-                dtype=shape.dtype,
-                state_content_bytes=2 * shape.bytes_for(self._block_size * shape.key_depth) // self._block_size,
+            f"{'draft ' * is_draft}{name}": KVCacheLayerConfig(
+                FullAttentionManager.config(),
+                AttentionSpec(
+                    block_size=self._block_size,
+                    num_kv_heads=shape.heads,
+                    head_size=shape.key_depth,
+                    dtype=shape.dtype,
+                    state_content_bytes=2 * shape.bytes_for(self._block_size * shape.key_depth) // self._block_size,
+                ),
                 is_draft=is_draft,
             )
             for name, shape in self._keys.items()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from vllm.distributed import get_pp_group, get_tp_group
-from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, LogprobsTensors
 
 from torchwick._extension import native
 from torchwick._vllm.models.served import Served
@@ -145,7 +145,7 @@ class Runner:
         return output
 
     def _choose(self, step: Scheduled, grammars: Any) -> _Output:
-        output = ModelRunnerOutput(step.names, prompt_logprobs_dict=self._prompt_logprobs(step))
+        output = failures.Output(step.names, prompt_logprobs_dict=self._prompt_logprobs(step))
         choices = self._choices(step, grammars)
         has_bad_words = self._requests.has_bad_words[choices.seats].any()
         # These need the last token on the host. The device has this step's forward passes to get on with.
@@ -163,7 +163,7 @@ class Runner:
         readback, repeats, output = (
             native.Readback(self._latest.tokens),
             steady.repeats,
-            ModelRunnerOutput(self._step.names),
+            failures.Output(self._step.names),
         )
 
         def finish() -> Any:

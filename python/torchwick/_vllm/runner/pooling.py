@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.pooler import DispatchPooler
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from torchwick._extension import native
@@ -53,6 +52,6 @@ class PoolingRunner:
         pooled = [each if is_done else None for each, is_done in pairs]
         on_host = iter(native.download_all([each for each in pooled if each is not None]))
         results = [None if each is None else next(on_host).clone() for each in pooled]
-        output = ModelRunnerOutput(step.names, [[] for _ in seats], pooler_output=results)
+        output = failures.Output(step.names, [[] for _ in seats], pooler_output=results)
         failures.mark(output, step.names, step.lacks_picture, failures.PICTURE_TOO_LARGE)
         return output

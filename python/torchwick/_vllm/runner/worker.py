@@ -71,7 +71,7 @@ class Worker(WorkerBase):
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self._tasks
 
-    def get_kv_cache_spec(self) -> dict[str, Any]:
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         by_model = [cache.specs(is_draft=number > 0) for number, (_, cache) in enumerate(self._models)]
         return {name: spec for specs in by_model for name, spec in specs.items()}
 
@@ -85,13 +85,15 @@ class Worker(WorkerBase):
 
     def _most_blocks(self) -> int:
         """A layer's keys must fit one binding, and so must its values."""
-        largest: int = max((spec.page_size_bytes for spec in self.get_kv_cache_spec().values()), default=2)
+        largest: int = max(
+            (each.spec.page_size_bytes for each in self.get_kv_cache_layer_configs().values()), default=2
+        )
         return cache_size.most_binding_bytes() // (largest // 2)
 
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
             return int(self.cache_config.kv_cache_memory_bytes)
-        block_bytes: int = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
+        block_bytes: int = sum(each.spec.page_size_bytes for each in self.get_kv_cache_layer_configs().values())
         other_bytes = sum(self._row_bytes) * recurrent.rows_for(self._seats)
         if self._pooler is None:
             other_bytes += penalties.bytes_for(self._seats, self.model_config.get_vocab_size())
