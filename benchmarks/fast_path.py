@@ -1,6 +1,7 @@
 """Measures the `generate()` of `torchwick.optimize` and `torchwick.load`."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,27 +38,38 @@ def load(setup: Setup) -> tuple[Any, Figures]:
     return torchwick.optimize(setup.model(), **setup.load_options), {}
 
 
+def following(text: torch.Tensor, slots: slice, see: Callable[[torch.Tensor, torch.Tensor], object]) -> Any:
+    """Meanwhile the sampler takes the tokens at these slots from `text`, whose rows are the batch's.
+
+    `see` is traced into its plan, and gets each row of logits with the slot that they are for.
+    """
+    from torchwick._decoding import variables
+    from torchwick._decoding.sampling import Sampler
+
+    def choose(sampler: Any, key: Any, words: torch.Tensor) -> None:
+        rows, own = variables.choice_rows(words, key.rows), sampler._variables
+        logits, slot = own.logits[: key.rows], own.sequences[rows.sequence, variables.LENGTH] + 1 + rows.number
+        see(logits, slot.long())
+        given = text[rows.sequence.clamp(max=len(text) - 1), slot.clamp(max=text.shape[1] - 1)]
+        tokens = given.where((slot >= slots.start) & (slot < slots.stop), logits.argmax(-1, keepdim=True))
+        own.sequences[rows.sequence, rows.column] = tokens.int()
+
+    return mock.patch.object(Sampler, "choose", choose)
+
+
 def decode_with_logits(
     model: Any, tokens: torch.Tensor, count: int, warm_up: int = 0, **options: Any
 ) -> tuple[torch.Tensor, float]:
-    """The logits of the step that reads the last token, and from there the rate of `count` steps after `warm_up` more.
-
-    The loop keeps no logits, so its sampler is wrapped in one that does, and that forces this token.
-    """
-    from torchwick._decoding import sampling
+    """The logits of the step that takes the last token, and the rate of `count` steps after `warm_up` more."""
     from torchwick._hf import recordings
 
     batch, length = tokens.shape
-    logits = torch.zeros(batch, model.config.vocab_size, device=tokens.device)
-    choose, times = sampling.Sampler.choose, []
-
-    def keep(sampler: Any, scores: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
-        logits.copy_(torch.where(known == length, scores, logits))
-        return torch.where(known == length - 1, tokens[:, -1:], choose(sampler, scores, known))
-
+    logits, times = torch.zeros(batch, model.config.vocab_size, device=tokens.device), []
     clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
     recordings.by_model.clear()
-    with mock.patch.object(sampling.Sampler, "choose", keep):
+    with following(
+        tokens, slice(length - 1, length), lambda own, slot: logits.copy_(own.where(slot == length, logits))
+    ):
         model.generate(tokens[:, :-1], max_new_tokens=warm_up + count + 1, streamer=clock, **options)
     recordings.by_model.clear()
     return logits[-1], batch * count / (times[-1] - times[-1 - count])

@@ -4,7 +4,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from fast_path import checked_decode, load
+from fast_path import checked_decode, following, load
 from models import random_tokens
 from setups import PROMPT, Figures, Setup
 
@@ -18,33 +18,25 @@ _MOST_HYBRID_ROWS = 64
 
 
 def _always_drafting(model: Any) -> Any:
-    """Random weights repeat nothing, so the lookup's text gets every token ahead of the prompt."""
+    """Random weights repeat nothing, so the lookup takes a match of no tokens."""
     from torchwick._extension import native
 
-    loop, vocabulary = native.DraftLoop, list(range(model.config.vocab_size))
-    return mock.patch.object(native, "DraftLoop", lambda *settings: loop(*settings[:-1], vocabulary + settings[-1]))
+    config = native.Config
+    return mock.patch.object(native, "Config", lambda **settings: config(**settings, shortest_match=0))
 
 
 def checked_tokens(setup: Setup, model: Any, count: int) -> float:
-    """The logit error of a check of `count` tokens, the first of which is the prompt's last."""
-    from torchwick._decoding.sampling import Sampler
+    """The logit error of a round of `count` tokens, the first of which is the prompt's last."""
     from torchwick._hf import drafts, recordings
 
     tokens = random_tokens(PROMPT).to(setup.device)
-    logits, choose_after_each = torch.zeros(model.config.vocab_size, device=setup.device), Sampler.choose_after_each
-
-    def keep(sampler: Any, scores: torch.Tensor, known: torch.Tensor, read: torch.Tensor) -> torch.Tensor:
-        logits.copy_(torch.where(known == PROMPT, scores[0], logits))
-        return choose_after_each(sampler, scores, known, read)
-
-    def follow_the_prompt(_: Any, scores: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
-        return tokens.index_select(1, known.clamp(max=PROMPT - 1))
-
+    logits = torch.zeros(model.config.vocab_size, device=setup.device)
+    keep = following(
+        tokens, slice(PROMPT - 1, PROMPT), lambda own, slot: logits.copy_(own[0].where(slot[0] == PROMPT, logits))
+    )
     recordings.by_model.clear()
-    sampler = mock.patch.multiple(Sampler, choose=follow_the_prompt, choose_after_each=keep)
-    with sampler, _always_drafting(model), drafts.always_the_most():
-        # A plain step comes before the first round.
-        model.generate(tokens[:, :-2], max_new_tokens=count + 3, prompt_lookup_num_tokens=count - 1)
+    with keep, _always_drafting(model), drafts.always_the_most():
+        model.generate(tokens[:, :-1], max_new_tokens=count + 2, prompt_lookup_num_tokens=count - 1)
     recordings.by_model.clear()
     return setup.check(logits, PROMPT)["mean logit error"]
 
@@ -72,9 +64,9 @@ def check_times(model: Any, repeats: int = 3) -> Figures:
 def chunk_time(model: Any, repeats: int = 3) -> Figures:
     """More tokens of one sequence than a check takes are a prompt's chunk. This is what each further one adds."""
     from torchwick._cli.bench import prefill_rate
-    from torchwick._decoding import reader
+    from torchwick._decoding import generation
 
-    with mock.patch.object(reader, "_CHUNK_TOKENS", _CHUNK):
+    with mock.patch.dict(generation.SETTINGS, chunk_tokens=_CHUNK):
         one, nine = (length / prefill_rate(model, 1, length, repeats) for length in (_CHUNK, 9 * _CHUNK))
     return {f"chunk of {_CHUNK}, ms": 1000 * (nine - one) / 8}
 

@@ -3,12 +3,11 @@
 import argparse
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torchwick
+from fast_path import following
 from torch.nn.functional import cross_entropy
-from torchwick._decoding.sampling import Sampler
 from torchwick._extension import native
 
 
@@ -23,13 +22,11 @@ def perplexity_of_decoding(model: Any, chunks: torch.Tensor) -> float:
     text = chunks.to(model.device)
     losses = torch.zeros(chunks.shape, device=model.device)
 
-    def follow_the_text(_: Sampler, scores: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
-        tokens = text.index_select(1, known)
-        losses.index_copy_(1, known, -scores.float().log_softmax(-1).gather(1, tokens))
-        return tokens
+    def score(logits: torch.Tensor, slots: torch.Tensor) -> None:
+        losses.scatter_(1, slots, -logits.log_softmax(-1).gather(1, text.gather(1, slots)))
 
     options = {"max_new_tokens": text.shape[1] - 1, "eos_token_id": None}
-    with mock.patch.object(Sampler, "choose", follow_the_text):
+    with following(text, slice(0, text.shape[1]), score):
         decoded = model.generate(text[:, :1], attention_mask=torch.ones_like(text[:, :1]), **options)
     if not decoded.equal(text):
         raise RuntimeError("the model did not take the fast path")

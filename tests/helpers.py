@@ -43,6 +43,41 @@ def check(function, *inputs, tolerance=None, compiled=False):
     return dispatches
 
 
+def traced(function, *arguments, **options):
+    """Compiles what `function` does as generation would. Returns what runs it, on these tensors or on others."""
+    from torchwick._extension import native
+
+    instance = native.Instance(native.Module({}), torch.device(DEVICE))
+
+    def bind(tensors):
+        for number, tensor in enumerate(tensors):
+            instance.bind(str(number), tensor, may_grow=True)
+
+    bind(arguments)
+    instance.trace("plan", lambda _: function(*arguments), **options)
+    return lambda *others: bind(others) or instance.run("plan")
+
+
+def small_sizes(monkeypatch, **settings):
+    """Has short texts fill chunks and caches. `settings` are those of a session's Config."""
+    monkeypatch.setattr("torchwick._decoding.generation.SETTINGS", settings)
+    monkeypatch.setattr("torchwick._decoding.generation._SLOTS_AHEAD", 0)
+
+
+def prefilled_counts(monkeypatch):
+    """Gets the count of tokens that each later call of generate() prefills."""
+    from torchwick._decoding.generation import Generation
+
+    counts, prefill = [], Generation.prefill
+
+    def count(generation, known, logits):
+        counts.extend([generation._prompts.length - known] if logits is None else [])
+        prefill(generation, known, logits)
+
+    monkeypatch.setattr(Generation, "prefill", count)
+    return counts
+
+
 def fuses_whole_layers():
     """Attention with its norms, rotation and cache write binds more buffers than the specification's 8."""
     return torch.webgpu.get_device_properties().max_storage_buffers > 8

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, FLOATS, assert_same, check, moved, sample
+from helpers import DEVICE, FLOATS, assert_same, check, moved, sample, traced
 from torchwick._extension import native
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -104,7 +104,7 @@ def test_paged_keys_with_an_append(kernels, batch, queries, pages, dtype):
         output.copy_(native.attend_paged(query, *pages, torch.full_like(slots, 3), slots + 1, native.Scoring(0.25)))
 
     tensors = moved([torch.empty_like(query), *caches, rows, new, query, table.int(), slots], DEVICE)
-    native.Recording(lambda: step(*tensors), tensors, False).run(tensors)
+    traced(step, *tensors)()
     append(*caches, rows, new)
     visible = (torch.arange(pages * length) >= 3) & (torch.arange(pages * length) <= slots[..., None])
     keys, values = (cache[table].flatten(2, 3).float() for cache in caches)

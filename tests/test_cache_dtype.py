@@ -12,7 +12,7 @@ import torchwick
 import transformers
 from checkpoints_on_disk import byte_tokenizer, saved
 from families import IMAGE, IMAGE_END, IMAGE_START, image_inputs, text_model, vision_model
-from helpers import DEVICE, assert_same, moved, stat, tiny_model
+from helpers import DEVICE, assert_same, moved, small_sizes, stat, tiny_model
 from llama_tools import TEXT
 from mtp_heads import add_to_checkpoint, checkpoint_tensors, with_head
 from perplexity import perplexity, perplexity_of_decoding
@@ -22,7 +22,7 @@ from test_few_rows import in_a_step, in_bytes, relative_error, rounding  # noqa:
 from test_generate import PADDED, PROMPT, generate
 from test_segments import in_small_buffers
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from torchwick._decoding import quantized_keys, state
+from torchwick._decoding import quantized_keys
 from torchwick._extension import native
 from torchwick._hf import drafts
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
@@ -78,9 +78,7 @@ def models():
 
 @pytest.fixture
 def small_capacities(monkeypatch):
-    monkeypatch.setattr(state, "_SMALLEST_CAPACITY", 16)
-    monkeypatch.setattr("torchwick._decoding.decoder._SLOTS_AHEAD", 0)
-    monkeypatch.setattr("torchwick._decoding.reader._CHUNK_TOKENS", 24)
+    small_sizes(monkeypatch, few_keys=16, chunk_tokens=24)
 
 
 @pytest.mark.usefixtures("kernels")

@@ -6,11 +6,10 @@ import torchwick
 import transformers
 from checkpoints_on_disk import byte_tokenizer, saved, saved_as_gguf
 from families import text_model, vision_model
-from helpers import DEVICE, stat, tiny_model
+from helpers import DEVICE, prefilled_counts, stat, tiny_model
 from packaging.version import Version
 from PIL import Image, ImageDraw
 from torchwick._cli import chat
-from torchwick._decoding.decoder import Decoder
 
 # As Qwen's does, it opens a reply with thinking, and leaves that out of earlier turns.
 THINKING = "{% for message in messages %}{{ message.role[0] }}:{{ message.content[-5:] }};{% endfor %}a:<think>"
@@ -32,9 +31,7 @@ def replies_in(output):
 
 @pytest.fixture
 def read_counts(monkeypatch):
-    counts, read_prompt = [], Decoder.read_prompt
-    monkeypatch.setattr(Decoder, "read_prompt", lambda self, new: counts.append(new.numel()) or read_prompt(self, new))
-    return counts
+    return prefilled_counts(monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma-3"])

@@ -1,4 +1,4 @@
-"""The arithmetic of chunks, buckets, cache growth and windows, swept over batch sizes and the lengths at every edge.
+"""Chunks, cache growth and windows on the device, over batch sizes and the lengths at every edge.
 
 The model is a toy, so that its right tokens can be worked out exactly. Each one follows from the sum of all the values
 that each head can see, so one lost or overwritten slot changes the reply.
@@ -9,11 +9,10 @@ import random
 import pytest
 import torch
 from helpers import DEVICE, stat
-from torchwick._decoding import decoder, reader, state
-from torchwick._decoding.drafters import Drafter
-from torchwick._decoding.drafting import DraftingDecoder, Drafts
-from torchwick._decoding.sampling import Settings
-from torchwick._decoding.sizes import round_up_coarsely
+from torchwick._decoding.generation import Drafts, Generation, Prompts
+from torchwick._decoding.kv_cache import KVShape
+from torchwick._decoding.model import Outputs
+from torchwick._decoding.state import Name
 from torchwick._extension import native
 
 VOCABULARY, HEADS, DEPTH = 13, 2, 4
@@ -24,37 +23,32 @@ class Summing:
 
     device = torch.device(DEVICE, 0)
     vocabulary = VOCABULARY
-    context = rope_changes_at = rereads_after = None
-    keeps_plans = False
+    context = rope_changes_at = restarts_after = None
+    keeps_plans = needs_lockstep = False
 
-    def __init__(self, windows):
-        self.windows, self._plans = windows, {}
+    def __init__(self, windows, module=None):
+        self.module = module or native.Module({})
         self.layer_devices = dict.fromkeys(range(len(windows)), self.device)
-
-    def shapes(self):
-        return {
-            state.Name(layer, state.KeysShape): state.KeysShape(HEADS, DEPTH, DEPTH, torch.float32, window)
-            for layer, window in enumerate(self.windows)
+        self.shapes = {
+            Name(layer, KVShape): KVShape(HEADS, DEPTH, DEPTH, torch.float32, window)
+            for layer, window in enumerate(windows)
         }
-
-    def forward(self, step, cache):
         # No value is zero, and the heads differ.
-        heads = torch.arange(1, HEADS + 1, device=DEVICE)[:, None, None]
-        values = (step.tokens[:, None, :, None] + heads).float().expand(-1, -1, -1, DEPTH).contiguous()
+        self.heads = torch.arange(1, HEADS + 1, device=DEVICE)[:, None, None]
+
+    def forward(self, step, parts, extras):
+        values = (step.tokens[:, None, :, None] + self.heads).float().expand(-1, -1, -1, DEPTH).contiguous()
         total = 0
-        for part in cache.parts.values():
+        for part in parts.values():
             zeros = torch.zeros_like(values)
             means = part.attend(step, zeros, (zeros, values), native.Scoring(scale=1.0))
-            first, end = step.visible_slots(part.shape.window)
+            first, end = step.slots.visible(part.shape.window)
             total = total + (means[..., 0] * (end - first)).round().sum(1)
-        kept = total if step.last is None else total.index_select(1, step.last)
-        return -(kept.flatten()[:, None] % VOCABULARY - torch.arange(VOCABULARY, device=DEVICE)).abs()
+        kept = total if extras.logits_at is None else total.index_select(1, extras.logits_at)
+        return Outputs(-(kept[..., None] % VOCABULARY - torch.arange(VOCABULARY, device=DEVICE)).abs())
 
-    def plan(self, kind, sizes, function, arguments):
-        if (kind, sizes) not in self._plans:
-            options = native.DECODE if sizes is None else native.PREFILL
-            self._plans[kind, sizes] = native.Recording(function, arguments, options=options)
-        return self._plans[kind, sizes]
+    def module_for(self, layout):
+        return self.module, lambda key, trace: trace(False)
 
 
 def expected_reply(text, windows, count):
@@ -65,42 +59,26 @@ def expected_reply(text, windows, count):
     return text[-count:]
 
 
-def check(rows, length, count, windows, chance, drafts=None):
+def check(rows, length, count, windows, chance, drafts=None, model=None):
     prompt = torch.tensor([[chance.randrange(VOCABULARY) for _ in range(length)] for _ in range(rows)])
     starts = torch.tensor([[chance.choice([0, chance.randrange(length)]) if row else 0] for row in range(rows)])
-    request = decoder.Request(prompt, length, starts, -starts, Settings(False), length + count, [], None, False)
-    prefill = reader.Reader(Summing(windows), starts, -starts, may_forget=True)
-    loop = DraftingDecoder(prefill, request, drafts) if drafts else decoder.Decoder(prefill, request)
+    prompts = Prompts(prompt, length, starts, -starts, [native.Sampling()] * rows, length + count)
+    loop = Generation(model or Summing(windows), prompts, drafts)
     loop.prepare(0)
-    loop.read_prompt(prompt)
+    loop.prefill(0)
     expected = [expected_reply(row[start:].tolist(), windows, count) for row, start in zip(prompt, starts, strict=True)]
     assert loop.run(None).tolist() == expected, f"{rows} rows of {length} tokens and {count} more, windows {windows}"
 
 
 def widest_step(rows):
-    starts = torch.zeros(rows, 1, dtype=torch.long)
-    return reader.Reader(Summing([None]), starts, starts, may_forget=True).state.batch.widest_step
+    return native.Config(sequences=rows).widest_chunk
 
 
 def edges(rows):
     """Lengths at which a chunk, a bucket or the cache is full."""
     width = widest_step(rows)
-    buckets = {round_up_coarsely(count, 8) for count in range(1, width + 1)}
+    buckets = {native.round_up_coarsely(count, 8) for count in range(1, width + 1)}
     return sorted({512, 1024, *(whole * width + tail for whole in (0, 1, 512 // width) for tail in buckets)})
-
-
-@pytest.mark.parametrize("rows", range(1, 65))
-def test_no_chunk_reaches_past_the_cache_or_a_windows_spare_slots(rows):
-    """For every length up to two caches' worth. No plan is made."""
-    starts = torch.zeros(rows, 1, dtype=torch.long)
-    prefill = reader.Reader(Summing([None]), starts, starts, may_forget=True)
-    width = prefill.state.batch.widest_step
-    for known in (0, 1, width - 1, 300):
-        for length in range(known + 1, 1100):
-            last_two = range(known, length, width)[-2:]
-            ends = [first + prefill._padded(min(width, length - first)) for first in last_two]
-            assert length <= max(ends) <= prefill.slots_to_read(known, length)
-    assert all(count <= prefill._padded(count) <= width for count in range(1, width + 1))
 
 
 @pytest.mark.parametrize(("rows", "length", "count"), [(3, 504, 8), (7, 508, 4), (3, 1010, 8), (5, 480, 40)])
@@ -135,8 +113,40 @@ def test_replies_at_the_edges_for_every_batch_size(rows):
 
 @pytest.mark.parametrize("has_drafter", [False, True])
 @pytest.mark.parametrize("length", [500, 509, 1020])
-def test_drafts_across_a_growing_cache_and_round_a_ring(length, has_drafter):
+@pytest.mark.parametrize("rows", [1, 5])
+def test_drafts_across_a_growing_cache_and_round_a_ring(rows, length, has_drafter):
     """The drafter lacks a layer, so some of its drafts are wrong."""
-    drafts = Drafts(3, Drafter(Summing([None]), 0) if has_drafter else None, {}, adapts=False)
-    check(1, length, 24, [None, 64], random.Random(length), drafts)
+    drafts = Drafts(3, Summing([None]) if has_drafter else None, adapts=False)
+    check(rows, length, 24, [None, 64], random.Random(length), drafts)
     assert stat("drafts_checked") > 0
+
+
+def test_a_saved_module_runs_with_its_own_weights_and_traces_nothing(tmp_path):
+    model, windows = Summing([None, 7]), [None, 7]
+    check(2, 30, 9, windows, random.Random(0), model=model)
+    model.module.save(tmp_path / "first")
+    (folder := tmp_path / "moved").mkdir()
+    for file in tmp_path.glob("first*"):
+        file.rename(folder / file.name)
+
+    opened = Summing(windows, native.Module.open(folder / "first"))
+    opened.forward = opened.heads = None
+    assert opened.module.programs() == model.module.programs()
+    check(2, 27, 12, windows, random.Random(1), model=opened)
+
+    (folder / "first.weights").write_bytes(b"")
+    with pytest.raises(RuntimeError, match="cut short"):
+        native.Module.open(folder / "first")
+
+
+def test_a_buffer_of_another_type_is_refused_by_name():
+    instance, kept = native.Instance(native.Module({}), Summing.device), torch.ones(4, device=DEVICE)
+    instance.bind("counts", kept)
+    instance.trace("double", lambda _: kept.mul_(2))
+    for other in (torch.ones(8, device=DEVICE), torch.ones(4, dtype=torch.int32, device=DEVICE)):
+        instance.bind("counts", other)
+        with pytest.raises(RuntimeError, match='"counts" is 16 bytes of f32'):
+            instance.run("double")
+    instance.bind("counts", other := torch.full((4,), 3.0, device=DEVICE))
+    instance.run("double")
+    assert (other.tolist(), kept.tolist()) == ([6] * 4, [1] * 4)

@@ -7,11 +7,10 @@ import torch
 import transformers
 from checkpoints_on_disk import FIRST_EXTRA, TEMPLATE, WORD, byte_tokenizer, reciter, saved, saved_as_gguf
 from families import vision_model
-from helpers import run_python, stat, tiny_model
+from helpers import prefilled_counts, run_python, stat, tiny_model
 from torchwick._cli.printer import Printer
 from torchwick._cli.progress import ShaderProgress
-from torchwick._decoding.decoder import Decoder
-from torchwick._decoding.reader import Reader
+from torchwick._decoding.generation import Generation
 from torchwick._extension import native
 
 
@@ -67,10 +66,7 @@ def test_a_seed_repeats_a_sampled_reply(command, folder):
 
 
 def test_chat_keeps_its_cache_and_survives_a_prompt_that_is_too_long(command, folder, expected, monkeypatch):
-    prefilled, prefill = [], Reader._prefill
-    monkeypatch.setattr(
-        Reader, "_prefill", lambda self, chunk, *rest: prefilled.append(chunk.numel()) or prefill(self, chunk, *rest)
-    )
+    prefilled = prefilled_counts(monkeypatch)
     typed = ["One\\", "line", "x" * 300, "", "Two", "/clear", "Three", "/exit", "Unread"]
     output = command("chat", folder, "--max-new-tokens", 8, stdin="\n".join(typed))
 
@@ -227,10 +223,10 @@ def test_text_as_windows_saves_it(command, reference, expected, tmp_path):
 @pytest.mark.parametrize(
     ("name", "stored", "settings"),
     [
-        ("generate", {}, {"draws": False}),
-        ("chat", {}, {"draws": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}),
-        ("chat", {"temp": 0.5, "min_p": 0.0}, {"draws": True, "temperature": 0.5, "top_k": 40, "min_p": 0}),
-        ("chat", {"temp": 0.0}, {"draws": False}),
+        ("generate", {}, {"temperature": 0}),
+        ("chat", {}, {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p_last": 0.05}),
+        ("chat", {"temp": 0.5, "min_p": 0.0}, {"temperature": 0.5, "top_k": 40, "min_p_last": 0}),
+        ("chat", {"temp": 0.0}, {"temperature": 0}),
     ],
 )
 def test_chat_samples_as_llama_cpp_where_a_file_does_not_say(command, tmp_path, monkeypatch, name, stored, settings):
@@ -239,13 +235,13 @@ def test_chat_samples_as_llama_cpp_where_a_file_does_not_say(command, tmp_path, 
         for key, value in stored.items():
             writer.add_float32(f"general.sampling.{key}", value)
 
-    used, prepare = [], Decoder.prepare
+    used, prepare = [], Generation.prepare
     monkeypatch.setattr(
-        Decoder, "prepare", lambda self, known: used.append(vars(self._request.settings)) or prepare(self, known)
+        Generation, "prepare", lambda self, known: used.extend(self._prompts.sampling) or prepare(self, known)
     )
     path = saved_as_gguf(tmp_path / "a.gguf", reciter([WORD]), adjust=store)
     command(name, path, *["Hi"] * (name == "generate"), "--max-new-tokens", 1, stdin="Hi")
-    assert used[0].items() >= settings.items()
+    assert {name: getattr(used[0], name) for name in settings} == pytest.approx(settings)
 
 
 def test_progress_shows_only_while_shaders_compile(capsys):

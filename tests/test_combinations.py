@@ -9,8 +9,7 @@ import torch
 import torchwick
 import transformers
 from families import TEXT, text_model
-from helpers import DEVICE, stat
-from torchwick._decoding import decoder, reader, state
+from helpers import DEVICE, small_sizes, stat
 from torchwick._hf.drafts import always_the_most
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
@@ -21,9 +20,7 @@ NAMES = [name for name in TEXT if name not in ("phi-3", "llama-long-rope")]
 @pytest.fixture(autouse=True)
 def small_edges(monkeypatch):
     """Short texts then cross chunks and grow the cache. Three rows get chunks of 40, which is no bucket."""
-    monkeypatch.setattr(reader, "_CHUNK_TOKENS", 128)
-    monkeypatch.setattr(state, "_SMALLEST_CAPACITY", 64)
-    monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
+    small_sizes(monkeypatch, chunk_tokens=128, few_keys=64)
 
 
 def random_model(name, chance):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_same, check, fuses_whole_layers, moved, sample, stat
+from helpers import DEVICE, assert_same, check, fuses_whole_layers, moved, sample, stat, traced
 from torchwick._extension import native
 
 pytestmark = pytest.mark.usefixtures("gpu_kernels")
@@ -161,11 +161,11 @@ def test_a_recording_pauses_for_the_host_in_every_run():
         out.copy_(call(call(kept.T + 1)[1:4] * x)[3:] - kept)
 
     tensors = moved([sample(3, 3), sample(3, 3)], DEVICE)
-    recording = native.Recording(lambda: function(*tensors, on_host), tensors, False)
+    run = traced(lambda *given: function(*given, on_host), *tensors)
     assert stat("readbacks") == 0
     for _ in range(2):
         expected = [sample(3, 3), sample(3, 3)]
-        recording.run(tensors := moved(expected, DEVICE))
+        run(*(tensors := moved(expected, DEVICE)))
         function(*expected, lambda tensor: tensor.repeat(2, 1))
         assert_same(tensors, expected)
 

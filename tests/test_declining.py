@@ -12,7 +12,7 @@ from families import text_model
 from helpers import DEVICE, assert_same
 from test_generate import PADDED, PROMPT, generate, pair
 from torch import nn
-from torchwick._decoding.step import Step
+from torchwick._decoding.paging import Slots
 from torchwick._hf import linear_attention
 from torchwick._hf.stepping import step_cache
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
@@ -249,14 +249,14 @@ def test_any_other_error_surfaces_and_leaves_the_model_fast(models, monkeypatch)
 @pytest.mark.parametrize("is_first", [True, False])
 def test_one_declined_shape_leaves_the_others_fast(models, monkeypatch, is_first):
     """The patch is not to the model, so its recordings and refusals are kept between calls."""
-    usual = Step.visible_slots
+    usual = Slots.visible
 
-    def visible_slots(step, window):
-        if len(step.tokens) == len(PADDED):
-            step.tokens.sum().item()
-        return usual(step, window)
+    def visible(slots, window):
+        if len(slots.own) == len(PADDED):
+            slots.own.sum().item()
+        return usual(slots, window)
 
-    monkeypatch.setattr(Step, "visible_slots", visible_slots)
+    monkeypatch.setattr(Slots, "visible", visible)
     if not is_first:
         assert_fast(models)
     assert_declined(models, "contents of a tensor", PADDED)

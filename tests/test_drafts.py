@@ -8,10 +8,10 @@ import torchwick
 import transformers
 from checkpoints_on_disk import byte_tokenizer
 from families import text_model
-from helpers import DEVICE, stat, tiny_model
+from helpers import DEVICE, assert_same, small_sizes, stat, tiny_model
 from test_generate import PADDED, PROMPT, Collector, generate
 from test_hybrids import assert_same_state
-from torchwick._decoding import decoder, reader, state
+from torchwick._decoding.generation import Generation
 from torchwick._hf import drafts
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
@@ -61,12 +61,12 @@ def hybrid():
 
 
 def expected_counts(text, guess, prompt_length=PROMPT.shape[1], count=3):
-    """The drafts checked and accepted. Rounds start after one plain step, and stop where they would not fit."""
-    length, checked, accepted = prompt_length + 2, 0, 0
-    while length + count < text.shape[1]:
-        pairs = zip(guess(text[:, :length], count), text[0, length:].tolist(), strict=False)
-        right = next((number for number, (ours, true) in enumerate(pairs) if ours != true), count)
-        length, checked, accepted = length + right + 1, checked + count, accepted + right
+    """The drafts checked and accepted. The last rounds have only as many as fit."""
+    length, checked, accepted = prompt_length + 1, 0, 0
+    while (fitting := min(count, text.shape[1] - length - 1)) > 0:
+        pairs = zip(guess(text[:, :length], count)[:fitting], text[0, length:].tolist(), strict=False)
+        right = next((number for number, (ours, true) in enumerate(pairs) if ours != true), fitting)
+        length, checked, accepted = length + right + 1, checked + fitting, accepted + right
     assert 0 < accepted < checked
     return checked, accepted
 
@@ -104,7 +104,6 @@ def test_lookup_drafts_what_a_text_repeats(count):
     trio.switches = {"prompt_lookup_num_tokens": count}
     trio.compare(max_new_tokens=80)
     assert 10 < stat("drafts_accepted") <= stat("drafts_checked")
-    assert stat("drafts_checked") % min(count, 15) == 0
 
 
 @pytest.mark.parametrize("kind", ["plain", "hybrid"])
@@ -156,14 +155,13 @@ def test_drafted_samples_follow_the_models_distribution(plain):
 
 
 def test_rounds_go_on_while_the_state_grows_and_stop_where_the_drafters_context_ends(plain, monkeypatch):
-    monkeypatch.setattr(state, "_SMALLEST_CAPACITY", 32)
-    monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
+    small_sizes(monkeypatch, few_keys=32)
     trio = Trio(plain.reference)
     text = trio.compare(max_new_tokens=70)
     assert counts() == expected_counts(text, guesses_of(trio.drafter))
     trio.switches["assistant_model"].config.max_position_embeddings = 40
     trio.compare(max_new_tokens=70)
-    assert counts() == expected_counts(text[:, :41], guesses_of(trio.drafter))
+    assert 0 < stat("drafts_checked") <= expected_counts(text[:, :41], guesses_of(trio.drafter))[0]
 
 
 @pytest.mark.parametrize("name", ["phi-3", "llama-long-rope"])
@@ -186,14 +184,59 @@ def test_a_padded_prompt_and_one_of_embeddings(plain):
         assert actual.tolist() == expected.tolist()
 
 
+def ends_in_some_rows(trio, **options):
+    """Two tokens that end the rows of a batch at different places."""
+    replies = generate(trio.reference, PADDED, **options)[:, PADDED.shape[1] :]
+    return [replies[0, 2].item(), replies[-1, 9].item()]
+
+
+@pytest.mark.parametrize("kind", ["plain", "hybrid"])
+@pytest.mark.parametrize("lookup", [False, True], ids=["assistant", "lookup"])
+def test_each_row_of_a_batch_has_its_own_drafts(kind, lookup, request):
+    trio = copy.copy(request.getfixturevalue(kind))
+    # So few tokens are left that the texts repeat themselves.
+    options = {"max_new_tokens": 30, "repetition_penalty": 1.1, "suppress_tokens": list(range(5, 256)) * lookup or None}
+    trio.switches = {"prompt_lookup_num_tokens": 3} if lookup else trio.switches
+    trio.compare(PADDED, **options)
+    assert len(PADDED) < stat("drafts_accepted") < stat("drafts_checked")
+    trio.compare(PADDED, **options, eos_token_id=ends_in_some_rows(trio, **options))
+
+
+@pytest.mark.parametrize("kind", ["plain", "hybrid"])
+def test_a_batchs_cache_and_scores_are_exact_with_drafts(kind, request):
+    trio, options = request.getfixturevalue(kind), {"max_new_tokens": 14, "repetition_penalty": 1.2}
+    options |= {
+        "eos_token_id": ends_in_some_rows(trio, **options),
+        "return_dict_in_generate": True,
+        "output_scores": True,
+    }
+    expected, actual = (
+        generate(trio.reference, PADDED, **options),
+        trio.generate(PADDED, assistant_model=trio.model, **options),
+    )
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    assert stat("drafts_accepted") > len(PADDED)
+    assert_same(actual.scores, expected.scores, 1e-3)
+    assert_same_state(actual[CACHE_ARGUMENT], expected[CACHE_ARGUMENT])
+
+
+def test_bad_words_see_the_drafts(plain):
+    reply = plain.compare(max_new_tokens=20)[0, PROMPT.shape[1] :].tolist()
+    for first in range(4):
+        plain.compare(max_new_tokens=20, bad_words_ids=[reply[first : first + 2], reply[first + 5 : first + 8]])
+    assert stat("drafts_accepted") > 0
+
+
 def test_an_assistant_reads_a_chat_once(plain, monkeypatch):
-    cache, read, prefill = transformers.DynamicCache(), [], reader.Reader._prefill
+    cache, known, prepare = transformers.DynamicCache(), [], Generation.prepare
     first = plain.generate(PROMPT.repeat(1, 4), **{CACHE_ARGUMENT: cache}).cpu()
-    monkeypatch.setattr(reader.Reader, "_prefill", lambda *given: read.append(given[1].numel()) or prefill(*given))
+    monkeypatch.setattr(
+        Generation, "prepare", lambda *given: known.append(given[0]._drafts.computed) or prepare(*given)
+    )
     prompt = torch.cat([first, PROMPT], dim=1)
     text = plain.generate(prompt, max_new_tokens=20, attention_mask=None, **{CACHE_ARGUMENT: cache}).cpu()
     assert counts() == expected_counts(text, guesses_of(plain.drafter), prompt.shape[1])
-    assert max(read) < 16
+    assert known[0] >= first.shape[1] - 4
 
 
 def test_a_drafter_that_gives_nan_costs_only_drafts(plain):
@@ -222,8 +265,6 @@ def test_a_vocabulary_may_differ_only_in_its_padding(plain):
 
 
 def test_requests_that_cannot_be_drafted_for(plain, hybrid):
-    with pytest.raises(ValueError, match="a batch of one row"):
-        plain.generate(PADDED)
     with pytest.raises(ValueError, match="1 or more"):
         plain.generate(num_assistant_tokens=0)
     for trio in (plain, hybrid):

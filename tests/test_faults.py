@@ -46,13 +46,14 @@ def test_a_lost_device_raises_from_commands_encoded_ahead():
         def multiply():
             for _ in range(60):
                 tensors[0].copy_(tensors[0] @ tensors[1])
-        recording = native.Recording(multiply, tensors, False)
+        instance = native.Instance(native.Module({}), tensors[0].device)
+        instance.trace("multiply", lambda _: multiply())
         for _ in range(3):
-            recording.run(tensors)
+            instance.run("multiply")
         assert native.encoded_ahead() > 0
         native.lose_device()
         with pytest.raises(RuntimeError, match="was lost"):
-            recording.run(tensors)
+            instance.run("multiply")
     """)
 
 

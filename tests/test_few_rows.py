@@ -7,13 +7,13 @@ import torch
 import torchwick
 from families import DELTA, text_model
 from gguf_files import BLOCK_TYPES
-from helpers import DEVICE, assert_same, fuses_whole_layers, moved, stat
+from helpers import DEVICE, assert_same, fuses_whole_layers, moved, stat, traced
 from kernel_choice import gpu_profile
 from test_experts import by_loop, by_op, mixture, problem
 from test_generate import generate
 from test_quantized import OFTEN_TESTED, pair
 from torch.nn.functional import linear, rms_norm, silu
-from torchwick._decoding import decoder, drafting
+from torchwick._decoding.plans import Plans
 from torchwick._extension import native
 from torchwick._hf import drafts
 from torchwick._weights import quantized
@@ -28,11 +28,11 @@ def rounding(gpu_kernels):
 def in_a_step(function, *inputs, options=native.DECODE):
     """Runs it as generation would, and returns its result in f32."""
     inputs, results = moved(inputs, DEVICE), []
-    native.Recording(lambda: results.append(function(*inputs).shape), list(inputs))
+    native.dry_run(lambda: results.append(function(*inputs).shape))
     result = torch.empty(results[0], device=DEVICE)
-    step = native.Recording(lambda: result.copy_(function(*inputs)), [*inputs, result], options=options)
+    run = traced(lambda: result.copy_(function(*inputs)), options=options)
     torch.webgpu.reset_stats()
-    step.run([*inputs, result])
+    run()
     return result.cpu()
 
 
@@ -136,20 +136,21 @@ def model_of(kind, layers):
     return mixture("qwen3", num_hidden_layers=layers)
 
 
-# A check also joins a convolution's past with its inputs, and runs the recurrence again for the tokens that count.
-@pytest.mark.parametrize(("kind", "added_by_a_check"), [("experts", 0), ("hybrid", 3)])
+# A check also joins a convolution's past with its inputs, and keeps those of the recurrence to run it again.
+@pytest.mark.parametrize(("kind", "added_by_a_check"), [("experts", 0), ("hybrid", 4)])
 def test_a_few_rows_keep_the_fusions_of_one(gpu_kernels, monkeypatch, kind, added_by_a_check):
-    steps, prompt, run = [], torch.randint(1, 200, (3, 6)), decoder.Decoder.run
+    steps, prompt, trace = [], torch.randint(1, 200, (3, 6)), Plans._trace
 
-    def counting_a_step(self, observer):
-        tokens = run(self, observer)
-        recording, arguments = self._check(2) if isinstance(self, drafting.DraftingDecoder) else self._step()
-        torch.webgpu.reset_stats()
-        recording.run(arguments)
-        steps.append(stat("dispatches"))
-        return tokens
+    def counting_a_step(plans, key, words):
+        trace(plans, key, words)
+        if key.kind == "decode" and key.width == plans.config.most_drafts + 1 and key.reach == plans.config.few_keys:
+            # No sequence has begun, so nothing is lost.
+            torch.webgpu.reset_stats()
+            plans.instances[0].run(key.name, [key.reach, *[0] * (words - 1)])
+            plans.instances[0].resume()
+            steps.append(stat("dispatches"))
 
-    monkeypatch.setattr(decoder.Decoder, "run", counting_a_step)
+    monkeypatch.setattr(Plans, "_trace", counting_a_step)
     for layers in (1, 2):
         reference = model_of(kind, layers)
         model = torchwick.optimize(copy.deepcopy(reference))

@@ -12,6 +12,7 @@ import torch
 import torchwick
 import transformers
 from helpers import DEVICE, FAMILIES, assert_same, run_python, stat, tiny_model
+from torchwick._decoding.plans import Plans
 from torchwick._extension import native
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from torchwick._hf.traits import context_length
@@ -229,7 +230,7 @@ class EvenTokens(transformers.LogitsProcessor):
     ("options", "reason"),
     [
         ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2, "bad_words_ids": [[1]]}, "NoBadWords"),
+        ({"prompt_lookup_num_tokens": 2, "no_repeat_ngram_size": 3}, "NoRepeatNGram"),
         ({"logits_processor": [EvenTokens()]}, "EvenTokens"),
         ({"prompt": torch.tensor([[5, 0, 7, 9]])}, "not padded on the left"),
     ],
@@ -240,10 +241,61 @@ def test_other_requests_are_right_through_transformers_loop_with_one_warning_eac
     assert generate(models[1], **options).tolist() == generate(models[0], **options).tolist()
 
 
-def test_scores_come_from_transformers_loop(models):
-    with pytest.warns(torchwick.SlowLoopWarning, match="output_scores"):
-        expected, actual = (generate(each, output_scores=True, return_dict_in_generate=True) for each in models)
+def test_bans_and_biases_stay_on_the_fast_path(models):
+    reply = generate(models[0], PADDED)[1, PADDED.shape[1] :].tolist()
+    edits = {
+        "suppress_tokens": reply[:2],
+        "begin_suppress_tokens": reply[:1],
+        "bad_words_ids": [reply[2:5], [PADDED[0, -1].item(), generate(models[0], PADDED)[0, PADDED.shape[1]].item()]],
+        "sequence_bias": [[reply[1:2], -1.5], [[reply[0], 9], 30.0], [[9], 0.5]],
+    }
+    plain = generate(models[0], PADDED).tolist()
+    for options in [*({name: value} for name, value in edits.items()), edits | {"repetition_penalty": 1.3}]:
+        assert (
+            generate(models[1], PADDED, **options).tolist() == generate(models[0], PADDED, **options).tolist() != plain
+        )
+    with pytest.raises(ValueError, match="token 211 has a bias or a ban"):
+        generate(models[1], bad_words_ids=[[3, 211]])
+
+
+def test_scores_and_logits_stay_on_the_fast_path_also_for_rows_that_have_ended(models):
+    options = {"output_scores": True, "output_logits": True, "return_dict_in_generate": True, "repetition_penalty": 1.4}
+    options |= {"eos_token_id": generate(models[0], PADDED, **options).sequences[0, -8].item(), "min_new_tokens": 2}
+    expected, actual = (generate(each, PADDED, **options) for each in models)
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    assert_same([actual.scores, actual.logits], [expected.scores, expected.logits], 1e-4)
+    assert generate(models[1], output_logits=True, return_dict_in_generate=True).scores is None
+
+
+def test_the_scores_of_a_draw_are_those_that_its_filters_leave(models):
+    options = {"do_sample": True, "temperature": 0.7, "top_k": 9, "top_p": 0.8, "min_p": 0.2, "max_new_tokens": 1}
+    expected, actual = (
+        generate(each, PADDED, output_scores=True, return_dict_in_generate=True, **options) for each in models
+    )
     assert_same(actual.scores, expected.scores, 1e-4)
+
+
+def test_a_row_that_has_ended_leaves_the_batch(models, monkeypatch):
+    rows, trace = [], Plans._trace
+    monkeypatch.setattr(Plans, "_trace", lambda *given: rows.append((given[1].kind, given[1].rows)) or trace(*given))
+    prompts = torch.cat([PADDED, PADDED.flip(1).clamp(min=1)])
+    replies = generate(models[0], prompts, max_new_tokens=40)[:, PADDED.shape[1] :].tolist()
+    options = {
+        "eos_token_id": [next(each for each in reply if each not in replies[4]) for reply in replies[:4] + replies[5:]]
+    }
+    expected, actual = (generate(each, prompts, max_new_tokens=40, **options) for each in models)
+    assert actual.tolist() == expected.tolist()
+    assert expected[4].tolist()[-40:] == replies[4]
+    assert ("decode", 1) in rows[rows.index(("decode", 6)) :]
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}])
+def test_logits_that_are_not_finite_are_an_error(options):
+    _, model = pair("Qwen2", num_hidden_layers=1, tie_word_embeddings=False)
+    model.model.embed_tokens.weight.data[PADDED[2, -1]] = torch.nan
+    with pytest.raises(RuntimeError, match="row 2: the model's logits are not finite"):
+        generate(model, PADDED, **options)
+    generate(model, PADDED[:2], max_new_tokens=1, **options)
 
 
 def test_an_overridden_preparation_of_the_inputs_takes_effect():

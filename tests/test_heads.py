@@ -6,11 +6,12 @@ import torchwick
 import transformers
 from checkpoints_on_disk import saved, saved_as_gguf
 from families import vision_model
-from helpers import stat, tiny_model
+from helpers import small_sizes, stat, tiny_model
 from mtp_heads import add_to_checkpoint, add_to_gguf, checkpoint_tensors, drafts_after, head_for, predictable, with_head
 from test_drafts import counts, expected_counts, fixed_rounds  # noqa: F401 - a fixture.
 from test_generate import PROMPT, generate
-from torchwick._decoding import drafters, drafting, reader
+from torchwick._decoding.generation import Generation
+from torchwick._decoding.variables import TOKENS
 from torchwick._extension import native
 from torchwick._hf import drafts
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
@@ -31,9 +32,9 @@ def qwen(tmp_path_factory):
 def compare(model, reference, head, prompt=PROMPT, count=40, **options):
     """Counts show only the right drafts, so the last round's are compared one by one."""
     text = generate(reference, prompt, attention_mask=None, max_new_tokens=count)
-    asked, rounds, check = [], [], drafting.DraftingDecoder._check
+    asked, calls, run = [], [], Generation.run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(drafting.DraftingDecoder, "_check", lambda *given: rounds.append(given[0]) or check(*given))
+        patch.setattr(Generation, "run", lambda *given: calls.append(given[0]) or run(*given))
         torch.webgpu.reset_stats()
         assert generate(model, prompt, max_new_tokens=count, **THREE_DRAFTS, **options).tolist() == text.tolist()
 
@@ -42,7 +43,9 @@ def compare(model, reference, head, prompt=PROMPT, count=40, **options):
         return asked[-1]
 
     assert counts() == expected_counts(text, guess, prompt.shape[1])
-    assert rounds[-1]._drafted[0, :3].tolist() == asked[-1]
+    # The last drafts may have been made for a round that never came.
+    last = calls[0]._variables.sequences[0, TOKENS + 1 : TOKENS + 4].tolist()
+    assert last in [asked[-1], *(guess(text[:, :end], 3) for end in (-1, text.shape[1]))]
     return text
 
 
@@ -85,13 +88,22 @@ def test_a_head_that_is_stored_as_one_more_layer(tmp_path):
 
 
 def test_a_head_keeps_up_with_a_long_text_and_over_the_turns_of_a_chat(qwen, monkeypatch):
-    for name, size in {"_RING_SLOTS": 40, "_MOST_UNREAD": 8, "_LONGEST_STRETCH": 512}.items():
-        monkeypatch.setattr(drafters, name, size)
-    monkeypatch.setattr(reader, "_CHUNK_TOKENS", 16)
+    small_sizes(monkeypatch, chunk_tokens=16, few_keys=64)
     reference, head, folder = qwen
     model, cache = torchwick.load(folder), {CACHE_ARGUMENT: transformers.DynamicCache(config=reference.config)}
     text = compare(model, reference, head, torch.randint(1, 256, (1, 90)), **cache)
     compare(model, reference, head, torch.cat([text, PROMPT], dim=1), **cache)
+
+
+def test_a_head_drafts_for_each_row_of_a_batch(qwen):
+    reference, head, folder = qwen
+    prompts = torch.randint(1, 256, (3, 9), generator=torch.Generator().manual_seed(0))
+    texts = generate(reference, prompts, attention_mask=None, max_new_tokens=15)
+    model = torchwick.load(folder)
+    torch.webgpu.reset_stats()
+    assert generate(model, prompts, max_new_tokens=15, **THREE_DRAFTS).tolist() == texts.tolist()
+    by_row = [expected_counts(text[None], lambda *given: drafts_after(reference, head, *given), 9) for text in texts]
+    assert counts() == tuple(map(sum, zip(*by_row, strict=True)))
 
 
 def test_a_quantised_model_gets_a_quantised_head(qwen):

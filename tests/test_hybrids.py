@@ -9,9 +9,11 @@ import torch
 import torchwick
 import transformers
 from families import TEXT, text_model
-from helpers import DEVICE, assert_same, fuses_whole_layers, stat, tiny_model
+from helpers import DEVICE, assert_same, fuses_whole_layers, small_sizes, stat, tiny_model
 from test_generate import PADDED, PROMPT, Collector, assert_near_the_best, generate
-from torchwick._decoding import decoder, reader, state
+from torchwick._decoding.kv_cache import KVShape
+from torchwick._decoding.plans import Plans
+from torchwick._decoding.state import Name, State
 from torchwick._extension import native
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
@@ -51,7 +53,7 @@ def assert_same_state(actual, expected):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(reader, "_CHUNK_TOKENS", 8)
+    small_sizes(monkeypatch, chunk_tokens=8)
 
 
 @pytest.mark.usefixtures("gpu_kernels", "short_chunks")
@@ -215,9 +217,7 @@ def test_phi_reads_its_text_again_at_the_long_ropes_threshold_with_a_kept_cache_
 @pytest.mark.parametrize(("name", "window"), [("qwen3.5", {}), ("gemma-4", {"sliding_window": 50}), ("gpt-oss", {})])
 @pytest.mark.slow_except("qwen3.5-*", "gpt-oss-*")
 def test_a_growing_cache_makes_no_new_plan(name, window, monkeypatch):
-    monkeypatch.setattr(state, "_SMALLEST_CAPACITY", 64)
-    monkeypatch.setattr(reader, "_CHUNK_TOKENS", 32)
-    monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
+    small_sizes(monkeypatch, few_keys=64, chunk_tokens=32)
     models = pair(name, **window)
     compare(models, PADDED[:2])
     compare(models, PADDED[:2], max_new_tokens=200)
@@ -225,15 +225,12 @@ def test_a_growing_cache_makes_no_new_plan(name, window, monkeypatch):
 
 
 def test_one_plan_serves_the_whole_context_and_prompts_at_any_depth(monkeypatch):
-    monkeypatch.setattr(state, "_SMALLEST_CAPACITY", 16)
-    monkeypatch.setattr(state, "_SMALLEST_PLANNED_CAPACITY", 32)
-    monkeypatch.setattr(reader, "_CHUNK_TOKENS", 8)
-    monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
+    small_sizes(monkeypatch, few_keys=16, chunk_tokens=8)
     models = pair("qwen3.5", max_position_embeddings=300)
     compare(models, torch.randint(1, 211, (1, 20)), max_new_tokens=2)
-    with mock.patch.object(native, "Recording", wraps=native.Recording) as recording:
+    with mock.patch.object(Plans, "_trace") as trace:
         compare(models, torch.randint(1, 211, (1, 125)), max_new_tokens=170)
-    recording.assert_not_called()
+    trace.assert_not_called()
 
 
 @pytest.mark.usefixtures("kernels")
@@ -246,22 +243,23 @@ def test_a_step_appends_all_of_a_deep_head(depth):
 
 
 def test_growing_never_holds_the_old_and_the_new_cache_whole():
-    shapes = {state.Name(n, state.KeysShape): state.KeysShape(2, 64, 64, torch.float32, None) for n in range(8)}
-    cache = state.State(shapes, state.Batch(1, torch.device(DEVICE, 0), 512, may_forget=True))
-    cache.reserve(512)
-    cache.length, cache.tensors[-1][:] = 512, torch.arange(512, device=DEVICE)[:, None]
-    size = sum(each.nbytes for each in cache.tensors)
+    shapes = {Name(layer, KVShape): KVShape(2, 64, 64, torch.float32, None) for layer in range(8)}
+    state = State.contiguous(shapes, dict.fromkeys(range(8), torch.device(DEVICE, 0)), 1, 1, None)
+    state.grow(512)
+    last = state.caches[Name(7, KVShape)]
+    last.tensors[1][:] = torch.arange(512, device=DEVICE)[:, None]
+    size = sum(each.nbytes for each in state.cache_tensors().values())
     others = torch.webgpu.memory_allocated() - size
     torch.webgpu.reset_peak_memory_stats()
-    cache.reserve(513)
+    state.grow(1024)
     assert torch.webgpu.max_memory_allocated() - others < 2.2 * size
-    assert cache.tensors[-1][0, 1, :512, 5].tolist() == list(range(512))
+    assert last.tensors[1][0, 1, :512, 5].tolist() == list(range(512))
 
 
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.slow_except("2")
 def test_a_kept_cache_is_in_memory_only_once_while_it_grows(monkeypatch, rows):
-    monkeypatch.setattr(decoder, "_SLOTS_AHEAD", 0)
+    small_sizes(monkeypatch)
     reference = tiny_model("Llama", num_hidden_layers=8, head_dim=64, max_position_embeddings=4096)
     models = reference, torchwick.optimize(copy.deepcopy(reference))
     # The first reservation ends at 2,048 slots, and the cut leaves keys that are not contiguous.

@@ -9,7 +9,7 @@ import transformers
 from helpers import assert_same
 from test_generate import PROMPT, generate
 from test_hybrids import pair, states_of
-from torchwick._decoding.step import Step
+from torchwick._decoding.paging import Slots
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*NoRepeatNGram")
@@ -23,14 +23,14 @@ def forward_and_slow_loop(model):
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "llama-long-rope"])
 def test_another_thread_runs_the_model_in_the_middle_of_each_recording(name, monkeypatch):
-    (reference, model), usual, seen = pair(name), Step.visible_slots, []
+    (reference, model), usual, seen = pair(name), Slots.visible, []
 
-    def pause(step, window):
-        if not step._bounds:
+    def pause(slots, window):
+        if not slots._bounds:
             seen.append(pool.submit(forward_and_slow_loop, model).result())
-        return usual(step, window)
+        return usual(slots, window)
 
-    monkeypatch.setattr(Step, "visible_slots", pause)
+    monkeypatch.setattr(Slots, "visible", pause)
     with ThreadPoolExecutor(1) as pool:
         assert generate(model).tolist() == generate(reference).tolist()
     assert len(seen) >= 3

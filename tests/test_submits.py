@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torchwick
-from helpers import DEVICE, assert_same, moved, sample, stat, tiny_model
+from helpers import DEVICE, assert_same, moved, sample, stat, tiny_model, traced
 from test_attention import attend, heads
 from test_faults import passes
 from torchwick._extension import native
@@ -66,12 +66,12 @@ def test_a_plan_for_any_cache_is_paced_by_the_one_that_it_gets(submits_at):
     bounds = torch.tensor([0, 5], dtype=torch.int32, device=DEVICE)
     small, large = (torch.ones(slots, 32, device=DEVICE) for slots in (128, 128 * 100))
 
-    def attend_to_small():
-        query.copy_(native.attend_paged(query, small, small, pages, 2**14, *bounds, native.Scoring(1)))
+    def attend(cache):
+        query.copy_(native.attend_paged(query, cache, cache, pages, 2**14, *bounds, native.Scoring(1)))
 
-    plan, speed = native.Recording(attend_to_small, [small]), 10 * (4 * 64 * 128 * 32) / SECONDS_A_SUBMIT
-    _, few = submits_at(speed, lambda: plan.run([small]) or query)
-    _, many = submits_at(speed, lambda: plan.run([large]) or query)
+    run, speed = traced(attend, small), 10 * (4 * 64 * 128 * 32) / SECONDS_A_SUBMIT
+    _, few = submits_at(speed, lambda: run(small) or query)
+    _, many = submits_at(speed, lambda: run(large) or query)
     assert few <= 2 and many >= 10
 
 

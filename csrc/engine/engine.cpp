@@ -81,8 +81,8 @@ void Engine::run(ir::Graph graph, std::span<runtime::Memory* const> arguments) {
   runtime_.run(*executable, arguments);
 }
 
-std::shared_ptr<const runtime::Executable> Engine::build(ir::Graph graph, const Options& options) {
-  return runtime_.load(compiler::compile(std::move(graph), target_for(options, target_)));
+plan::Plan Engine::compile(ir::Graph graph, const Options& options) const {
+  return compiler::compile(std::move(graph), target_for(options, target_));
 }
 
 void Engine::prepare_other_sizes(const ir::Graph& graph, const Options& options) {

@@ -36,7 +36,8 @@ class Engine {
 
   // For the small graphs of eager ops, which recur. `arguments` are the graph's external buffers, in order.
   void run(ir::Graph graph, std::span<runtime::Memory* const> arguments);
-  std::shared_ptr<const runtime::Executable> build(ir::Graph graph, const Options& options = {});
+  plan::Plan compile(ir::Graph graph, const Options& options = {}) const;
+  std::shared_ptr<const runtime::Executable> build(ir::Graph graph) { return runtime_.load(compile(std::move(graph))); }
   // Builds the shaders that the graph would need at other sizes, so that a longer input never waits for one.
   void prepare_other_sizes(const ir::Graph& graph, const Options& options = {});
 

@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "generate/buckets.h"
+
 namespace torchwick::generate {
 namespace {
 
@@ -24,9 +26,7 @@ constexpr double kHopedCostOfADraft = 0.05;
 
 DraftPolicy::DraftPolicy(const Options& options) : options_(options) {
   options_.most_drafts = std::clamp(options.most_drafts, 0, kMostDrafts);
-  // Each count needs plans of its own, so a round has 1, 2, 4, 8 or 16 rows, or the most that it may.
-  for (int rows = 1; rows <= options_.most_drafts; rows *= 2) times_.try_emplace(rows - 1);
-  times_.try_emplace(options_.most_drafts);
+  for (const int count : draft_counts(options_.most_drafts)) times_.try_emplace(count);
 }
 
 double DraftPolicy::expected_tokens(int drafts) const {
@@ -58,8 +58,8 @@ DraftPolicy::Costs DraftPolicy::costs() const {
   return costs;
 }
 
-int DraftPolicy::drafts(int64_t room) const {
-  if (!options_.adapts) return has_stepped_ && options_.most_drafts < room ? options_.most_drafts : 0;
+int DraftPolicy::drafts() const {
+  if (!options_.adapts) return options_.most_drafts;
   if (times_.at(0).size() < kTimedSteps) return 0;
 
   int best = 0;
@@ -67,7 +67,7 @@ int DraftPolicy::drafts(int64_t room) const {
   double cost = 1;
   int fewer = 0;
   for (const auto& [drafts, times] : times_) {
-    if (drafts == 0 || drafts >= room) continue;
+    if (drafts == 0) continue;
     const std::optional<double> known = cost_of(drafts);
     cost = known.value_or(cost * (1 + kHopedCostOfADraft * (drafts - std::exchange(fewer, drafts))));
     if (const double speedup = expected_tokens(drafts) / cost; speedup > best_speedup) {
@@ -83,22 +83,16 @@ int DraftPolicy::drafts(int64_t room) const {
   return best_speedup > 1 || saved_steps_ >= 0 ? best : 0;
 }
 
-bool DraftPolicy::is_confident(int drafts) const {
-  if (drafts == 0) return options_.adapts || has_stepped_;
-  return !options_.adapts || saved_steps_ > 0;
-}
+bool DraftPolicy::is_confident(int drafts) const { return drafts == 0 || !options_.adapts || saved_steps_ > 0; }
 
 void DraftPolicy::note_guess(bool was_right) {
   right_guesses_ = kWeightOfOlderGuesses * right_guesses_ + (was_right ? 1 : 0);
   guesses_ = kWeightOfOlderGuesses * guesses_ + 1;
 }
 
-void DraftPolicy::note_round(int drafts, int accepted, double seconds) {
-  // Drafts after a wrong one say nothing.
-  for (int draft = 0; draft < std::min(drafts, accepted + 1); ++draft) note_guess(draft < accepted);
+void DraftPolicy::note_round(int drafts, double accepted, double seconds) {
   last_accepted_ = accepted;
   if (drafts == 0) {
-    has_stepped_ = true;
     saved_steps_ = std::min(saved_steps_ + kAllowance, std::max(saved_steps_, 0.0));
   } else if (const std::optional<double> step = seconds_for(0)) {
     saved_steps_ = std::clamp(saved_steps_ + accepted + 1 - seconds / *step, -kMostDebt, kMostSavings);

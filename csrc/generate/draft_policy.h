@@ -22,22 +22,22 @@ class DraftPolicy {
   struct Options {
     int most_drafts = 0;
     bool drafts_are_free = false;
-    // If not, every round drafts the most, if that many fit.
+    // If not, every round drafts the most.
     bool adapts = true;
     Costs earlier_costs = {};
   };
 
   explicit DraftPolicy(const Options& options);
 
-  // For the next round, which may yield up to `room` tokens. 0 asks for a plain step.
-  int drafts(int64_t room) const;
+  // For the next round. 0 asks for a plain step.
+  int drafts() const;
   // Whether one more round of these drafts is worth starting before this one's result is known.
   bool is_confident(int drafts) const;
 
   void note_guess(bool was_right);
-  // A plain step is a round of no drafts. `seconds` include what it took to change plans.
-  void note_round(int drafts, int accepted, double seconds);
-  // Without that.
+  // A plain step is a round of no drafts. `accepted` is the mean of its rows, and `seconds` include switching plans.
+  void note_round(int drafts, double accepted, double seconds);
+  // A round's steady-state time, without the cost of switching plans.
   void note_usual_time(int drafts, double seconds);
   // For the next reply of the same model and drafter.
   Costs costs() const;
@@ -50,9 +50,7 @@ class DraftPolicy {
   Options options_;
   // The latest times for each count of drafts that has a plan.
   std::map<int, std::deque<double>> times_;
-  // A drafter may need what a plain step leaves behind.
-  bool has_stepped_ = false;
-  int last_accepted_ = 0;
+  double last_accepted_ = 0;
   // Older guesses weigh less.
   double right_guesses_ = 0;
   double guesses_ = 0;

@@ -5,24 +5,29 @@
 #include <unordered_map>
 #include <vector>
 
+#include "generate/config.h"
+
 namespace torchwick::generate {
 
 // Drafts without a model: it finds where the text's ending has occurred before, and proposes what followed there.
 class Lookup {
  public:
-  explicit Lookup(std::span<const int64_t> prompt);
+  // A match has from `shortest` to `longest` tokens.
+  Lookup(std::span<const Token> prompt, int32_t shortest, int32_t longest);
 
-  void append(int64_t token);
+  void append(Token token);
   bool has_match() const { return match_end_ > 0; }
   // Needs a match. Past the end of the text, the drafts go on repeating themselves.
-  std::vector<int64_t> drafts(int count) const;
+  Tokens drafts(int count) const;
 
  private:
   void find_match();
 
-  std::vector<int64_t> text_;
+  size_t shortest_;
+  size_t longest_;
+  Tokens text_;
   // For each token, the lengths of the text just after it came.
-  std::unordered_map<int64_t, std::vector<size_t>> ends_;
+  std::unordered_map<Token, std::vector<size_t>> ends_;
   size_t match_end_ = 0;
 };
 

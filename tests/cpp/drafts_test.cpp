@@ -9,10 +9,8 @@
 namespace torchwick::generate {
 namespace {
 
-using Tokens = std::vector<int64_t>;
-
 TEST(Lookup, TheLongestMatchWinsAndThenTheLatest) {
-  Lookup lookup(Tokens{1, 2, 3, 7, 9, 2, 3, 8, 3, 5, 1});
+  Lookup lookup(Tokens{1, 2, 3, 7, 9, 2, 3, 8, 3, 5, 1}, 1, 32);
   lookup.append(2);
   lookup.append(3);
   EXPECT_EQ(lookup.drafts(2), (Tokens{7, 9}));
@@ -23,8 +21,16 @@ TEST(Lookup, TheLongestMatchWinsAndThenTheLatest) {
 }
 
 TEST(Lookup, DraftsRepeatPastTheEnd) {
-  EXPECT_EQ(Lookup(Tokens{4, 5, 4}).drafts(5), (Tokens{5, 4, 5, 4, 5}));
-  EXPECT_FALSE(Lookup(Tokens{}).has_match());
+  EXPECT_EQ(Lookup(Tokens{4, 5, 4}, 1, 32).drafts(5), (Tokens{5, 4, 5, 4, 5}));
+  EXPECT_FALSE(Lookup(Tokens{}, 1, 32).has_match());
+}
+
+TEST(Lookup, MatchesKeepToTheirLengths) {
+  const Tokens text = {1, 2, 3, 7, 2, 3, 8, 3, 9, 1, 2, 3};
+  EXPECT_EQ(Lookup(text, 1, 1).drafts(1), Tokens{9});
+  EXPECT_EQ(Lookup(text, 1, 2).drafts(1), Tokens{8});
+  EXPECT_EQ(Lookup(text, 3, 5).drafts(1), Tokens{7});
+  EXPECT_FALSE(Lookup(text, 4, 5).has_match());
 }
 
 // A made-up GPU and text. Times are in plain steps.
@@ -40,14 +46,14 @@ struct World {
     double time = 0;
     int before = -1;
     for (int64_t done = 0; done < length;) {
-      const int drafts = policy.drafts(length - done);
-      EXPECT_LT(drafts, length - done);
+      const int drafts = policy.drafts();
       const auto is_right = [&] { return std::bernoulli_distribution(chance_at(done))(random); };
       int accepted = 0;
       while (accepted < drafts && is_right()) ++accepted;
       const double round = drafts == 0 ? 1 : cost_of_round(drafts);
       const double seconds = round + (drafts > 0 && before == 0 ? catching_up : 0);
       if (drafts == before || options.drafts_are_free) policy.note_usual_time(drafts, round);
+      for (int draft = 0; draft < std::min(drafts, accepted + 1); ++draft) policy.note_guess(draft < accepted);
       policy.note_round(drafts, accepted, seconds);
       if (drafts == 0 && options.drafts_are_free) policy.note_guess(is_right());
       time += seconds;

@@ -54,6 +54,7 @@ def engine(saved):
     It takes a model, or the path or the name of one.
     """
     import vllm.plugins
+    from torchwick._hf import drafts
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.model_executor.models import registry
 
@@ -67,12 +68,14 @@ def engine(saved):
         patches.setattr(gc, name, lambda: None)
 
     @contextlib.contextmanager
-    def start(model, **options):
+    def start(model, adapts=False, **options):
+        """Unless it `adapts`, each round has the most drafts, or the machine's speed would decide what is tested."""
         limits = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 16}
         with contextlib.ExitStack() as stack:
             # A start that is refused leaves its process groups behind too.
             stack.callback(gc.collect)
             stack.callback(cleanup_dist_env_and_memory)
+            stack.enter_context(contextlib.nullcontext() if adapts else drafts.always_the_most())
             is_stored = isinstance(model, (str, os.PathLike))
             source, dtype = (str(model), "float32") if is_stored else (saved(model), model.dtype)
             llm = vllm.LLM(source, **{"skip_tokenizer_init": True, "dtype": dtype, **limits, **options})
@@ -85,17 +88,17 @@ def engine(saved):
 
 @pytest.fixture
 def proposals(monkeypatch):
-    """Collects each text for which there are drafts, with those drafts."""
+    """Collects each text for which there are drafts, with those drafts. Asking for them waits for each step."""
     from torchwick._vllm.runner.generation import Runner
 
-    found, take = [], Runner.take_drafts
+    found, sample = [], Runner.sample
 
-    def note(runner):
-        drafts, requests, latest = take(runner), runner._requests, runner._latest.tokens.flatten().tolist()
-        for name in drafts.req_ids:
-            if tokens := [each if each >= 0 else latest[-1 - each] for each in runner._proposed[name]]:
-                found.append((requests.text(requests.seats[name]).tolist(), tokens))
-        return drafts
+    def note(runner, grammars):
+        output = sample(runner, grammars)
+        for sequence in (each.sequence for each in runner._batch):
+            if drafts := runner._session.drafts(sequence):
+                found.append((runner._session.text(sequence), drafts))
+        return output
 
-    monkeypatch.setattr(Runner, "take_drafts", note)
+    monkeypatch.setattr(Runner, "sample", note)
     return found

@@ -1,11 +1,13 @@
 """Prompts, and ways to put them to transformers, an engine and a server."""
 
 import base64
+import collections
 import contextlib
 import copy
 import io
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -70,6 +72,17 @@ def check_against(llm, model, given=PROMPTS):
 
 def metric(llm, name):
     return next(each.value for each in llm.get_metrics() if each.name == f"vllm:{name}")
+
+
+@contextlib.contextmanager
+def passes_of(llm, kind):
+    """Gets how often the plans of a kind ran meanwhile, by their rows and widths."""
+    (instance,), counts = llm.collective_rpc(lambda worker: worker._plans.instances[0]), collections.Counter()
+    before = collections.Counter(instance.runs())
+    yield counts
+    for name, count in (collections.Counter(instance.runs()) - before).items():
+        if shape := re.match(rf"{kind}-(\d+)x(\d+)-", name):
+            counts[int(shape[1]), int(shape[2])] += count
 
 
 def counted_step(generate):

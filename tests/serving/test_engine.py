@@ -9,6 +9,7 @@ import pytest
 import torch
 import torchwick
 import vllm
+from families import text_model
 from helpers import stat, tiny_model
 from requests_to import (
     PROMPTS,
@@ -19,14 +20,14 @@ from requests_to import (
     counted_step,
     expected_logprobs,
     greedy,
+    metric,
+    passes_of,
     prompt_logprobs,
     prompts,
 )
 from test_experts import mixture
 from torchwick._extension import native
-from torchwick._vllm.runner.forward import Forward
 from torchwick._vllm.runner.generation import Runner
-from torchwick._vllm.runner.requests import Requests
 
 MODELS = {
     "qwen2": lambda: tiny_model("Qwen2", tie_word_embeddings=True),
@@ -60,20 +61,27 @@ def test_a_step_is_one_readback_and_about_the_fast_paths_dispatches(engine, gpu_
 
 
 def test_a_step_is_queued_before_the_last_ones_tokens_are_read_and_has_no_padding(engine, monkeypatch):
-    model, events, rows = MODELS["llama"](), [], []
+    model, readbacks, execute = MODELS["llama"](), [], Runner.execute
     with engine(model) as llm:
-        submit, execute, wait = Forward._submit, Runner.execute, native.Readback.wait
-        monkeypatch.setattr(Forward, "_submit", lambda *given: rows.append(given[1].rows) or submit(*given))
-        monkeypatch.setattr(Runner, "execute", lambda *given: events.append("run") or execute(*given))
-        monkeypatch.setattr(native.Readback, "wait", lambda *given: events.append("read") or wait(*given))
         given = prompts(2, 3, 4)
-        assert answers(llm, given, max_tokens=4) == greedy(model, given, 4)
-        assert rows == [1, 3]
-        events.clear()
+        with passes_of(llm, "decode") as shapes:
+            assert answers(llm, given, max_tokens=4) == greedy(model, given, 4)
+        assert shapes == {(3, 1): 3}
+        monkeypatch.setattr(Runner, "execute", lambda *given: execute(*given) or readbacks.append(stat("readbacks")))
+        torch.webgpu.reset_stats()
         ask(llm, given, max_tokens=4, min_tokens=4, repetition_penalty=1.1, presence_penalty=1, logit_bias={3: 1})
-        assert events[events.index("read") - 2 :][:7] == ["run", "run", "read", "run", "read", "run", "read"]
-        # Neither the tokens nor the tables travel: only a few numbers for each row, and where its choice goes.
-        assert counted_step(lambda count: ask(llm, given, max_tokens=count))["bytes_uploaded"] < 64 * len(given)
+        assert readbacks[:4] == [0, 0, 1, 2]
+        assert counted_step(lambda count: ask(llm, given, max_tokens=count))["bytes_uploaded"] == 0
+
+
+def test_a_window_holds_only_its_window(engine):
+    """Whole, each text would take 7 blocks in each table. Layers of different sizes share those blocks."""
+    model, given = text_model("gemma-4", sliding_window=8, global_head_dim=32), prompts(100, 101)
+    with engine(model, num_gpu_blocks_override=27, max_num_seqs=2, disable_log_stats=False) as llm:
+        (tables,) = llm.collective_rpc(lambda worker: worker._plans.config.tables)
+        check_against(llm, model, given)
+        assert tables * 7 * len(given) > 27
+        assert metric(llm, "num_preemptions") == 0
 
 
 @pytest.mark.parametrize(("name", "quantization"), [("qwen2", "q8_0"), ("qwen3-moe", "q4_0")])
@@ -147,12 +155,3 @@ def test_a_cache_past_the_adapters_limit_is_refused(engine):
         engine(MODELS["llama"](), kv_cache_memory_bytes=2**36),
     ):
         pass
-
-
-def test_requests_that_end_together_free_their_seats_in_an_order_that_all_ranks_share(engine, monkeypatch):
-    left, leave = [], Requests._leave
-    monkeypatch.setattr(Requests, "_leave", lambda requests, name: left.append(name) or leave(requests, name))
-    with engine(tiny_model("Qwen3"), max_num_seqs=8, async_scheduling=False) as llm:
-        for given in ([[5, 6]] * 8, [[7]]):
-            ask(llm, given, max_tokens=2)
-    assert len(left) >= 8 and left[:8] == sorted(left[:8])

@@ -27,7 +27,7 @@ def check(server, model, ranks):
     for was, now in zip(before, after, strict=True):
         assert now["dispatches"] > was["dispatches"]
         assert (now["shaders_compiled"], now["plans_compiled"]) == (was["shaders_compiled"], was["plans_compiled"])
-        assert now["weights"] < 0.85 * model.num_parameters()
+        assert max(now["weights"], now["loaded"]) < 0.85 * model.num_parameters()
     return after
 
 

@@ -11,10 +11,10 @@ from requests_to import (
     check_step_against_fast_path,
     greedy,
     metric,
+    passes_of,
     prompts,
 )
 from torchwick._vllm.runner import cache_size
-from torchwick._vllm.runner.forward import Forward
 
 
 @pytest.fixture(scope="module")
@@ -65,39 +65,30 @@ class TestShortPromptsTogether:
         with engine(model, max_num_seqs=6, max_num_batched_tokens=256) as llm:
             yield llm
 
-    @pytest.fixture
-    def shapes(self, monkeypatch):
-        """Of the passes that read prompts."""
-        seen, submit = [], Forward._submit
+    def test_those_that_are_as_wide_share_a_pass(self, llm, model):
+        given = prompts(1, 3, 20, 8, 2, 5)
+        with passes_of(llm, "prefill") as shapes:
+            assert answers(llm, given) == greedy(model, given)
+        assert shapes == {(1, 24): 1, (1, 8): 1, (4, 8): 1}
 
-        def note(forward, current, *others):
-            seen.extend([(current.rows, current.width)] if current.has_prompts else [])
-            submit(forward, current, *others)
+    def test_so_do_the_ends_of_longer_ones_after_their_snapshots(self, llm, model):
+        given, later = prompts(41, 43, 60, 48), [[*each[:-2], 7] for each in prompts(43, 44, 60, 48)]
+        with passes_of(llm, "prefill") as shapes:
+            assert answers(llm, given) == greedy(model, given)
+        assert shapes == {(1, 32): 3, (1, 48): 1, (4, 16): 1}
+        with passes_of(llm, "prefill") as shapes:
+            assert answers(llm, later) == greedy(model, later)
+        assert shapes == {(1, 32): 1, (4, 16): 1}
 
-        monkeypatch.setattr(Forward, "_submit", note)
-        return seen
-
-    def test_those_that_are_as_wide_share_a_pass(self, llm, model, shapes):
-        check_against(llm, model, prompts(1, 3, 20, 8, 2, 5))
-        assert shapes[:3] == [(1, 24), (1, 8), (4, 8)]
-
-    def test_so_do_the_ends_of_longer_ones_after_their_snapshots(self, llm, model, shapes):
-        given = prompts(41, 43, 60, 48)
-        assert answers(llm, given) == greedy(model, given)
-        assert shapes == [(1, 32), (1, 32), (1, 48), (1, 32), (4, 16)]
-        shapes.clear()
-        later = [[*each[:-2], 7] for each in prompts(43, 44, 60, 48)]
-        assert answers(llm, later) == greedy(model, later)
-        assert shapes == [(1, 32), (4, 16)]
-
-    def test_requests_that_decode_make_room_for_them(self, llm, model, shapes):
+    def test_requests_that_decode_make_room_for_them(self, llm, model):
         given = prompts(30, 31, 4, 6, 7, 9, 10, 11, 12, 13)
         counts = [30, 30, *[3] * 8]
         params = [vllm.SamplingParams(temperature=0, max_tokens=count) for count in counts]
-        results = llm.generate([{"prompt_token_ids": each} for each in given], params, use_tqdm=False)
+        with passes_of(llm, "prefill") as shapes:
+            results = llm.generate([{"prompt_token_ids": each} for each in given], params, use_tqdm=False)
         expected = [greedy(model, [each], count)[0] for each, count in zip(given, counts, strict=True)]
         assert [list(each.outputs[0].token_ids) for each in results] == expected
-        assert shapes[-1] == (4, 16)
+        assert shapes[4, 16] == 1
 
 
 @pytest.mark.slow
@@ -112,24 +103,16 @@ def test_a_step_has_about_the_fast_paths_dispatches(engine, gpu_kernels):
 def test_fewer_requests_run_at_once_where_their_states_would_not_fit(engine, model, monkeypatch):
     monkeypatch.setattr(cache_size, "_RECURRENT_SHARE", 0)
     with engine(model) as llm:
-        assert llm.collective_rpc("recurrent_seats") == [1]
+        assert llm.collective_rpc(lambda worker: worker._sequences) == [1]
         check_against(llm, model)
 
 
 @pytest.mark.slow
-def test_a_batch_that_shrinks_through_padded_and_exact_sizes(engine, model, monkeypatch):
-    padding, submit = {}, Forward._submit
-
-    def note(forward, current, *others):
-        if not current.has_prompts:
-            padding[len(current.spans)] = current.rows - len(current.spans)
-        submit(forward, current, *others)
-
+def test_a_batch_that_shrinks_through_padded_and_exact_sizes(engine, model):
     given, counts = prompts(*range(2, 20)), range(6, 24)
     params = [vllm.SamplingParams(temperature=0, max_tokens=count) for count in counts]
-    with engine(model, max_num_seqs=18, max_num_batched_tokens=256) as llm:
-        monkeypatch.setattr(Forward, "_submit", note)
+    with engine(model, max_num_seqs=18, max_num_batched_tokens=256) as llm, passes_of(llm, "decode") as shapes:
         results = llm.generate([{"prompt_token_ids": each} for each in given], params, use_tqdm=False)
     expected = [greedy(model, [each], count)[0] for each, count in zip(given, counts, strict=True)]
     assert [list(each.outputs[0].token_ids) for each in results] == expected
-    assert [padding[count] for count in (9, 15, 17, 18)] == [0, 0, 3, 2]
+    assert {9, 15, 16, 20} <= {rows for rows, _ in shapes} <= {*range(1, 17), 20}

@@ -50,7 +50,14 @@ class TestAHybridsHead:
         steps, sample = [], Runner.sample
         monkeypatch.setattr(Runner, "sample", lambda *given: steps.append(1) or sample(*given))
         ask(llm, PROMPTS, **options)
-        assert stat("readbacks") == len(steps)
+        assert len(steps) - 1 <= stat("readbacks") <= len(steps) + 1
+
+    def test_a_round_is_queued_before_the_last_one_is_read(self, llm, models, monkeypatch):
+        readbacks, sample = [], Runner.sample
+        monkeypatch.setattr(Runner, "sample", lambda *given: [sample(*given), readbacks.append(stat("readbacks"))][0])
+        assert answers(llm, PROMPTS[1:2], max_tokens=20) == greedy(models[0], PROMPTS[1:2], 20)
+        assert readbacks == [0, *range(len(readbacks) - 1)]
+        assert stat("drafts_accepted") > 0
 
     def test_penalties_see_the_drafts(self, llm, models):
         check_mixed_requests(llm, models[0], 12)
@@ -86,6 +93,19 @@ def test_lookup_proposes_what_followed_before(engine, gpu_kernels, proposals):
             (size, end) for size in (2, 3) for end in range(size, len(text)) if text[end - size : end] == text[-size:]
         ]
         assert drafts == (text[max(matches)[1] :] * 2)[:2]
+
+
+def test_the_count_of_drafts_adapts_to_a_head_that_is_never_right(engine, tmp_path):
+    model, head = with_head("qwen3.5")
+    tensors = {
+        name: -values if name == "mtp.fc.weight" else values for name, values in checkpoint_tensors(head).items()
+    }
+    speculation = {"method": "mtp", "num_speculative_tokens": 3}
+    with engine(
+        add_to_checkpoint(saved(tmp_path, model), tensors), adapts=True, speculative_config=speculation, max_num_seqs=1
+    ) as llm:
+        assert answers(llm, PROMPTS[1:2], max_tokens=100) == greedy(model, PROMPTS[1:2], 100)
+    assert stat("drafts_accepted") < 5 and 0 < stat("drafts_checked") < 50
 
 
 def test_a_model_without_a_head_is_refused(engine):

@@ -7,12 +7,11 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "generate/draft_loop.h"
 #include "torch/bindings/device_bindings.h"
 #include "torch/bindings/export.h"
+#include "torch/bindings/generation.h"
 #include "torch/capture/guard.h"
 #include "torch/capture/program.h"
-#include "torch/capture/recording.h"
 #include "torch/device/generator.h"
 #include "torch/device/quantized.h"
 #include "torch/device/transfer.h"
@@ -107,71 +106,7 @@ void bind_programs(py::module_& module) {
       .def(py::init(&make_program))
       .def("run", &run_program);
   module.def("download_all", &download_all, py::call_guard<py::gil_scoped_release>());
-  py::class_<Readback>(module, "Readback", py::module_local())
-      .def(py::init<const at::Tensor&>())
-      .def("wait", &Readback::wait, py::call_guard<py::gil_scoped_release>());
   module.def("content_hashes", &content_hashes, py::call_guard<py::gil_scoped_release>());
-}
-
-// Other threads run while shaders compile. The function takes the interpreter's lock for itself.
-std::unique_ptr<Recording> make_recording(const std::function<void()>& function,
-                                          const std::vector<at::Tensor>& arguments, bool sizes_vary,
-                                          const engine::Options& options) {
-  const py::gil_scoped_release released;
-  return std::make_unique<Recording>(function, arguments, sizes_vary, options);
-}
-
-// Taking the interpreter's lock at each step lets Ctrl-C stop a loop.
-generate::DecodeLoop::Observer observer_from(const py::object& observer) {
-  return [&observer](std::span<const int64_t> tokens) {
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    if (observer.is_none()) return std::vector<size_t>();
-    return observer(std::vector(tokens.begin(), tokens.end())).cast<std::vector<size_t>>();
-  };
-}
-
-// A recording with its arguments.
-using Recorded = std::pair<const Recording*, std::vector<at::Tensor>>;
-
-void run_steps(generate::DecodeLoop& loop, const Recorded& step, int64_t steps, const py::object& observer) {
-  const generate::Work work = step.first->as_work(step.second);
-  const py::gil_scoped_release released;
-  with_torch_errors([&] { loop.run(work, steps, observer_from(observer)); });
-}
-
-int64_t run_rounds(generate::DraftLoop& loop, const std::vector<Recorded>& round, int drafts, int64_t room,
-                   const py::object& observer) {
-  std::vector<generate::Work> works;
-  works.reserve(round.size());
-  for (const auto& [recording, arguments] : round) works.push_back(recording->as_work(arguments));
-  const py::gil_scoped_release released;
-  return with_torch_errors([&] { return loop.run(works, drafts, room, observer_from(observer)); });
-}
-
-generate::DraftLoop make_draft_loop(generate::DecodeLoop& reply, int most_drafts, bool adapts,
-                                    const generate::DraftPolicy::Costs& costs,
-                                    const std::optional<std::vector<int64_t>>& prompt) {
-  return {reply,
-          {.most_drafts = most_drafts, .drafts_are_free = prompt.has_value(), .adapts = adapts, .earlier_costs = costs},
-          prompt};
-}
-
-void bind_loops(py::module_& module) {
-  using generate::DecodeLoop;
-  using generate::DraftLoop;
-  py::class_<DecodeLoop>(module, "DecodeLoop", py::module_local())
-      .def(py::init<size_t, std::vector<int64_t>, std::optional<int64_t>, bool>())
-      .def("run", &run_steps)
-      .def("has_ended", &DecodeLoop::has_ended)
-      .def("tokens", &DecodeLoop::tokens);
-  module.attr("MOST_DRAFTS") = generate::DraftPolicy::kMostDrafts;
-  py::class_<DraftLoop>(module, "DraftLoop", py::module_local())
-      .def(py::init(&make_draft_loop), py::keep_alive<1, 2>())
-      .def("costs", &DraftLoop::costs)
-      .def("drafts", &DraftLoop::drafts)
-      .def("run", &run_rounds)
-      .def("last_round", &DraftLoop::last_round);
 }
 
 void bind_decoding(py::module_& module) {
@@ -186,20 +121,6 @@ void bind_decoding(py::module_& module) {
       .def_readonly("offset", &RandomStream::offset);
   module.def("reserve_random", [](c10::Device device, int64_t count) { return reserve_random({}, device, count); });
   module.def("return_unused_random", &return_unused_random);
-  py::enum_<runtime::Submit>(module, "Submit", py::module_local())
-      .value("EARLY", runtime::Submit::Early)
-      .value("LATER", runtime::Submit::Later);
-  py::class_<engine::Options>(module, "CompileOptions", py::module_local())
-      .def(py::init<bool, bool, bool>(), py::kw_only(), py::arg("exact_shapes") = false,
-           py::arg("rounds_activations") = false, py::arg("has_one_size") = false);
-  module.attr("PREFILL") = engine::kPrefill;
-  module.attr("DECODE") = engine::kDecode;
-  py::class_<Recording>(module, "Recording", py::module_local())
-      .def(py::init(&make_recording), py::arg("function"), py::arg("arguments"), py::arg("sizes_vary") = false,
-           py::arg("options") = engine::kDecode)
-      .def("run", &Recording::run, py::arg("arguments"), py::arg("when") = runtime::Submit::Early,
-           py::call_guard<py::gil_scoped_release>());
-  module.def("dry_run", &dry_run);
   py::class_<Scoring>(module, "Scoring", py::module_local())
       .def(py::init<std::optional<double>, std::optional<double>, std::optional<at::Tensor>>(), py::arg("scale"),
            py::arg("soft_cap") = py::none(), py::arg("sinks") = py::none());
@@ -210,8 +131,7 @@ void bind_decoding(py::module_& module) {
   module.def("attend_paged", &attend_paged);
   module.def("write_slots", &write_slots);
   module.def("grown", &grown);
-  module.def("call_on_host", &call_on_host);
-  module.def("perturb", &perturb);
+  module.def("gumbel_noise", &gumbel_noise);
 }
 
 void bind_quantized(py::module_& module) {
@@ -249,7 +169,7 @@ PYBIND11_MODULE(_C, module) {
   torchwick::backend::bind_devices(module);
   torchwick::backend::bind_programs(module);
   torchwick::backend::bind_decoding(module);
-  torchwick::backend::bind_loops(module);
+  torchwick::backend::bind_generation(module);
   torchwick::backend::bind_quantized(module);
   torchwick::backend::bind_export(module);
 }

@@ -5,7 +5,7 @@
 
 #include "engine/engine.h"
 #include "engine/targets.h"
-#include "torch/capture/trace.h"
+#include "torch/capture/traced_function.h"
 #include "torch/device/quantized.h"
 
 namespace torchwick::backend {
@@ -28,26 +28,36 @@ ExternalMemory external_memory(const c10::Storage& storage) {
   return {address, groups_of(whole), allocation.format->name};
 }
 
-// What a function did. As with a recording, its results are whatever it wrote to tensors that already existed.
-struct TracedGraph {
-  explicit TracedGraph(const std::function<void()>& function) {
-    std::vector<c10::Storage> storages;
-    {
-      Trace trace(Trace::Unknown::Capture);
-      function();
-      const auto is_elsewhere = [&](const auto& entry) { return entry.second != trace.device(); };
-      TORCH_CHECK(trace.host_calls().empty() && std::ranges::none_of(trace.devices(), is_elsewhere),
-                  "cannot export a model that uses several devices; move it to one with .to(\"webgpu:0\")");
-      storages = trace.inputs();
-      graph = std::move(trace.graph());
-    }
-    std::ranges::transform(storages, std::back_inserter(arguments), external_memory);
-  }
+// Compiles a function for an adapter that is elsewhere, and adds it to the module as one plan.
+void add_to_module(plan::Module& module, const std::string& name, const TracedFunction& traced,
+                   const std::vector<std::string>& arguments, const Capabilities& capabilities,
+                   const std::string& profile, const engine::Options& options) {
+  plan::Program program = traced.compile(arguments, [&](ir::Graph graph, c10::DeviceIndex /*device*/) {
+    return engine::compile_for(std::move(graph), capabilities, profile, options);
+  });
+  for (size_t i = 0; i < arguments.size(); ++i) module.declare(arguments[i], {buffer_type_of(traced.arguments()[i])});
+  module.programs[name] = std::make_shared<const plan::Program>(std::move(program));
+}
 
-  ir::Graph graph;
-  // In the order of its plans' arguments.
-  std::vector<ExternalMemory> arguments;
-};
+// By name: each plan, with the names of its arguments.
+auto plans_of(const plan::Module& module) {
+  std::map<std::string, std::pair<plan::Plan, std::vector<std::string>>> plans;
+  for (const auto& [name, program] : module.programs) {
+    auto& [plan, arguments] = plans[name];
+    for (const plan::Program::Part& part : program->stages[0].parts) {
+      plan = part.plan;
+      for (const int buffer : part.buffers) arguments.push_back(program->arguments[buffer]);
+    }
+  }
+  return plans;
+}
+
+std::unique_ptr<TracedFunction> trace_for_export(const std::function<void()>& function, c10::Device device) {
+  auto traced = std::make_unique<TracedFunction>(function, device);
+  TORCH_CHECK(traced->is_one_plan(),
+              "cannot export a model that uses several devices; move it to one with .to(\"webgpu:0\")");
+  return traced;
+}
 
 template <class Type>
 py::class_<Type> export_class(py::module_& module, const char* name) {
@@ -95,16 +105,17 @@ void bind_export(py::module_& module) {
       .def_readonly("address", &ExternalMemory::address)
       .def_readonly("bytes", &ExternalMemory::bytes)
       .def_readonly("block_format", &ExternalMemory::block_format);
-  export_class<TracedGraph>(module, "TracedGraph")
-      .def(py::init<const std::function<void()>&>())
-      .def_readonly("arguments", &TracedGraph::arguments)
-      .def(
-          "compile",
-          [](const TracedGraph& traced, const Capabilities& capabilities, const std::string& profile,
-             const engine::Options& options) {
-            return engine::compile_for(traced.graph, capabilities, profile, options);
-          },
-          py::call_guard<py::gil_scoped_release>());
+  export_class<TracedFunction>(module, "TracedFunction")
+      .def(py::init(&trace_for_export))
+      .def_property_readonly("arguments", [](const TracedFunction& traced) {
+        std::vector<ExternalMemory> arguments;
+        std::ranges::transform(traced.arguments(), std::back_inserter(arguments), external_memory);
+        return arguments;
+      });
+  export_class<plan::Module>(module, "ExportedModule")
+      .def(py::init())
+      .def("add", &add_to_module, py::call_guard<py::gil_scoped_release>())
+      .def("plans", &plans_of);
 }
 
 }  // namespace torchwick::backend

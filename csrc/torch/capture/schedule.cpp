@@ -49,7 +49,14 @@ Schedule schedule_of(Trace& trace, c10::Device home) {
   };
 
   for (HostCall& call : trace.host_calls()) {
-    const HostCall* before = stages.size() > 1 ? &stages[stages.size() - 2].calls.back() : nullptr;
+    if (call.is_pause) {
+      take_nodes(call.nodes_before, kUnknown);
+      stages.back().pauses = true;
+      stages.emplace_back();
+      continue;
+    }
+    const bool follows_call = stages.size() > 1 && !stages[stages.size() - 2].pauses;
+    const HostCall* before = follows_call ? &stages[stages.size() - 2].calls.back() : nullptr;
     const bool joins = before != nullptr && !before->function && !call.function && route_of(*before) == route_of(call);
     take_nodes(call.nodes_before, joins ? route_of(call).first : kUnknown);
     if (!joins) stages.emplace_back();

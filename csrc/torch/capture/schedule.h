@@ -13,6 +13,7 @@ struct Schedule {
     std::map<c10::DeviceIndex, std::vector<ir::Node>> nodes;
     // What follows the nodes: one function, or any number of copies from one device to one other.
     std::vector<HostCall> calls;
+    bool pauses = false;
   };
 
   std::vector<Stage> stages;

@@ -14,16 +14,18 @@ namespace torchwick::backend {
 struct HostCall {
   using Function = std::function<void(const at::Tensor& input, const at::Tensor& output)>;
   struct Operand {
-    ir::BufferId buffer;
-    at::ScalarType dtype;
+    ir::BufferId buffer = 0;
+    at::ScalarType dtype = at::kByte;
     std::vector<int64_t> sizes;
   };
 
   // Without one, the input is copied to the output, which is on another device.
-  Function function;
-  Operand input;
-  Operand output;
-  size_t nodes_before;
+  Function function = {};
+  Operand input = {};
+  Operand output = {};
+  size_t nodes_before = 0;
+  // A pause has no operands: the host does whatever it likes there.
+  bool is_pause = false;
 };
 
 // While one lives, this thread's ops add their nodes to its graph and do not run, and new tensors get no memory.

@@ -114,22 +114,6 @@ std::vector<at::Tensor> download_all(const std::vector<at::Tensor>& tensors) {
   return results;
 }
 
-Readback::Readback(const at::Tensor& tensor)
-    : runtime_(runtime::open_device(tensor.device().index())), host_(host_twin(tensor)) {
-  TORCH_CHECK(on_webgpu(tensor) && tensor.is_contiguous() && tensor.storage_offset() == 0 && tensor.nbytes() % 4 == 0,
-              "a readback takes whole words from the start of a contiguous tensor on the device");
-  const auto bytes = static_cast<int64_t>(tensor.nbytes());
-  pending_ = with_torch_errors([&] { return runtime_.start_download(memory_of(tensor), bytes); });
-}
-
-at::Tensor Readback::wait() {
-  if (pending_.staging) {
-    const std::span bytes(static_cast<std::byte*>(host_.mutable_data_ptr()), host_.nbytes());
-    with_torch_errors([&] { runtime_.finish_download(std::exchange(pending_, {}), bytes); });
-  }
-  return host_;
-}
-
 std::vector<uint64_t> content_hashes(const std::vector<at::Tensor>& tensors) {
   constexpr size_t kPiece = kMiB;
 

@@ -16,20 +16,6 @@ void download(const at::Tensor& to, const at::Tensor& from);
 // Copies whole storages to the CPU in one readback. Tensors keep their strides, and share memory if they did.
 std::vector<at::Tensor> download_all(const std::vector<at::Tensor>& tensors);
 
-// A tensor's present values, on their way to the CPU. Work that is queued later neither changes nor delays them.
-class Readback {
- public:
-  // The tensor is contiguous, starts its storage, and is made of whole words.
-  explicit Readback(const at::Tensor& tensor);
-
-  at::Tensor wait();
-
- private:
-  runtime::Runtime& runtime_;
-  at::Tensor host_;
-  runtime::PendingDownload pending_;
-};
-
 // For each CPU tensor, a hash of every byte from its first element to its last.
 std::vector<uint64_t> content_hashes(const std::vector<at::Tensor>& tensors);
 

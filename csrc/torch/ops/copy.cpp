@@ -6,8 +6,8 @@
 
 #include <cstring>
 
-#include "torch/capture/recording.h"
 #include "torch/capture/trace.h"
+#include "torch/capture/traced_function.h"
 #include "torch/device/quantized.h"
 #include "torch/device/transfer.h"
 #include "torch/dispatch/registry.h"

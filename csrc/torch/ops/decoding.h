@@ -45,8 +45,7 @@ at::Tensor leave_experts(const at::Tensor& active, const at::Tensor& chosen, con
 // The tokens that those take at once, where a pair's row is at most `width` long.
 int64_t most_expert_tokens(int64_t chosen, int64_t width);
 
-// Adds Gumbel noise, after which the largest score is a draw from their softmax. `stream` holds a generator's seed and
-// the offset of step 0, on the device.
-at::Tensor perturb(const at::Tensor& scores, const at::Tensor& stream, const at::Tensor& step);
+// A matrix of Gumbel noise. Each row takes the numbers of its seed's stream from its counter on; both are int64.
+at::Tensor gumbel_noise(const at::Tensor& seeds, const at::Tensor& counters, const std::vector<int64_t>& sizes);
 
 }  // namespace torchwick::backend

@@ -179,17 +179,12 @@ void multinomial(Call& call, const Tensor& self, int64_t samples, bool replaceme
 
 }  // namespace
 
-Tensor perturb(const Tensor& scores, const Tensor& stream, const Tensor& step) {
+Tensor gumbel_noise(const Tensor& seeds, const Tensor& counters, const std::vector<int64_t>& sizes) {
   Recorder recorder;
-  const Expr counter = recorder.read(stream[1], scores.sizes()) +
-                       recorder.read(step, scores.sizes()) * long_number(scores.numel()) +
-                       cast(coordinate({scores.numel()}, 0), DType::I64);
-  const Expr bits = ir::apply(Op::Random, {recorder.read(stream[0], scores.sizes()), counter});
-  const Expr score = widened(recorder.read(scores));
-  const Expr sound = ir::apply(Op::Require, {less(score, real(std::numeric_limits<double>::infinity())),
-                                             ir::int32(static_cast<int>(ir::Fault::BadProbabilities))});
-  Tensor out = new_tensor(scores.sizes(), {}, at::kFloat, scores.device());
-  recorder.write(out, where(sound, score - unary(Op::Log, exponential(bits)), real(0)));
+  const Expr counter = recorder.read(counters, sizes) + cast(coordinate(sizes, 1), DType::I64);
+  const Expr bits = ir::apply(Op::Random, {recorder.read(seeds, sizes), counter});
+  Tensor out = new_tensor(sizes, {}, at::kFloat, seeds.device());
+  recorder.write(out, real(0) - unary(Op::Log, exponential(bits)));
   recorder.run();
   return out;
 }

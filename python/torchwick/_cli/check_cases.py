@@ -126,13 +126,14 @@ def _weight_format(block_type: str) -> float:
 
 
 def _rounded_rows(block_type: str) -> float:
-    """Only a recording, as generation makes, rounds its activations."""
+    """Only a plan that is compiled as for generation rounds its activations."""
     weight, expected = _random_weight(block_type, torch.bfloat16)
 
     def error(x: Tensor) -> float:
         rows, products = x.to("webgpu"), torch.empty(len(x), 40, device="webgpu")
-        step = native.Recording(lambda: products.copy_(functional.linear(rows, weight)), [rows, products])
-        step.run([rows, products])
+        instance = native.Instance(native.Module({}), rows.device)
+        instance.trace("matmul", lambda _: products.copy_(functional.linear(rows, weight)))
+        instance.run("matmul")
         return _error(products, functional.linear(x.float(), expected))
 
     return max(error(torch.randn(rows, 256).bfloat16()) for rows in (2, 5))

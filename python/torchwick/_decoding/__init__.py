@@ -1,1 +1,1 @@
-"""Generation, for transformers and for vLLM alike. It imports neither."""
+"""What a session's plans do, as functions to trace. `csrc/generate` decides which of them run, and on what."""

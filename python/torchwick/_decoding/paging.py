@@ -1,97 +1,111 @@
-"""State that many texts share, each at a length of its own. It needs no vLLM."""
+"""Where a token's keys and values lie. A KV cache is (blocks, heads, block size, depth), and a *place* counts its rows.
 
-import math
-from typing import Any
+A paged cache has small blocks, which a table lists for each sequence. A contiguous cache is the trivial case: each
+sequence has one block, whose size is the cache's capacity.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchwick._decoding import quantized_keys
-from torchwick._decoding.state import Convolution, KeysShape
-from torchwick._decoding.step import Step
-from torchwick._extension import native
 
-# A block's scale is an f16, by which bytes are multiplied.
-_LARGEST_QUANTIZED = 65504 * 127
+class Pages(NamedTuple):
+    """What paged attention takes. A page is one head's part of a block."""
+
+    # (rows, heads, pages): each page's first place.
+    starts: Tensor
+    length: int
+    # (rows, heads, width): the places of a step's own tokens.
+    new_places: Tensor
+    # A slot lies this much further on among a row's pages.
+    shift: Tensor | int
 
 
-class PagedStep(Step):
-    """Its tensors are (rows, width), but for `table`.
+@dataclass
+class Slots:
+    """A *slot* is a token's index in its sequence. The tensors are int32, and broadcast to (rows, width)."""
 
-    That has a row of blocks for each row of the step. A row may hold several texts, whose blocks then lie end to end. A
-    token sees the slots from `starts` to before `ends`, and is itself stored in one of `blocks`.
-    """
+    sequences: Tensor
+    own: Tensor
+    # A token attends to the slots from `starts` to before `ends`.
+    starts: Tensor
+    ends: Tensor
+    # (1,): of a contiguous cache.
+    capacity: Tensor
+    # The plan serves up to so many slots.
+    reach: int
+    # Or only a capacity of exactly that, for a contiguous cache that exceeds a binding.
+    has_one_capacity: bool = False
+    # (tables, sequences, blocks): of a paged cache.
+    tables: Tensor | None = None
+    # A packed row holds several sequences, whose blocks lie end to end. `packed` has each block's place in a table,
+    # and `bases` each token's first slot among them.
+    packed: Tensor | None = None
+    bases: Tensor | int = 0
 
-    def __init__(
-        self,
-        table: Tensor,
-        tokens: Tensor,
-        slots: Tensor,
-        starts: Tensor,
-        ends: Tensor,
-        offsets: Tensor,
-        blocks: Tensor,
-        **others: Any,
-    ) -> None:
-        # Rows have no length or capacity in common, so a model that goes by those cannot take such a step.
-        unused = slots[0, :1]
-        super().__init__(tokens, unused, starts, offsets, unused, unused, **others)
-        self.table, self.slots, self.ends, self.blocks = table, slots, ends, blocks
-        self._pages: dict[int, tuple[Tensor, Tensor]] = {}
+    # Layers share these.
+    _bounds: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
+    _pages: dict["Layout", Pages | None] = field(default_factory=dict, init=False)
 
-    @property
-    def positions(self) -> Tensor:
-        return (self.slots + self.offsets).long()
-
-    def visible_slots(self, window: int | None) -> tuple[Tensor, Tensor]:
+    def visible(self, window: int | None) -> tuple[Tensor, Tensor]:
+        """Each query's first key, and the one after its last, as (rows, 1, width)."""
         if window not in self._bounds:
-            first, ends = self.starts[:, None], self.ends[:, None]
-            self._bounds[window] = first.maximum(ends - window) if window else first, ends
+            first = self.starts.maximum(self.ends - window) if window else self.starts
+            self._bounds[window] = (first + self.bases)[:, None], (self.ends + self.bases)[:, None]
         return self._bounds[window]
 
-    def pages(self, heads: int, block_size: int) -> tuple[Tensor, Tensor]:
-        """For each row and head: the first place of each of its blocks, and the places of its new tokens."""
-        if heads not in self._pages:
-            numbers = torch.arange(heads, dtype=torch.int32, device=self.table.device)[:, None]
-            pages, own = ((each[:, None] * heads + numbers) * block_size for each in (self.table, self.blocks))
-            self._pages[heads] = pages, own + (self.slots % block_size)[:, None]
-        return self._pages[heads]
+    def pages(self, layout: "Layout") -> Pages | None:
+        if layout not in self._pages:
+            self._pages[layout] = layout.pages(self)
+        return self._pages[layout]
 
 
-class Blocks:
-    """One layer's keys and values, each as (blocks, heads, block size, depth) with the first three flattened."""
-
-    def __init__(self, shape: KeysShape, count: int, block_size: int) -> None:
-        self.shape, self._block_size = shape, block_size
-        self.tensors = [self._zeros(count * shape.heads * block_size) for _ in range(2)]
-
-    def _zeros(self, places: int) -> Tensor:
-        shape, sizes = self.shape, (places, self.shape.key_depth)
-        if not shape.is_quantized:
-            return torch.zeros(sizes, dtype=shape.dtype, device="webgpu")
-        stored = torch.zeros(shape.bytes_for(math.prod(sizes)), dtype=torch.uint8, device="webgpu")
-        zeros: Tensor = native.as_quantized(stored, quantized_keys.BLOCK_TYPE, sizes, shape.dtype)
-        return zeros
-
-    def attend(self, step: PagedStep, query: Tensor, new: tuple[Tensor, Tensor] | None, scoring: Any) -> Tensor:
-        """Takes (rows, heads, width, depth). First stores the `new` keys and values, unless an earlier layer has."""
-        pages, places = step.pages(self.shape.heads, self._block_size)
-        if new:
-            # Masked keys get weight 0, and 0 * NaN is NaN, so one text's bad value would spoil the others in its row.
-            # It is stored as 0 with a NaN in its key, which reaches only the queries that see it.
-            key, value = new
-            finite = value.abs() < (_LARGEST_QUANTIZED if self.shape.is_quantized else math.inf)
-            for cache, rows in zip(self.tensors, (key.where(finite, math.nan), value.where(finite, 0)), strict=True):
-                native.write_slots(cache, places, rows)
-        bounds = step.visible_slots(self.shape.window)
-        output: Tensor = native.attend_paged(query, *self.tensors, pages, self._block_size, *bounds, scoring)
-        return output
+def _numbers(count: int, beside: Tensor) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=beside.device)[:, None]
 
 
-class ConvolutionOfRows(Convolution):
-    """Each row keeps its own count of tokens."""
+@dataclass(frozen=True)
+class Contiguous:
+    """Its capacity is only a number on the device, so one plan serves a growing cache.
 
-    def _keep(self, joined: Tensor, count: Tensor) -> None:
-        (past,) = self.tensors
-        steps = count.view(-1, 1, 1) + torch.arange(self.shape.steps, device=past.device)
-        past.copy_(joined.mT.gather(2, steps.expand_as(past)))
+    With a `ring`, it grows only to that size. From then on a slot takes the place of one that has left the `window`.
+    """
+
+    heads: int
+    ring: int | None = None
+    window: int = 0
+
+    def pages(self, slots: Slots) -> Pages | None:
+        held = slots.capacity if self.ring is None else slots.capacity.clamp(max=self.ring)
+        heads = (slots.sequences[:, None, :1] * self.heads + _numbers(self.heads, held)) * held
+        if self.ring is None or slots.reach <= self.ring:
+            return None if slots.has_one_capacity else Pages(heads, slots.reach, heads + slots.own[:, None], 0)
+        # Counting from the start of the window's lap keeps the table two laps long, however long the text is.
+        lap = (slots.own[:, None, :1] + 1 - self.window).clamp(min=0) // self.ring * self.ring
+        return Pages(heads.expand(-1, -1, 2), self.ring, heads + slots.own[:, None] % self.ring, -lap)
+
+
+@dataclass(frozen=True)
+class Paged:
+    heads: int
+    table: int
+    block_size: int
+    # From one block to the next. Layers of different sizes may take turns in one buffer.
+    block_places: int
+
+    def pages(self, slots: Slots) -> Pages:
+        assert slots.tables is not None
+        table = slots.tables[self.table]
+        if slots.packed is None:
+            blocks = table[slots.sequences[:, 0], : slots.reach // self.block_size]
+        else:
+            blocks = table.flatten()[slots.packed][None]
+        own = table[slots.sequences, slots.own // self.block_size]
+        heads = _numbers(self.heads, table) * self.block_size
+        starts, new = (each[:, None] * self.block_places + heads for each in (blocks, own))
+        return Pages(starts, self.block_size, new + (slots.own % self.block_size)[:, None], 0)
+
+
+Layout = Contiguous | Paged

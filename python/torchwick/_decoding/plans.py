@@ -1,105 +1,102 @@
-"""The store of recordings. A recording is the plan of what a function did, which can run again on other tensors."""
+"""Gives a C++ session its plans. One that its module lacks is traced when the session first asks for it."""
 
-import contextlib
 import functools
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchwick._decoding.replay import Replay
+from torchwick._decoding.model import Model
+from torchwick._decoding.passes import DrafterPasses, TargetPasses
+from torchwick._decoding.sampling import Sampler
+from torchwick._decoding.state import State
+from torchwick._decoding.variables import Variables
 from torchwick._extension import native
 
+# Is given a plan's key and a function that traces it, which takes whether to build the shaders of other sizes too.
+Guard = Callable[[Any, Callable[[bool], None]], None]
 
-class _Room:
-    """An array goes into the same memory each time, so that the runtime finds the commands of the last run."""
 
-    def __init__(self, like: np.ndarray) -> None:
-        self.tensor, self._held = torch.empty_like(torch.from_numpy(like), device="webgpu"), b""
+def new_module(model: torch.nn.Module) -> Any:
+    """Its weights have the names that they have in the model."""
+    named = [*model.named_buffers(), *model.named_parameters()]
+    return native.Module({tensor.untyped_storage().data_ptr(): name for name, tensor in named})
 
-    def fill(self, array: np.ndarray) -> None:
-        if (data := array.tobytes()) != self._held:
-            self.tensor.copy_(torch.from_numpy(array))
-            self._held = data
+
+def serves_many_sizes(key: Any) -> bool:
+    """Such a plan keeps to kernels whose shaders can be built ahead."""
+    return bool(key.kind == "prefill" or (key.has_one_capacity and key.width == 1))
+
+
+@dataclass
+class Part:
+    """The target model, or its drafter."""
+
+    model: Model
+    state: State
+    module: Any
+    # Around the tracing of the model's own code.
+    guard: Guard = lambda key, trace: trace(False)
+    # The leading sizes of its position ids.
+    axes: tuple[int, ...] = ()
 
 
 class Plans:
-    """With a `limit`, it forgets those that were used longest ago."""
-
-    def __init__(self, limit: int | None = None) -> None:
-        self._recordings: OrderedDict[Hashable, Any] = OrderedDict()
-        self._limit = limit
-        self._runs = True
-        # Of the runs since `start_replay`, if one is being noted.
-        self._replay: Replay | None = None
-
-    def find(self, key: Hashable, record: Callable[[], Any]) -> Any:
-        if key not in self._recordings:
-            self._recordings[key] = record()
-            if self._limit is not None and len(self._recordings) > self._limit:
-                self._recordings.popitem(last=False)
-        self._recordings.move_to_end(key)
-        return self._recordings[key]
-
-    def run(
+    def __init__(
         self,
-        function: Callable[..., Any],
-        *arguments: Tensor | np.ndarray,
-        is_chunk: bool = False,
-        **settings: Hashable,
+        config: Any,
+        variables: Variables,
+        target: Part,
+        drafter: Part | None = None,
+        agree_on_tokens: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`function` writes its results into tensors that exist, but not into arrays, which are uploaded.
+        self.config, self.variables = config, variables
+        self._parts = [target, drafter] if drafter else [target]
+        self._sampler = Sampler(config, variables, target.model, agree_on_tokens)
+        self.passes: list[Any] = [
+            kind(config, variables, part.model, part.state, part.axes)
+            for kind, part in zip((TargetPasses, DrafterPasses), self._parts, strict=False)
+        ]
+        self.instances = [native.Instance(part.module, variables.sequences.device) for part in self._parts]
+        for part, instance in zip(self._parts, self.instances, strict=True):
+            named = {f"@{name}": tensor for name, tensor in part.state.recurrent_tensors().items()}
+            for name, tensor in (variables.by_name() | named).items():
+                instance.bind(name, tensor)
+            if config.block_size:
+                self._bind_caches(part, instance)
 
-        A chunk keeps to kernels that serve many sizes.
-        """
+    def _bind_caches(self, part: Part, instance: Any) -> None:
+        for name, tensor in part.state.cache_tensors().items():
+            instance.bind(f"@{name}", tensor, may_grow=True)
 
-        def with_arrays_in(rooms: dict[int, _Room]) -> list[Any]:
-            return [rooms[number].tensor if number in rooms else each for number, each in enumerate(arguments)]
+    def _grow(self, capacity: int) -> None:
+        for part, instance in zip(self._parts, self.instances, strict=True):
+            # So that each old tensor is freed as soon as it has been copied.
+            for name in list(part.state.cache_tensors()):
+                instance.unbind(f"@{name}")
+            part.state.grow(capacity)
+            self._bind_caches(part, instance)
 
-        def record() -> tuple[Any, dict[int, _Room]]:
-            rooms = {number: _Room(each) for number, each in enumerate(arguments) if type(each) is np.ndarray}
-            tensors = with_arrays_in(rooms)
-            # vLLM wraps a few helpers in torch.compile.
-            with torch.compiler.set_stance("force_eager"):
-                options = native.PREFILL if is_chunk else native.DECODE
-                return native.Recording(lambda: function(*tensors, **settings), tensors, options=options), rooms
+    def _trace(self, key: Any, input_words: int) -> None:
+        instance, passes = self.instances[key.of_drafter], self.passes[key.of_drafter]
+        is_pass = hasattr(passes, key.kind)
+        body = functools.partial(getattr(passes if is_pass else self._sampler, key.kind), key)
+        options = native.PREFILL if serves_many_sizes(key) else native.DECODE
 
-        recording, rooms = self.find((function, *settings.items(), *(each.shape for each in arguments)), record)
-        tensors, arrays = with_arrays_in(rooms), cast(Sequence[np.ndarray], arguments)
+        def trace(sizes_vary: bool) -> None:
+            with torch.no_grad():
+                instance.trace(key.name, body, input_words, options, sizes_vary)
 
-        def run(when: Any) -> None:
-            for number, room in rooms.items():
-                room.fill(arrays[number])
-            recording.run(tensors, when)
+        if is_pass:
+            self._parts[key.of_drafter].guard(key, trace)
+        else:
+            trace(False)
 
-        if self._runs:
-            run(native.Submit.EARLY)
-        # While a step is repeated, the device still has the one before to work on.
-        self.on_repeat(functools.partial(run, native.Submit.LATER))
-
-    def on_repeat(self, action: Callable[[], object]) -> None:
-        """Each repeat of the present step does this, before the runs that follow."""
-        if self._replay is not None:
-            self._replay.actions.append(action)
-
-    def limit_repeats(self, times: int) -> None:
-        if self._replay is not None:
-            self._replay.limit(times)
-
-    def start_replay(self) -> None:
-        self._replay = Replay()
-
-    def finish_replay(self) -> Replay | None:
-        replay, self._replay = self._replay, None
-        return replay
-
-    @contextlib.contextmanager
-    def only_recording(self) -> Iterator[None]:
-        self._runs = False
-        try:
-            yield
-        finally:
-            self._runs = True
+    def session(self, draft_costs: dict[int, float] | None = None, **hooks: Any) -> Any:
+        """`hooks` are those of csrc/generate/session.h. None of them may hold the session, or it is never freed."""
+        given = SimpleNamespace(**dict.fromkeys(("see_scores", "run_picture", "agree")) | hooks, grow=self._grow)
+        target, drafter = [*self.instances, None][:2]
+        return native.Session(self.config, target, drafter, self._trace, given, draft_costs or {})

@@ -1,153 +1,115 @@
-"""Chooses tokens on the device, for a batch whose rows share their settings, without leaving a step's plan."""
+"""The sampler's plans, in the order in which a step runs them. Each method is named after its kind of plan."""
 
-import copy
-import itertools
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchwick._decoding import scoring
-from torchwick._extension import native
+from torchwick._decoding.model import Model
+from torchwick._decoding.variables import ACCEPTED, LENGTH, TOKENS, choice_rows, decode_rows, own_rows
 
-# More than any cache can hold.
-_MOST_STEPS = 2**28
-
-
-@dataclass
-class Settings:
-    draws: bool = False
-    penalty: float = 1.0
-    # How many first tokens the penalty ignores, such as padding: for each row, or one count for all.
-    unpenalized: Sequence[int] = (0,)
-    min_length: int = 0
-    suppressed: Sequence[int] = ()
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+_LARGEST_TALLY = torch.iinfo(torch.int16).max
 
 
-def _seen_tokens(prompt: torch.Tensor, skipped: Sequence[int], vocabulary: int) -> torch.Tensor:
-    seen = torch.zeros(len(prompt), vocabulary, dtype=torch.bool, device="cpu")
-    for row, (tokens, start) in enumerate(zip(prompt, itertools.cycle(skipped), strict=False)):
-        seen[row, tokens[start:].clamp(0, vocabulary - 1)] = True
-    return seen
-
-
-def mask_of(tokens: Sequence[int], vocabulary: int, device: torch.device | str) -> torch.Tensor:
-    """Tokens outside the vocabulary are passed over, as in transformers."""
-    mask = torch.zeros(vocabulary, dtype=torch.bool, device="cpu")
-    mask[[token for token in tokens if 0 <= token < vocabulary]] = True
-    return mask.to(device)
+def is_readable(tokens: Tensor, rows: SimpleNamespace, end_tokens: Tensor | None) -> Tensor:
+    """Which of each row's latest token and drafts are to be read. None is, from where all replies have ended."""
+    columns = torch.arange(tokens.shape[1], dtype=torch.int32, device=tokens.device)
+    if end_tokens is None:
+        return columns < rows.count
+    is_over = ((tokens[..., None] == end_tokens) | (rows.forced[..., None] >= 0)).any(-1).all(0)
+    first_over = columns.where(is_over, len(columns))
+    return (columns < rows.count) & (columns < (first_over.amin() if len(columns) > 1 else first_over))
 
 
 class Sampler:
-    """`structure` is all that shapes a plan. The rest is in `tensors`, so that other values reuse that plan."""
+    """With several ranks, `agree` gives all of them the first one's tokens, since adapters may round differently."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        prompt: torch.Tensor,
-        length: int,
-        end_tokens: list[int],
-        vocabulary: int,
-        device: torch.device,
-    ) -> None:
-        self._settings = settings
-        self._penalizes = settings.penalty != 1
-        self._delays_end = settings.min_length > length
-        self._device = device
-        self._prompt_length = length
-        self._numbers_a_step = len(prompt) * vocabulary
-        self._top_k = settings.top_k if settings.top_k < vocabulary else 0
-        self.structure = (
-            *(settings.draws, self._penalizes, self._delays_end, bool(settings.suppressed)),
-            *(self._top_k, settings.top_p < 1, settings.min_p > 0),
-        )
+    def __init__(self, config: Any, variables: Any, model: Model, agree: Callable[[Tensor], Tensor] | None) -> None:
+        self._config, self._variables, self._model, self._agree = config, variables, model, agree
 
-        log_min_p = math.log(settings.min_p) if settings.min_p > 0 else -math.inf
-        reals = [settings.penalty, settings.temperature, settings.top_p, log_min_p]
-        self._reals = torch.tensor(reals, dtype=torch.float32, device=device)
-        # The seed, and the generator's offset for a sequence of length 0.
-        self._stream = torch.empty(2, dtype=torch.long, device=device)
-        self.tensors = [self._reals, self._stream]
-        if self._penalizes:
-            self._seen = _seen_tokens(prompt, settings.unpenalized, vocabulary).to(device)
-            self.tensors.append(self._seen)
-        if self._delays_end:
-            self._ends = mask_of(end_tokens, vocabulary, device)
-            self._min_length = torch.tensor([settings.min_length], device=device)
-            self.tensors += [self._ends, self._min_length]
-        if settings.suppressed:
-            self._suppressed = mask_of(settings.suppressed, vocabulary, device)
-            self.tensors.append(self._suppressed)
+    def _own(self, rows: SimpleNamespace) -> Tensor:
+        own: Tensor = self._variables.sequences[rows.sequence[:, 0]]
+        return own
 
-    def choose(self, logits: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
-        """Returns a column of tokens, for sequences that have `length` so far."""
-        scores = self._scores(logits, length, self._seen if self._penalizes else None)
-        if self._settings.draws:
-            scores = native.perturb(scores, self._stream, length)
-        tokens = scores.argmax(-1, keepdim=True)
-        self.remember(tokens)
-        return tokens
+    def _chosen(self, own: Tensor, width: int) -> Tensor:
+        return own.narrow(1, self._config.chosen_column, width)
 
-    def choose_after_each(self, logits: torch.Tensor, length: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """Returns the row that `choose` would give in turn, if one sequence went on with this row of `tokens`.
+    def project(self, key: Any, words: Tensor) -> None:
+        hidden = self._variables.hidden[choice_rows(words, key.rows).row[:, 0]]
+        self._variables.logits[: key.rows] = self._model.logits(hidden)
 
-        The first of those is the latest that was chosen, and `length` counts it. Each place in a sequence has its own
-        random numbers, so that drafts change nothing of what is drawn.
-        """
-        places, seen = torch.arange(len(logits), device=self._device), None
-        if self._penalizes:
-            earlier = tokens.where(places <= places[:, None], tokens[:, :1])
-            seen = self._seen.repeat(len(logits), 1).scatter_(1, earlier, True)
-        scores = self._scores(logits, length + places[:, None], seen)
-        if self._settings.draws:
-            stream = self._stream + length * self._numbers_a_step * torch.arange(2, device=self._device)
-            scores = native.perturb(scores, stream, torch.zeros_like(length))
-        return scores.argmax(-1).unsqueeze(0)
+    def keep_logits(self, key: Any, words: Tensor) -> None:
+        self._variables.kept_logits[: key.rows] = self._variables.logits[: key.rows]
 
-    def remember(self, tokens: torch.Tensor) -> None:
-        if self._penalizes:
-            self._seen.scatter_(1, tokens, True)
+    def bias(self, key: Any, words: Tensor) -> None:
+        scores, places, values = self._variables.logits.view(-1), words[::2].long(), words.view(torch.float32)[1::2]
+        scores.index_copy_(0, places, scores[places] + values)
 
-    def scratch(self) -> "Sampler":
-        """A twin whose choices this one does not remember. From similar logits, it mostly draws the same tokens."""
-        twin = copy.copy(self)
-        if self._penalizes:
-            twin._seen = self._seen.clone()
-        return twin
+    def penalize(self, key: Any, words: Tensor) -> None:
+        """Drafts may be wrong, so they are not tallied, but compared one by one."""
+        rows, scores = choice_rows(words, key.rows), self._variables.logits[: key.rows]
+        tallies = self._variables.tallies[rows.sequence[:, 0], : scores.shape[1]].int()
+        tokens, own = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device), self._own(rows)
+        said = (tallies - 1).clamp(min=0)
+        for number in range(self._config.most_drafts):
+            said = said + ((own[:, TOKENS + 1 + number, None] == tokens) & (rows.number > number))
+        repeated = scoring.penalized(scores, tallies + said > 0, rows.repetition)
+        scores.copy_(repeated - rows.frequency * said - rows.presence * (said > 0))
 
-    def _scores(self, logits: torch.Tensor, length: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:
-        penalty, temperature, _, _ = self._reals
-        scores = logits.float()
-        if seen is not None:
-            scores = torch.where(seen, scoring.penalized(scores, penalty), scores)
-        if self._delays_end:
-            scores = scores.masked_fill(self._ends & (length < self._min_length), -math.inf)
-        if self._settings.suppressed:
-            scores = scores.masked_fill(self._suppressed, -math.inf)
-        return self._truncated(scores / temperature) if self._settings.draws else scores
+    def mask(self, key: Any, words: Tensor) -> None:
+        scores = self._variables.logits[: key.rows]
+        scores.copy_(scoring.masked(scores, words.view(key.rows, -1)))
 
-    def _truncated(self, scores: torch.Tensor) -> torch.Tensor:
-        _, _, top_p, log_min_p = self._reals
-        has_top_p, has_min_p = self._settings.top_p < 1, self._settings.min_p > 0
-        ranked = self._top_k or (scores.shape[1] if has_top_p else 0)
-        return scoring.truncated(scores, ranked, None, top_p if has_top_p else None, log_min_p if has_min_p else None)
-
-    def reserve_random_numbers(self, most_steps: int) -> None:
-        """All at once, so that other threads draw other numbers."""
-        if self._settings.draws:
-            self._reserved_count = min(max(most_steps, 1), _MOST_STEPS) * self._numbers_a_step
-            self._reserved = native.reserve_random(self._device, self._reserved_count)
-            numbers = self._reserved.seed, self._reserved.offset - self._prompt_length * self._numbers_a_step
-            self._stream.copy_(torch.tensor([(number + 2**63) % 2**64 - 2**63 for number in numbers], device="cpu"))
-
-    def return_random_numbers(self, steps: int) -> None:
-        """All but those of the steps that counted, whatever the device has run."""
-        if self._settings.draws:
-            native.return_unused_random(
-                self._device, self._reserved, self._reserved_count, steps * self._numbers_a_step
+    def choose(self, key: Any, words: Tensor) -> None:
+        """A temperature of 0 is greedy."""
+        rows, scores = choice_rows(words, key.rows), self._variables.logits[: key.rows]
+        if key.draws:
+            filters = rows.log_min_p_first, rows.top_k, rows.top_p, rows.log_min_p_last
+            kept = scoring.filtered(
+                scores / torch.where(rows.temperature > 0, rows.temperature, 1), key.reach, *filters
             )
+            slots = self._own(rows)[:, LENGTH, None] + 1 + rows.number
+            drawn = scoring.with_noise(kept, rows.seed, rows.counter + slots * rows.stride)
+            tokens = scoring.best_of(torch.where(rows.temperature > 0, drawn, scores)).int()
+            if key.keeps_scores:
+                scores.copy_(kept)
+        else:
+            tokens = scoring.best_of(scores).int()
+        places = rows.sequence.long() * self._config.sequence_width + rows.column
+        agreed = self._agree(tokens) if self._agree else tokens
+        self._variables.sequences.view(-1).index_copy_(0, places[:, 0], agreed[:, 0])
+
+    def accept(self, key: Any, words: Tensor) -> None:
+        """A draft counts while it equals the model's own choice. Noise is keyed by slot, so draws are exact too."""
+        rows, sequences = decode_rows(words, key.rows), self._variables.sequences
+        own = own_rows(self._config, sequences, rows)
+        tokens, chosen = own.narrow(1, TOKENS, key.width), self._chosen(own, key.width)
+        readable = is_readable(tokens, rows, self._variables.end_tokens)
+        latest, accepted = tokens[:, :1], torch.zeros_like(rows.count)
+        for column in range(key.width):
+            counts = readable[:, column, None]
+            if column:
+                counts = counts & (accepted == column) & (tokens[:, column, None] == chosen[:, column - 1, None])
+            latest, accepted = torch.where(counts, chosen[:, column, None], latest), accepted + counts
+        columns = torch.arange(TOKENS + 1, device=own.device)
+        moved = torch.where(columns == TOKENS, latest, accepted + own[:, LENGTH, None] * (columns == LENGTH))
+        if self._config.is_lockstep:
+            own[:, : TOKENS + 1] = moved
+        else:
+            sequences[:, : TOKENS + 1].index_copy_(0, rows.sequence[:, 0].long(), moved)
+
+    def tally(self, key: Any, words: Tensor) -> None:
+        rows, tallies = decode_rows(words, key.rows), self._variables.tallies
+        own = own_rows(self._config, self._variables.sequences, rows)
+        chosen = self._chosen(own, key.width).clamp(min=0)
+        # Equal tokens share a place, so each writes the count of them all.
+        added = torch.zeros_like(chosen)
+        for column in range(key.width):
+            added = added + ((chosen == chosen[:, column, None]) & (own[:, ACCEPTED, None] > column))
+        places = (rows.sequence.long() * tallies.shape[1] + chosen).flatten()
+        before, added = tallies.view(-1)[places].int(), added.flatten()
+        after = torch.where(added > 0, (before.clamp(min=1) + added).clamp(max=_LARGEST_TALLY), before)
+        tallies.view(-1).index_copy_(0, places, after.short())

@@ -1,4 +1,4 @@
-"""The steps of sampling, on the device. Scores have a row for each choice, and a setting has that or one for all."""
+"""The arithmetic of sampling. Scores have a row for each choice, and a setting has a column, or one value for all."""
 
 import math
 
@@ -7,31 +7,37 @@ from torch import Tensor
 
 from torchwick._extension import native
 
+# The most long rows that `topk` takes without sorting them.
+_ROWS_AT_ONCE = 64
 
-def penalized(scores: Tensor, penalty: Tensor) -> Tensor:
-    return torch.where(scores < 0, scores * penalty, scores / penalty)
+
+def penalized(scores: Tensor, is_repeated: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(is_repeated, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
 
 
-def truncated(
-    scores: Tensor, ranked: int, top_k: Tensor | None, top_p: Tensor | None, log_min_p: Tensor | None
+def masked(scores: Tensor, words: Tensor) -> Tensor:
+    """`words` has a bit for each token that is allowed."""
+    bits = (words[..., None] >> torch.arange(32, dtype=torch.int32, device=words.device)) & 1
+    return scores.masked_fill(bits.flatten(-2)[..., : scores.shape[1]] == 0, -math.inf)
+
+
+def filtered(
+    scores: Tensor, ranked: int, log_min_p_first: Tensor, top_k: Tensor, top_p: Tensor, log_min_p_last: Tensor
 ) -> Tensor:
-    """Keeps at most the `ranked` best scores of a row, or all if that is 0, and of those what the filters keep.
+    """Applies the filters in this order. Top-k and top-p see only the `ranked` best scores, and 0 turns them off.
 
-    Each filter is a floor under the scores, so tokens that tie stay or go together. A `top_k` of 0 keeps all, even
-    past `ranked`.
+    Each filter is a floor under the scores, so tokens that tie stay or go together.
     """
-    if not ranked and log_min_p is None:
-        return scores
-    top = scores.topk(ranked).values if ranked else scores.amax(-1, keepdim=True)
+    if not ranked:
+        floor = scores.amax(-1, keepdim=True) + log_min_p_first.maximum(log_min_p_last)
+        return scores.masked_fill(scores < floor, -math.inf)
+    tops = [some.topk(ranked).values for some in scores.split(_ROWS_AT_ONCE)]
+    top = tops[0] if len(tops) == 1 else torch.cat(tops)
     best = top[:, :1]
-    floor = top[:, -1:] if ranked else torch.full_like(best, -math.inf)
-    if ranked and top_k is not None:
-        floor = top.gather(1, (top_k - 1).clamp(min=0)).masked_fill(top_k == 0, -math.inf)
-    if ranked and top_p is not None:
-        floor = torch.where(top_p < 1, floor.maximum(_top_p_floor(scores, top, floor, top_p)), floor)
-    if log_min_p is not None:
-        floor = floor.maximum(best + log_min_p)
-    return scores.masked_fill(scores < floor, -math.inf)
+    floor = top.gather(1, (top_k.long() - 1).clamp(min=0)).masked_fill(top_k == 0, -math.inf)
+    floor = floor.maximum(best + log_min_p_first)
+    floor = torch.where(top_p < 1, floor.maximum(_top_p_floor(scores, top, floor, top_p)), floor)
+    return scores.masked_fill(scores < floor.maximum(best + log_min_p_last), -math.inf)
 
 
 def _top_p_floor(scores: Tensor, top: Tensor, floor: Tensor, top_p: Tensor) -> Tensor:
@@ -42,15 +48,10 @@ def _top_p_floor(scores: Tensor, top: Tensor, floor: Tensor, top_p: Tensor) -> T
     return torch.where(weights.cumsum(-1) - weights < top_p * total, top, best).amin(-1, keepdim=True)
 
 
-def mask(scores: Tensor, words: Tensor, bits: Tensor) -> None:
-    """`words` has a bit for each token, and `bits` the value of each of a word's."""
-    allowed = (words[:, :, None] & bits).flatten(1)[:, : scores.shape[1]]
-    scores.masked_fill_(allowed == 0, -math.inf)
-
-
-def add_biases(scores: Tensor, places: Tensor, biases: Tensor) -> None:
-    """A place may repeat, but only with the same bias, which it gets once."""
-    scores.view(-1).index_copy_(0, places, scores.view(-1)[places] + biases)
+def with_noise(scores: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
+    """The best of these is a draw from the scores' softmax. A row takes its seed's numbers from its counter on."""
+    noise: Tensor = native.gumbel_noise(seeds, counters, scores.shape)
+    return scores + noise
 
 
 def best_of(scores: Tensor) -> Tensor:
@@ -59,21 +60,9 @@ def best_of(scores: Tensor) -> Tensor:
     return best.where(scores.gather(1, best).abs() < math.inf, -1)
 
 
-def drawn_from(scores: Tensor, reals: Tensor, integers: Tensor, ranked: int) -> Tensor:
-    """A temperature of 0 is greedy. Filters other than min-p see only the `ranked` best scores of a row."""
-    temperature, top_p, log_min_p = reals
-    scaled = scores / torch.where(temperature > 0, temperature, 1)
-    # vLLM applies min-p first, so top-p shares out only what that has left.
-    kept = truncated(truncated(scaled, 0, None, None, log_min_p), ranked, integers[2], top_p, None)
-    # Given the scores themselves, `perturb` would raise for the whole batch if one were NaN.
-    noise = native.perturb(torch.zeros_like(scaled), integers, integers.new_zeros(1))
-    return best_of(torch.where(temperature > 0, kept + noise, scores))
-
-
-def rate(logits: Tensor, tokens: Tensor, ids: Tensor, logprobs: Tensor, ranks: Tensor) -> None:
-    """The given token comes first, and then the likeliest."""
-    every = logits.log_softmax(-1)
-    own, top = every.gather(1, tokens), every.topk(ids.shape[1] - 1)
-    ids.copy_(torch.cat([tokens, top.indices], dim=1))
-    logprobs.copy_(torch.cat([own, top.values], dim=1))
-    ranks.copy_((every >= own).sum(-1))
+def bits_for(tokens: list[int], vocabulary: int, are_allowed: bool) -> list[int]:
+    """The words of a mask that allows only these tokens, or all others. Any outside the vocabulary is left out."""
+    flags = torch.full((-(-vocabulary // 32), 32), not are_allowed, device="cpu")
+    flags.view(-1)[[token for token in tokens if 0 <= token < vocabulary]] = are_allowed
+    words: list[int] = (flags.long() << torch.arange(32, device="cpu")).sum(1).tolist()
+    return words

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchwick import _device
 from torchwick._extension import native
 from torchwick._weights.adapter_layers import tensors_held_by
 
@@ -67,11 +68,17 @@ class Graphs:
 
     def add(self, name: str, function: Callable[[], object], options: Any = None) -> str:
         """Returns the name, which its plan has too."""
-        traced = native.TracedGraph(function)
+        traced = native.TracedFunction(function, torch.device("webgpu", _device.current_device()))
         names = [self._names.setdefault(each.address, f"@constant.{len(self._names)}") for each in traced.arguments]
         self.memory.update(zip(names, traced.arguments, strict=True))
         self.by_name[name] = Graph(traced, options or native.CompileOptions(), names)
         return name
+
+    def module_for(self, capabilities: Any, profile: str) -> Any:
+        module = native.ExportedModule()
+        for name, graph in self.by_name.items():
+            module.add(name, graph.traced, graph.arguments, capabilities, profile, graph.options)
+        return module
 
     def weights(self) -> dict[str, Any]:
         return {name: memory for name, memory in self.memory.items() if name not in self.variables}

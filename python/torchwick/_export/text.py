@@ -1,4 +1,4 @@
-"""Traces generation for one sequence: the plans that read tokens, those that choose one, and those of snapshots."""
+"""Traces generation for one sequence: its forward passes, the plans that choose a token, and those of snapshots."""
 
 import functools
 import math
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from torchwick._decoding import scoring
-from torchwick._decoding.reader import Reader
-from torchwick._decoding.sampling import mask_of
+from torchwick._decoding.model import Extras
+from torchwick._decoding.paging import Slots
+from torchwick._decoding.state import State
+from torchwick._decoding.step import Step
 from torchwick._end_tokens import end_tokens_of
 from torchwick._export.graphs import Graphs, refusal, twin_of
 from torchwick._extension import native
@@ -24,12 +26,9 @@ from torchwick._weights.placement import generating_model, optimize
 
 # Few, since each width has shaders of its own, for which a visitor waits.
 _CHUNK_WIDTHS = (8, 32, 128, 512)
-# Up to here, attention needs one dispatch less.
-_FEW_KEYS = 512
+_FEW_KEYS: int = native.Config().few_keys
 # Paged attention binds a layer's whole cache, and the specification promises no larger binding.
 _LARGEST_BINDING = 128 * 2**20
-# How many of the best scores a draw ranks. The fewer, the quicker.
-_RANKED = (0, 64, 256)
 _LONGEST = 2**20
 # transformers' own, where a generation config has none.
 _DEFAULT_TOP_K = 50
@@ -87,81 +86,85 @@ def _on_fast_path(model: Any) -> tuple[Any, Forward]:
 
 
 class _Generation:
-    """Each public method is the body of a plan. docs/export-format.md says what the variables hold."""
+    """Each public method is the body of a plan. docs/export-format.md says what the variables hold.
+
+    The text has the first row of any recurrent state, and its snapshot the second.
+    """
 
     def __init__(self, forward: Forward, model: Any, end_tokens: list[int], max_length: int) -> None:
-        config = model.generation_config
-        self._reader = Reader(forward, _zeros(1, 1, device="cpu"), _zeros(1, 1, device="cpu"), may_forget=False)
-        self._reader.reserve(max_length)
-        self.state = self._reader.state
-        fits = all(tensor.nbytes <= _LARGEST_BINDING for tensor in self.state.tensors)
-        self.is_paged = fits and self._reader.planned_capacity is not None
-        self._snapshot = [tensor.clone() for tensor in self.state.uncuttable]
+        config, self._model = model.generation_config, forward
+        self.state = State.contiguous(forward.shapes, forward.layer_devices, sequences=1, rows=2, spare_slots=None)
+        self.state.grow(native.round_up_coarsely(max_length, _FEW_KEYS))
+        fits = all(tensor.nbytes <= _LARGEST_BINDING for tensor in self.state.cache_tensors().values())
+        self.is_paged = fits and self.state.capacity <= self.state.most_bound_slots
         self._tokens, self._chunk, self._ended = _zeros(1, _CHUNK_WIDTHS[-1]), _zeros(2), _zeros(1, 1)
+        self._length, self._logits = _zeros(1), _zeros(1, forward.vocabulary, dtype=torch.float32)
         self._reals, self._integers = _zeros(2, dtype=torch.float32), _zeros(3)
         self._seen = _zeros(1, forward.vocabulary, dtype=torch.bool)
         # No token is -1, and an empty tensor has no memory.
         self._end_tokens = torch.tensor([*end_tokens, -1], device="webgpu")
-        suppressed = config.suppress_tokens
-        self._suppressed = mask_of(suppressed, forward.vocabulary, "webgpu") if suppressed else None
+        allowed = scoring.bits_for(config.suppress_tokens or [], forward.vocabulary, are_allowed=False)
+        self._allowed = torch.tensor(allowed).int().to("webgpu") if config.suppress_tokens else None
         self._penalty = config.repetition_penalty or 1.0
-        self._min_p = config.min_p
-        self._fixed = torch.tensor([self._penalty, math.log(self._min_p or 1)], dtype=torch.float32, device="webgpu")
+        log_min_p = math.log(config.min_p) if config.min_p else -math.inf
+        self._fixed = torch.tensor([self._penalty, -math.inf, log_min_p], dtype=torch.float32, device="webgpu")
 
     def variables(self) -> dict[str, Tensor]:
-        reading = {"@tokens": self._tokens, "@length": self._reader.length, "@chunk": self._chunk}
-        choosing = {"@logits": self._reader.logits, "@reals": self._reals, "@integers": self._integers}
-        state = {f"@state.{number}": tensor for number, tensor in enumerate(self.state.tensors + self._snapshot)}
-        return reading | choosing | {"@ended": self._ended, "@seen": self._seen} | state
+        passes = {"@tokens": self._tokens, "@length": self._length, "@chunk": self._chunk, "@ended": self._ended}
+        sampler = {"@logits": self._logits, "@reals": self._reals, "@integers": self._integers, "@seen": self._seen}
+        state = [*self.state.cache_tensors().values(), *self.state.recurrent_tensors().values()]
+        return passes | sampler | {f"@state.{number}": tensor for number, tensor in enumerate(state)}
 
-    def read(self, width: int, reach: int) -> None:
+    def forward(self, width: int, reach: int) -> None:
         """Only a step of one token keeps its logits. The compiler drops the work for those of a chunk."""
-        reader, tokens, largest = self._reader, self._tokens[:, :width], reach if self.is_paged else None
-        if width > 1:
-            reader.forward(reader.step(tokens, last=self._chunk[:1], horizon=self._chunk[1:], largest_capacity=largest))
-            return
+        columns = torch.arange(width, dtype=torch.int32, device="webgpu")[None]
+        own, zero = self._length.int() + columns, columns[:, :1]
+        counts = zero + 1 if width == 1 else self._chunk[None, :1] + 1
         # The page submits steps before it has seen the end token.
-        is_wanted = None if self.state.can_be_cut_back else self._ended == 0
-        horizon = self._chunk[1:].maximum(reader.length + 1)
-        step = reader.step(tokens, horizon=horizon, largest_capacity=largest, is_wanted=is_wanted)
-        reader.logits.copy_(reader.forward(step))
-        reader.length += 1
+        is_real = self._ended == 0 if width == 1 and self.state.recurrent else columns < counts
+        slots = Slots(zero, own, zero, own + 1, zero[0] + self.state.capacity, reach, not self.is_paged)
+        horizon = self._chunk[1:].maximum(self._length + 1)
+        step = Step(self._tokens[:, :width], own.where(columns < counts, 0).long(), is_real, slots, horizon, counts)
+        logits: Any = self._model.forward(step, self.state.parts(0, 1), Extras(self._chunk[:1])).logits
+        if width == 1:
+            self._logits.copy_(logits[0])
+            self._length += 1
 
     def choose(self, ranked: int | None) -> None:
         """Greedily, or else by a draw whose filters see the `ranked` best scores."""
-        (temperature, top_p), (penalty, log_min_p) = self._reals, self._fixed
-        scores, token = self._reader.logits, self._tokens[:, :1]
+        (temperature, top_p), (penalty, no_min_p, log_min_p) = self._reals, self._fixed
+        (seed, counter, top_k), scores, token = self._integers, self._logits, self._tokens[:, :1]
         if self._penalty != 1:
-            scores = torch.where(self._seen, scoring.penalized(scores, penalty), scores)
-        if self._suppressed is not None:
-            scores = scores.masked_fill(self._suppressed, -math.inf)
+            scores = scoring.penalized(scores, self._seen, penalty)
+        if self._allowed is not None:
+            scores = scoring.masked(scores, self._allowed)
         if ranked is not None:
-            top_k = self._integers[2].view(1, 1)
-            scores = scoring.truncated(scores / temperature, ranked, top_k, top_p, log_min_p if self._min_p else None)
-            scores = native.perturb(scores, self._integers, self._reader.length)
+            scores = scoring.filtered(scores / temperature, ranked, no_min_p, top_k.view(1, 1), top_p, log_min_p)
+            scores = scoring.with_noise(scores, seed, counter + self._length * scores.shape[1])
         token.copy_(scoring.best_of(scores))
         if self._penalty != 1:
             self._seen.scatter_(1, token.clamp(min=0), True)
-        if not self.state.can_be_cut_back:
+        if self.state.recurrent:
             self._ended += (token == self._end_tokens).any(1, keepdim=True)
 
     def save(self) -> None:
-        for saved, tensor in zip(self._snapshot, self.state.uncuttable, strict=True):
-            saved.copy_(tensor)
+        self.state.copy_rows(_zeros(1), _zeros(1) + 1)
 
     def restore(self) -> None:
-        for saved, tensor in zip(self._snapshot, self.state.uncuttable, strict=True):
-            tensor.copy_(saved)
+        self.state.copy_rows(_zeros(1) + 1, _zeros(1))
+
+    def clear(self) -> None:
+        self.state.clear(rows=1)
 
 
-def _add_readers(graphs: Graphs, generation: _Generation, max_length: int) -> list[dict[str, Any]]:
+def _add_passes(graphs: Graphs, generation: _Generation, max_length: int) -> list[dict[str, Any]]:
     capacity, readers = generation.state.capacity, []
     sizes = [(width, capacity) for width in reversed(_CHUNK_WIDTHS) if width < max_length]
     if generation.is_paged and capacity > _FEW_KEYS:
         sizes.append((1, _FEW_KEYS))
     for width, reach in [*sizes, (1, capacity)]:
         options = native.DECODE if width == 1 else native.PREFILL
-        plan = graphs.add(f"read-{width}-within-{reach}", functools.partial(generation.read, width, reach), options)
+        plan = graphs.add(f"read-{width}-within-{reach}", functools.partial(generation.forward, width, reach), options)
         readers.append({"plan": plan, "width": width, "reach": reach})
     return readers
 
@@ -189,18 +192,20 @@ def trace(model: Any, tokenizer: Any, max_length: int) -> tuple[Graphs, dict[str
     def add_draw(ranked: int) -> dict[str, Any]:
         return {"plan": graphs.add(f"draw-{ranked}", functools.partial(generation.choose, ranked)), "ranked": ranked}
 
-    snapshots = {"save": generation.save, "restore": generation.restore, "clear": generation.state.clear}
-    rope_change = {"after": forward.rope_changes_at, "rereads": forward.rereads_after is not None}
+    snapshots = {"save": generation.save, "restore": generation.restore, "clear": generation.clear}
+    rope_change = {"after": forward.rope_changes_at, "rereads": forward.restarts_after is not None}
     return graphs, {
         "maxLength": max_length,
         "vocabulary": vocabulary,
         "endTokens": end_tokens,
         "sampling": _sampling(inner.generation_config),
-        "readers": _add_readers(graphs, generation, max_length),
+        "readers": _add_passes(graphs, generation, max_length),
         "greedy": graphs.add("greedy", functools.partial(generation.choose, None)),
-        "draws": [add_draw(ranked) for ranked in [*(each for each in _RANKED if each < vocabulary), vocabulary]],
-        "snapshots": None
-        if generation.state.can_be_cut_back
-        else {name: graphs.add(name, body) for name, body in snapshots.items()},
+        "draws": [
+            add_draw(ranked) for ranked in [*(each for each in native.RANKED_SCORES if each < vocabulary), vocabulary]
+        ],
+        "snapshots": {name: graphs.add(name, body) for name, body in snapshots.items()}
+        if generation.state.recurrent
+        else None,
         "ropeChange": rope_change if forward.rope_changes_at else None,
     }

@@ -68,8 +68,9 @@ def _program(variant: Variant, sizes: dict[str, int]) -> Program:
 
 def _compiled(variant: Variant, graphs: Graphs) -> dict[str, Any]:
     program = _program(variant, graphs.sizes())
-    for name, graph in graphs.by_name.items():
-        program.add(name, graph.traced.compile(variant.capabilities(), variant.profile, graph.options), graph.arguments)
+    plans = graphs.module_for(variant.capabilities(), variant.profile).plans()
+    for name in graphs.by_name:
+        program.add(name, *plans[name])
     return program.as_json(whole=graphs.variables)
 
 

@@ -11,7 +11,9 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
-from torchwick._decoding.state import ConvolutionShape, Keys, KeysShape, Name, RecurrentShape, Shape, State
+from torchwick._decoding.kv_cache import KVShape
+from torchwick._decoding.recurrent import ConvolutionShape, Recurrent, RecurrentShape
+from torchwick._decoding.state import Name, Shape, State
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_caches import is_known_cache
 
@@ -80,7 +82,7 @@ def keeps_only_windows(cache: Any, shapes: Mapping[Name, Shape]) -> bool:
     return all(
         name.layer < len(cache.layers) and _window_of(cache.layers[name.layer]) == shape.window
         for name, shape in shapes.items()
-        if isinstance(shape, KeysShape) and shape.window
+        if isinstance(shape, KVShape) and shape.window
     )
 
 
@@ -90,10 +92,10 @@ def _stored(layer: Any, name: Name) -> Any:
 
 def _holds(layer: Any, name: Name, shape: Shape, rows: int, length: int) -> bool:
     """Whether the layer is of the state's kind, and has its shape unless it is empty."""
-    kind: type = DynamicLayer if isinstance(shape, KeysShape) else LinearAttentionLayer
+    kind: type = DynamicLayer if isinstance(shape, KVShape) else LinearAttentionLayer
     if not issubclass(type(layer), kind):
         return False
-    if isinstance(shape, KeysShape):
+    if isinstance(shape, KVShape):
         if length == 0 or layer.get_seq_length() != length:
             return bool(layer.get_seq_length() == length)
         expected = [(rows, shape.heads, layer.keys.shape[2], depth) for depth in (shape.key_depth, shape.value_depth)]
@@ -106,7 +108,7 @@ def _holds(layer: Any, name: Name, shape: Shape, rows: int, length: int) -> bool
 def check_fit(cache: Any, shapes: Mapping[Name, Shape], rows: int) -> None:
     length, layers = length_of(cache), cache.layers
     # A cache that was made without a config adds layers of keys as it fills.
-    if not layers and all(name.kind is KeysShape for name in shapes):
+    if not layers and all(name.kind is KVShape for name in shapes):
         return
     used = {name.layer for name in shapes}
     has_more = length and any(getattr(each, "keys", None) is not None for each in layers[max(used) + 1 :])
@@ -118,7 +120,7 @@ def check_fit(cache: Any, shapes: Mapping[Name, Shape], rows: int) -> None:
             "the cache was made for another model or batch; pass none, or a DynamicCache(config=model.config)"
         )
     for name, shape in shapes.items():
-        if isinstance(shape, KeysShape):
+        if isinstance(shape, KVShape):
             layer, window = layers[name.layer], shape.window or math.inf
             if _window_of(layer) < window or (length and layer.keys.shape[2] < min(length, window - 1)):
                 raise NeedsSlowLoopError("its cache was made for a shorter window")
@@ -130,22 +132,22 @@ def _replace_keys(layer: Any, keys: Tensor, values: Tensor) -> None:
 
 def share_keys(cache: Any, state: State) -> None:
     """Spares a second copy of the layers that only ever add keys, which are most of a long text's cache."""
-    for name, part in state.parts.items():
+    for name, part in state.caches.items():
         layer = cache.layers[name.layer]
-        only_adds = type(part) is Keys and _window_of(layer) == math.inf
+        only_adds = part.layout.ring is None and _window_of(layer) == math.inf
         if only_adds and part.can_share(layer.keys) and part.can_share(layer.values):
             part.share(layer.keys, layer.values, functools.partial(_replace_keys, layer))
 
 
-def read_from(cache: Any, state: State) -> None:
-    state.length = length_of(cache)
-    for name, part in state.parts.items() if state.length else ():
-        layer = cache.layers[name.layer]
-        if name.kind is not KeysShape:
-            part.tensors[0].copy_(_stored(layer, name))
-        elif part.shared_slots < state.length:
-            kept = part.shape.window if part.shape.window and state.batch.may_forget else state.length
-            part.write(state.length, layer.keys[:, :, -kept:], layer.values[:, :, -kept:])
+def read_from(cache: Any, state: State, may_forget: bool) -> None:
+    if not (length := length_of(cache)):
+        return
+    for name, part in state.recurrent.items():
+        part.tensor.copy_(_stored(cache.layers[name.layer], name))
+    for name, own in state.caches.items():
+        if own.shared_slots < length:
+            layer, kept = cache.layers[name.layer], own.shape.window if own.shape.window and may_forget else length
+            own.write(length, layer.keys[:, :, -kept:], layer.values[:, :, -kept:])
 
 
 def _add_keys(cache: Any, layer: int, part: Any, known: int, length: int) -> None:
@@ -161,18 +163,17 @@ def _add_keys(cache: Any, layer: int, part: Any, known: int, length: int) -> Non
         cache.layers[layer].cumulative_length = length
 
 
-def move_into(cache: Any, state: State) -> None:
-    """Gives the cache what it lacks, and frees each part on the way."""
+def move_into(cache: Any, state: State, length: int) -> None:
+    """Gives the cache what it lacks of `length` slots, and frees each part on the way."""
     known = length_of(cache)
-    for name in sorted(state.parts, key=lambda name: name.layer):
-        part = state.parts.pop(name)
-        if name.kind is KeysShape:
-            _add_keys(cache, name.layer, part, known, state.length)
-        elif name.kind is RecurrentShape:
-            cache.update_recurrent_state(part.tensors[0], name.layer, name.number)
+    for name in sorted([*state.recurrent, *state.caches], key=lambda name: name.layer):
+        if name.kind is KVShape:
+            _add_keys(cache, name.layer, state.caches.pop(name), known, length)
+        elif isinstance(part := state.recurrent.pop(name), Recurrent):
+            cache.update_recurrent_state(part.tensor, name.layer, name.number)
         else:
-            inputs = part.tensors[0].to(part.shape.dtype)
+            inputs = part.tensor.to(part.shape.dtype)
             cache.update_conv_state(inputs, name.layer, name.number, conv_kernel_size=part.shape.steps)
             # Newer versions count tokens by the inputs that they have seen.
             if (count := getattr(cache.layers[name.layer], "cumulative_length_linear", None)) is not None:
-                count.fill_(state.length)
+                count.fill_(length)

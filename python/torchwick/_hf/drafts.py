@@ -1,20 +1,21 @@
 """Reads transformers' switches for assisted decoding, and keeps what drafting needs from one call to the next."""
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
-from torchwick._decoding.drafters import Drafter, HeadDrafter
-from torchwick._decoding.drafting import Drafts, text_of
+from torchwick._decoding.generation import Drafts
+from torchwick._decoding.model import Extras
 from torchwick._decoding.step import Step
 from torchwick._hf import cache_dtype
 from torchwick._hf.forward import Forward
@@ -29,8 +30,8 @@ _ONE_ROW = torch.zeros(1, 1, device="cpu")
 
 # Beside their models, so that a model saves and counts its parameters as it did before it drafted.
 _heads: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-# By the cache whose text they have read: the model that drafts, and its state.
-_paused: "weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], Drafter]]" = weakref.WeakKeyDictionary()
+# By the cache whose text they have read.
+_paused: "weakref.WeakKeyDictionary[Any, _Paused]" = weakref.WeakKeyDictionary()
 _adapts = ContextVar("torchwick_adapts", default=True)
 
 
@@ -42,6 +43,16 @@ class Assistance:
     tokenizers: tuple[Any, Any] = (None, None)
 
 
+class _Paused(NamedTuple):
+    """A drafter between two calls."""
+
+    model: "weakref.ref[Any]"
+    # What its state was made for.
+    layout: Any
+    text: Tensor
+    drafts: Drafts
+
+
 @contextlib.contextmanager
 def always_the_most() -> Iterator[None]:
     """Rounds have all the drafts that they may, whether or not that pays. This is for timing and testing them."""
@@ -50,6 +61,10 @@ def always_the_most() -> Iterator[None]:
         yield
     finally:
         _adapts.reset(entered)
+
+
+def adapts() -> bool:
+    return _adapts.get()
 
 
 def give_head(model: Any, head: Any) -> None:
@@ -83,10 +98,16 @@ def transformers_can_draft(model: Any, config: Any) -> bool:
 
 
 class _HeadForward(Forward):
-    def _inputs(self, step: Step) -> dict[str, Tensor]:
+    def _inputs(self, step: Step, extras: Extras) -> dict[str, Tensor]:
         embeddings = self._model.get_input_embeddings()(step.tokens)
-        hidden = embeddings if step.earlier_hidden is None else step.earlier_hidden
+        hidden = embeddings if extras.features is None else extras.features
         return {"inputs_embeds": self._model.joiner(embeddings, hidden)}
+
+
+class _AssistantForward(Forward):
+    def _inputs(self, step: Step, extras: Extras) -> dict[str, Tensor]:
+        """Relatives pad one vocabulary to different sizes."""
+        return {"input_ids": step.tokens.clamp(max=self._facts.vocabulary - 1)}
 
 
 def can_record_head(head: Any) -> bool:
@@ -127,18 +148,19 @@ def _checked_assistant(model: Any, assistance: Assistance) -> Any:
     return without_peft(assistant)
 
 
-def _drafter(model: Any, is_head: bool, call: Call, known: int) -> Drafter:
-    """`known` are the slots that the target will not read itself."""
-    try:
-        forward = (_HeadForward if is_head else Forward)(model, _ONE_ROW)
-    except NeedsSlowLoopError as error:
-        raise NeedsSlowLoopError(f"its drafter cannot take the fast path: {error}") from None
-    request = call.request
-    earlier, drafter = _paused.pop(call.cache, (None, None)) if call.keeps_cache else (None, None)
-    if earlier and earlier() is model and drafter and drafter.resume(forward, text_of(request), known):
-        return drafter
-    first = max(int(request.starts), request.length - request.prompt.shape[1])
-    return HeadDrafter(forward, max(first, known) + 1, model.config.hidden_size) if is_head else Drafter(forward, first)
+def _layout_of(forward: Any) -> Any:
+    return forward.shapes, forward.layer_devices
+
+
+def _resume(drafts: Drafts, paused: _Paused, text: Tensor, known: int) -> None:
+    """Goes back to what the drafter's state shares with this text, if that is of use.
+
+    A head cannot make up for the `known` slots, whose hidden states the target will not compute again.
+    """
+    count = min(paused.text.shape[1], text.shape[1])
+    computed = min(paused.drafts.computed, int((paused.text[0, :count] == text[0, :count]).cumprod(0).sum()))
+    if computed >= max(paused.drafts.start, known if drafts.features else 0):
+        drafts.start, drafts.state, drafts.computed = paused.drafts.start, paused.drafts.state, computed
 
 
 class Drafting:
@@ -161,11 +183,27 @@ class Drafting:
             raise ValueError(f"the number of drafts must be 1 or more, not {self._most}")
 
     def start(self, target: Forward, call: Call, known: int) -> Drafts:
-        self._drafter = None if self._model is None else _drafter(self._model, self._is_head, call, known)
-        costs = target.draft_costs.setdefault(id(self._model), {})
-        return Drafts(self._most, self._drafter, costs, _adapts.get())
+        """`known` are the slots that the target will not prefill itself."""
+        prompts = call.prompts
+        costs = target.draft_costs.setdefault((id(self._model), len(prompts.tokens)), {})
+        start = prompts.length - prompts.tokens.shape[1]
+        self._drafts = drafts = Drafts(self._most, adapts=adapts(), costs=costs, start=start)
+        if self._model is None:
+            return drafts
+        try:
+            drafts.model = (_HeadForward if self._is_head else _AssistantForward)(self._model, _ONE_ROW)
+        except NeedsSlowLoopError as error:
+            raise NeedsSlowLoopError(f"its drafter cannot take the fast path: {error}") from None
+        if self._is_head:
+            drafts.features, drafts.start = self._model.config.hidden_size, max(start, known)
+        paused = _paused.pop(call.cache, None) if call.keeps_cache else None
+        if paused and paused.model() is self._model and paused.layout == _layout_of(drafts.model):
+            _resume(drafts, paused, prompts.texts(), known)
+        return drafts
 
     def pause(self, call: Call, reply: Tensor) -> None:
-        """So that the next turn of a chat need not make the drafter read it all again."""
-        if self._drafter and self._drafter.pause(torch.cat([text_of(call.request), reply[:, :-1]], dim=1)):
-            _paused[call.cache] = weakref.ref(self._model), self._drafter
+        """So that the next turn of a chat need not make the drafter prefill it all again."""
+        drafts = self._drafts
+        if drafts.state and not drafts.state.recurrent and len(reply) == 1:
+            text, kept = torch.cat([call.prompts.texts(), reply], dim=1), dataclasses.replace(drafts, model=None)
+            _paused[call.cache] = _Paused(weakref.ref(self._model), _layout_of(drafts.model), text, kept)

@@ -1,4 +1,4 @@
-"""A transformers model as the decoder sees it: its own `forward`, with our attention and our state."""
+"""A transformers model as a session sees it: its own `forward`, with our attention and our state."""
 
 import contextlib
 import inspect
@@ -10,8 +10,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from torchwick._decoding.sizes import SHORTEST_BATCH
-from torchwick._decoding.state import KeysShape, Name, Shape, State
+from torchwick._decoding.kv_cache import KVShape
+from torchwick._decoding.model import Extras, Outputs
+from torchwick._decoding.plans import Guard
+from torchwick._decoding.state import Name, Shape
 from torchwick._decoding.step import Step, recorded_step
 from torchwick._extension import native
 from torchwick._hf import cache_dtype, long_rope
@@ -26,6 +28,7 @@ from torchwick._weights import spreading
 
 # Long enough for any model that treats long texts differently.
 _LONG_TEXT = 2**17
+_CHUNK: int = native.NARROWEST_CHUNK
 
 
 @dataclass
@@ -40,18 +43,19 @@ class _Facts:
     # Known code needs no padding mask. Any other gets a placeholder, so that it cannot do without one unnoticed.
     gets_padding_mask: bool
     caches_its_keys: bool = True
+    goes_by_one_length: bool = False
     # What the cache gives as its length, for a model that needs a number on the host and makes no use of it.
     claimed_length: int | None = None
 
 
 @contextlib.contextmanager
-def _handing_over_hidden_states(model: Any, step: Step) -> Iterator[None]:
-    def hand_over(_module: Any, _inputs: Any, outputs: Any) -> None:
+def _noting_hidden_states(model: Any, step: Step, noted: list[Tensor]) -> Iterator[None]:
+    def note(_module: Any, _inputs: Any, outputs: Any) -> None:
         # Another thread may be running the model too.
-        if step.take_hidden and recorded_step() is step:
-            step.take_hidden(outputs[0])
+        if recorded_step() is step:
+            noted.append(outputs[0])
 
-    with model.get_decoder().register_forward_hook(hand_over) if step.take_hidden else contextlib.nullcontext():
+    with model.get_decoder().register_forward_hook(note):
         yield
 
 
@@ -75,11 +79,12 @@ class Forward:
         self.keeps_plans: bool = self._recordings.guard.is_complete
         self.has_unknown_code: bool = self._recordings.guard.has_unknown_code
         self.caches_its_keys = self._facts.caches_its_keys
-        self.layer_devices = self._facts.layer_devices
+        self.shapes, self.layer_devices = self._facts.shapes, self._facts.layer_devices
         self.draft_costs = self._recordings.draft_costs
         self.context = context_length(model)
         self.rope_changes_at = long_rope.changes_at(model, bool(self._facts.long_frequencies))
-        self.rereads_after = long_rope.rereads_after(model, bool(self._facts.long_frequencies))
+        self.restarts_after = long_rope.restarts_after(model, bool(self._facts.long_frequencies))
+        self.needs_lockstep = self.has_unknown_code or self._facts.goes_by_one_length or bool(self.rope_changes_at)
 
     def _learn(self, offsets: Tensor) -> _Facts:
         if not self._model._supports_default_dynamic_cache():
@@ -102,23 +107,25 @@ class Forward:
 
     def _learn_state(self, offsets: Tensor) -> None:
         """From a chunk that starts a text."""
-        rows = offsets.shape[-2]
-        sizes = {"tokens": (rows, SHORTEST_BATCH), "starts": (rows, 1), "offsets": offsets.shape}
-        sizes |= dict.fromkeys(("length", "horizon", "capacity", "last"), (1,))
-        tensors: Any = {name: torch.zeros(size, dtype=torch.long, device="cpu") for name, size in sizes.items()}
-        tensors["last"] += SHORTEST_BATCH - 1
+        columns = torch.arange(_CHUNK, device="cpu")
+        positions = columns.expand(*offsets.shape[:-1], -1).to(self.device)
         # Over equal tokens, attention would give the same whatever its scores.
-        tensors["tokens"] += torch.arange(SHORTEST_BATCH, device="cpu") % self._facts.vocabulary
-        tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
+        tokens = (columns % self._facts.vocabulary).expand(offsets.shape[-2], -1).to(self.device)
+
+        def run() -> tuple[Any, StepCache]:
+            step = Step.starting(tokens, positions)
+            outputs, cache = self._run(step, None, Extras(step.counts[0].long() - 1))
+            return outputs.logits, cache
 
         def learn() -> None:
-            logits, cache = self._run(Step(**tensors), None)
+            logits, cache = run()
             self._facts.shapes, self._facts.caches_its_keys = cache.shapes, cache.holds_what_is_attended
-            self._facts.layer_devices, self._facts.vocabulary = cache.layer_devices, logits.shape[1]
+            self._facts.layer_devices, self._facts.vocabulary = cache.layer_devices, logits.shape[-1]
+            self._facts.goes_by_one_length = cache.was_asked_its_length
 
-        def logits_if(claimed_length: int) -> Tensor:
+        def logits_if(claimed_length: int) -> Any:
             self._facts.claimed_length = claimed_length
-            return self._run(Step(**tensors), None)[0].cpu()
+            return run()[0].cpu()
 
         try:
             traced_safely(self._model, lambda: native.dry_run(learn))
@@ -128,12 +135,12 @@ class Forward:
             traced_safely(self._model, lambda: native.dry_run(learn))
             longest = min(getattr(self._model.config.get_text_config(), "max_position_embeddings", 0), _LONG_TEXT)
             with torch.no_grad():
-                if longest <= 2 * SHORTEST_BATCH or not logits_if(longest - 2 * SHORTEST_BATCH).equal(logits_if(0)):
+                if longest <= 2 * _CHUNK or not logits_if(longest - 2 * _CHUNK).equal(logits_if(0)):
                     raise native.NotRecordableError("it needs its cache's length on the host") from None
 
     def _quantize_keys(self) -> None:
         shapes = self._facts.shapes.items()
-        self._facts.shapes = {name: each.quantized() if isinstance(each, KeysShape) else each for name, each in shapes}
+        self._facts.shapes = {name: each.quantized() if isinstance(each, KVShape) else each for name, each in shapes}
 
     def _check_preparation(self, offsets: Tensor) -> None:
         """A step gives the model its tokens and positions as they are, so the model's own preparation must too."""
@@ -150,40 +157,40 @@ class Forward:
         if not all(prepared.get(name) is not None and prepared[name].equal(tensor) for name, tensor in given.items()):
             raise native.NotRecordableError("it changes its tokens or their positions before each step")
 
-    def _inputs(self, step: Step) -> dict[str, Tensor]:
+    def _inputs(self, step: Step, extras: Extras) -> dict[str, Tensor]:
         return {"input_ids": step.tokens}
 
-    def _run(self, step: Step, state: State | None) -> tuple[Tensor, StepCache]:
-        model = self._model
-        cache = StepCache(model.config, step, state.parts if state else None, self._facts.claimed_length)
-        kept = step.tokens.shape[1] if step.is_tentative else 1
+    def _run(self, step: Step, parts: Mapping[Name, Any] | None, extras: Extras) -> tuple[Outputs, StepCache]:
+        model, hidden = self._model, list[Tensor]()
+        cache = StepCache(model.config, step, parts, self._facts.claimed_length)
+        keeps_all = extras.logits_at is None or step.tokens.shape[1] == 1
         with (
             running_as_step(step, cache),
             long_rope.chosen_on_device(model, self._facts.long_frequencies, step),
-            _handing_over_hidden_states(model, step),
+            _noting_hidden_states(model, step, hidden) if extras.leaves_features else contextlib.nullcontext(),
             spreading.copying_each_tensor_once(),
         ):
             arguments: dict[str, Any] = {
-                **self._inputs(step),
+                **self._inputs(step, extras),
                 **({"attention_mask": PaddingMask.make()} if self._facts.gets_padding_mask else {}),
                 "position_ids": step.positions,
                 "use_cache": True,
                 "return_dict": True,
-                "logits_to_keep": kept if step.last is None else step.last,
+                "logits_to_keep": step.tokens.shape[1] if keeps_all else extras.logits_at,
                 CACHE_ARGUMENT: cache,
             }
             _check_takes(model.forward, arguments)
-            outputs = model(**arguments)
+            logits = model(**arguments).logits
         cache.check_complete()
-        if outputs.logits.shape[1] != kept:
+        if logits.shape[1] != (step.tokens.shape[1] if keeps_all else 1):
             raise native.NotRecordableError("its forward pass takes no `logits_to_keep`")
-        return outputs.logits.flatten(0, 1), cache
+        return Outputs(logits, features=hidden[-1] if hidden else None), cache
 
-    def shapes(self) -> Mapping[Name, Shape]:
-        return self._facts.shapes
+    def forward(self, step: Step, parts: Mapping[Name, Any], extras: Extras) -> Outputs:
+        return self._run(step, parts, extras)[0]
 
-    def forward(self, step: Step, state: State) -> Tensor:
-        return self._run(step, state)[0]
+    def logits(self, hidden: Tensor) -> Tensor:
+        raise TypeError("its forward pass gives the logits")
 
-    def plan(self, kind: Hashable, sizes: Hashable, function: Callable[[], Any], arguments: list[Tensor]) -> Any:
-        return self._recordings.find_or_record(self._model, kind, sizes, function, arguments)
+    def module_for(self, layout: Hashable) -> tuple[Any, Guard]:
+        return self._recordings.module_for(self._model, layout)

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 import transformers
+from torch.utils._pytree import tree_map_only
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from torchwick._decoding.decoder import Decoder, Observer
-from torchwick._decoding.drafting import DraftingDecoder
-from torchwick._decoding.reader import Reader
+from torchwick._decoding.generation import Generation, Observer
 from torchwick._hf import cache, cache_dtype, slow_loop
 from torchwick._hf.drafts import Assistance, Drafting
 from torchwick._hf.forward import Forward
+from torchwick._hf.processors import check_processors, sampling_for
 from torchwick._hf.request import Call, read_call, with_eager_prefill
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT, is_known_cache
@@ -46,7 +46,7 @@ def _check_methods(model: Any) -> None:
 def _observer(call: Call, streamer: Any) -> Observer | None:
     if streamer is None and not call.host_criteria:
         return None
-    sequences = call.request.prompt
+    sequences = call.prompts.tokens
 
     def observe(tokens: list[int]) -> list[int]:
         nonlocal sequences
@@ -90,7 +90,7 @@ def _outgrows(limit: int | None, before: int, after: int) -> bool:
     return limit is not None and before <= limit < after
 
 
-def _read_eagerly(model: Any, input_ids: torch.Tensor, config: Any, arguments: dict[str, Any], filled: Any) -> Any:
+def _prefill_eagerly(model: Any, input_ids: torch.Tensor, config: Any, arguments: dict[str, Any], filled: Any) -> Any:
     """The model's own first pass, which knows where its images go and what their tokens may see."""
     arguments = arguments | {CACHE_ARGUMENT: filled}
     known, cut = cache.length_of(filled), arguments.keys() & _TYPES_FOR_MASKS
@@ -109,54 +109,47 @@ def _check_cache(forward: Forward, call: Call) -> None:
     if not forward.caches_its_keys and not call.is_plain_text:
         raise refusal
     try:
-        cache.check_fit(call.cache, forward.shapes(), len(call.request.prompt))
+        cache.check_fit(call.cache, forward.shapes, len(call.prompts.tokens))
     except ValueError:
         if forward.caches_its_keys:
             raise
         raise refusal from None
 
 
-def _decoder(forward: Forward, call: Call, drafting: Drafting | None, known: int) -> Decoder:
-    request = call.request
-    may_forget = not call.keeps_cache or cache.keeps_only_windows(call.cache, forward.shapes())
-    drafts = drafting and drafting.start(forward, call, known)
-    new_reader = drafts.drafter.reader_for if drafts and drafts.drafter else Reader
-    reader = new_reader(forward, request.starts, request.offsets, may_forget)
-    return DraftingDecoder(reader, request, drafts) if drafts else Decoder(reader, request)
-
-
 def _suited_to(forward: Forward, call: Call, config: Any) -> Call:
     """Unknown code may mix a prompt's tokens, or look at its last one. So it gets the shapes of transformers' loop."""
-    if not config.use_cache and _outgrows(forward.rope_changes_at, 0, call.request.max_length - 1):
+    if not config.use_cache and _outgrows(forward.rope_changes_at, 0, call.prompts.max_length - 1):
         raise NeedsSlowLoopError("its cache is turned off, so each step would turn all keys by its long RoPE")
     return with_eager_prefill(call, config) if forward.has_unknown_code else call
 
 
-def _start(forward: Forward, call: Call, drafting: Drafting | None, read_eagerly: Callable[[Any], Any]) -> Decoder:
-    """Reads the prompt. Raises NeedsSlowLoopError only before anything that a caller could see has happened."""
-    request = call.request
+def _start(
+    forward: Forward, call: Call, drafting: Drafting | None, prefill_eagerly: Callable[[Any], Any]
+) -> Generation:
+    """Queues the prefill. Raises NeedsSlowLoopError only before anything that a caller could see has happened."""
+    prompts = call.prompts
     if call.keeps_cache or not call.is_plain_text:
         _check_cache(forward, call)
-    may_reread = _outgrows(forward.rereads_after, call.known, request.max_length - 1)
-    if may_reread and not call.is_plain_text:
+    may_restart = _outgrows(forward.restarts_after, call.known, prompts.max_length - 1)
+    if may_restart and not call.is_plain_text:
         raise NeedsSlowLoopError("it reads the text again when that outgrows its short RoPE")
-    known = 0 if _outgrows(forward.rereads_after, call.known, request.length) else call.known
+    known = 0 if _outgrows(forward.restarts_after, call.known, prompts.length) else call.known
+    known = known if call.is_plain_text else prompts.length
+    prompts.may_forget = not call.keeps_cache or cache.keeps_only_windows(call.cache, forward.shapes)
 
-    decoder = _decoder(forward, call, drafting, known if call.is_plain_text else request.length)
-    if known and call.is_plain_text and not may_reread:
-        cache.share_keys(call.cache, decoder.state)
-    decoder.prepare(known if call.is_plain_text else request.length)
-    if call.is_plain_text:
-        if known:
-            cache.read_from(call.cache, decoder.state)
-        decoder.read_prompt(request.prompt[:, known:])
-    else:
+    generation = Generation(forward, prompts, drafting and drafting.start(forward, call, known))
+    if known and call.is_plain_text and not may_restart:
+        cache.share_keys(call.cache, generation.state)
+    generation.prepare(known)
+    filled, logits = call.cache, None
+    if not call.is_plain_text:
         # The caller's cache gets the prompt with the reply, rounded as our state is.
         filled = cache.copy_of(call.cache)
-        logits = read_eagerly(filled).logits[:, -1]
-        cache.read_from(filled, decoder.state)
-        decoder.take_logits(logits)
-    return decoder
+        logits = prefill_eagerly(filled).logits[:, -1]
+    if known:
+        cache.read_from(filled, generation.state, prompts.may_forget)
+    generation.prefill(known, logits)
+    return generation
 
 
 def sample(*args: Any, **kwargs: Any) -> Any:
@@ -182,37 +175,41 @@ def _sample(
 ) -> Any:
     """With `assistance`, it stands in for assisted decoding."""
     _check_prompt(model, input_ids, arguments)
-    if assistance and len(input_ids) > 1:
-        raise ValueError(f"drafts need a batch of one row, and this one has {len(input_ids)}")
     try:
         drafting = Drafting(model, generation_config, assistance) if assistance else None
         if synced_gpus:
             raise NeedsSlowLoopError("it was asked for `synced_gpus`")
         _check_methods(model)
-        call = read_call(model, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
-        forward = Forward(model, call.request.offsets)
+        check_processors(logits_processor, input_ids.shape[1])
+        call = read_call(model, input_ids, stopping_criteria, generation_config, arguments)
+        forward, uncounted = Forward(model, call.prompts.offsets), call.prompts.length - input_ids.shape[1]
+        call.prompts.sampling = sampling_for(
+            logits_processor, generation_config, len(input_ids), uncounted, forward.vocabulary
+        )
         call = _suited_to(forward, call, generation_config)
-        read_eagerly = functools.partial(_read_eagerly, model, input_ids, generation_config, arguments)
-        decoder = _start(forward, call, drafting, read_eagerly)
+        prefill_eagerly = functools.partial(_prefill_eagerly, model, input_ids, generation_config, arguments)
+        generation = _start(forward, call, drafting, prefill_eagerly)
     except NeedsSlowLoopError as error:
         reason = str(error)
-        decoder = None
-    if decoder is None:
+        generation = None
+    if generation is None:
         slow_loop.warn(model, reason)
         return transformers_loop(
             model, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **arguments
         )
 
-    tokens = decoder.run(_observer(call, streamer))
-    sequences: Any = torch.cat([call.request.prompt, tokens], dim=1).to(input_ids.device)
+    tokens = generation.run(_observer(call, streamer))
+    sequences: Any = torch.cat([call.prompts.tokens, tokens], dim=1).to(input_ids.device)
     if call.keeps_cache:
-        if _outgrows(decoder.model.rereads_after, call.known, decoder.state.length):
+        length = call.prompts.length + tokens.shape[1] - 1
+        if _outgrows(forward.restarts_after, call.known, length):
             cache.empty(call.cache)
         if drafting:
             drafting.pause(call, tokens)
-        cache.move_into(call.cache, decoder.state)
+        cache.move_into(call.cache, generation.state, length)
     if streamer is not None:
         streamer.end()
-    if generation_config.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_ARGUMENT: call.cache})
-    return sequences
+    if not generation_config.return_dict_in_generate:
+        return sequences
+    scores, logits = tree_map_only(torch.Tensor, lambda each: each.to(input_ids.device), generation.scores())
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{CACHE_ARGUMENT: call.cache})

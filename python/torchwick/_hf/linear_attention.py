@@ -72,7 +72,7 @@ def _fits(key: Tensor, value: Tensor) -> bool:
 def _only_real(gates: Tensor) -> Tensor:
     """A token that neither decays the state nor writes to it leaves no trace."""
     step = _recorded_step(gates)
-    return gates if step is None or step.is_tentative else gates.where(step.is_real[..., None], 0)
+    return gates if step is None or step.has_drafts else gates.where(step.is_real[..., None], 0)
 
 
 def _recur(

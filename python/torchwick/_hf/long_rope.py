@@ -36,7 +36,7 @@ def changes_at(model: Any, has_long_rope: bool) -> int | None:
     return int(modules_of(model)[0].config.rope_parameters[_THRESHOLD]) if has_long_rope else None
 
 
-def rereads_after(model: Any, has_long_rope: bool) -> int | None:
+def restarts_after(model: Any, has_long_rope: bool) -> int | None:
     """Phi's preparation of its inputs drops the cache at the threshold, so that all keys have the new frequencies."""
     return getattr(model.config, _THRESHOLD, None) if has_long_rope and prepares_its_own_inputs(model) else None
 
@@ -64,6 +64,6 @@ def chosen_on_device(model: Any, frequencies: list[torch.Tensor], step: Step) ->
         for module, long in zip(modules_of(model) if frequencies else [], frequencies, strict=True):
             if "forward" in vars(module):
                 raise native.NotRecordableError("the `forward` of its LongRoPE has been replaced")
-            is_long = step.horizon + step.offsets.max() > module.config.rope_parameters[_THRESHOLD]
+            is_long = step.horizon > module.config.rope_parameters[_THRESHOLD]
             stack.enter_context(_with_frequencies(module, torch.where(is_long, long, module.original_inv_freq)))
         yield

@@ -17,13 +17,13 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from torchwick._decoding.plans import Plans
+from torchwick._decoding.plans import Guard, new_module, serves_many_sizes
 from torchwick._extension import native
 from torchwick._hf import long_rope
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_code import KNOWN_PACKAGES, is_known_module
 
-_MOST_RECORDINGS = 128
+_MOST_MODULES = 16
 _FILES_BESIDE = ("torch.nn.functional", "transformers.integrations.sdpa_attention")
 # No forward pass depends on these.
 _IGNORED = (transformers.GenerationMixin, transformers.GenerationConfig, logging.Logger)
@@ -125,7 +125,8 @@ class Recordings:
         self.kinds = kinds
         self.facts: Any = None
         self.draft_costs: dict[Hashable, dict[int, float]] = {}
-        self._plans = Plans(_MOST_RECORDINGS)
+        # By the layout of their buffers, with the one that was used longest ago first.
+        self.modules: dict[Hashable, Any] = {}
         self._refusals: dict[Hashable, str] = {}
 
     def unless_refused(self, key: Hashable, attempt: Callable[[], _Result]) -> _Result:
@@ -138,19 +139,25 @@ class Recordings:
                     self._refusals[key] = str(refusal)
             raise NeedsSlowLoopError(self._refusals[key])
 
-    def find_or_record(
-        self, model: Any, kind: Hashable, sizes: Hashable, function: Callable[[], None], arguments: list[torch.Tensor]
-    ) -> Any:
-        """The first recording of a kind builds the shaders for all sizes, unless `sizes` is None."""
+    def module_for(self, model: Any, layout: Hashable) -> tuple[Any, Guard]:
+        with _lock:
+            module = self.modules[layout] = self.modules.pop(layout, None) or new_module(model)
+            if len(self.modules) > _MOST_MODULES:
+                del self.modules[next(iter(self.modules))]
 
-        def record() -> Any:
-            sizes_vary = sizes is not None and kind not in self.kinds
-            options = native.DECODE if sizes is None else native.PREFILL
-            recording = traced_safely(model, lambda: native.Recording(function, arguments, sizes_vary, options))
-            self.kinds.add(kind)
-            return recording
+        def guard(key: Any, trace: Callable[[bool], None]) -> None:
+            """The first plan of a kind builds the shaders for all its sizes."""
+            kind = layout, key.kind, key.rows, key.has_one_capacity
 
-        return self.unless_refused((kind, sizes), lambda: self._plans.find((kind, sizes), record))
+            def record() -> None:
+                # Another thread may have been first.
+                if key.name not in module.programs():
+                    traced_safely(model, lambda: trace(serves_many_sizes(key) and kind not in self.kinds))
+                    self.kinds.add(kind)
+
+            self.unless_refused((layout, key.name), record)
+
+        return module, guard
 
 
 by_model: "weakref.WeakKeyDictionary[Any, Recordings]" = weakref.WeakKeyDictionary()

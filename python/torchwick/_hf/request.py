@@ -8,25 +8,13 @@ from typing import Any
 import torch
 import transformers
 
-from torchwick._decoding.decoder import Request
-from torchwick._decoding.sampling import Settings
+from torchwick._decoding.generation import Prompts
 from torchwick._extension import native
 from torchwick._hf.cache import length_of, was_passed_in
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT, is_known_cache
 from torchwick._weights.structure import has_tower
 
-# In the order in which they are applied, with the setting that each holds.
-_PROCESSORS = {
-    transformers.RepetitionPenaltyLogitsProcessor: "penalty",
-    transformers.MinLengthLogitsProcessor: "min_length",
-    transformers.MinNewTokensLengthLogitsProcessor: "min_new_tokens",
-    transformers.SuppressTokensLogitsProcessor: "suppress_tokens",
-    transformers.TemperatureLogitsWarper: "temperature",
-    transformers.TopKLogitsWarper: "top_k",
-    transformers.TopPLogitsWarper: "top_p",
-    transformers.MinPLogitsWarper: "min_p",
-}
 _HOST_CRITERIA = (transformers.StopStringCriteria, transformers.MaxTimeCriteria)
 # The tokenizer comes with `stop_strings`, and only their criterion uses it.
 _MODEL_ARGUMENTS = {"tokenizer", "attention_mask", "position_ids", CACHE_ARGUMENT, "use_cache", "logits_to_keep"}
@@ -35,45 +23,25 @@ _PROMPT_ARGUMENTS = re.compile(
     r"inputs_embeds|mm_encoder_outputs|pixel_\w+|(image|video)_(grid_thw|sizes|position_ids)|spatial_shapes"
     r"|second_per_grid_ts|num_frames_per_video|input_features(_mask)?|(moe_)?mm_token_type_ids"
 )
-_EXTRA_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
 @dataclass
 class Call:
-    """A request, and what else a call of `generate()` asks for."""
+    """The prompts, and what else a call of `generate()` asks for."""
 
-    request: Request
+    prompts: Prompts
     host_criteria: list[Any]
     cache: Any
-    # Whether the caller gave the cache, or gets it back.
-    keeps_cache: bool
     # The slots that the cache holds already.
     known: int
     # Whether the prompt is only tokens, whose positions count up.
     is_plain_text: bool
 
-
-def _settings(processors: list[Any], draws: bool, prompt_length: int) -> Settings:
-    kinds = [type(processor) for processor in processors]
-    if unknown := [kind.__name__ for kind in kinds if kind not in _PROCESSORS]:
-        raise NeedsSlowLoopError(f"it was given a {unknown[0]}")
-    if kinds != [kind for kind in _PROCESSORS if kind in kinds]:
-        raise NeedsSlowLoopError("its logits processors repeat, or are not in transformers' order")
-    settings = Settings(draws)
-    for processor in processors:
-        if (ignored := getattr(processor, "prompt_ignore_length", None)) is not None:
-            settings.unpenalized = torch.as_tensor(ignored).flatten().tolist()
-        unusual = max(settings.unpenalized) > prompt_length or getattr(processor, "min_tokens_to_keep", 1) != 1
-        if unusual or getattr(processor, "filter_value", -torch.inf) != -torch.inf:
-            raise NeedsSlowLoopError(f"its {type(processor).__name__} has unusual settings")
-        name = _PROCESSORS[type(processor)]
-        if name == "min_new_tokens":
-            settings.min_length = max(settings.min_length, processor.prompt_length_to_skip + processor.min_new_tokens)
-        elif name == "suppress_tokens":
-            settings.suppressed = processor.suppress_tokens.tolist()
-        else:
-            setattr(settings, name, getattr(processor, name))
-    return settings
+    @property
+    def keeps_cache(self) -> bool:
+        """Whether the caller gave the cache, or gets it back."""
+        return self.prompts.keeps_state
 
 
 def _on_host(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -129,18 +97,18 @@ def _check_cache(cache: Any, config: Any, length: int) -> None:
 
 def with_eager_prefill(call: Call, config: Any) -> Call:
     """The same call, whose prompt the model is to read in its own way."""
-    _check_cache(call.cache, config, call.request.length)
+    _check_cache(call.cache, config, call.prompts.length)
     return dataclasses.replace(call, is_plain_text=False)
 
 
 def read_call(
     model: Any,
     input_ids: torch.Tensor,
-    processors: list[Any],
     criteria: list[Any],
     config: Any,
     arguments: dict[str, Any],
 ) -> Call:
+    """Its sampling is left to `sampling_for`, which needs the vocabulary that the model's logits show."""
     given = {name: value for name, value in arguments.items() if value is not None}
     if not given.get("mm_encoder_outputs", True):
         del given["mm_encoder_outputs"]
@@ -150,8 +118,6 @@ def read_call(
     rows, length = given.get("inputs_embeds", input_ids).shape[:2]
     # transformers' lengths leave out a prompt that came as embeddings.
     uncounted = length - input_ids.shape[1]
-    settings = _settings(processors, bool(config.do_sample), input_ids.shape[1])
-    settings.min_length += uncounted
     lengths = [each.max_length for each in criteria if type(each) is transformers.MaxLengthCriteria]
     ends = [each.eos_token_id for each in criteria if type(each) is transformers.EosTokenCriteria]
     cache: Any = arguments.get(CACHE_ARGUMENT)
@@ -160,34 +126,34 @@ def read_call(
         _check_cache(cache, config, length)
     known = length_of(cache) if keeps_cache else 0
 
-    delayed = [processor.eos_token_id for processor in processors if hasattr(processor, "eos_token_id")]
     no_tokens = torch.zeros(0, device="cpu")
     padding = config._pad_token_tensor if ends else None
     # Some versions of transformers drop a mask that hides nothing.
     mask = given["attention_mask"] if "attention_mask" in given else torch.ones(rows, length, device="cpu")
-    prompt, mask, positions, padding, end_tokens, *delayed = _on_host(
+    prompt, mask, positions, padding, end_tokens = _on_host(
         *(input_ids, mask, given["position_ids"]),
-        *(no_tokens if padding is None else padding, ends[0] if ends else no_tokens, *delayed),
+        *(no_tokens if padding is None else padding, ends[0] if ends else no_tokens),
     )
-    if any(each.flatten().tolist() != end_tokens.flatten().tolist() for each in delayed):
-        raise NeedsSlowLoopError("its minimum length holds back other tokens than its end tokens")
     starts = _row_starts(mask, positions, (rows, length))
+    if positions.shape[:-2].numel() > native.MOST_AXES:
+        raise NeedsSlowLoopError(f"its position ids have more than {native.MOST_AXES} axes")
     if positions.is_floating_point():
         raise NeedsSlowLoopError("its position ids are not whole numbers")
     offsets = (positions.long() - torch.arange(length, device="cpu")).expand(*positions.shape[:-2], rows, length)
     counts_up = bool(((offsets == offsets[..., -1:]) | (mask == 0))[..., known:].all())
 
     host_criteria = [each for each in criteria if type(each) in _HOST_CRITERIA]
-    request = Request(
-        prompt=prompt.long(),
+    prompts = Prompts(
+        tokens=prompt.long(),
         length=length,
         starts=starts,
         offsets=offsets[..., -1:].contiguous(),
-        settings=settings,
+        sampling=[],
         max_length=min(lengths) + uncounted,
         end_tokens=end_tokens.flatten().tolist(),
         padding=int(padding) if padding.numel() else None,
-        keeps_state_at_any_end=bool(keeps_cache and host_criteria),
+        keeps_state=bool(keeps_cache),
+        observer_ends_rows=bool(host_criteria),
     )
-    call = Call(request, host_criteria, cache, keeps_cache, known, is_plain_text=True)
+    call = Call(prompts, host_criteria, cache, known, is_plain_text=True)
     return call if has_only_tokens and counts_up else with_eager_prefill(call, config)

@@ -45,7 +45,8 @@ def _take_over_the_token_loop(utilities: Any) -> None:
         own = {name: kwargs.pop(name, None) for name in _ASSISTED_ARGUMENTS}
         assistance = drafts.Assistance(own["assistant_model"], (own["tokenizer"], own["assistant_tokenizer"]))
         # Where transformers cannot draft, its plain loop gives the same text.
-        can_draft = drafts.transformers_can_draft(model, kwargs["generation_config"])
+        rows = len(args[0] if args else kwargs["input_ids"])
+        can_draft = rows == 1 and drafts.transformers_can_draft(model, kwargs["generation_config"])
         slow_loop = functools.partial(original, **own) if can_draft else usual_sample
         return generation.sample(slow_loop, assistance, model, *args, **kwargs)
 

@@ -49,10 +49,14 @@ class Arrivals(QuantizationConfigMixin):
 
     def make(self, model: Any, name: str, values: Tensor) -> Tensor:
         place = self.places.get(name) or self.places[model.all_tied_weights_keys[name]]
-        with _device.device(place.device):
+
+        def read() -> Tensor:
             if name in self.stored.packed:
                 return self.stored.tensor(name, None, values.dtype, place.in_host)
             return quantizing.place(model, name, self.block_types.get(name), values, in_host=place.in_host)
+
+        with _device.device(place.device):
+            return place.keep(read)
 
 
 def _check_shape(name: str, tensor: Tensor, expected: torch.Size) -> None:

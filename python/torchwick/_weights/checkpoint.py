@@ -116,7 +116,8 @@ class Checkpoint:
             model = self._own_model(dtype, block_type, vision, room)
             optimize(model)
             return model
-        adapter = self._adapter()
+        # An adapter is merged into whole weights.
+        adapter, room = self._adapter(), room._replace(places=None)
         model = (self._base or self)._own_model(dtype, None if adapter.reads_base else block_type, vision, room)
         # `name_or_path` stays the base's, and an adapter may have a tokenizer of its own.
         vars(model)["_torchwick_source"] = self._name

@@ -1,7 +1,7 @@
 """Chooses each weight's GPU, and those that go into host memory for lack of room. Kernels read them there in place."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -23,17 +23,24 @@ _KINDS = ("embeddings", "the vision tower", "experts", "other matrices")
 _LIMIT = "_torchwick_max_memory"
 
 
+Read = Callable[[], Tensor]
+
+
+class Place(NamedTuple):
+    device: int
+    in_host: bool
+    # Gives the tensor for the model. One rank of several keeps a part of what it reads, or reads nothing.
+    keep: Callable[[Read], Tensor] = lambda read: read()
+
+
 class Room(NamedTuple):
     """What a model's weights may take."""
 
     # On each device. None is what is free, less room for the cache.
     max_memory: int | None
     devices: tuple[int, ...]
-
-
-class Place(NamedTuple):
-    device: int
-    in_host: bool
+    # Chooses for a model without weights, in place of `max_memory`.
+    places: Callable[[Any], dict[str, Place]] | None = None
 
 
 def room_for(max_memory: int | str | None, device_map: str | None = None) -> Room:
@@ -151,6 +158,8 @@ def _report(sizes: Mapping[str, int], places: Mapping[str, Place], leaving: Mapp
 
 def places_for(model: Any, sizes: Mapping[str, int], room: Room, is_loaded: bool = False) -> dict[str, Place]:
     """Says what goes where. A model that `is_loaded` gives back the host memory that it takes."""
+    if room.places is not None:
+        return room.places(model)
     budgets = {device: _budget(model, room, device) for device in room.devices}
     devices, leaving = spreading.share_out(model, sizes, budgets), dict[str, str]()
     for device, budget in budgets.items():

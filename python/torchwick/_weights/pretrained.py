@@ -129,7 +129,7 @@ def _load_by_other_quantizer(
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise schemes.refusal(settings, f"transformers cannot load them ({cause})") from None
     if not fits:
-        placement.optimize(model, None, room)
+        placement.optimize(model, None, room._replace(places=None))
     return model
 
 

@@ -43,8 +43,21 @@ def place(
     return quantized.place(values, block_type, dtype or values.dtype, in_host)
 
 
+def is_router(path: str) -> bool:
+    return path.removesuffix(".base_layer").endswith(("gate", "router", "router.proj"))
+
+
+def block_type_for(asked: str, path: str, inputs: int, is_output_layer: bool) -> str | None:
+    """For a matrix of the module at `path`. Routers stay whole and the output layer keeps 8 bits: they suffer most."""
+    if is_router(path) or inputs == 0 or inputs % 32:
+        return None
+    if is_output_layer:
+        return "Q8_0"
+    return _FOR_SHORT_ROWS[asked] if inputs % quantized.FORMATS[asked].elements else asked
+
+
 def block_types(model: Any, block_type: str) -> dict[str, str]:
-    """By parameter name. Routers stay whole and the output layer keeps 8 bits: they suffer most from rounding."""
+    """By parameter name."""
     heads = [model.get_output_embeddings()]
     if getattr(model.config, "tie_word_embeddings", False):
         heads.append(model.get_input_embeddings())
@@ -63,12 +76,10 @@ def block_types(model: Any, block_type: str) -> dict[str, str]:
         module = model.get_submodule(path)
         matrix = last == "weight" and isinstance(module, (torch.nn.Linear, torch.nn.Embedding))
         experts = _is_experts(name, parameter)
-        inputs = -2 if experts and is_transposed(model, name) else -1
-        whole_blocks = parameter.numel() > 0 and parameter.dim() > 1 and parameter.shape[inputs] % 32 == 0
-        is_router = path.removesuffix(".base_layer").endswith(("gate", "router", "router.proj"))
-        if (matrix or experts) and whole_blocks and not is_router and parameter not in adapters:
-            is_short = parameter.shape[inputs] % quantized.FORMATS[block_type].elements != 0
-            chosen[name] = "Q8_0" if module in heads else _FOR_SHORT_ROWS[block_type] if is_short else block_type
+        if (matrix or experts) and parameter.numel() > 0 and parameter.dim() > 1 and parameter not in adapters:
+            inputs = parameter.shape[-2 if experts and is_transposed(model, name) else -1]
+            if own := block_type_for(block_type, path, inputs, module in heads):
+                chosen[name] = own
     return chosen
 
 

@@ -1,5 +1,6 @@
 """Models from a config alone, for `bench --random` and vLLM's `--load-format dummy`."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,11 +16,15 @@ def _random_values(name: str, like: torch.Tensor) -> torch.Tensor:
 
 def _fill(model: Any, names: Iterable[str], types: dict[str, str], room: fitting.Room) -> None:
     tensors, sizes = empty.tensors_in(model), fitting.sizes_of(model, types)
-    for name, place in fitting.places_for(model, {name: sizes[name] for name in names}, room).items():
+
+    def make(name: str, in_host: bool) -> torch.Tensor:
         like = tensors[name]
         learns = isinstance(like, torch.nn.Parameter)
         values = _random_values(name, like) if learns else torch.ones_like(like, device="cpu")
-        empty.put(model, name, quantizing.place(model, name, types.get(name), values, in_host=place.in_host))
+        return quantizing.place(model, name, types.get(name), values, in_host=in_host)
+
+    for name, place in fitting.places_for(model, {name: sizes[name] for name in names}, room).items():
+        empty.put(model, name, place.keep(functools.partial(make, name, place.in_host)))
 
 
 def random_model(source: str, dtype: torch.dtype | None, quantize: str | None, room: fitting.Room) -> Any:

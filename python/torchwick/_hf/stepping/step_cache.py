@@ -8,7 +8,9 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from torchwick._decoding.state import ConvolutionShape, Keys, KeysShape, Name, RecurrentShape, Shape
+from torchwick._decoding.kv_cache import KVCache, KVShape
+from torchwick._decoding.recurrent import ConvolutionShape, RecurrentShape
+from torchwick._decoding.state import Name, Shape
 from torchwick._decoding.step import Step
 from torchwick._extension import native
 from torchwick._hf.stepping.known_caches import is_known_cache
@@ -38,10 +40,10 @@ class StepCache(transformers.DynamicCache):
         self._announced: tuple[int, Tensor, Tensor] | None = None
         self._attended: list[tuple[Tensor, Tensor, Name]] = []
         for name, part in (parts or {}).items():
-            if name.kind is not KeysShape:
+            if name.kind is not KVShape:
                 layer: Any = self.layers[name.layer]
                 states = layer.conv_states if name.kind is ConvolutionShape else layer.recurrent_states
-                states[name.number], layer.has_previous_state[name.number] = part.tensors[0], True
+                states[name.number], layer.has_previous_state[name.number] = part.tensor, True
 
     def __getattribute__(self, name: str) -> Any:
         """Its layers are empty, and its length is that before a chunk. Only known code can be trusted with those."""
@@ -55,9 +57,9 @@ class StepCache(transformers.DynamicCache):
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         self.was_asked_its_length = True
-        if Name(layer_idx, KeysShape) in self.shapes or (self._announced and self._announced[0] == layer_idx):
+        if Name(layer_idx, KVShape) in self.shapes or (self._announced and self._announced[0] == layer_idx):
             raise native.NotRecordableError("it reads its cache's length after adding to it")
-        return self._step.length[0] if self.claimed_length is None else self.claimed_length
+        return self._step.slots.own[0, 0].long() if self.claimed_length is None else self.claimed_length
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
         """No mask is really built, so its builder needs no true sizes."""
@@ -85,12 +87,12 @@ class StepCache(transformers.DynamicCache):
             raise native.NotRecordableError("its attention layers are not those of its cache")
         if torch.is_autocast_enabled("webgpu"):
             query, key, value = (each.to(torch.get_autocast_dtype("webgpu")) for each in (query, key, value))
-        self.shapes[name] = KeysShape(key.shape[1], key.shape[3], value.shape[3], key.dtype, window)
+        self.shapes[name] = KVShape(key.shape[1], key.shape[3], value.shape[3], key.dtype, window)
         step = self._step_for(name.layer, key)
         if self._parts is None:
-            output: Tensor = native.attend_between(query, key, value, *step.visible_slots(window), scoring)
+            output: Tensor = native.attend_between(query, key, value, *step.slots.visible(window), scoring)
             return output
-        keys: Keys = self._parts[name]
+        keys: KVCache = self._parts[name]
         return keys.attend(step, query, (key, value) if is_new else None, scoring)
 
     def _name_of(self, key: Tensor, value: Tensor) -> tuple[Name, bool]:
@@ -100,11 +102,11 @@ class StepCache(transformers.DynamicCache):
                 return shared[0], False
             raise native.NotRecordableError("it attends to keys that are not those of its cache")
         (layer, cached_key, cached_value), self._announced = self._announced, None
-        if Name(layer, KeysShape) in self.shapes:
+        if Name(layer, KVShape) in self.shapes:
             raise native.NotRecordableError("several of its layers write to one place in its cache")
         self.holds_what_is_attended &= cached_key is key and cached_value is value
-        self._attended.append((key, value, Name(layer, KeysShape)))
-        return Name(layer, KeysShape), True
+        self._attended.append((key, value, Name(layer, KVShape)))
+        return Name(layer, KVShape), True
 
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **options: Any) -> Any:
         name = Name(layer_idx, ConvolutionShape, state_idx)
@@ -131,5 +133,5 @@ class StepCache(transformers.DynamicCache):
         """Another process runs the layers that are `elsewhere`."""
         self._check_attended()
         of_keys = {number for number, layer in enumerate(self.layers) if isinstance(layer, DynamicLayer)}
-        if not of_keys or of_keys - elsewhere != {name.layer for name in self.shapes if name.kind is KeysShape}:
+        if not of_keys or of_keys - elsewhere != {name.layer for name in self.shapes if name.kind is KVShape}:
             raise native.NotRecordableError("its layers do not all use transformers' attention interface")

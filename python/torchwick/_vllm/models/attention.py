@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from torchwick._decoding.paging import Blocks, PagedStep
+from torchwick._decoding.kv_cache import KVCache
+from torchwick._decoding.step import Step
 from torchwick._extension import native
 
 
@@ -41,8 +42,8 @@ class Attention(AttentionImpl):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        kv_cache: Blocks,
-        attn_metadata: PagedStep,
+        kv_cache: KVCache,
+        attn_metadata: Step,
         output: Tensor,
         **_: Any,
     ) -> Tensor:
@@ -53,7 +54,7 @@ class Attention(AttentionImpl):
         if self.is_causal:
             attended = kv_cache.attend(attn_metadata, query, (key, value), scoring)
         else:
-            attended = native.attend_between(query, key, value, *attn_metadata.visible_slots(None), scoring)
+            attended = native.attend_between(query, key, value, *attn_metadata.slots.visible(None), scoring)
         return output.copy_(attended.transpose(1, 2).flatten(0, 1))
 
 

@@ -2,14 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from torchwick._decoding.paging import PagedStep
-from torchwick._decoding.sampling import mask_of
-from torchwick._decoding.sizes import SHORTEST_BATCH
+from torchwick._decoding.model import Extras
 from torchwick._decoding.state import Shape
 from torchwick._decoding.step import Step
 from torchwick._extension import native
@@ -17,7 +15,7 @@ from torchwick._hf.stepping.attention import running_as_step
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from torchwick._hf.stepping.step_cache import StepCache
 from torchwick._vllm.models.lora import Adapters
-from torchwick._vllm.models.served import Given
+from torchwick._vllm.models.served import Tensors
 from torchwick._vllm.models.sharding import Elsewhere
 
 
@@ -50,10 +48,9 @@ class LoadedModel:
         self._before, self._after = layers.get(min(own, default=0) - 1), layers.get(max(own, default=0) + 1)
         self.relayed: Mapping[str, Tensor] = {}
         self.shapes: Mapping[Any, Shape] = {}
-        suppressed, vocabulary = module.generation_config.suppress_tokens, module.config.get_text_config().vocab_size
-        self._suppressed = mask_of(suppressed, vocabulary, "webgpu") if suppressed else None
+        self.suppressed: list[int] = list(module.generation_config.suppress_tokens or ())
         _fix_rope(module, length)
-        tokens = torch.zeros(1, SHORTEST_BATCH, dtype=torch.long, device="webgpu")
+        tokens = torch.zeros(1, native.NARROWEST_CHUNK, dtype=torch.long, device="webgpu")
         try:
             native.dry_run(lambda: self._learn(tokens))
         except native.NotRecordableError as reason:
@@ -62,43 +59,39 @@ class LoadedModel:
             self.relayed = {"hidden": torch.empty(1, self.width, dtype=module.dtype)}
 
     def _learn(self, tokens: Tensor) -> None:
-        zero = tokens[0, :1]
-        outputs, cache = self._run(Step(tokens, zero, zero[None], zero[None], zero, zero, last=zero), None, None)
+        outputs, cache = self._run(Step.starting(tokens, tokens), None, Extras())
         if cache.was_asked_its_length:
             raise native.NotRecordableError("it goes by one length for all rows")
         self.shapes, self.width, self._output_class = cache.shapes, outputs[0].shape[-1], type(outputs)
         self.logits(outputs[0][0])
 
-    def _inputs(self, step: Step, given: Given | None) -> dict[str, Any]:
-        return {"input_ids": step.tokens, "position_ids": step.positions, **(given.picture if given else {})}
+    def _inputs(self, step: Step, extras: Extras) -> dict[str, Any]:
+        return {"input_ids": step.tokens, "position_ids": step.positions, **extras.picture}
 
-    def _run(self, step: Step, parts: Mapping[Any, Any] | None, given: Given | None) -> tuple[Any, StepCache]:
+    def _run(self, step: Step, parts: Mapping[Any, Any] | None, extras: Extras) -> tuple[Any, StepCache]:
         cache = StepCache(self.module.config, step, parts, None)
         with running_as_step(step, cache):
-            inputs = self._inputs(step, given) | {CACHE_ARGUMENT: cache}
+            inputs = self._inputs(step, extras) | {CACHE_ARGUMENT: cache}
             outputs = self.module.base_model(**inputs, use_cache=True, return_dict=True)
         cache.check_complete(self._elsewhere)
         return outputs, cache
 
-    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Given) -> Mapping[str, Tensor]:
+    def forward(self, step: Step, parts: Mapping[Any, Any], extras: Extras, relayed: Tensors) -> Tensors:
         if self._before is not None:
-            self._before.given = given.relayed["hidden"]
-        with self._adapters.applied(given.adapters) if self._adapters else contextlib.nullcontext():
-            hidden = self._run(step, parts, given)[0][0]
+            self._before.given = relayed["hidden"]
+        with self._adapters.applied(cast(Tensor, extras.adapters)) if self._adapters else contextlib.nullcontext():
+            hidden = self._run(step, parts, extras)[0][0]
         return {"hidden": (hidden if self._after is None else self._after.taken).flatten(0, 1)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The model's own code runs after its last layer, since some scale or cap their logits there."""
         with _returning(self.module.base_model, self._output_class(last_hidden_state=hidden[:, None])):
             logits: Tensor = self.module(return_dict=True).logits[:, 0]
-        if self._suppressed is not None:
-            # Finite, so that the ban gives way when a grammar allows nothing else.
-            logits = logits.masked_fill(self._suppressed, torch.finfo(logits.dtype).min)
         return logits
 
 
 class MtpHead(LoadedModel):
-    def _inputs(self, step: Step, given: Given | None) -> dict[str, Any]:
+    def _inputs(self, step: Step, extras: Extras) -> dict[str, Any]:
         embeddings = self.module.get_input_embeddings()(step.tokens)
-        features = embeddings if given is None or given.features is None else given.features.view_as(embeddings)
+        features = embeddings if extras.features is None else extras.features
         return {"inputs_embeds": self.module.joiner(embeddings, features), "position_ids": step.positions}

@@ -19,9 +19,9 @@ class Models(NamedTuple):
 
 
 def _load_as_torchwick_does(config: Any, source: Source, needs_head: bool) -> Models:
-    has_ranks = config.parallel_config.world_size > 1
+    part = sharding.OwnPart() if config.parallel_config.world_size > 1 else None
     dtype, quantize = config.model_config.dtype, source.quantize
-    room = fitting.room_for(0 if has_ranks else source.max_memory)
+    room = fitting.room_for(0)._replace(places=part.places) if part else fitting.room_for(source.max_memory)
     is_dummy, checkpoint = config.load_config.load_format == "dummy", Checkpoint(source.name)
     if is_dummy:
         model = random_weights.random_model(config.model_config.hf_config_path, dtype, quantize, room)
@@ -32,11 +32,15 @@ def _load_as_torchwick_does(config: Any, source: Source, needs_head: bool) -> Mo
             f"{source.name} is a learned prompt, an activated LoRA or another adapter that needs PEFT's own "
             "generate(), which is not supported by vLLM on WebGPU"
         )
+    if part:
+        part.finish(model)
     head = None
     if needs_head and (head := random_weights.random_head(model) if is_dummy else checkpoint.head(model)) is None:
         raise ValueError(f"--speculative-config's method mtp needs an MTP head, and {source.name} has none")
-    if has_ranks:
-        sharding.keep_own_part(model, head)
+    if part and head is not None:
+        # Each rank has all of a head.
+        sharding.move_to_gpu(head.model.layers)
+        sharding.move_to_gpu(head.joiner)
     length, adapters = config.model_config.max_model_len, config.lora_config and Adapters(model, config.lora_config)
     return Models(LoadedModel(model, length, adapters), head and MtpHead(head, length), adapters)
 

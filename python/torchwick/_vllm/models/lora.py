@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -133,24 +132,24 @@ class Adapters:
                 downs[:, : len(pair[0])], ups[:, : len(pair[0])] = pair[0].T, pair[1]
             self._matrices[layer][0][own], self._matrices[layer][1][:, own] = downs.T, ups
 
-    def places_of(self, numbers: np.ndarray) -> np.ndarray:
+    def places_of(self, numbers: list[int]) -> list[int]:
         """For one step's adapters, of which the scheduler allows no more than there are places. 0 is none."""
-        distinct, each_ones = np.unique(numbers, return_inverse=True)
-        for number in filter(self._places.__contains__, distinct.tolist()):
+        distinct = sorted(set(numbers) - {0})
+        for number in filter(self._places.__contains__, distinct):
             self._places.move_to_end(number)
-        for number in distinct.tolist():
-            if number and number not in self._places:
+        for number in distinct:
+            if number not in self._places:
                 if len(self._places) == self._count:
                     self._places.popitem(last=False)
                 self._places[number] = min(set(range(1, self._count + 1)) - set(self._places.values()))
                 self._upload(number, self._places[number])
-        return np.array([self._places.get(number, 0) for number in distinct.tolist()])[each_ones]
+        return [self._places.get(number, 0) for number in numbers]
 
     @contextlib.contextmanager
     def applied(self, places: Tensor) -> Iterator[None]:
         """`places` has one for each token of a forward pass."""
         owners = torch.arange(self._rank * self._count, dtype=places.dtype, device=places.device) // self._rank + 1
-        is_own = places.view(-1, 1) == owners
+        is_own = places.reshape(-1, 1) == owners
 
         def adapt(layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             down, up = self._matrices[layer]

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,18 +15,21 @@ from vllm.sequence import IntermediateTensors
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
-from torchwick._decoding.paging import PagedStep
-from torchwick._decoding.state import KeysShape, Shape
-from torchwick._vllm.models.served import Given
+from torchwick._decoding.kv_cache import KVShape
+from torchwick._decoding.model import Extras
+from torchwick._decoding.state import Shape
+from torchwick._decoding.step import Step
+from torchwick._vllm.models.served import Tensors
 
 
 class _Model:
     def __init__(self, config: Any, module: Any, width: int) -> None:
         self._config, self.module, self.width = config, module, width
         self.relayed: Mapping[str, Tensor] = {}
+        self.suppressed: list[int] = []
         self._layers = {each.layer_name: each for each in module.modules() if isinstance(each, AttentionLayerBase)}
         self.shapes: Mapping[Any, Shape] = {
-            name: KeysShape(layer.num_kv_heads, layer.head_size, layer.head_size_v, layer.dtype, layer.impl.window)
+            name: KVShape(layer.num_kv_heads, layer.head_size, layer.head_size_v, layer.dtype, layer.impl.window)
             for name, layer in self._layers.items()
             if layer.impl.is_causal
         }
@@ -34,7 +37,7 @@ class _Model:
             raise ValueError("attention that is chunked, bidirectional or has sinks is not supported on WebGPU")
 
     @contextlib.contextmanager
-    def _stepping(self, step: PagedStep, parts: Mapping[Any, Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _stepping(self, step: Step, parts: Mapping[Any, Any]) -> Iterator[tuple[Tensor, Tensor]]:
         for name, part in parts.items():
             self._layers[name].kv_cache = part
         with override_forward_context(create_forward_context(step, self._config, slot_mapping={})):
@@ -46,9 +49,9 @@ class _Model:
 
 
 class EagleHead(_Model):
-    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Given) -> Mapping[str, Tensor]:
+    def forward(self, step: Step, parts: Mapping[Any, Any], extras: Extras, relayed: Tensors) -> Tensors:
         with self._stepping(step, parts) as (tokens, positions):
-            hidden, features = self.module(tokens, positions, given.features)
+            hidden, features = self.module(tokens, positions, cast(Tensor, extras.features).flatten(0, 1))
         return {"hidden": hidden, "features": features}
 
 
@@ -67,10 +70,10 @@ class OwnModel(_Model):
         self._head = load_eagle_model(self.module, self._config)
         return EagleHead(self._config, self._head, self._head.config.hidden_size)
 
-    def forward(self, step: PagedStep, parts: Mapping[Any, Any], given: Given) -> Mapping[str, Tensor]:
+    def forward(self, step: Step, parts: Mapping[Any, Any], extras: Extras, relayed: Tensors) -> Tensors:
         with self._stepping(step, parts) as (tokens, positions):
-            types = {"token_type_ids": given.types.flatten().long()} if self._takes_types else {}
-            earlier = None if get_pp_group().is_first_rank else IntermediateTensors(dict(given.relayed))
+            types = {"token_type_ids": cast(Tensor, extras.types).flatten().long()} if self._takes_types else {}
+            earlier = None if get_pp_group().is_first_rank else IntermediateTensors(dict(relayed))
             output = self.module(input_ids=tokens, positions=positions, intermediate_tensors=earlier, **types)
         if not get_pp_group().is_last_rank:
             return dict(output.items())

@@ -15,16 +15,20 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
 from torchwick._extension import native
-from torchwick._weights import quantized
+from torchwick._weights import quantized, quantizing
 
 
 class _Rounding:
-    block_type: str
+    asked: str
+    path: str
+    is_output_layer: bool
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         for weight in layer.parameters(recurse=False):
-            if weight.dim() > 1 and weight.shape[-1] % 32 == 0 and native.block_format(weight) is None:
-                weight.data = quantized.quantize(weight.data, self.block_type)
+            if weight.dim() < 2 or native.block_format(weight) is not None:
+                continue
+            if block_type := quantizing.block_type_for(self.asked, self.path, weight.shape[-1], self.is_output_layer):
+                weight.data = quantized.quantize(weight.data, block_type)
 
 
 class _RoundingOnArrival(_Rounding):
@@ -46,13 +50,11 @@ class _Experts(_RoundingOnArrival, UnquantizedFusedMoEMethod):
 
 class _Embedding(_Rounding, UnquantizedEmbeddingMethod):
     def tie_weights(self, layer: torch.nn.Module, embed_tokens: Any) -> Any:
-        embed_tokens.quant_method.block_type = self.block_type
+        embed_tokens.quant_method.is_output_layer = True
         return super().tie_weights(layer, embed_tokens)
 
 
 class _Config(QuantizationConfig):
-    """Covers the same weights as `torchwick.load`'s `quantize`."""
-
     block_type: ClassVar[str]
 
     @classmethod
@@ -79,14 +81,14 @@ class _Config(QuantizationConfig):
         if isinstance(layer, RoutedExperts):
             method = _Experts(layer.moe_config)
         elif isinstance(layer, LinearBase):
-            if prefix.endswith(("gate", "router")):
+            if quantizing.is_router(prefix):
                 return UnquantizedLinearMethod()
             method = _Linear()
         elif isinstance(layer, VocabParallelEmbedding):
             method = _Embedding()
         else:
             return None
-        method.block_type = "Q8_0" if isinstance(layer, ParallelLMHead) else self.block_type
+        method.asked, method.path, method.is_output_layer = self.block_type, prefix, isinstance(layer, ParallelLMHead)
         return method
 
 

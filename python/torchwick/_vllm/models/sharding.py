@@ -1,9 +1,11 @@
-"""Cuts a transformers model down to one rank's part. Its weights start in host memory, and that part moves to the GPU.
+"""Cuts a transformers model down to one rank's part, a weight at a time as it is loaded.
 
 Attention, delta-rule layers and MLPs are cut by heads or columns, and experts are shared out whole. Each of those then
 gives a part of a sum. What is not recognised is run by every rank.
 """
 
+import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +14,11 @@ from torch import Tensor, nn
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.utils import get_pp_indices
 
+from torchwick import _device
 from torchwick._extension import native
-from torchwick._weights import quantized
+from torchwick._weights import empty, fitting, quantized
+
+_CUTS, _PARTS = "_torchwick_cuts", "_torchwick_parts"
 
 
 class Elsewhere(nn.Module):
@@ -40,9 +45,8 @@ def _own(size: int, unit: int = 1) -> slice:
     return slice(first * unit, (first + max(count // ranks.world_size, 1)) * unit)
 
 
-def _cut(module: nn.Module, name: str, parts: Sequence[slice], dim: int = 0) -> None:
-    if (weight := getattr(module, name, None)) is None:
-        return
+def _parts_of(weight: Tensor, parts: Sequence[slice], dim: int) -> Tensor:
+    """On the GPU."""
     # Some experts have their outputs last in their shape, and not in memory.
     is_turned = not weight.is_contiguous()
     stored, block_type = weight.detach().mT if is_turned else weight.detach(), native.block_format(weight)
@@ -62,7 +66,18 @@ def _cut(module: nn.Module, name: str, parts: Sequence[slice], dim: int = 0) -> 
         kept = quantized.from_blocks(
             blocks, block_type, (*blocks.shape[:-2], blocks.shape[-2] * elements), weight.dtype
         )
-    setattr(module, name, nn.Parameter(kept.mT if is_turned else kept, requires_grad=False))
+    return kept.mT if is_turned else kept
+
+
+def _cut(module: nn.Module, name: str, parts: Sequence[slice], dim: int = 0) -> None:
+    """A module without weights only notes its cuts. One with a placeholder takes the part that was cut on arrival."""
+    if (weight := getattr(module, name, None)) is None:
+        return
+    if weight.is_meta:
+        vars(module).setdefault(_CUTS, {})[name] = parts, dim
+        return
+    kept = vars(module).get(_PARTS, {}).pop(name, None)
+    setattr(module, name, nn.Parameter(_parts_of(weight, parts, dim) if kept is None else kept, requires_grad=False))
 
 
 def _cut_outputs(layer: nn.Module, *parts: slice) -> None:
@@ -106,9 +121,11 @@ def _cut_delta_rule(layer: Any) -> None:
     for name in ("dt_bias", "A_log"):
         _cut(layer, name, [heads])
     # A GGUF file's blocks may span heads that go to different ranks.
-    if getattr(layer.out_proj, "keeps_file_order", False):
+    if not getattr(layer.out_proj, "keeps_file_order", False):
+        _cut_inputs(layer.out_proj, values)
+    elif not layer.out_proj.weight.is_meta:
         layer.out_proj = layer.out_proj.as_linear()
-    _cut_inputs(layer.out_proj, values)
+        _cut_inputs(layer.out_proj, values)
     for name in ("num_k_heads", "num_v_heads", "key_dim", "value_dim", "conv_dim"):
         setattr(layer, name, getattr(layer, name) // ranks)
 
@@ -157,7 +174,7 @@ def _cut_across_ranks(module: Any) -> None:
             _cut_across_ranks(child)
 
 
-def _move_to_gpu(module: nn.Module) -> None:
+def move_to_gpu(module: nn.Module) -> None:
     for weight in filter(native.is_in_host_memory, module.parameters()):
         is_turned = not weight.is_contiguous()
         stored, block_type = weight.data.mT if is_turned else weight.data, native.block_format(weight)
@@ -165,18 +182,64 @@ def _move_to_gpu(module: nn.Module) -> None:
         weight.data = moved.mT if is_turned else moved
 
 
-def keep_own_part(model: Any, head: Any) -> None:
-    """A table of embeddings stays in host memory, where a token reads only its row. Each rank has all of a head."""
-    stages, layers = get_pp_group(), model.get_decoder().layers
-    own = range(*get_pp_indices(len(layers), stages.rank_in_group, stages.world_size))
-    for number, layer in enumerate(layers):
-        if number not in own:
-            layers[number] = Elsewhere()
-        elif get_tp_group().world_size > 1:
-            _cut_across_ranks(layer)
-    _move_to_gpu(layers)
-    if stages.is_last_rank:
-        _move_to_gpu(model.get_output_embeddings())
-    if head is not None:
-        _move_to_gpu(head.model.layers)
-        _move_to_gpu(head.joiner)
+def _placeholder(like: Tensor, _: fitting.Read | None = None) -> Tensor:
+    """Has a weight's shape, and the memory of one element."""
+    return torch.zeros((), dtype=like.dtype, device="webgpu").expand(like.shape)
+
+
+def _own_layers(layers: nn.ModuleList) -> range:
+    stages = get_pp_group()
+    return range(*get_pp_indices(len(layers), stages.rank_in_group, stages.world_size))
+
+
+class OwnPart:
+    """`places` is for the loader, and `finish` for the model that it gives.
+
+    A loader that does not ask leaves all weights in host memory, and `finish` cuts them there. So does a table of
+    embeddings stay, of which a token reads only its row.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[str, Tensor] = {}
+
+    def _cut_on_arrival(self, name: str, parts: Sequence[slice], dim: int, read: fitting.Read) -> Tensor:
+        whole = read()
+        self._parts[name] = _parts_of(whole, parts, dim)
+        return _placeholder(whole)
+
+    def _layer_places(self, path: str, layer: nn.Module, is_own: bool) -> dict[str, fitting.Place]:
+        device = _device.current_device()
+        here, in_host = (functools.partial(fitting.Place, device, each) for each in (False, True))
+        tensors = {f"{path}.{name}": tensor for name, tensor in empty.tensors_in(layer).items()}
+        if not is_own:
+            return {name: here(functools.partial(_placeholder, tensor)) for name, tensor in tensors.items()}
+        places = dict.fromkeys(tensors, here())
+        if get_tp_group().world_size > 1:
+            _cut_across_ranks(trial := copy.deepcopy(layer))
+            for inner, module in trial.named_modules(prefix=path):
+                for last, cut in vars(module).get(_CUTS, {}).items():
+                    name = f"{inner}.{last}"
+                    places[name] = in_host(functools.partial(self._cut_on_arrival, name, *cut))
+        return places
+
+    def places(self, model: Any) -> dict[str, fitting.Place]:
+        layers, paths = model.get_decoder().layers, {module: path for path, module in model.named_modules()}
+        places = dict.fromkeys(empty.tensors_in(model), fitting.Place(_device.current_device(), True))
+        for number, layer in enumerate(layers):
+            places |= self._layer_places(paths[layer], layer, number in _own_layers(layers))
+        return places
+
+    def finish(self, model: Any) -> None:
+        while self._parts:
+            name, part = self._parts.popitem()
+            path, _, last = name.rpartition(".")
+            vars(model.get_submodule(path)).setdefault(_PARTS, {})[last] = part
+        layers = model.get_decoder().layers
+        for number, layer in enumerate(layers):
+            if number not in _own_layers(layers):
+                layers[number] = Elsewhere()
+            elif get_tp_group().world_size > 1:
+                _cut_across_ranks(layer)
+        move_to_gpu(layers)
+        if get_pp_group().is_last_rank:
+            move_to_gpu(model.get_output_embeddings())

@@ -130,8 +130,7 @@ def check_config(config: Any) -> None:
 def choose_scheduling(arguments: Any) -> None:
     """A step can be queued before the last one's tokens are read, unless other processes need them first."""
     ranks = arguments.tensor_parallel_size * arguments.pipeline_parallel_size * arguments.data_parallel_size
-    has_drafts = arguments.speculative_config or arguments.spec_method or arguments.spec_model
-    if has_drafts or ranks > 1 or arguments.distributed_executor_backend not in (None, "uni"):
+    if ranks > 1 or arguments.distributed_executor_backend not in (None, "uni"):
         if arguments.async_scheduling:
             raise _refusal("--async-scheduling with worker processes", None)
         arguments.async_scheduling = False

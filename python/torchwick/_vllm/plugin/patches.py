@@ -32,16 +32,6 @@ def leave_named_quantisations_to_us(arguments: Any) -> None:
         return model if hub and hub["quantization"] else original(model, *args, **kwargs)
 
 
-def after_making_the_scheduler(core: Any, finish: Callable[[Any], None]) -> None:
-    """The scheduler's class is chosen before a worker has seen which kinds of state the model has."""
-
-    # A new process loads its plugins inside `__init__`, which is too late to wrap that. It calls this one next.
-    @around(core.EngineCore, "_initialize_effective_attention_block_size")
-    def go_on_and_finish(original: Any, engine: Any) -> None:
-        original(engine)
-        finish(engine)
-
-
 def add_adapters_before_their_requests(offline: Any, online: Any) -> None:
     """A bad adapter then fails its caller. vLLM would leave it to a step, whose failure ends the engine."""
 

@@ -54,6 +54,14 @@ class WebGpuPlatform(Platform):
         return f"torchwick._vllm.models.attention.{'EncoderBackend' if is_encoder else 'Backend'}"
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: Any) -> str:
+        return "torchwick._vllm.plugin.cache_groups.Builder"
+
+    @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "torchwick._vllm.runner.communicator.GlooCommunicator"
 
@@ -62,8 +70,6 @@ class WebGpuPlatform(Platform):
         from vllm.config.compilation import CompilationMode
 
         options.check_config(vllm_config)
-        # A checkpoint may bring speculation that the arguments did not show.
-        vllm_config.scheduler_config.async_scheduling &= vllm_config.speculative_config is None
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.cache_config.enable_extensible_kv_cache = False
         # This is `--max-model-len -1`: the context shrinks to what the cache holds, with a notice.

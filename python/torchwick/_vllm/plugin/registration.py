@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp_config
 
 from torchwick._patches.tools import Patch, apply, apply_once_imported
 from torchwick._vllm.models import experts, quantization, qwen3_moe
-from torchwick._vllm.plugin import options, patches, snapshots, sources, stand_ins
+from torchwick._vllm.plugin import options, patches, sources, stand_ins
 from torchwick._vllm.server import lifetime, responses
 
 
@@ -44,7 +44,6 @@ def register() -> None:
     register_config_parser(stand_ins.CONFIG_FORMAT)(stand_ins.ConfigParser)
     patches.add_adapters_before_their_requests(llm_engine, async_llm)
     patches.before_making_the_config(arg_utils, options.choose_scheduling, sources.prepare, options.check_arguments)
-    patches.after_making_the_scheduler(core, snapshots.attach)
     apply(patches.leave_named_quantisations_to_us, arg_utils)
     apply(patches.fail_marked_requests, core)
     apply(patches.refuse_tokens_that_the_model_lacks, rendering)

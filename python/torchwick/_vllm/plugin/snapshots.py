@@ -1,96 +1,112 @@
-"""Prefix caching for recurrent states, in the scheduler's process.
+"""The cache manager for recurrent state, in the scheduler's process.
 
-vLLM knows only of the blocks of keys. A recurrent state cannot be cut back, so a request may skip a prefix only as far
-as the latest *snapshot* in it: a copy of the state at the end of a block.
+Such a state cannot be cut back, so a request may skip a cached prefix only as far as the latest *snapshot* in it: a
+copy of the state at the end of a block. vLLM's own manager would take those from the KV cache's blocks, and make each
+block as large as a state. Ours has rows of its own, and lists them in the request's block table as vLLM's does.
 """
 
+import sys
+import weakref
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from vllm.logger import init_logger
-from vllm.outputs import RequestError
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 
-from torchwick._vllm.runner.recurrent import snapshots_for
-
+_FEWEST_SNAPSHOTS = 4
 # A chat template ends a prompt with a few tokens that the next turn may not repeat, such as the start of a thought.
 _UNSURE_TOKENS = 8
+# By the id of their pool of blocks, which is all that vLLM's lookup is given.
+_managers: "weakref.WeakValueDictionary[int, SnapshotManager]" = weakref.WeakValueDictionary()
 
 
-@dataclass
-class Orders:
-    """By request. They travel with the scheduler's step, and snapshots are restored before any is saved."""
-
-    restored: dict[str, int] = field(default_factory=dict)
-    # By the count of tokens that the state has then read.
-    saved: dict[str, dict[int, int]] = field(default_factory=dict)
+def snapshots_for(sequences: int) -> int:
+    return max(sequences, _FEWEST_SNAPSHOTS)
 
 
-class Snapshots:
-    """They are saved near the end of each prompt, and where a prompt parts from those before it."""
+class SnapshotManager(SingleTypeKVCacheManager):
+    """Snapshots are saved near the end of each prompt, and where a prompt parts from those before it.
 
-    def __init__(self, scheduler: Any, count: int) -> None:
-        self._scheduler, self._count, self._block_size = scheduler, count, scheduler.block_size
+    Block n + 1 is snapshot n. A worker restores those that lie before a request's first token, and saves the others.
+    """
+
+    @dataclass(frozen=True, slots=True)
+    class Params(SingleTypeKVCacheManager.Params):
+        # How many requests have a row of state.
+        sequences: int
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._sequences: int = self.manager_config.params.sequences
+        self._free = [KVCacheBlock(1 + number) for number in range(snapshots_for(self._sequences))]
         # By the hash of the prefix, with those that were used longest ago first.
-        self._numbers: OrderedDict[Any, int] = OrderedDict()
-        self._shared_lengths: dict[str, int] = {}
-        self._due: dict[str, list[int]] = {}
-        manager = scheduler.kv_cache_manager
-        self._usual_schedule, self._usual_prefix = scheduler.schedule, manager.get_computed_blocks
-        scheduler.schedule, manager.get_computed_blocks = self._schedule, self._prefix
+        self._saved: OrderedDict[Any, Any] = OrderedDict()
+        # The requests that will save these in the step that is being scheduled.
+        self._unwritten: dict[Any, str] = {}
+        self._new_blocks: list[Any] = []
+        _managers[id(self.block_pool)] = self
 
-    def _hash(self, request: Any, length: int) -> Any:
-        return request.block_hashes[length // self._block_size - 1]
+    @classmethod
+    def max_allocated_blocks_per_request(cls, *_: Any, **__: Any) -> int:
+        return 0
 
-    def _prefix(self, request: Any, *limits: Any) -> tuple[Any, int, int]:
-        blocks, shared, _ = self._usual_prefix(request, *limits)
-        self._shared_lengths[request.request_id] = shared
-        lengths = range(shared, 0, -self._block_size)
-        length = next((each for each in lengths if self._hash(request, each) in self._numbers), 0)
-        return self._scheduler.kv_cache_manager.truncate_computed_blocks(blocks, length), length, 0
+    @classmethod
+    def find_longest_cache_hit(
+        cls, block_hashes: Any, max_length: int, block_pool: Any, block_size: int, **_: Any
+    ) -> tuple[tuple[list[Any]], int]:
+        own = _managers[id(block_pool)]
+        for count in range(min(max_length // block_size, len(block_hashes)), 0, -1):
+            if (key := block_hashes[count - 1]) in own._saved and key not in own._unwritten:
+                own._saved.move_to_end(key)
+                return ([block_pool.null_block] * (count - 1) + [own._saved[key]],), count * block_size
+        return ([],), 0
 
-    def _use(self, key: Any) -> int:
-        if key not in self._numbers:
-            is_full = len(self._numbers) == self._count
-            self._numbers[key] = self._numbers.popitem(last=False)[1] if is_full else len(self._numbers)
-        self._numbers.move_to_end(key)
-        return self._numbers[key]
+    def get_num_blocks_to_allocate(self, request_id: str, *_: Any, **__: Any) -> int:
+        """A request waits, as it would for blocks, while all rows are taken."""
+        return 0 if request_id in self.req_to_blocks or len(self.req_to_blocks) < self._sequences else sys.maxsize
 
-    def _admit(self, request: Any, skipped: int, orders: Orders) -> None:
-        if skipped and request.request_id not in self._shared_lengths:
-            # It goes on from input that it was given earlier, and its state may have read past the end of that.
-            message = "streaming input to a model with recurrent state is not supported on WebGPU"
-            self._scheduler.grammar_compile_error_reqs[request.request_id] = RequestError("validation_error", message)
+    def add_local_computed_blocks(self, request_id: str, new_computed_blocks: Any, *_: Any, **__: Any) -> None:
+        self.req_to_blocks[request_id] = list(new_computed_blocks)
+        self.num_cached_block[request_id] = len(new_computed_blocks)
+
+    def allocate_new_blocks(self, request_id: str, *_: Any, **__: Any) -> list[Any]:
+        """vLLM calls `cache_blocks` next, which has the request, and fills this list."""
+        self.req_to_blocks.setdefault(request_id, [])
+        self._new_blocks = []
+        return self._new_blocks
+
+    def cache_blocks(self, request: Any, num_tokens: int, *_: Any, **__: Any) -> None:
+        name = request.request_id
+        done, self.num_cached_block[name] = self.num_cached_block.get(name, 0), num_tokens // self.block_size
+        self.num_cached_block[name] = max(done, self.num_cached_block[name])
+        ends = request.num_prompt_tokens - _UNSURE_TOKENS, request.shared_prefix_boundary
+        for count in sorted({end // self.block_size for end in ends}):
+            if done < count <= min(self.num_cached_block[name], len(request.block_hashes)):
+                self._save(name, count, request.block_hashes[count - 1])
+
+    def _save(self, name: str, count: int, key: Any) -> None:
+        if key in self._saved:
             return
-        if skipped:
-            orders.restored[request.request_id] = self._use(self._hash(request, skipped))
-        if not self._scheduler.cache_config.enable_prefix_caching:
-            return
-        tail = (request.num_prompt_tokens - _UNSURE_TOKENS) // self._block_size * self._block_size
-        lengths = {tail, self._shared_lengths.get(request.request_id, 0)}
-        self._due[request.request_id] = sorted(each for each in lengths if each > skipped)
+        # A worker restores before it saves, and saves in the scheduler's order, so any snapshot may give way.
+        self._saved[key] = self._free.pop() if self._free else self._saved.popitem(last=False)[1]
+        self._unwritten[key] = name
+        added = [self.block_pool.null_block] * (count - 1 - len(self.req_to_blocks[name])) + [self._saved[key]]
+        self.req_to_blocks[name] += added
+        self._new_blocks += added
 
-    def _schedule(self, *arguments: Any) -> Any:
-        step, requests = self._usual_schedule(*arguments), self._scheduler.requests
-        step.snapshots = orders = Orders()
-        for new in step.scheduled_new_reqs:
-            self._admit(requests[new.req_id], new.num_computed_tokens, orders)
-        self._shared_lengths.clear()
-        self._due = {name: lengths for name, lengths in self._due.items() if lengths and name in requests}
-        # In the order in which they are read, since a later one may take an earlier one's place.
-        for name in filter(self._due.__contains__, step.num_scheduled_tokens if self._due else ()):
-            while self._due[name] and self._due[name][0] <= requests[name].num_computed_tokens:
-                length = self._due[name].pop(0)
-                orders.saved.setdefault(name, {})[length] = self._use(self._hash(requests[name], length))
-        return step
+    def _forget(self, keys: list[Any]) -> None:
+        self._free += [self._saved.pop(key) for key in keys if key in self._saved]
 
+    def pop_blocks_for_free(self, request_id: str) -> list[Any]:
+        """A request may be preempted in the very step that was to save its state."""
+        self._forget([key for key, name in self._unwritten.items() if name == request_id])
+        super().pop_blocks_for_free(request_id)
+        return []
 
-def attach(engine: Any) -> None:
-    """Gives the scheduler of a model with recurrent states its snapshots, and the limit that those states set."""
-    if counts := list(filter(None, engine.collective_rpc("recurrent_seats"))):
-        scheduler, seats = engine.scheduler, min(counts)
-        Snapshots(scheduler, snapshots_for(seats))
-        if seats < scheduler.max_num_running_reqs:
-            init_logger("vllm.torchwick").info("The recurrent states have room for %d requests at once", seats)
-            scheduler.max_num_running_reqs = seats
-            scheduler.max_num_active_reqs = min(scheduler.max_num_active_reqs, seats)
+    def new_step_starts(self) -> None:
+        super().new_step_starts()
+        self._unwritten.clear()
+
+    def reset_prefix_cache(self) -> None:
+        self._forget(list(self._saved))

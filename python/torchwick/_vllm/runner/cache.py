@@ -1,54 +1,87 @@
-"""A model's states on one rank: blocks of keys, which vLLM hands out, and rows of any other state."""
+"""A rank's state as vLLM sees it, and its memory: paged KV caches, and rows of recurrent state."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
+import torch
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import AttentionSpec, ComponentSpec, KVCacheLayerConfig
 
-from torchwick._decoding.paging import Blocks
-from torchwick._decoding.plans import Plans
-from torchwick._decoding.state import KeysShape, Shape
-from torchwick._vllm.runner.recurrent import States
+from torchwick._decoding.kv_cache import KVCache, KVShape
+from torchwick._decoding.paging import Paged
+from torchwick._decoding.state import Shape, State
+from torchwick._vllm.plugin import cache_groups, sources
+from torchwick._vllm.plugin.snapshots import SnapshotManager
+
+
+def _name(model: int, layer: Any) -> str:
+    return f"{'draft ' if model else ''}{layer}"
 
 
 class Cache:
-    """It takes memory only in `allocate`."""
+    """`shapes` are those of the target model, and then of any head. It takes memory only in `allocate`."""
 
-    def __init__(self, shapes: Mapping[Any, Shape], block_size: int, is_quantized: bool) -> None:
-        self._block_size = block_size
-        self._keys = {
-            name: shape.quantized() if is_quantized else shape
-            for name, shape in shapes.items()
-            if isinstance(shape, KeysShape)
-        }
-        self.other_shapes = {name: shape for name, shape in shapes.items() if not isinstance(shape, KeysShape)}
-        for shape in self._keys.values():
-            if shape.key_depth != shape.value_depth:
-                raise ValueError("attention whose keys and values differ in size is not supported on WebGPU")
-        self._blocks: dict[Any, Blocks] = {}
-        self.states: States | None = None
+    def __init__(self, config: Any, shapes: Sequence[Mapping[Any, Shape]]) -> None:
+        self._config, self._block_size, self._shapes = config, config.cache_config.block_size, shapes
+        self._keys: dict[str, KVShape] = {}
+        # Of one row of each recurrent state.
+        self.row_bytes: dict[str, int] = {}
+        for model, own in enumerate(shapes):
+            for layer, shape in own.items():
+                if not isinstance(shape, KVShape):
+                    self.row_bytes[_name(model, layer)] = shape.row_bytes
+                elif shape.key_depth != shape.value_depth:
+                    raise ValueError("attention whose keys and values differ in size is not supported on WebGPU")
+                else:
+                    self._keys[_name(model, layer)] = shape.quantized() if sources.quantizes_cache(config) else shape
 
-    def specs(self, is_draft: bool) -> dict[str, Any]:
-        """Layers with a window keep all their keys too, so that one table serves all layers."""
+    def _attention_config(self, name: str, shape: KVShape) -> Any:
+        spec = AttentionSpec(
+            block_size=self._block_size,
+            num_kv_heads=shape.heads,
+            head_size=shape.key_depth,
+            dtype=shape.dtype,
+            state_content_bytes=2 * shape.bytes_for(self._block_size * shape.key_depth) // self._block_size,
+        )
+        forgets = shape.window and not self._config.scheduler_config.disable_hybrid_kv_cache_manager
+        manager = SlidingWindowManager.config(sliding_window=shape.window) if forgets else FullAttentionManager.config()
+        return KVCacheLayerConfig(manager, spec, is_draft=name.startswith(_name(1, "")))
+
+    def layer_configs(self, sequences: int) -> dict[str, Any]:
+        configs = {name: self._attention_config(name, shape) for name, shape in self._keys.items()}
+        for name, size in self.row_bytes.items():
+            # With a MambaSpec the scheduler would cut prompts at blocks. The session stops where a snapshot is due.
+            spec = ComponentSpec(block_size=self._block_size, state_content_bytes=size)
+            configs[name] = SnapshotManager.layer_config(spec, sequences=sequences)
+        return configs
+
+    def _caches_in(
+        self, layers: Mapping[str, tuple[int, Any]], blocks: int, device: torch.device
+    ) -> dict[str, KVCache]:
+        """They share one buffer of keys, and one of values."""
+        shapes = {name: self._keys[name] for name in layers}
+        unit = math.lcm(*(shape.key_depth for shape in shapes.values()))
+        largest = max(shapes.values(), key=lambda shape: shape.heads * shape.key_depth)
+        page = -(-largest.heads * largest.key_depth * self._block_size // unit) * unit
+        buffers = [largest.zeros((blocks * page,), device) for _ in range(2)]
         return {
-            f"{'draft ' * is_draft}{name}": KVCacheLayerConfig(
-                FullAttentionManager.config(),
-                AttentionSpec(
-                    block_size=self._block_size,
-                    num_kv_heads=shape.heads,
-                    head_size=shape.key_depth,
-                    dtype=shape.dtype,
-                    state_content_bytes=2 * shape.bytes_for(self._block_size * shape.key_depth) // self._block_size,
-                ),
-                is_draft=is_draft,
+            name: KVCache(
+                shape,
+                Paged(shape.heads, layers[name][0], self._block_size, page // shape.key_depth),
+                [buffer.view(-1, shape.key_depth) for buffer in buffers],
             )
-            for name, shape in self._keys.items()
+            for name, shape in shapes.items()
         }
 
-    def allocate(self, blocks: int, seats: int, plans: Plans) -> None:
-        self._blocks = {name: Blocks(shape, blocks, self._block_size) for name, shape in self._keys.items()}
-        self.states = States(self.other_shapes, seats, plans) if self.other_shapes else None
-
-    def parts(self, rows: int, is_packed: bool) -> Mapping[Any, Any]:
-        return self._blocks | (self.states.parts(rows, is_packed) if self.states else {})
+    def allocate(self, groups: Sequence[Any], blocks: int, rows: int, device: torch.device) -> list[State]:
+        """For each model."""
+        caches: dict[str, KVCache] = {}
+        for layers in cache_groups.buffers_of(groups):
+            caches |= self._caches_in(layers, blocks, device)
+        return [
+            State.over(
+                {layer: caches[name] for layer in own if (name := _name(model, layer)) in caches}, own, rows, device
+            )
+            for model, own in enumerate(self._shapes)
+        ]

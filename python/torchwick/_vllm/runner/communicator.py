@@ -1,4 +1,4 @@
-"""Collectives, staged through the host and gloo. A recorded plan pauses for each."""
+"""Collectives, staged through the host and gloo. A plan waits for each."""
 
 from collections.abc import Callable
 
@@ -14,14 +14,14 @@ def _through_host(exchange: Callable[[Tensor], Tensor], tensor: Tensor, dim: int
     sizes = list(tensor.shape)
     sizes[dim] = size
     result: Tensor = native.call_on_host(
-        lambda given, wanted: wanted.copy_(exchange(given.cpu()).to(wanted.dtype)), tensor, sizes
+        lambda given, wanted: wanted.copy_(exchange(given).to(wanted.dtype)), tensor, sizes
     )
     return result
 
 
 class GlooCommunicator(DeviceCommunicatorBase):
     def _sum(self, tensor: Tensor) -> Tensor:
-        total = (tensor.float() if tensor.is_floating_point() else tensor).contiguous()
+        total = tensor.float() if tensor.is_floating_point() else tensor
         dist.all_reduce(total, group=self.cpu_group)
         return total
 

@@ -1,26 +1,16 @@
-"""Carries out the steps of a model that generates."""
+"""Carries out the steps of a model that generates, and gives their results to vLLM."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, LogprobsTensors
 
-from torchwick._extension import native
-from torchwick._vllm.models.served import Served
 from torchwick._vllm.plugin import failures
-from torchwick._vllm.runner.cache import Cache
-from torchwick._vllm.runner.drafters import Drafter, HeadDrafter, LookupDrafter
-from torchwick._vllm.runner.edits import Edits
-from torchwick._vllm.runner.forward import Forward
-from torchwick._vllm.runner.reader import Reader, Scheduled
-from torchwick._vllm.runner.requests import Choices
-from torchwick._vllm.runner.sampler import Sampler
-from torchwick._vllm.runner.steady import Steady
-from torchwick._vllm.runner.thinking import Thinking
+from torchwick._vllm.runner import logprobs
+from torchwick._vllm.runner.requests import Requests, Running
 
 
 class _Output(AsyncModelRunnerOutput):
@@ -37,176 +27,80 @@ class _Output(AsyncModelRunnerOutput):
 
 
 class Runner:
-    def __init__(self, config: Any, reader: Reader, model: Served, head: tuple[Served, Cache] | None = None) -> None:
-        self._reader, self._requests, self._latest = reader, reader.requests, reader.latest
+    def __init__(self, config: Any, session: Any, requests: Requests, rater: logprobs.Logprobs | None) -> None:
+        """Only the last stage of a pipeline samples, and has a `rater`."""
+        self._session, self._requests = session, requests
+        self._rater: Any = rater
         self._is_async: bool = config.scheduler_config.async_scheduling
-        shared = reader.plans, reader.requests, reader.latest
-        self._thinking = Thinking(config, self._requests)
-        self._sampler, self._edits = Sampler(*shared, model, reader.forward.hidden), Edits(*shared, self._thinking)
-        self._drafter: Drafter | None = None
-        if head is not None:
-            forward = Forward(config, *shared, *head)
-            forward.draft_for(reader.forward)
-            sampler = Sampler(*shared, head[0], forward.hidden)
-            self._drafter = HeadDrafter(config, self._requests, self._latest, forward, sampler)
-        elif config.speculative_config is not None:
-            self._drafter = LookupDrafter(config, self._requests)
-        self._proposed: dict[str, list[int]] = {}
-        # What the chunks of each seat's prompt have yielded so far.
-        self._rated: dict[int, list[Any]] = {}
-        self._requests.listeners.append(lambda seat: self._rated.pop(seat, None))
-        self._last_output: _Output | None = None
-        self._steady: Steady | None = None
-
-    def warm_up(self) -> None:
-        if get_pp_group().is_last_rank:
-            self._sampler.warm_up(self._edits)
-        if isinstance(self._drafter, HeadDrafter):
-            self._drafter.warm_up()
-
-    def _can_repeat(self, step: Scheduled) -> bool:
-        """Whether the host has no part in its choices, and has not yet seen any of its tokens."""
-        requests = self._requests
-        needs_host = requests.has_bad_words | requests.has_grammar | requests.lacks_picture | (requests.logprobs >= 0)
-        return self._is_async and bool(step.names) and step.tokens.max() < 0 and not needs_host[step.spans.seats].any()
+        self._vocabulary: int = config.model_config.get_vocab_size()
+        self._masks_each: int = config.num_speculative_tokens + 1
+        self._names: list[str] = []
+        self._batch: list[Running] = []
+        # The running requests that have asked for log probabilities of either kind.
+        self._rated: dict[str, Any] = {}
 
     def execute(self, step: Any) -> None:
-        """With drafts, the model runs only in `sample`, since a recurrent state must wait for their verdict."""
-        if self._steady is not None and self._steady.repeat(step):
-            return
-        self._steady, self._step = None, self._reader.take(step, self._proposed)
-        if self._can_repeat(self._step):
-            self._reader.plans.start_replay()
-        if self._step.names and self._drafter is None:
-            self._reader.read(self._step)
+        self._requests.update(step)
+        self._rated = {name: params for name, params in self._rated.items() if name in self._requests.running}
+        for new in step.scheduled_new_reqs:
+            if (new.sampling_params.logprobs, new.sampling_params.prompt_logprobs) != (None, None):
+                self._rated[new.req_id] = new.sampling_params
+        self._names = list(step.num_scheduled_tokens)
+        if self._names:
+            self._batch = self._requests.forward(step)
 
-    def _choices(self, step: Scheduled, grammars: Any) -> Choices:
-        answers = step.answers
-        owners, numbers = answers.each_token()
-        choices = Choices(
-            answers.seats[owners], answers.rows[owners] + numbers, answers.starts[owners] + numbers, numbers
-        )
-        for number, name in enumerate(grammars.structured_output_request_ids if grammars else ()):
-            # Each request has masks for the most drafts, however many it has.
-            masks = grammars.grammar_bitmask[number * (self._latest.drafts + 1) :]
-            own = np.flatnonzero(choices.seats == self._requests.seats[name]).tolist()
-            choices.grammars.update(zip(own, masks, strict=False))
-        return choices
+    def _count(self, asked: int) -> int:
+        return self._vocabulary if asked < 0 else asked
 
-    def _prompt_logprobs(self, step: Scheduled) -> dict[str, Any]:
-        requests, spans, finished = self._requests, step.spans, {}
-        for number in np.flatnonzero(requests.prompt_logprobs[spans.seats] >= 0):
-            seat, start, end = int(spans.seats[number]), spans.starts[number], spans.ends[number]
-            length = requests.details[seat].prompt_len
-            if requests.known[seat] > length:
+    def _prompt_logprobs(self) -> dict[str, Any]:
+        """Of the prompts that end in this step. Each request keeps what its earlier chunks gave."""
+        finished = {}
+        for name, running, (start, count, row) in zip(self._names, self._batch, self._session.spans(), strict=True):
+            details = running.details
+            if details.sampling_params.prompt_logprobs is None or len(details.prefill_token_ids) > details.prompt_len:
                 continue
-            if len(following := requests.tokens[seat, start + 1 : min(end + 1, length)]):
-                rows = spans.rows[number] + np.arange(len(following))
-                rated = self._sampler.rate(rows, following, int(requests.prompt_logprobs[seat]))
-                self._rated.setdefault(seat, []).append(rated)
-            if end >= length and seat in self._rated:
-                finished[step.names[number]] = LogprobsTensors(
-                    *map(torch.cat, zip(*self._rated.pop(seat), strict=True))
-                )
+            if following := details.prefill_token_ids[start + 1 : start + count + 1]:
+                rated = self._rater.of_prompt(row, following, self._count(details.sampling_params.prompt_logprobs))
+                running.kept = [*(running.kept or ()), rated]
+            if start + count >= details.prompt_len and running.kept:
+                finished[name], running.kept = LogprobsTensors(*map(torch.cat, zip(*running.kept, strict=True))), None
         return finished
 
-    def _accepted(self, step: Scheduled, latest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each span's chosen tokens, and how many count. A draft counts while it equals the target's own choice."""
-        answers, most = step.answers, self._latest.drafts
-        chosen = latest[answers.seats, : most + 1]
-        if not step.draft_counts.any():
-            return chosen, answers.counts
-        numbers = np.arange(most)
-        drafts = step.tokens.take(answers.rows[:, None] + 1 + numbers, mode="clip")
-        drafts = np.where(drafts < 0, latest[answers.seats, most + 1 :].clip(min=0), drafts)
-        matches = (chosen[:, :most] == drafts) & (numbers < step.draft_counts[:, None])
-        return chosen, (1 + matches.cumprod(1).sum(1)) * step.is_answered
+    def _masks(self, grammars: Any) -> dict[int, bytes]:
+        """Each request has masks for the most drafts, however many it has."""
+        masks = {}
+        for number, name in enumerate(grammars.structured_output_request_ids if grammars else ()):
+            own = grammars.grammar_bitmask[number * self._masks_each :][: self._masks_each]
+            masks[self._requests.running[name].sequence] = own.tobytes()
+        return masks
 
-    def _finish(self, step: Scheduled, latest: np.ndarray, logprobs: list[Any], output: Any) -> Any:
-        requests, answers = self._requests, step.answers
-        # Adapters of different makes could round a close call differently.
-        chosen, counts = self._accepted(step, get_tp_group().broadcast_object(latest))
-        has_failed: Any = ((chosen < 0) & (np.arange(chosen.shape[1]) < counts[:, None])).any(1)
-        failures.mark(output, step.names, has_failed, failures.NO_TOKEN)
-        failures.mark(output, step.names, step.lacks_picture, failures.PICTURE_TOO_LARGE)
-        counts = counts * ~(has_failed | step.lacks_picture)
-        output.sampled_token_ids = chosen.tolist()
-        for number in np.flatnonzero(counts < chosen.shape[1]):
-            del output.sampled_token_ids[number][counts[number] :]
-
-        is_here = (requests.turns[answers.seats] == step.turns) & (counts > 0)
-        seats, starts = answers.seats[is_here], answers.starts[is_here]
-        requests.tokens[seats[:, None], starts[:, None] + np.arange(chosen.shape[1])] = chosen[is_here].clip(min=0)
-        requests.known[seats] = starts + counts[is_here]
-        if logprobs:
-            owners, numbers = answers.each_token()
-            kept = (each.numpy()[numbers < counts[owners]] for each in logprobs)
-            output.logprobs = LogprobsLists(*kept, [0, *counts.cumsum().tolist()])
-        return output
-
-    def _choose(self, step: Scheduled, grammars: Any) -> _Output:
-        output = failures.Output(step.names, prompt_logprobs_dict=self._prompt_logprobs(step))
-        choices = self._choices(step, grammars)
-        has_bad_words = self._requests.has_bad_words[choices.seats].any()
-        # These need the last token on the host. The device has this step's forward passes to get on with.
-        unread = self._last_output if self._is_async else None
-        if unread and (has_bad_words or self._thinking.is_due(choices.seats, choices.positions)):
-            unread.get_output()
-            # From here on, the step has that token in the place of its reference.
-            self._reader.plans.limit_repeats(0)
-        logprobs = self._sampler.choose(choices, self._edits) if len(choices.seats) else []
-        readback = native.Readback(self._latest.tokens)
-        self._last_output = _Output(lambda: self._finish(step, readback.wait().numpy(), logprobs, output))
-        return self._last_output
-
-    def _read_repeat(self, steady: Steady) -> _Output:
-        readback, repeats, output = (
-            native.Readback(self._latest.tokens),
-            steady.repeats,
-            failures.Output(self._step.names),
-        )
-
-        def finish() -> Any:
-            output.sampled_token_ids = steady.accept(repeats, latest := readback.wait().numpy())
-            return output if output.sampled_token_ids else self._finish(steady.step_after(repeats), latest, [], output)
-
-        self._last_output = _Output(finish)
-        return self._last_output
-
-    def _sample_with_drafts(self, step: Scheduled, grammars: Any, drafter: Drafter) -> Any:
-        requests, outputs = self._requests, []
-        known = requests.known.copy()
-
-        def verify() -> np.ndarray:
-            outputs.append(self._choose(step, grammars).get_output())
-            gained: np.ndarray = requests.known - known
-            return gained
-
-        self._reader.read(step, verify)
-        is_answered = (requests.known > known)[step.spans.seats]
-        proposed = dict(zip(step.names, drafter.propose(step.spans, step.is_reading, is_answered), strict=True))
-        # A request that sits out a step keeps its drafts.
-        self._proposed = {name: each for name, each in self._proposed.items() if name in requests.seats} | proposed
-        seats = step.spans.seats
-        has_rules = (requests.has_bad_words | requests.has_grammar)[seats].any()
-        may_end_thought = self._thinking.is_due(seats, requests.known[seats], self._latest.drafts)
-        needs_them = has_rules or may_end_thought or get_tp_group().world_size > 1
-        if needs_them and any(each and each[0] < 0 for each in proposed.values()):
-            latest = get_tp_group().broadcast_object(self._latest.tokens.cpu().flatten().clamp(min=0).tolist())
-            self._proposed |= {name: [latest[-1 - each] for each in some] for name, some in proposed.items()}
-        return outputs[0]
+    def _add_logprobs(self, output: Any, batch: list[Running], chunks: list[Any], choices: list[Any]) -> None:
+        """Rows that were sampled apart from those that ask have none, and vLLM reads none of theirs."""
+        rows = dict(zip(choices, itertools.count()))
+        pairs = zip(batch, output.sampled_token_ids, strict=True)
+        kept = [rows.get((each.sequence, number), 0) for each, tokens in pairs for number in range(len(tokens))]
+        firsts = [0, *itertools.accumulate(map(len, output.sampled_token_ids))]
+        output.logprobs = LogprobsLists(*(each.numpy()[kept] for each in logprobs.joined(chunks)), firsts)
 
     def sample(self, grammars: Any) -> Any:
-        if self._drafter is not None:
-            return self._sample_with_drafts(self._step, grammars, self._drafter)
-        if self._steady is not None:
-            return self._read_repeat(self._steady)
-        output = self._choose(self._step, grammars)
-        if (replay := self._reader.plans.finish_replay()) is not None:
-            self._steady = Steady(self._requests, self._step, replay)
-        return output if self._is_async else output.get_output()
+        output, batch, rater = failures.Output(self._names), self._batch, self._rater
+        known_failures = self._requests.failures
+        if self._rated:
+            output.prompt_logprobs_dict = self._prompt_logprobs()
+            asked = (params.logprobs for params in self._rated.values() if params.logprobs is not None)
+            rater.count = max(map(self._count, asked), default=0)
+        rater.chunks, rater.sequences = chunks, choices = [], []
+        number = self._session.sample(self._masks(grammars))
+
+        def finish() -> Any:
+            output.sampled_token_ids, drafts, failed = self._session.result(number)
+            output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = drafts
+            failures.mark(output, {output.req_ids[each]: failures.NO_TOKEN for each in failed} | known_failures)
+            if chunks:
+                self._add_logprobs(output, batch, chunks, choices)
+            return output
+
+        return _Output(finish) if self._is_async else finish()
 
     def take_drafts(self) -> Any:
-        """The scheduler needs only the count of those that stay on the device."""
-        names = self._step.names
-        return DraftTokenIds(names, [[max(each, 0) for each in self._proposed[name]] for name in names])
+        return DraftTokenIds(self._names, [self._session.drafts(each.sequence) for each in self._batch])

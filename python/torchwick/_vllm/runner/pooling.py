@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.pooler import DispatchPooler
@@ -9,7 +10,7 @@ from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from torchwick._extension import native
 from torchwick._vllm.plugin import failures
-from torchwick._vllm.runner.reader import Reader
+from torchwick._vllm.runner.requests import Requests
 
 # Those for each token need more of the runner.
 _TASKS = {"embed", "classify"}
@@ -28,30 +29,29 @@ def tasks_of(pooler: Any) -> tuple[str, ...]:
 
 
 class PoolingRunner:
-    def __init__(self, reader: Reader, pooler: Any) -> None:
-        self._reader, self._pooler = reader, pooler
-        self._states: dict[int, Any] = {}
-        reader.requests.listeners.append(self._states.pop)
+    def __init__(self, session: Any, requests: Requests, hidden: Any, pooler: Any) -> None:
+        self._session, self._requests, self._hidden, self._pooler = session, requests, hidden, pooler
 
-    def execute(self, scheduled: Any) -> Any:
-        step, requests = self._reader.take(scheduled, {}), self._reader.requests
-        for new in scheduled.scheduled_new_reqs:
+    def execute(self, step: Any) -> Any:
+        self._requests.update(step)
+        for new in step.scheduled_new_reqs:
             self._pooler.get_pooling_updates(new.pooling_params.task).apply(new.pooling_params)
-            self._states[requests.seats[new.req_id]] = PoolingStates()
-        if not step.names:
+            self._requests.running[new.req_id].kept = PoolingStates()
+        if not step.num_scheduled_tokens:
             return None
-        self._reader.read(step)
+        batch = self._requests.forward(step)
 
-        spans, seats = step.spans, step.spans.seats.tolist()
-        lengths, params = requests.known[seats], [requests.details[seat].pooling_params for seat in seats]
-        tokens = torch.from_numpy(requests.tokens[seats, : lengths.max()]).long()
-        metadata = PoolingMetadata(torch.from_numpy(lengths), None, tokens, params, [*map(self._states.get, seats)])
-        hidden = self._reader.forward.hidden[: spans.counts.sum()]
-        metadata.build_pooling_cursor(spans.counts, torch.from_numpy(spans.ends), hidden.device)
-        pairs = zip(self._pooler(hidden, metadata), step.is_answered & ~step.lacks_picture, strict=True)
+        starts, counts, _ = np.array(self._session.spans()).T
+        texts = [torch.tensor(each.details.prefill_token_ids) for each in batch]
+        lengths, ends = torch.tensor([len(each) for each in texts]), torch.from_numpy(starts + counts)
+        tokens = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True)
+        params, states = [each.details.pooling_params for each in batch], [each.kept for each in batch]
+        metadata, hidden = PoolingMetadata(lengths, None, tokens, params, states), self._hidden[: counts.sum()]
+        metadata.build_pooling_cursor(counts, ends, hidden.device)
+        pairs = zip(self._pooler(hidden, metadata), ends >= lengths, strict=True)
         pooled = [each if is_done else None for each, is_done in pairs]
         on_host = iter(native.download_all([each for each in pooled if each is not None]))
         results = [None if each is None else next(on_host).clone() for each in pooled]
-        output = failures.Output(step.names, [[] for _ in seats], pooler_output=results)
-        failures.mark(output, step.names, step.lacks_picture, failures.PICTURE_TOO_LARGE)
+        output = failures.Output(list(step.num_scheduled_tokens), [[] for _ in batch], pooler_output=results)
+        failures.mark(output, self._requests.failures)
         return output

@@ -12,24 +12,26 @@ from vllm.distributed import (
     get_world_group,
     init_distributed_environment,
 )
+from vllm.logger import init_logger
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from torchwick import _device
-from torchwick._decoding.plans import Plans
 from torchwick._vllm.models import loading
 from torchwick._vllm.models.lora import Adapters
-from torchwick._vllm.plugin import sources
-from torchwick._vllm.runner import cache_size, penalties, pooling, recurrent
+from torchwick._vllm.plugin import cache_groups
+from torchwick._vllm.runner import cache_size, pooling, ranks, session
 from torchwick._vllm.runner.cache import Cache
 from torchwick._vllm.runner.generation import Runner
-from torchwick._vllm.runner.reader import Reader
+from torchwick._vllm.runner.images import Images
+from torchwick._vllm.runner.logprobs import Logprobs
+from torchwick._vllm.runner.requests import Requests
 from torchwick._vllm.server import lifetime
 
 
-def _least_of_all_ranks(seats: int) -> int:
-    """Ranks exchange rows by their order, which depends on how many seats there are."""
-    least = torch.tensor(seats, device="cpu")
+def _least_of_all_ranks(sequences: int) -> int:
+    """Ranks exchange rows by their order, which depends on how many there are."""
+    least = torch.tensor(sequences, device="cpu")
     torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, get_world_group().cpu_group)
     return int(least)
 
@@ -55,77 +57,82 @@ class Worker(WorkerBase):
         config = self.vllm_config
         with set_current_vllm_config(config), torch.no_grad():
             *models, self._adapters = loading.load(config)
-        is_quantized = sources.quantizes_cache(config)
-        self._models = [
-            (each, Cache(each.shapes, self.cache_config.block_size, is_quantized)) for each in models if each
-        ]
-        self._row_bytes = [recurrent.row_bytes(shape) for shape in self._models[0][1].other_shapes.values()]
-        self._seats = _least_of_all_ranks(cache_size.seats(config, self._row_bytes))
+        self._models = [each for each in models if each]
+        self._cache = Cache(config, [each.shapes for each in self._models])
+        row_bytes, most = [*self._cache.row_bytes.values()], self.scheduler_config.max_num_seqs
+        fitting = cache_size.sequences(config, row_bytes, lambda count: self._config_for(count).state_rows)
+        self._sequences = _least_of_all_ranks(fitting)
+        if self._sequences < most:
+            init_logger("vllm.torchwick").info(
+                "The recurrent states have room for %d requests at once", self._sequences
+            )
         is_pooling = self.model_config.runner_type == "pooling"
         self._pooler = pooling.pooler_of(config, self.get_model()) if is_pooling else None
         self._tasks = pooling.tasks_of(self._pooler) if is_pooling else ("generate",)
 
+    def _config_for(self, sequences: int) -> Any:
+        return session.config_for(self.vllm_config, self._models, sequences)
+
     def get_model(self) -> Any:
-        return self._models[0][0].module
+        return self._models[0].module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self._tasks
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        by_model = [cache.specs(is_draft=number > 0) for number, (_, cache) in enumerate(self._models)]
-        return {name: spec for specs in by_model for name, spec in specs.items()}
+        return self._cache.layer_configs(self._sequences)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         """vLLM needs one to count bytes by."""
         return ["LBHNC"]
 
-    def recurrent_seats(self) -> int | None:
-        """How many requests there are recurrent states for, if this rank has any."""
-        return self._seats if self._row_bytes else None
-
-    def _most_blocks(self) -> int:
-        """A layer's keys must fit one binding, and so must its values."""
-        largest: int = max(
-            (each.spec.page_size_bytes for each in self.get_kv_cache_layer_configs().values()), default=2
-        )
-        return cache_size.most_binding_bytes() // (largest // 2)
+    def _most_blocks(self, groups: list[Any]) -> int:
+        """A buffer of keys must fit one binding, and so must one of values."""
+        return cache_size.most_binding_bytes() // (max(cache_groups.page_bytes(groups), default=2) // 2)
 
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
             return int(self.cache_config.kv_cache_memory_bytes)
-        block_bytes: int = sum(each.spec.page_size_bytes for each in self.get_kv_cache_layer_configs().values())
-        other_bytes = sum(self._row_bytes) * recurrent.rows_for(self._seats)
-        if self._pooler is None:
-            other_bytes += penalties.bytes_for(self._seats, self.model_config.get_vocab_size())
-        return cache_size.cache_bytes(self.vllm_config, max(block_bytes, 1), self._most_blocks(), other_bytes)
+        groups, own = cache_groups.groups_of(self.get_kv_cache_layer_configs()), self._config_for(self._sequences)
+        block_bytes = max(sum(cache_groups.page_bytes(groups)), 1)
+        other_bytes = sum(self._cache.row_bytes.values()) * own.state_rows + session.sampler_bytes(own)
+        return cache_size.cache_bytes(self.vllm_config, groups, block_bytes, self._most_blocks(groups), other_bytes)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        blocks, block_size = kv_cache_config.num_blocks, self.cache_config.block_size
-        if blocks > self._most_blocks():
+        config, groups, blocks = self.vllm_config, kv_cache_config.kv_cache_groups, kv_cache_config.num_blocks
+        if blocks > (most := self._most_blocks(groups)):
+            size = self.cache_config.block_size
             raise ValueError(
-                f"a cache of {blocks * block_size:,} tokens is more than the {self._most_blocks() * block_size:,} that "
+                f"a cache of {blocks * size:,} tokens is more than the {most * size:,} that "
                 f'"{_device.get_device_name()}" can bind for this model; lower --kv-cache-memory-bytes'
             )
-        plans, ((model, cache), *heads) = Plans(), self._models
-        for _, each in self._models:
-            each.allocate(blocks, self._seats, plans)
-        self._reader = Reader(self.vllm_config, plans, self._seats, model, cache, self._adapters)
+        own = self._config_for(self._sequences)
+        own.tables = sum(not cache_groups.holds_snapshots(group) for group in groups)
+        self._states = self._cache.allocate(groups, blocks, own.state_rows, self.device)
+        plans = self._plans = session.plans_for(own, self._models, self._states, self.model_config.dtype)
+        self._images = Images(self.get_model(), plans) if self.model_config.is_multimodal_model else None
+        self._logprobs = Logprobs(plans, ranks.Stage(self._models[0])) if own.samples else None
+        self._session = plans.session(
+            see_scores=self._logprobs and self._logprobs.see_scores,
+            run_picture=self._images and self._images.run_picture,
+            agree=ranks.largest_among_replicas,
+        )
+        requests = Requests(config, own, self._session, self._models[0].suppressed, self._images, self._adapters)
         self._runner: Any = (
-            Runner(self.vllm_config, self._reader, model, *heads)
+            Runner(config, self._session, requests, self._logprobs)
             if self._pooler is None
-            else pooling.PoolingRunner(self._reader, self._pooler)
+            else pooling.PoolingRunner(self._session, requests, plans.variables.hidden, self._pooler)
         )
 
     @torch.no_grad()
     def compile_or_warm_up_model(self) -> Any:
         start = time.perf_counter()
-        with self._reader.plans.only_recording():
-            self._reader.warm_up()
-            if self._pooler is None:
-                self._runner.warm_up()
+        self._session.warm_up()
+        if self._logprobs is not None:
+            self._logprobs.warm_up()
         return CompilationTimes(language_model=time.perf_counter() - start, encoder=0.0)
 
     @torch.no_grad()
@@ -139,14 +146,19 @@ class Worker(WorkerBase):
 
     @torch.no_grad()
     def execute_dummy_batch(self) -> None:
-        self._reader.forward.keep_in_step()
+        """For a replica without requests, whose experts the others need."""
+        self._session.forward([], [], [])
+
+    def probe_forward(self) -> None:
+        """For `/health_generate`. It raises if the device has been lost."""
+        torch.ones(1, device=self.device).cpu()
 
     def take_draft_token_ids(self) -> Any:
         return self._runner.take_drafts()
 
     def reset_encoder_cache(self) -> None:
-        if self._reader.images is not None:
-            self._reader.images.encoded.clear()
+        if self._images is not None:
+            self._images.encoded.clear()
 
     def _enabled_adapters(self) -> Adapters:
         if self._adapters is None:

@@ -1,5 +1,6 @@
 """Fills a transformers model from a GGUF file's tensors, once all of them are known to fit it."""
 
+import functools
 import math
 import re
 import warnings
@@ -168,12 +169,16 @@ def _tensor_from(file: GgufFile, source: Source, shape: torch.Size, dtype: torch
 def _fill(loading: Loading, wanted: dict[str, str], places: dict[str, fitting.Place], title: str) -> None:
     tensors = empty.tensors_in(loading.model)
     taken = {name for source in loading.sources.values() for name in source.shapes}
-    for name, source in transformers.utils.logging.tqdm(loading.sources.items(), desc=title):
+
+    def read(name: str) -> Tensor:
+        source, target = loading.sources[name], _Target(wanted.get(name), places[name].in_host, taken)
         shape = (tensors[name].mT if source.is_transposed else tensors[name]).shape
-        target = _Target(wanted.get(name), places[name].in_host, taken)
+        tensor = _tensor_from(loading.file, source, shape, loading.dtype, target)
+        return tensor.mT if source.is_transposed else tensor
+
+    for name in transformers.utils.logging.tqdm(loading.sources, desc=title):
         with _device.device(places[name].device):
-            tensor = _tensor_from(loading.file, source, shape, loading.dtype, target)
-        empty.put(loading.model, name, tensor.mT if source.is_transposed else tensor)
+            empty.put(loading.model, name, places[name].keep(functools.partial(read, name)))
 
 
 def _block_types_in(loading: Loading) -> dict[str, str]:

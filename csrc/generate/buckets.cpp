@@ -1,0 +1,43 @@
+#include "generate/buckets.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+
+namespace torchwick::generate {
+namespace {
+
+// Bounds the slots that are reserved and unused, of which each takes 144 KiB in an 8B model.
+constexpr int64_t kLargestStep = 1024;
+
+}  // namespace
+
+int32_t round_up_coarsely(int32_t count, int32_t smallest, int32_t per_doubling) {
+  const int64_t step = std::max<int64_t>(smallest, std::min(next_power_of_two(count) / per_doubling / 2, kLargestStep));
+  return static_cast<int32_t>(std::min<int64_t>(round_up(count, step), kNoLimit));
+}
+
+int32_t token_bucket(int32_t tokens) {
+  return tokens < kNarrowestChunk ? tokens : round_up_coarsely(tokens, kNarrowestChunk);
+}
+
+int32_t row_bucket(int32_t rows) { return rows <= 2 * kNarrowestChunk ? rows : round_up_coarsely(rows, 1, 4); }
+
+std::vector<int32_t> buckets_up_to(int32_t most, int32_t (*bucket_of)(int32_t)) {
+  std::vector<int32_t> buckets;
+  for (int32_t count = 1; count <= most; count = buckets.back() + 1) buckets.push_back(bucket_of(count));
+  return buckets;
+}
+
+std::vector<int32_t> draft_counts(int32_t most) {
+  std::vector<int32_t> counts;
+  for (int32_t tokens = 1; tokens <= most; tokens *= 2) counts.push_back(tokens - 1);
+  counts.push_back(most);
+  return counts;
+}
+
+int32_t widest_chunk(const Config& config) {
+  return std::max(config.chunk_tokens / config.sequences / kNarrowestChunk, 1) * kNarrowestChunk;
+}
+
+}  // namespace torchwick::generate

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+namespace torchwick::backend {
+
+// Modules, and the session that generates with them.
+void bind_generation(py::module_& module);
+
+}  // namespace torchwick::backend
