@@ -1,4 +1,4 @@
-"""Decoding far into a text, after a cache of random keys. A reference could not read so long a prompt in good time."""
+"""Decoding far into a text, after a cache of random keys. A reference could not prefill so much in good time."""
 
 import statistics
 from typing import Any

@@ -34,7 +34,7 @@ def perplexity_of_decoding(model: Any, chunks: torch.Tensor) -> float:
 
 
 def perplexities_by_activations(source: str, chunks: torch.Tensor) -> dict[str, float]:
-    """For a model with quantised weights. A batch of up to 20 rows rounds the activations of every product."""
+    """For a model with quantised weights. A batch of up to 20 rows rounds the activations of every matmul."""
     figures = {}
     for label, variables in (("16 bits", {"TORCHWICK_SAFE": "activations"}), ("8 bits", {})):
         native.configure(variables)

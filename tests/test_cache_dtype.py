@@ -22,7 +22,7 @@ from test_few_rows import in_a_step, in_bytes, relative_error, rounding  # noqa:
 from test_generate import PADDED, PROMPT, generate
 from test_segments import in_small_buffers
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from torchwick._decoding import quantized_keys
+from torchwick._decoding import quantized_cache
 from torchwick._extension import native
 from torchwick._hf import drafts
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
@@ -84,7 +84,7 @@ def small_capacities(monkeypatch):
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(("depth", "dtype"), [(32, torch.float32), (96, torch.bfloat16), (128, torch.float16)])
 def test_a_write_makes_ggufs_blocks_in_its_slots_and_no_others(depth, dtype):
-    cache = quantized_keys.grown(torch.empty(1, 1, 0, depth, dtype=dtype, device=DEVICE), 24, 0)[0, 0]
+    cache = quantized_cache.grown(torch.empty(1, 1, 0, depth, dtype=dtype, device=DEVICE), 24, 0)[0, 0]
     values, slots = torch.randn(24, depth).to(dtype), torch.tensor([23, 0, 7, 8, 4], dtype=torch.int32)
     native.write_slots(cache, torch.arange(24, dtype=torch.int32, device=DEVICE), values.to(DEVICE))
     values[slots] = (torch.randn(5, depth) * torch.tensor([[1], [0], [1e-3], [1e3], [5]])).to(dtype)
@@ -101,7 +101,7 @@ def test_a_write_makes_ggufs_blocks_in_its_slots_and_no_others(depth, dtype):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_spoils_its_own_block(value):
-    cache, values = quantized_keys.grown(torch.empty(1, 1, 0, 64, device=DEVICE), 8, 0)[0, 0], torch.randn(8, 64)
+    cache, values = quantized_cache.grown(torch.empty(1, 1, 0, 64, device=DEVICE), 8, 0)[0, 0], torch.randn(8, 64)
     values[3, 40] = value
     native.write_slots(cache, torch.arange(8, dtype=torch.int32, device=DEVICE), values.to(DEVICE))
     assert cache.cpu().view(16, 32).isfinite().all(1).tolist() == [block != 7 for block in range(16)]
@@ -113,7 +113,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_block(value):
 def test_a_step_in_16_bits_rounds_its_queries_to_meet_the_keys(rounding, depth, group, queries):
     # The keys grow, so that the largest score moves again and again.
     keys, values = torch.randn(2, 1, 2, 640, depth) * torch.linspace(1, 6, 640)[:, None]
-    caches = [quantized_keys.grown(torch.empty(1, 2, 0, depth, device=DEVICE).half(), 640, 0) for _ in range(2)]
+    caches = [quantized_cache.grown(torch.empty(1, 2, 0, depth, device=DEVICE).half(), 640, 0) for _ in range(2)]
     for cache, rows in zip(caches, (keys, values), strict=True):
         native.write_slots(cache.flatten(0, 2), torch.arange(1280, dtype=torch.int32, device=DEVICE), rows.to(DEVICE))
     query, bounds = torch.randn(1, 2 * group, queries, depth).half(), torch.tensor([3, 601], dtype=torch.int32)
@@ -269,8 +269,8 @@ def test_the_commands_take_it(command, tmp_path, monkeypatch):
         speaking_ascii(tiny_model("Qwen3", vocab_size=256, **SIZES)),
         byte_tokenizer(template=THINKING),
     )
-    folder, grown, kept = saved(tmp_path, reference, tokenizer), quantized_keys.grown, []
-    monkeypatch.setattr(quantized_keys, "grown", lambda *arguments: kept.append(arguments[2]) or grown(*arguments))
+    folder, grown, kept = saved(tmp_path, reference, tokenizer), quantized_cache.grown, []
+    monkeypatch.setattr(quantized_cache, "grown", lambda *arguments: kept.append(arguments[2]) or grown(*arguments))
     output = command("chat", folder, "--cache-dtype", "Q8_0", "--max-new-tokens", 8, stdin="One\nTwo")
     history, expected = "", []
     for text in ("One", "Two"):

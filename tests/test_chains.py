@@ -1,4 +1,4 @@
-"""Norms that no product can take run with their neighbours in one dispatch."""
+"""Norms that no matmul can take run with their neighbours in one dispatch."""
 
 import pytest
 import torch

@@ -15,7 +15,7 @@ def test_pointwise_ops_and_views_are_one_dispatch():
     assert check(lambda x, y: (x.t()[1:] * y + 1).sigmoid().flatten(), sample(6, 9), sample(6), compiled=True) == 1
 
 
-def test_a_norm_and_sibling_products_are_one_dispatch():
+def test_a_norm_and_sibling_matmuls_are_one_dispatch():
     def project(x, gain, bias, *weights):
         normed = rms_norm(x, gain)
         return [F.linear(normed, weight, bias[: len(weight)]) for weight in weights]
@@ -42,7 +42,7 @@ def test_what_only_resembles_a_norm_stays_apart(near_miss):
 
 
 @pytest.mark.parametrize(("other_input", "dispatches"), [(False, 1), (True, 2)])
-def test_a_gate_fuses_only_with_a_product_of_the_same_input(other_input, dispatches):
+def test_a_gate_fuses_only_with_a_matmul_of_the_same_input(other_input, dispatches):
     def gated(x, y, gate, up):
         return F.silu(F.linear(x, gate)) * F.linear(y if other_input else x, up)
 
@@ -144,7 +144,7 @@ def test_the_backward_pass():
 
 
 @pytest.mark.parametrize(("cut", "dispatches"), [(24, 1), (20, 2)])
-def test_halves_of_one_product_fuse_and_other_parts_do_not(kernels, cut, dispatches):
+def test_halves_of_one_matmul_fuse_and_other_parts_do_not(kernels, cut, dispatches):
     def gated(x, weight, bias):
         both = torch.nn.functional.linear(x, weight, bias)
         return torch.nn.functional.silu(both[:, :24]) * both[:, cut : cut + 24]

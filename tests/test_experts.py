@@ -182,7 +182,7 @@ def generate(model, prompt, count=10):
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("tokens", [3, 45])
-def test_other_experts_run_as_two_products_or_with_gradients_as_transformers_wrote_them(tokens):
+def test_other_experts_run_as_two_matmuls_or_with_gradients_as_transformers_wrote_them(tokens):
     reference = tiny_model("GptOss", num_local_experts=4, num_experts_per_tok=2).model.layers[0].mlp
     for bias in (reference.experts.gate_up_proj_bias, reference.experts.down_proj_bias):
         bias.data.normal_()

@@ -1,4 +1,4 @@
-"""Steps of a few rows: small batches, and the checks of drafts."""
+"""Steps of a few rows: small batches, and rounds that verify drafts."""
 
 import copy
 

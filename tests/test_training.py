@@ -52,7 +52,7 @@ def test_optimizers_with_clipping(make_optimizer):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_autocast_lowers_products_and_keeps_sums_wide(dtype, compiled):
+def test_autocast_lowers_matmuls_and_keeps_sums_wide(dtype, compiled):
     def compute(x, weight):
         with torch.autocast(DEVICE, dtype):
             product = F.linear(x, weight)

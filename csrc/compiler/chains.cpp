@@ -92,7 +92,7 @@ std::optional<kernels::Chain> as_chain(const Dataflow& flow, size_t first, size_
 
 using Chains = std::map<size_t, kernels::Chain>;
 
-// Choosing a token's experts is many tiny steps, whichever way a model does it. They lead up to the first product.
+// Choosing a token's experts is many tiny steps, whichever way a model does it. They lead up to the first matmul.
 Chains find_routing(const Dataflow& flow, const Target& target) {
   Chains chains;
   for (size_t end = 0; end < flow.size(); ++end) {

@@ -33,7 +33,7 @@ plan::Plan compile(ir::Graph graph, const Target& target) {
   undo_copies(graph);
   remove_dead_nodes(graph);
   bound_attention_keys(graph, target);
-  unpack_paired_products(graph);
+  unpack_paired_matmuls(graph);
   put_few_rows_left(graph, target);
   separate_aliases(graph, target);
   split_oversized(graph, target);

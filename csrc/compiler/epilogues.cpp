@@ -51,8 +51,8 @@ std::optional<Node> with_epilogue(const Node& map, const Node& producer, const D
   return fused;
 }
 
-std::optional<Node> with_second_product(const Node& first, const Node& second, const Definition& definition,
-                                        const ir::Graph& graph, const Target& target) {
+std::optional<Node> with_second_matmul(const Node& first, const Node& second, const Definition& definition,
+                                       const ir::Graph& graph, const Target& target) {
   using namespace ir::matmul;
   const auto is_single_matvec = [&](const Node& node) {
     return node.family == Family::Matmul && node.inputs.size() == kRight + 1 &&
@@ -89,7 +89,7 @@ bool fuse_one(Dataflow& flow, size_t reader, const Target& target) {
 
     std::optional<Node> fused = node.family == Family::Map
                                     ? with_epilogue(node, producer, *definition)
-                                    : with_second_product(node, producer, *definition, flow.graph(), target);
+                                    : with_second_matmul(node, producer, *definition, flow.graph(), target);
     if (!fused || !fits_one_dispatch(*fused, flow.graph(), target.capabilities)) continue;
     flow.remove(definition->node);
     flow.replace(reader, std::move(*fused));

@@ -10,13 +10,13 @@ namespace {
 // A mat-vec of so many weights spends more on reading wide rows than their writer would on atomics.
 constexpr int64_t kManyWeights = 12 * kMiB;
 
-// A large product reads its operands many times, so they stay narrow. For a tiled one, only if they can be written in
+// A large matmul reads its operands many times, so they stay narrow. For a tiled one, only if they can be written in
 // whole words.
 std::vector<bool> find_narrow_operands(const ir::Graph& graph, const Target& target) {
   using namespace ir::matmul;
-  const auto is_product = [](const ir::Node& node) { return node.family == ir::Family::Matmul; };
+  const auto is_matmul = [](const ir::Node& node) { return node.family == ir::Family::Matmul; };
   const auto is_tiled = [&](const ir::Node& node) {
-    return is_product(node) && !kernels::runs_as_matvec(node, graph, target);
+    return is_matmul(node) && !kernels::runs_as_matvec(node, graph, target);
   };
   std::vector<bool> narrow(graph.buffers.size());
   const auto keep_narrow = [&](const ir::Expr& input) {
@@ -35,7 +35,7 @@ std::vector<bool> find_narrow_operands(const ir::Graph& graph, const Target& tar
   }
   if (!target.options.exact_shapes || !target.profile.threads_cooperate) return narrow;
   for (const ir::Node& node : graph.nodes) {
-    if (!is_product(node) || is_tiled(node) || node.dims[kColumns] * node.dims[kDepth] < kManyWeights) continue;
+    if (!is_matmul(node) || is_tiled(node) || node.dims[kColumns] * node.dims[kDepth] < kManyWeights) continue;
     if (!is_indexed(node.inputs[kRight])) keep_narrow(node.inputs[kLeft]);
   }
   return narrow;

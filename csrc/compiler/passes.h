@@ -22,11 +22,11 @@ void group_repeated_heads(Dataflow& flow);
 // A static cache is mostly hidden by its mask. Finding the visible range makes the cost follow the tokens present.
 void bound_attention_keys(ir::Graph& graph, const Target& target);
 
-// Gate and up weights may share one matrix. As two products, they can be fused with what joins their results.
-void unpack_paired_products(ir::Graph& graph);
+// Gate and up weights may share one matrix. As two matmuls, they can be fused with what joins their results.
+void unpack_paired_matmuls(ir::Graph& graph);
 
-// A product with one column is recorded the other way round. With a step's few rows on the left again, it can join the
-// other products of those rows.
+// A matmul with one column is recorded the other way round. With a step's few rows on the left again, it can join the
+// other matmuls of those rows.
 void put_few_rows_left(ir::Graph& graph, const Target& target);
 
 // Copies what a node would read while other threads overwrite it.
@@ -44,7 +44,7 @@ void inline_maps(Dataflow& flow, const Target& target);
 // Moves the write of a step's keys and values into the attention that reads the cache.
 void fuse_cache_appends(Dataflow& flow, const Target& target);
 
-// Moves pointwise work into the kernel whose result it reads. Two products of one input, as in SwiGLU, become one.
+// Moves pointwise work into the kernel whose result it reads. Two matmuls of one input, as in SwiGLU, become one.
 void fuse_epilogues(Dataflow& flow, const Target& target);
 
 // Moves per-head norms of the query and the new key into attention.

@@ -175,9 +175,9 @@ class Splitter {
   }
 
   // Work on a large table runs once for each window of it: a gather or scatter on the elements that fall inside, and a
-  // product with the matrices that do.
+  // matmul with the matrices that do.
   void cut_reach(const Node& node, const Term& access, int64_t pieces) {
-    const bool product = node.family == Family::Matmul;
+    const bool matmul = node.family == Family::Matmul;
     const int64_t length = round_up(ceil_div(access.reach + 1, pieces), access.step);
     std::vector<Node> parts;
     for (int64_t start = 0; start <= access.reach; start += length) {
@@ -187,19 +187,19 @@ class Splitter {
       windowed.index.back() = ir::Layout(layout.axes(), layout.offset() + start);
       const Expr offset = access.args[0] - ir::int32(start);
       const Expr inside = less_equal(ir::int32(0), offset) & less_equal(offset, ir::int32(windowed.reach));
-      windowed.args = {product ? where(inside, offset, ir::int32(-1)) : offset};
+      windowed.args = {matmul ? where(inside, offset, ir::int32(-1)) : offset};
       const Expr moved(std::move(windowed));
 
       Node& part = parts.emplace_back(node);
       ir::Store& store = part.stores[0];
       const auto move = [&](const Expr& expr) { return expr.get() == &access ? moved : expr; };
-      if (product) {
+      if (matmul) {
         part.inputs[ir::matmul::kRight] = moved;
       } else {
         store = {move(store.place), rewrite(store.value, move), store.guard ? store.guard & inside : inside};
       }
     }
-    if (product) pass_sums_on(parts);
+    if (matmul) pass_sums_on(parts);
     for (Node& part : parts) add(std::move(part));
   }
 

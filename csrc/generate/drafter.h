@@ -18,7 +18,7 @@ class Drafter {
   // How far ahead of the target's its slots are.
   int32_t lead() const { return is_head() ? 0 : 1; }
 
-  // Has a head read the prompts among these spans, up to the token that a choice follows.
+  // Has a head prefill the prompts among these spans, up to the token that a choice follows.
   void prefill(std::span<const Span> spans, int32_t least_rows);
   // Has an assistant read all that comes before these spans' choices. The host must have those tokens.
   void catch_up(std::span<const Span> answered, int32_t least_rows);

@@ -38,7 +38,7 @@ struct PassHeader {
   static constexpr std::string_view kFields = "capacity horizon number";
 
   int32_t capacity = 0;
-  // The slots that will be filled once the prompt has been read.
+  // The slots that will be filled once the prompt has been prefilled.
   int32_t horizon = 0;
   // Which of its drafts a drafter reads.
   int32_t number = 0;

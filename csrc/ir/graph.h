@@ -29,7 +29,7 @@ struct Store {
 
 Store reindex(const Store& store, const IndexMap& map);
 
-// Such a right operand of a product picks its matrix by an offset, and is zero where that is negative. The offset is
+// Such a right operand of a matmul picks its matrix by an offset, and is zero where that is negative. The offset is
 // the same for all columns, and with several rows, for all of the depth too.
 namespace matmul {
 inline bool is_indexed(const Expr& right) { return right->is_load() && !right->args.empty(); }
@@ -49,7 +49,7 @@ struct Node {
   Op combine = Op::Add;
   int64_t run_length = 0;
   float scale = 1;
-  // Whether products may round f32 operands to the 11 significant bits of f16.
+  // Whether matmuls may round f32 operands to the 11 significant bits of f16.
   bool may_round = false;
 
   bool dead() const;

@@ -51,8 +51,8 @@ bool holds_quads(const ir::Store& store) {
   return is_float(store.place->dtype) && is_packed(*store.place, 4) && (!store.guard || is_uniform(store.guard, 4));
 }
 
-bool stores_quads(const ir::Node& product) {
-  return product.dims[ir::matmul::kColumns] % 4 == 0 && holds_quads(product.stores[0]);
+bool stores_quads(const ir::Node& matmul) {
+  return matmul.dims[ir::matmul::kColumns] % 4 == 0 && holds_quads(matmul.stores[0]);
 }
 
 bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Target& target) {
@@ -61,7 +61,7 @@ bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Targe
          (shape->f32_operands || node.may_round || size_of(operand->dtype) == 2);
 }
 
-// Quantised weights are not rounded to their dtype on their way into a product.
+// Quantised weights are not rounded to their dtype on their way into a matmul.
 bool fits_f16(const ir::Expr& operand, const ir::Graph& graph) {
   return operand->dtype == ir::DType::F16 && (!operand->is_load() || graph.buffers[operand->buffer].format == nullptr);
 }

@@ -43,7 +43,7 @@ void lower_causal_conv(const ir::Node& node, Lowering& lowering);
 
 // What the compiler must know of those choices, since it may only fuse what the chosen kernel can run.
 
-// A check of drafts with up to this many tokens keeps the kernels of a single one.
+// A round of drafts with up to this many tokens keeps the kernels of a single one.
 constexpr int64_t kFewTokens = 8;
 
 // Only the mat-vec kernel takes several stores, several right operands or a row sum.
@@ -54,7 +54,7 @@ bool can_sum_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& 
 bool can_share_kernel(const ir::Node& one, const ir::Node& other, const ir::Graph& graph);
 // The right operands whose products `store` uses.
 std::vector<int> weights_of(const ir::Store& store);
-// Deeper products would pass the 65,535 loop iterations that lavapipe allows a thread.
+// Deeper matmuls would pass the 65,535 loop iterations that lavapipe allows a thread.
 constexpr int64_t kMaxMatmulDepth = 32768;
 
 // Whether the node has an equal part for each token, and none that is longer than `longest_row` or a few short rows.
@@ -75,9 +75,9 @@ bool can_sum_outputs(const ir::Node& recurrence, const Target& target);
 
 // Whether the store can take four elements at once.
 bool holds_quads(const ir::Store& store);
-bool stores_quads(const ir::Node& product);
+bool stores_quads(const ir::Node& matmul);
 
-// Most subgroup matrices round their operands to f16, which a product allows if `operand` is as narrow.
+// Most subgroup matrices round their operands to f16, which a matmul allows if `operand` is as narrow.
 bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Target& target);
 bool fits_f16(const ir::Expr& operand, const ir::Graph& graph);
 

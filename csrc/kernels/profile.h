@@ -16,7 +16,7 @@ struct Profile {
   bool has_own_memory;
   // About what the adapter needs to be busy. Smaller work is split further.
   int64_t busy_threads;
-  // The outputs of the product on which tiles are timed. With none, nothing is timed.
+  // The outputs of the matmul on which tiles are timed. With none, nothing is timed.
   int64_t timed_outputs;
 
   // These bound the registers of a thread.

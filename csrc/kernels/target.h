@@ -15,7 +15,7 @@ namespace torchwick::kernels {
 // Kernel choices that follow from sizes. Forcing them lets a graph whose sizes vary build all its shaders at once;
 // every choice is right for every size.
 struct Variants {
-  // Products and attentions with several rows choose as if they had this many.
+  // Matmuls and attentions with several rows choose as if they had this many.
   std::optional<int64_t> rows;
   std::optional<bool> large_maps;
   std::optional<bool> many_keys;

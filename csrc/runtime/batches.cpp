@@ -90,7 +90,7 @@ void Runtime::run_paced(const Executable& executable, std::span<gpu::Buffer* con
   const gpu::Buffer* copied = nullptr;
   for (size_t step = 0; step < executable.steps.size(); ++step) {
     const plan::Dispatch& dispatch = executable.plan.dispatches[step];
-    // Products that follow each other may share their weights.
+    // Matmuls that follow each other may share their weights.
     gpu::Buffer* far = room != nullptr ? far_weights(dispatch, given) : nullptr;
     if (far != nullptr && far != copied) {
       queue_.copy({far, 0, far->bytes}, *room, 0);

@@ -45,7 +45,7 @@ def optimize(
     from torchwick._weights import fitting, placement
 
     caching.check(cache_dtype)
-    placement.optimize(model, quantize, fitting.room_for(max_memory))
+    placement.optimize(model, quantize, fitting.budget_for(max_memory))
     return _with_cache_dtype(model, cache_dtype)
 
 
@@ -70,8 +70,8 @@ def load(
     from torchwick._weights.checkpoint import Checkpoint
 
     caching.check(cache_dtype)
-    room = fitting.room_for(max_memory, device_map)
-    return _with_cache_dtype(Checkpoint(source).model(dtype, quantize, vision, room), cache_dtype)
+    budget = fitting.budget_for(max_memory, device_map)
+    return _with_cache_dtype(Checkpoint(source).model(dtype, quantize, vision, budget), cache_dtype)
 
 
 def _with_cache_dtype(model: _Model, cache_dtype: str | None) -> _Model:

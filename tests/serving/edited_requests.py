@@ -45,7 +45,7 @@ def by_definition(model, prompt, params):
 
 
 def mixed_requests(count, biases):
-    """Of different lengths, so that seats are taken again while others go on."""
+    """Of different lengths, so that request slots are taken again while others go on."""
     draws = random.Random(0)
     choices = {
         "repetition_penalty": [1.0, 0.7, 1.4],

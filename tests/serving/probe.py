@@ -18,7 +18,7 @@ def weigh_and_finish(self, model, finish=OwnPart.finish):
 OwnPart.finish = weigh_and_finish
 
 
-class WorkerWithUnequalRoom(Worker):
+class WorkerWithUnequalMemory(Worker):
     def load_model(self, **options):
         cache_size.sequences = lambda *_: 3 + 4 * self.rank
         super().load_model(**options)

@@ -61,7 +61,7 @@ def test_inputs_that_are_grouped_out_of_order_are_refused(tmp_path):
 
 @pytest.mark.parametrize("quantization", [None, "q8_0"])
 def test_vllms_own_classes_take_no_quantised_checkpoint(quantization, engine, tmp_path):
-    """Only Torchwick's loader judges their settings."""
+    """Only Torchwick's loader checks their settings."""
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": False, "sym": True}
     folder = repacked(tmp_path, tiny_model("Qwen2", **WIDE), settings, packer("gptq", 64))
     with pytest.raises(ValueError, match="gptq"):

@@ -107,7 +107,7 @@ def test_a_hybrid(saved, layout):
 @pytest.mark.parametrize("layout", ["--tensor-parallel-size", "--pipeline-parallel-size"])
 def test_ranks_with_room_for_different_counts_of_recurrent_states(saved, layout):
     model = text_model("qwen3.5", num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2)
-    flags = ["--max-num-seqs", 8, "--worker-cls", "probe.WorkerWithUnequalRoom", layout, 2]
+    flags = ["--max-num-seqs", 8, "--worker-cls", "probe.WorkerWithUnequalMemory", layout, 2]
     with serve(saved(model), *TINY, *flags) as server:
         given = prompts(2, 3, 4, 5, 6, 7, 8)
         assert [each.token_ids for each in server.wait().complete(given).choices] == greedy(model, given)

@@ -40,8 +40,8 @@ export class Decoder {
   }
 
   prepare() {
-    const readers = this.text.readers.filter(({ width }) => width <= WIDEST_PREPARED).map(({ plan }) => plan);
-    return Promise.all([...readers, this.#setUpSampling({})].map((plan) => this.#program.prepare(plan)));
+    const plans = this.text.readers.filter(({ width }) => width <= WIDEST_PREPARED).map(({ plan }) => plan);
+    return Promise.all([...plans, this.#setUpSampling({})].map((plan) => this.#program.prepare(plan)));
   }
 
   /** Returns the plan that chooses a token. @param {GenerateOptions} options */
@@ -120,8 +120,8 @@ export class Decoder {
     await this.#read(prompt, known, prompt.length - 1, signal);
   }
 
-  /** The widest reader that pads little. @param {number} known @param {number} count */
-  #readerFor(known, count) {
+  /** The widest prefill plan that pads little. @param {number} known @param {number} count */
+  #prefillFor(known, count) {
     return this.text.readers.filter(({ width, reach }) => width <= 2 * count + 4 && known + width <= reach)[0];
   }
 
@@ -137,7 +137,7 @@ export class Decoder {
   async #read(prompt, known, end, signal) {
     while (known < end) {
       signal?.throwIfAborted();
-      const { plan, width } = this.#readerFor(known, end - known);
+      const { plan, width } = this.#prefillFor(known, end - known);
       const count = Math.min(width, end - known);
       this.#place(prompt, known, count, width);
       await this.#program.run(plan, signal);

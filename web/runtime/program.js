@@ -35,19 +35,19 @@ export class Program {
     return this.#buffers[this.#file.buffers.findIndex((buffer) => buffer.name === name)];
   }
 
-  /** Puts a stretch of the weights' stream into each buffer that holds part of it.
-   * @param {Manifest["weights"]} weights @param {Uint8Array<ArrayBuffer>} stretch @param {number} start */
-  upload(weights, stretch, start) {
+  /** Puts a range of the weights' stream into each buffer that holds part of it.
+   * @param {Manifest["weights"]} weights @param {Uint8Array<ArrayBuffer>} range @param {number} start */
+  upload(weights, range, start) {
     /** @type {Parameters<typeof this.gpu.upload>[1]} */
     const parts = [];
     for (const [number, { name, offset, bytes }] of this.#file.buffers.entries()) {
       if (!Object.hasOwn(weights, name)) continue;
       const origin = weights[name].offset + offset;
       const first = Math.max(start, origin);
-      const end = Math.min(start + stretch.length, origin + Math.min(bytes, roundUp(weights[name].bytes, 4) - offset));
+      const end = Math.min(start + range.length, origin + Math.min(bytes, roundUp(weights[name].bytes, 4) - offset));
       if (first < end) parts.push([first - start, this.#buffers[number], first - origin, end - first]);
     }
-    return this.gpu.upload(stretch, parts);
+    return this.gpu.upload(range, parts);
   }
 
   /** @param {string} name @param {ArrayBufferView} elements */

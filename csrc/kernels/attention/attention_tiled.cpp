@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "kernels/attention/attention_splits.h"
-#include "kernels/matmul/tiled_product.h"
+#include "kernels/matmul/tiled_matmul.h"
 
 namespace torchwick::kernels {
 namespace {

@@ -1,4 +1,4 @@
-// Attention with a running softmax, as two tiled products for each KEYS keys. A team of LANES threads takes ROWS_EACH
+// Attention with a running softmax, as two tiled matmuls for each KEYS keys. A team of LANES threads takes ROWS_EACH
 // rows. A thread takes a quad of their scores, and then COLUMNS_EACH quads of their outputs.
 //
 // Defines, beside those of attention_rows.wgsl:

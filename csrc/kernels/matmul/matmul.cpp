@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kernels/matmul/tiled_product.h"
+#include "kernels/matmul/tiled_matmul.h"
 
 namespace torchwick::kernels {
 namespace {
@@ -21,7 +21,7 @@ int64_t choose_splits(int64_t outputs, int64_t depth, const Profile& profile) {
 }
 
 // The fastest first. The last fits the specification's workgroup memory, unless its operands are f32.
-std::vector<Tile> matrix_tiles(int64_t rows, bool is_indexed, const TiledProduct& product, const MatrixShape& shape) {
+std::vector<Tile> matrix_tiles(int64_t rows, bool is_indexed, const TiledMatmul& matmul, const MatrixShape& shape) {
   // So many rows and columns give each of a subgroup's threads kOutputsAThread sums.
   const int64_t own_rows = shape.subgroup_size >= 32 ? 32 : 16;
   const int64_t own_columns = kOutputsAThread * shape.subgroup_size / own_rows;
@@ -29,25 +29,25 @@ std::vector<Tile> matrix_tiles(int64_t rows, bool is_indexed, const TiledProduct
   if (shape.rows != 16 || shape.columns != 16 || shape.subgroup_size != 32 || shape.f32_operands) return {modest};
 
   // Converting operands takes many threads; without that, fewer subgroups with more matrices each are faster.
-  if (rows == kRowClasses.back() && !product.converts()) {
-    return {{128, 128, product.both_along_depth() ? 64 : 32, 4, 4}, {128, 128, 32, 4, 4}, modest};
+  if (rows == kRowClasses.back() && !matmul.converts()) {
+    return {{128, 128, matmul.both_along_depth() ? 64 : 32, 4, 4}, {128, 128, 32, 4, 4}, modest};
   }
   if (rows <= 32) return {{32, 128, 64, is_indexed ? 2 : 1, 1}, {64, 128, 32, 2, 2}, modest};
   return {rows <= 64 ? Tile{64, 256, 64, 2, 2} : Tile{128, 128, 64, 2, 2}, {64, 128, 32, 2, 2}, modest};
 }
 
-void add_products(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering) {
+void add_matmuls(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering) {
   const Target& target = lowering.target;
   const std::optional<MatrixShape>& shape = target.capabilities.matrices;
-  TiledProduct product(node, splits, lowering);
-  if (shape && may_use_matrices(node, node.inputs[kRight], target) && product.suits_matrices()) {
-    for (const Tile& tile : matrix_tiles(rows, is_indexed(node.inputs[kRight]), product, *shape)) {
+  TiledMatmul matmul(node, splits, lowering);
+  if (shape && may_use_matrices(node, node.inputs[kRight], target) && matmul.suits_matrices()) {
+    for (const Tile& tile : matrix_tiles(rows, is_indexed(node.inputs[kRight]), matmul, *shape)) {
       if (matrix_workgroup_bytes(tile, *shape) <= target.capabilities.max_workgroup_bytes) {
-        return product.add_matrices(tile, *shape);
+        return matmul.add_matrices(tile, *shape);
       }
     }
   }
-  product.add_plain(fastest_tile(batch * splits, rows, node.dims[kColumns], target));
+  matmul.add_plain(fastest_tile(batch * splits, rows, node.dims[kColumns], target));
 }
 
 }  // namespace
@@ -64,13 +64,13 @@ void lower_matmul(const ir::Node& node, Lowering& lowering) {
       indexed ? 1 : choose_splits(batch * usual_rows * node.dims[kColumns], node.dims[kDepth], lowering.target.profile);
   // Past the last class, there may be too many rows for the splits' sums to fit a binding.
   if (splits == 1 || 4 * splits * outputs > std::min(lowering.target.capabilities.max_binding_bytes, 64 * kMiB)) {
-    return add_products(node, batch, rows, 1, lowering);
+    return add_matmuls(node, batch, rows, 1, lowering);
   }
 
   const ir::Expr partial = lowering.graph.add_temporary(ir::DType::F32, splits * outputs);
   ir::Node first = node;
   first.stores[0] = {partial, ir::result(kRight, ir::DType::F32)};
-  add_products(first, batch, rows, splits, lowering);
+  add_matmuls(first, batch, rows, splits, lowering);
 
   ir::Expr total;
   for (int64_t split = 0; split < splits; ++split) {

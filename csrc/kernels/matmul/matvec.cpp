@@ -18,7 +18,7 @@ using namespace ir::matmul;
 constexpr int64_t kManyWeights = 8 * kMiB;
 // With fewer, a step's exact count of rows keeps the mat-vec ahead for longer.
 constexpr int64_t kMostRowsOfSmallSteps = 40;
-// With more rows than these, tensor cores are faster than products of bytes, and than those of floats.
+// With more rows than these, tensor cores are faster than the mat-vec of bytes, and than that of floats.
 constexpr int64_t kMostRoundedRows = 20;
 constexpr int64_t kMostFloatRows = 9;
 // With more rows of floats, a norm is faster by itself.

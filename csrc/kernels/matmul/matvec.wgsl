@@ -3,7 +3,7 @@
 //
 // Defines:
 //   ROWS, COLUMNS, WEIGHTS  what one team takes: rows, columns, and the matrices that one store joins, as SwiGLU's two
-//   STORES                  the products of one input that share the dispatch, as Q, K and V do
+//   STORES                  the matmuls of one input that share the dispatch, as Q, K and V do
 //   LANES, TEAMWORK         the threads of a team, and whether there are several
 //   SHUFFLED, SHUFFLES      the lanes that share a subgroup, and that number's logarithm
 //   HALF_n, KEPT            the sums that a lane keeps after shuffle n, or 0 if they no longer halve; and after the last

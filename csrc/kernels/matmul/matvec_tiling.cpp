@@ -17,7 +17,7 @@ constexpr int kLoadsInFlight = 10;
 constexpr int kStrip = ir::BlockFormat::kStrip;
 // Four teams take a row this long in one step, so they gain from sharing it.
 constexpr int64_t kLongestStaged = 2048;
-// Smaller products take about as long as an empty dispatch, however they are tiled.
+// Smaller matmuls take about as long as an empty dispatch, however they are tiled.
 constexpr int64_t kFewestTimedWeights = 256 * kKiB;
 // A trial reads its way through this much memory, so that little of it comes from a cache.
 constexpr int64_t kTimedBytes = 64 * kMiB;
@@ -25,7 +25,7 @@ constexpr int64_t kMostTimedDispatches = 32;
 
 // One row of fewer weights waits for memory's latency, and rounding it would only add to that.
 constexpr int64_t kFewestRoundedWeights = 2 * kMiB;
-// A product with no more outputs, such as a router, needs many workgroups more than it needs shared loads.
+// A matmul with no more outputs, such as a router, needs many workgroups more than it needs shared loads.
 constexpr int64_t kFewOutputs = 4096;
 // The most rows that a tile of one expert's tokens has in this kernel.
 constexpr int kExpertRows = 4;
@@ -36,7 +36,7 @@ constexpr int64_t kShortDepth = 1024;
 constexpr int64_t kManySums = 64 * kKiB;
 
 // What a tiling depends on.
-struct Product {
+struct Matmul {
   int64_t rows;
   // Of all stores, and of all batches if their number is fixed.
   int64_t columns;
@@ -56,66 +56,66 @@ int rows_of_a_team(int64_t rows, int most, const Target& target) {
   return target.options.exact_shapes ? static_cast<int>(ceil_div(rows, ceil_div(rows, most))) : most;
 }
 
-Tiling software_tiling(const Product& product) {
-  if (product.rows == 1) return {.threads = 64, .lanes = 1, .columns = 4 / product.weights};
-  return {.threads = 16, .lanes = 1, .rows = 4, .columns = 8 / product.weights};
+Tiling software_tiling(const Matmul& matmul) {
+  if (matmul.rows == 1) return {.threads = 64, .lanes = 1, .columns = 4 / matmul.weights};
+  return {.threads = 16, .lanes = 1, .rows = 4, .columns = 8 / matmul.weights};
 }
 
 // The most lanes for several rows of floats. Adding up a team's sums costs as much as a step along the depth, so teams
 // are only as wide as it takes to fill the GPU, or to keep a long row's steps few.
-int64_t widest_team(const Product& product, const Target& target) {
+int64_t widest_team(const Matmul& matmul, const Target& target) {
   if (!target.options.exact_shapes) return 32;
-  const int64_t sums = product.rows * product.columns * product.weights;
-  if (product.depth <= kShortDepth && sums >= kManySums) return 16;
-  return product.is_indexed || (product.rows > 16 && product.columns > kSomeColumns) ? 32 : 128;
+  const int64_t sums = matmul.rows * matmul.columns * matmul.weights;
+  if (matmul.depth <= kShortDepth && sums >= kManySums) return 16;
+  return matmul.is_indexed || (matmul.rows > 16 && matmul.columns > kSomeColumns) ? 32 : 128;
 }
 
-Tiling several_rows_tiling(const Product& product, int64_t packets, const Target& target) {
+Tiling several_rows_tiling(const Matmul& matmul, int64_t packets, const Target& target) {
   // A fence would keep an expert's empty tiles from being skipped.
-  const bool fills_teams = target.options.exact_shapes && !product.is_indexed;
-  if (fills_teams && product.rows * product.columns <= kFewOutputs) {
+  const bool fills_teams = target.options.exact_shapes && !matmul.is_indexed;
+  if (fills_teams && matmul.rows * matmul.columns <= kFewOutputs) {
     const int lanes = lanes_for(packets, 256);
-    return {.threads = std::max(lanes, 128), .lanes = lanes, .rows = 2, .columns = 2 / product.weights, .fenced = true};
+    return {.threads = std::max(lanes, 128), .lanes = lanes, .rows = 2, .columns = 2 / matmul.weights, .fenced = true};
   }
   const int columns = has_many_registers(target.profile) ? 4 : 2;
   const int rows = target.profile.matvec_sums / columns;
-  return {.threads = product.is_indexed && target.options.exact_shapes ? 256 : 128,
-          .lanes = lanes_for(packets, widest_team(product, target)),
-          .rows = rows_of_a_team(product.rows, product.is_indexed ? std::min(rows, kExpertRows) : rows, target),
-          .columns = columns / product.weights,
+  return {.threads = matmul.is_indexed && target.options.exact_shapes ? 256 : 128,
+          .lanes = lanes_for(packets, widest_team(matmul, target)),
+          .rows = rows_of_a_team(matmul.rows, matmul.is_indexed ? std::min(rows, kExpertRows) : rows, target),
+          .columns = columns / matmul.weights,
           .fenced = fills_teams};
 }
 
 // Each workgroup rounds the rows for itself, which saves a dispatch. Narrow teams give it many columns for that work.
-Tiling staged_bytes_tiling(const Product& product, int64_t packets, const Profile& profile) {
-  const int64_t sums = product.columns * product.weights;
-  const int lanes = lanes_for(packets, product.is_indexed && sums >= 16384 ? 16 : sums >= 4096 ? 32 : 64);
+Tiling staged_bytes_tiling(const Matmul& matmul, int64_t packets, const Profile& profile) {
+  const int64_t sums = matmul.columns * matmul.weights;
+  const int lanes = lanes_for(packets, matmul.is_indexed && sums >= 16384 ? 16 : sums >= 4096 ? 32 : 64);
   return {.threads = 256,
           .lanes = lanes,
-          .rows = static_cast<int>(product.rows),
-          .columns = 2 / product.weights,
+          .rows = static_cast<int>(matmul.rows),
+          .columns = 2 / matmul.weights,
           .unroll = packets >= int64_t{4} * lanes && packets > 64 && has_many_registers(profile) ? 2 : 1,
           .staged = true};
 }
 
-// Products of bytes are fastest with few registers, and so with many threads at once.
-Tiling bytes_tiling(const Product& product, int64_t packets, const Target& target) {
-  const int64_t staged = product.rows * product.depth;
+// Matmuls of bytes are fastest with few registers, and so with many threads at once.
+Tiling bytes_tiling(const Matmul& matmul, int64_t packets, const Target& target) {
+  const int64_t staged = matmul.rows * matmul.depth;
   // It takes a byte and a half for each element, and the teams' sums need some room too.
-  if (product.rows <= 2 && staged <= (product.rows == 1 ? 12288 : 8192) &&
+  if (matmul.rows <= 2 && staged <= (matmul.rows == 1 ? 12288 : 8192) &&
       2 * staged <= target.capabilities.max_workgroup_bytes) {
-    return staged_bytes_tiling(product, packets, target.profile);
+    return staged_bytes_tiling(matmul, packets, target.profile);
   }
   // Many blocks of rows fill the GPU anyway, so a thread takes more columns for each load of a row.
   const bool is_long =
-      (product.rows > 20 || (product.is_indexed && product.rows > 1)) && has_many_registers(target.profile);
-  const int64_t sums = product.columns * product.weights;
-  const int64_t widest = product.is_indexed || sums >= 6144 || is_long ? 32 : sums >= 4096 ? 64 : 128;
-  return {.threads = is_long && !product.is_indexed ? 256 : 128,
+      (matmul.rows > 20 || (matmul.is_indexed && matmul.rows > 1)) && has_many_registers(target.profile);
+  const int64_t sums = matmul.columns * matmul.weights;
+  const int64_t widest = matmul.is_indexed || sums >= 6144 || is_long ? 32 : sums >= 4096 ? 64 : 128;
+  return {.threads = is_long && !matmul.is_indexed ? 256 : 128,
           .lanes = lanes_for(packets / 2, widest),
-          .rows = rows_of_a_team(product.rows, target.profile.matvec_sums / (is_long ? 4 : 3), target),
-          .columns = (is_long ? 4 : 2) / product.weights,
-          .fenced = !product.is_indexed};
+          .rows = rows_of_a_team(matmul.rows, target.profile.matvec_sums / (is_long ? 4 : 3), target),
+          .columns = (is_long ? 4 : 2) / matmul.weights,
+          .fenced = !matmul.is_indexed};
 }
 
 Tiling one_row_tiling(int64_t columns, int64_t packets, int weights) {
@@ -171,7 +171,7 @@ bool has_fixed_batch(const ir::Node& node, const Target& target) {
          (target.options.exact_shapes || constant_along(node.inputs[kLeft], 1, node.dims[kBatch], row_block));
 }
 
-Product product_of(const ir::Node& node, const Target& target) {
+Matmul matmul_of(const ir::Node& node, const Target& target) {
   int64_t outputs = 0;
   for (const ir::Store& store : node.stores) outputs += store.place->count();
   return {.rows = node.dims[kRows] == 1 ? 1 : target.variants.rows.value_or(node.dims[kRows]),
@@ -183,27 +183,27 @@ Product product_of(const ir::Node& node, const Target& target) {
 
 Tiling usual_tiling(const ir::Node& node, const Lowering& lowering) {
   const Target& target = lowering.target;
-  const Product product = product_of(node, target);
+  const Matmul matmul = matmul_of(node, target);
   const bool rounded = rounds_rows(node, lowering.graph, target);
   const int strips = rounded ? kRoundedPacket / kStrip : strips_at_once(node, lowering);
   const int packet = strips > 0 ? strips * kStrip : choose_packet(node, lowering.graph);
-  const int64_t packets = product.depth / packet;
+  const int64_t packets = matmul.depth / packet;
   const int64_t first_columns = node.dims[kColumns] * (has_fixed_batch(node, target) ? node.dims[kBatch] : 1);
 
   Tiling tiling = [&] {
-    if (!target.profile.threads_cooperate) return software_tiling(product);
-    if (rounded) return bytes_tiling(product, packets, target);
-    if (product.rows > 1) return several_rows_tiling(product, packets, target);
-    if (strips > 0) return one_row_strip_tiling(first_columns, packets, strips, product.weights, target.profile);
-    return one_row_tiling(first_columns, packets, product.weights);
+    if (!target.profile.threads_cooperate) return software_tiling(matmul);
+    if (rounded) return bytes_tiling(matmul, packets, target);
+    if (matmul.rows > 1) return several_rows_tiling(matmul, packets, target);
+    if (strips > 0) return one_row_strip_tiling(first_columns, packets, strips, matmul.weights, target.profile);
+    return one_row_tiling(first_columns, packets, matmul.weights);
   }();
   tiling.packet = packet;
   tiling.strips = strips;
   tiling.rounded = rounded;
 
   // Without subgroups, every thread leaves all its sums in workgroup memory.
-  const int64_t sums = int64_t{tiling.rows} * (tiling.columns * product.weights + (node.inputs[kRowSum] ? 1 : 0));
-  const int64_t staged_bytes = rounded && tiling.staged ? 3 * product.rows * product.depth / 2 : 0;
+  const int64_t sums = int64_t{tiling.rows} * (tiling.columns * matmul.weights + (node.inputs[kRowSum] ? 1 : 0));
+  const int64_t staged_bytes = rounded && tiling.staged ? 3 * matmul.rows * matmul.depth / 2 : 0;
   const int64_t room = target.capabilities.max_workgroup_bytes - staged_bytes;
   while (4 * sums * tiling.threads > room * target.capabilities.min_subgroup_size) {
     tiling.threads /= 2;
@@ -221,7 +221,7 @@ std::vector<Tiling> candidates_beside(const Tiling& usual, int weights, const Pr
   return tilings;
 }
 
-// Bare products of one row with weights like those of `right`. The arguments are the row, the weights and the results.
+// Bare matmuls of one row with weights like those of `right`. The arguments are the row, the weights and the results.
 Trials matvec_trials(const ir::Term& right, int64_t columns, int64_t depth, int weights,
                      std::span<const Tiling> tilings, const Lowering& lowering) {
   const ir::BlockFormat* format = lowering.graph.buffers[right.buffer].format;
@@ -261,20 +261,20 @@ Trials matvec_trials(const ir::Term& right, int64_t columns, int64_t depth, int 
 
 bool rounds_rows(const ir::Node& node, const ir::Graph& graph, const Target& target) {
   if (!can_round_rows(node, graph, target)) return false;
-  const Product product = product_of(node, target);
-  return product.rows > 1 || product.columns * product.weights * product.depth >= kFewestRoundedWeights;
+  const Matmul matmul = matmul_of(node, target);
+  return matmul.rows > 1 || matmul.columns * matmul.weights * matmul.depth >= kFewestRoundedWeights;
 }
 
 MatvecTiling choose_matvec_tiling(const ir::Node& node, const Lowering& lowering) {
   const Target& target = lowering.target;
   const ir::Expr& right = node.inputs[kRight];
   const Tiling usual = usual_tiling(node, lowering);
-  const Product product = product_of(node, target);
-  const int64_t outputs = product.columns;
-  const int64_t depth = product.depth;
-  const int weights = product.weights;
-  const bool one_row = product.rows == 1 && constant_along(node.inputs[kLeft], 1, node.dims[kBatch], depth) &&
-                       (node.dims[kBatch] == 1 || product.is_indexed);
+  const Matmul matmul = matmul_of(node, target);
+  const int64_t outputs = matmul.columns;
+  const int64_t depth = matmul.depth;
+  const int weights = matmul.weights;
+  const bool one_row = matmul.rows == 1 && constant_along(node.inputs[kLeft], 1, node.dims[kBatch], depth) &&
+                       (node.dims[kBatch] == 1 || matmul.is_indexed);
   const bool decodes = one_row && right->is_load() && usual.packet > 1 && (usual.staged || !usual.rounded);
   if (!decodes || outputs * depth < kFewestTimedWeights || target.profile.timed_outputs == 0) return usual;
 

@@ -2,7 +2,7 @@
 
 #include "kernels/kernels.h"
 
-// How the mat-vec kernel spreads a product over its threads.
+// How the mat-vec kernel spreads a matmul over its threads.
 namespace torchwick::kernels {
 
 struct MatvecTiling {

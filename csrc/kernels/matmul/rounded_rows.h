@@ -12,7 +12,7 @@ constexpr int kRoundedPacket = 2 * ir::BlockFormat::kStrip;
 
 // Whether what meets this quantised operand may be rounded to bytes.
 bool rounds_to_bytes(const ir::Expr& quantized, const Target& target);
-// Whether the product's operands and the target allow it. Models in f32 are never rounded.
+// Whether the matmul's operands and the target allow it. Models in f32 are never rounded.
 bool can_round_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target);
 
 // Adds the dispatch that rounds the left operand and takes its row sums, and returns the temporary that it fills.

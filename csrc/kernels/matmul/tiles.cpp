@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/matmul/tiled_product.h"
+#include "kernels/matmul/tiled_matmul.h"
 
 namespace torchwick::kernels {
 namespace {
@@ -42,7 +42,7 @@ Trials tile_trials(std::vector<int64_t> dims, std::span<const Tile> tiles, const
 
   for (const Tile& tile : tiles) {
     Lowering lowering{graph, target};
-    if (tile.rows <= node.dims[kRows]) TiledProduct(node, 1, lowering).add_plain(tile);
+    if (tile.rows <= node.dims[kRows]) TiledMatmul(node, 1, lowering).add_plain(tile);
     trials.plans.push_back({.argument_count = 2, .scratch_bytes = {}, .dispatches = std::move(lowering.dispatches)});
   }
   return trials;
@@ -54,7 +54,7 @@ int64_t row_class(int64_t rows, const Target& target) {
   return target.variants.rows.value_or(*std::lower_bound(kRowClasses.begin(), kRowClasses.end() - 1, rows));
 }
 
-// Larger products are timed in part, which bounds the time and the memory. They fill the GPU so many times that a tile
+// Larger matmuls are timed in part, which bounds the time and the memory. They fill the GPU so many times that a tile
 // whose last workgroups leave it half idle loses little.
 Tile fastest_tile(int64_t batch, int64_t rows, int64_t columns, const Target& target) {
   const int64_t outputs = target.profile.timed_outputs;

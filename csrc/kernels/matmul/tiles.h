@@ -4,7 +4,7 @@
 
 #include "kernels/target.h"
 
-// The shapes in which the tiled kernels cover a product.
+// The shapes in which the tiled kernels cover a matmul.
 namespace torchwick::kernels {
 
 // Kernels are chosen for the first of these that holds the rows, so that few shaders serve every length.
@@ -22,7 +22,7 @@ struct Tile {
   int64_t columns_each;
 };
 
-// The tile of the plain kernel for `batch` products with outputs of this shape. Every tile adds in the same order.
+// The tile of the plain kernel for `batch` matmuls with outputs of this shape. Every tile adds in the same order.
 Tile fastest_tile(int64_t batch, int64_t rows, int64_t columns, const Target& target);
 
 }  // namespace torchwick::kernels

@@ -63,7 +63,7 @@ void lower_scan(const ir::Node& node, Lowering& lowering) {
   Hooks hooks(lowering.graph, lowering.target, {"scan"}, kThreads);
   add_fold(hooks, node);
   hooks.add_parameter("lanes", lanes);
-  hooks.add_parameter("stretch", ceil_div(length, lanes));
+  hooks.add_parameter("range", ceil_div(length, lanes));
   lowering.dispatches.push_back(
       hooks.finish(fmt::format("scan_{}", info(node.combine).name), ceil_div(node.dims[kRows] * lanes, kThreads)));
 }

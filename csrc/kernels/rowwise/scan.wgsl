@@ -1,4 +1,4 @@
-// A team of `lanes` threads scans a row. Each folds its own stretch, learns the total before it, and walks it again.
+// A team of `lanes` threads scans a row. Each folds its own range, learns the total before it, and walks it again.
 //
 // Hooks: element, identity, combine, store; and the types Value, and Shared for workgroup memory
 
@@ -7,8 +7,8 @@ var<workgroup> partial: array<Shared, THREADS>;
 fn run(group: u32, thread: u32) {
   let lane = thread % params.lanes;
   let row = (group * THREADS + thread) / params.lanes;
-  let first = row * params.length + lane * params.stretch;
-  let end = select(first, min(first + params.stretch, (row + 1u) * params.length), row < params.rows);
+  let first = row * params.length + lane * params.range;
+  let end = select(first, min(first + params.range, (row + 1u) * params.length), row < params.rows);
 
   var total = identity(0u);
   for (var i = first; i < end; i++) {

@@ -30,7 +30,7 @@ void add_number(const at::Scalar& number, Key& key) {
 // All that a trace can learn from the inputs.
 Key key_of(const std::vector<c10::IValue>& inputs) {
   Key key;
-  key.add(may_round_products());
+  key.add(may_round_matmuls());
   ska::flat_hash_map<const c10::StorageImpl*, size_t> first_user(2 * inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].isTensor()) {

@@ -100,7 +100,7 @@ void Recorder::add(ir::Node node) {
   for (const ir::Store& store : node.stores) {
     TORCH_CHECK(!store.place || graph().buffers[store.place->buffer].format == nullptr, kReadOnly);
   }
-  node.may_round = (node.family == ir::Family::Matmul || node.family == ir::Family::Attention) && may_round_products();
+  node.may_round = (node.family == ir::Family::Matmul || node.family == ir::Family::Attention) && may_round_matmuls();
   if (node.stores[0].place->count() > 0) graph().nodes.push_back(std::move(node));
 }
 
@@ -133,7 +133,7 @@ ir::Expr Recorder::reduce(ir::Op combine, const ir::Expr& value, int64_t rows, i
   return total;
 }
 
-bool may_round_products() {
+bool may_round_matmuls() {
   // torch keeps the setting under CUDA's name, whatever the device.
   return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
          at::Float32Precision::TF32;

@@ -55,6 +55,6 @@ class Recorder {
 };
 
 // Whether `torch.set_float32_matmul_precision` allows less than f32.
-bool may_round_products();
+bool may_round_matmuls();
 
 }  // namespace torchwick::backend

@@ -13,7 +13,7 @@ using at::IntArrayRef;
 using at::Tensor;
 using ir::Expr;
 
-// A convolution and both of its gradients are matrix products with a view of the input's windows.
+// A convolution and both of its gradients are matmuls with a view of the input's windows.
 class Convolution {
  public:
   Convolution(Call& call, const Tensor& weight, Dims strides, Dims padding, Dims dilation, int64_t groups)
@@ -54,8 +54,8 @@ class Convolution {
     add_axes(axes, source, window_, dilation_);
     axes.push_back({source.size(0), source.stride(0)});
     add_axes(axes, source, gradient.sizes().slice(2), strides_);
-    return product(call_.read(by_channel), view(source, axes),
-                   {groups_, weight_.size(0) / groups_, weight_.numel() / weight_.size(0), depth});
+    return multiply(call_.read(by_channel), view(source, axes),
+                    {groups_, weight_.size(0) / groups_, weight_.numel() / weight_.size(0), depth});
   }
 
  private:
@@ -107,13 +107,13 @@ class Convolution {
     add_axes(axes, source, shape.slice(2), steps);
     axes.push_back({inputs, source.stride(1)});
     add_axes(axes, source, window_, dilation_);
-    return product(reindex(call_.read(filters), {ir::repeating(1, shape[0], filters.numel())}), view(source, axes),
-                   {shape[0] * groups_, filters.size(1), c10::multiply_integers(shape.slice(2)),
-                    inputs * c10::multiply_integers(window_)});
+    return multiply(reindex(call_.read(filters), {ir::repeating(1, shape[0], filters.numel())}), view(source, axes),
+                    {shape[0] * groups_, filters.size(1), c10::multiply_integers(shape.slice(2)),
+                     inputs * c10::multiply_integers(window_)});
   }
 
   // A depthwise convolution would leave a tile all but empty.
-  Expr product(const Expr& left, const Expr& right, const ProductShape& shape) const {
+  Expr multiply(const Expr& left, const Expr& right, const MatmulShape& shape) const {
     if (std::min({shape.rows, shape.columns, shape.depth}) < 4) return sum_products(call_, left, right, shape);
     Expr result = call_.temporary(ir::DType::F32, shape.batch * shape.rows * shape.columns);
     call_.add({.family = ir::Family::Matmul,

@@ -35,7 +35,7 @@ void write_slots(const at::Tensor& cache, const at::Tensor& slots, const at::Ten
 // A contiguous cache of (rows, heads, slots, depth), with more slots. It keeps the first `kept`, and makes no plan.
 at::Tensor grown(const at::Tensor& cache, int64_t slots, int64_t kept);
 
-// The two products of a mixture of experts, for a model that does its own work between them. A "pair" is a token with
+// The two matmuls of a mixture of experts, for a model that does its own work between them. A "pair" is a token with
 // one of its `chosen` experts; the number after the last expert's marks a pair that adds nothing. Weights have the
 // shape (experts, outputs, inputs). `enter_experts` gives a row for each pair, and `leave_experts` sums such rows by
 // token.

@@ -6,7 +6,7 @@
 #include "torch/ops/pairs.h"
 #include "torch/ops/pointwise.h"
 
-// The experts of a mixture: SwiGLU ones as one op, and any others as two products.
+// The experts of a mixture: SwiGLU ones as one op, and any others as two matmuls.
 namespace torchwick::backend {
 namespace {
 

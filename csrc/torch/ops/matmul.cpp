@@ -22,7 +22,7 @@ struct Addend {
   const Scalar& alpha;
 };
 
-// Over (batch, lines, depth), where `depth_dim` is the dimension that the product sums. Vectors have one line.
+// Over (batch, lines, depth), where `depth_dim` is the dimension that the matmul sums. Vectors have one line.
 Expr operand(Call& call, const Tensor& tensor, int64_t depth_dim) {
   at::DimVector sizes(tensor.sizes());
   at::DimVector strides(tensor.strides());
@@ -40,7 +40,7 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
               left.scalar_type(), " and ", right.scalar_type());
   const Expr a = operand(call, left, -1);
   const Expr b = operand(call, right, -2);
-  TORCH_CHECK_NOT_IMPLEMENTED(a->dtype != DType::Bool, "matrix products are not implemented for Bool");
+  TORCH_CHECK_NOT_IMPLEMENTED(a->dtype != DType::Bool, "matmuls are not implemented for Bool");
   if (out.numel() == 0) return;
 
   const int64_t batch = left.dim() == 3 ? left.size(0) : 1;
@@ -66,14 +66,14 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
 }
 
 template <class Meta>
-void product(Call& call, const Tensor& left, const Tensor& right) {
+void run_matmul(Call& call, const Tensor& left, const Tensor& right) {
   check<Meta>(call, left, right);
   multiply(call, left, right);
 }
 
 template <class Meta>
-void product_plus(Call& call, const Tensor& self, const Tensor& left, const Tensor& right, const Scalar& beta,
-                  const Scalar& alpha) {
+void run_matmul_plus(Call& call, const Tensor& self, const Tensor& left, const Tensor& right, const Scalar& beta,
+                     const Scalar& alpha) {
   TORCH_CHECK(self.scalar_type() == right.scalar_type(),
               "the added tensor and the matrices must have the same dtype, but got ", self.scalar_type(), " and ",
               right.scalar_type());
@@ -98,7 +98,7 @@ void dot(Call& call, const Tensor& self, const Tensor& other) {
 
 }  // namespace
 
-Expr sum_products(Recorder& recorder, const Expr& left, const Expr& right, const ProductShape& shape) {
+Expr sum_products(Recorder& recorder, const Expr& left, const Expr& right, const MatmulShape& shape) {
   const auto [batch, rows, columns, depth] = shape;
   if (depth == 0) return ir::constant(0, compute_type(left->dtype));
   const Expr terms = widened(reindex(left, {ir::repeating(batch * rows, columns, depth)})) *
@@ -107,18 +107,18 @@ Expr sum_products(Recorder& recorder, const Expr& left, const Expr& right, const
 }
 
 void define_matmul_ops(Registry& ops) {
-  ops.define("mm", &product<structured_mm>);
-  ops.define("bmm", &product<structured_bmm>);
-  ops.define("addmm", &product_plus<structured_addmm>);
-  ops.define("addmv", &product_plus<structured_addmv>);
-  ops.define("baddbmm", &product_plus<BatchedPlusMeta>);
+  ops.define("mm", &run_matmul<structured_mm>);
+  ops.define("bmm", &run_matmul<structured_bmm>);
+  ops.define("addmm", &run_matmul_plus<structured_addmm>);
+  ops.define("addmv", &run_matmul_plus<structured_addmv>);
+  ops.define("baddbmm", &run_matmul_plus<BatchedPlusMeta>);
   ops.define("dot", &dot);
   ops.define("vdot", &dot);
   ops.define("addbmm", [](Call& call, const Tensor& self, const Tensor& left, const Tensor& right, const Scalar& beta,
                           const Scalar& alpha) {
     TORCH_CHECK(left.dim() == 3 && right.dim() == 3 && left.size(0) == right.size(0) && left.size(2) == right.size(1),
                 "addbmm cannot multiply batches of shapes ", left.sizes(), " and ", right.sizes());
-    product_plus<structured_addmm>(call, self, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta, alpha);
+    run_matmul_plus<structured_addmm>(call, self, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta, alpha);
   });
 }
 

@@ -4,15 +4,15 @@
 
 namespace torchwick::backend {
 
-struct ProductShape {
+struct MatmulShape {
   int64_t batch;
   int64_t rows;
   int64_t columns;
   int64_t depth;
 };
 
-// A matrix product as a plain reduction, for the dtypes and shapes that its own kernels do not suit. `left` is over
+// A matmul as a plain reduction, for the dtypes and shapes that its own kernels do not suit. `left` is over
 // (batch, rows, depth), and `right` over (batch, columns, depth).
-ir::Expr sum_products(Recorder& recorder, const ir::Expr& left, const ir::Expr& right, const ProductShape& shape);
+ir::Expr sum_products(Recorder& recorder, const ir::Expr& left, const ir::Expr& right, const MatmulShape& shape);
 
 }  // namespace torchwick::backend

@@ -122,7 +122,7 @@ void Pairs::project_and_sum(const Expr& laid_out, const at::Tensor& stack, const
   const int64_t width = stack.size(1);
   const int64_t inner = stack.size(2);
   if (!is_grouped()) {
-    // One product runs over all of a token's experts, which adds them up.
+    // One matmul runs over all of a token's experts, which adds them up.
     const Expr weighed = recorder_.temporary(DType::F32, count_ * inner);
     recorder_.store(weighed, widened(laid_out) * reindex(shares, {repeating(count_, inner, 1)}));
     const Expr first = recorder_.view(stack, {tokens_, width, chosen, inner}, {0, stack.stride(1), 0, 1});

@@ -4,9 +4,9 @@
 
 namespace torchwick::backend {
 
-// The work of a mixture of experts, as indexed matrix products. A "pair" is a token with one of its chosen experts.
+// The work of a mixture of experts, as indexed matmuls. A "pair" is a token with one of its chosen experts.
 //
-// Products take their rows *laid out*. For a few tokens, that is a row for each pair, in order. For more, the pairs of
+// Matmuls take their rows *laid out*. For a few tokens, that is a row for each pair, in order. For more, the pairs of
 // one expert lie together, and each expert starts a new tile of rows.
 class Pairs {
  public:

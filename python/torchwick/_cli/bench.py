@@ -126,7 +126,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     dtype = options.dtype and getattr(torch, options.dtype)
     checkpoint = None if options.random else Checkpoint(options.model)
     load = checkpoint.model if checkpoint else functools.partial(random_weights.random_model, options.model)
-    model = load(dtype, options.quantize, room=fitting.room_for(options.max_memory))
+    model = load(dtype, options.quantize, budget=fitting.budget_for(options.max_memory))
     model.generation_config = transformers.GenerationConfig()
     if options.cache_dtype:
         quantize_cache(model)
@@ -159,7 +159,7 @@ def _print_drafts(figures: dict[str, Any]) -> None:
     accepted = "none was made" if share is None else f"{share:.0%} accepted"
     print(f"with drafts  {figures['decode_tokens_per_second']:12,.1f} tok/s  ({figures['kind']}, {accepted})")
     if steps is not None:
-        print(f"a round      {steps:12.2f} steps  ({figures['round_drafts']} drafts and their check)")
+        print(f"a round      {steps:12.2f} steps  ({figures['round_drafts']} drafts, verified)")
 
 
 def bench(options: argparse.Namespace) -> None:

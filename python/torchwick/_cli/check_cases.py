@@ -175,7 +175,7 @@ def all_cases() -> Iterator[Case]:
     yield Case("delta rule, 1 step", partial(_delta_rule, 1))
     yield Case("delta rule, 40 steps", partial(_delta_rule, 40))
     for name, dtype in _DTYPES.items():
-        for kernel, rows in (("mat-vec", 1), ("mat-vec of 5 rows", 5), ("tiled product", 136)):
+        for kernel, rows in (("mat-vec", 1), ("mat-vec of 5 rows", 5), ("tiled matmul", 136)):
             product = partial(_random, functional.linear, (rows, 512), (520, 512), dtype=dtype)
             yield Case(f"{kernel}, {name}", product, _ALLOWED[dtype])
     for name in ("f32", "bf16"):

@@ -31,7 +31,7 @@ def _has_usable_head(model: Any, checkpoint: Checkpoint | None) -> bool:
 
 def _assistant(source: str, model: Any, checkpoint: Checkpoint | None) -> dict[str, Any]:
     if checkpoint is None:
-        return {"assistant_model": random_model(source, None, None, fitting.room_for(None))}
+        return {"assistant_model": random_model(source, None, None, fitting.budget_for(None))}
     its_checkpoint = Checkpoint(source)
     tokenizers = {"tokenizer": checkpoint.tokenizer(), "assistant_tokenizer": its_checkpoint.tokenizer()}
     if not drafts.share_a_vocabulary(*tokenizers.values()):

@@ -70,8 +70,8 @@ class Replier:
 
     def _load(self, vision: bool) -> None:
         dtype = self._options.dtype and getattr(torch, self._options.dtype)
-        room = fitting.room_for(self._options.max_memory)
-        self.model: Any = self._checkpoint.model(dtype, self._options.quantize, vision, room)
+        budget = fitting.budget_for(self._options.max_memory)
+        self.model: Any = self._checkpoint.model(dtype, self._options.quantize, vision, budget)
         if self._options.cache_dtype:
             quantize_cache(self.model)
 

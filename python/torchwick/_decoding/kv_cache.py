@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchwick import _device
-from torchwick._decoding import quantized_keys
+from torchwick._decoding import quantized_cache
 from torchwick._decoding.paging import Contiguous, Layout, Paged
 from torchwick._decoding.step import Step
 from torchwick._extension import native
@@ -39,21 +39,21 @@ class KVShape:
 
     def quantized(self) -> "KVShape":
         for depth in (self.key_depth, self.value_depth):
-            if depth % quantized_keys.BLOCK_ELEMENTS:
+            if depth % quantized_cache.BLOCK_ELEMENTS:
                 raise ValueError(
-                    f"cache_dtype='q8_0' needs heads whose size is a multiple of {quantized_keys.BLOCK_ELEMENTS}, "
+                    f"cache_dtype='q8_0' needs heads whose size is a multiple of {quantized_cache.BLOCK_ELEMENTS}, "
                     f"and this model's is {depth}; leave it out"
                 )
         return dataclasses.replace(self, is_quantized=True)
 
     def bytes_for(self, count: int) -> int:
-        return quantized_keys.bytes_for(count) if self.is_quantized else count * self.dtype.itemsize
+        return quantized_cache.bytes_for(count) if self.is_quantized else count * self.dtype.itemsize
 
     def zeros(self, sizes: Sequence[int], device: torch.device) -> Tensor:
         if not self.is_quantized:
             return torch.zeros(sizes, dtype=self.dtype, device=device)
         stored = torch.zeros(self.bytes_for(math.prod(sizes)), dtype=torch.uint8, device=device)
-        zeros: Tensor = native.as_quantized(stored, quantized_keys.BLOCK_TYPE, sizes, self.dtype)
+        zeros: Tensor = native.as_quantized(stored, quantized_cache.BLOCK_TYPE, sizes, self.dtype)
         return zeros
 
 
@@ -127,7 +127,7 @@ class ContiguousCache(KVCache):
         """Whether it is stored as this cache's tensors are."""
         is_alike = tensor.device == self.tensors[0].device and tensor.dtype == self.shape.dtype
         if self.shape.is_quantized:
-            return is_alike and quantized_keys.can_grow(tensor)
+            return is_alike and quantized_cache.can_grow(tensor)
         return is_alike and native.block_format(tensor) is None
 
     def share(self, key: Tensor, value: Tensor, tell_owner: Callable[..., None]) -> None:
@@ -147,7 +147,7 @@ class ContiguousCache(KVCache):
         capacity = min(capacity, self.layout.ring or capacity)
         for number, old in enumerate(self.tensors):
             if old.shape[2] < capacity and self.shape.is_quantized:
-                self.tensors[number] = quantized_keys.grown(old, capacity, old.shape[2])
+                self.tensors[number] = quantized_cache.grown(old, capacity, old.shape[2])
             elif old.shape[2] < capacity:
                 self.tensors[number] = native.grown(old.contiguous(), capacity, old.shape[2])
         if self._tell_owner:

@@ -158,15 +158,15 @@ class _Generation:
 
 
 def _add_passes(graphs: Graphs, generation: _Generation, max_length: int) -> list[dict[str, Any]]:
-    capacity, readers = generation.state.capacity, []
+    capacity, passes = generation.state.capacity, []
     sizes = [(width, capacity) for width in reversed(_CHUNK_WIDTHS) if width < max_length]
     if generation.is_paged and capacity > _FEW_KEYS:
         sizes.append((1, _FEW_KEYS))
     for width, reach in [*sizes, (1, capacity)]:
         options = native.DECODE if width == 1 else native.PREFILL
         plan = graphs.add(f"read-{width}-within-{reach}", functools.partial(generation.forward, width, reach), options)
-        readers.append({"plan": plan, "width": width, "reach": reach})
-    return readers
+        passes.append({"plan": plan, "width": width, "reach": reach})
+    return passes
 
 
 def _sampling(config: Any) -> dict[str, Any]:

@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from torchwick._decoding import quantized_keys
+from torchwick._decoding import quantized_cache
 
 # It is saved with the model, and is part of the guard that its recordings are kept by.
 _MARK = "_torchwick_quantizes_keys"
 
 
 def check(cache_dtype: str | None) -> None:
-    if cache_dtype is not None and str(cache_dtype).upper() != quantized_keys.BLOCK_TYPE:
+    if cache_dtype is not None and str(cache_dtype).upper() != quantized_cache.BLOCK_TYPE:
         raise ValueError(f"cache_dtype takes 'q8_0', or None for the model's own dtype, not {cache_dtype!r}")
 
 
-def quantizes_keys(model: Any) -> bool:
+def quantizes_cache(model: Any) -> bool:
     return _MARK in vars(model)
 
 
-def set_quantizes_keys(model: Any, quantizes: bool) -> None:
+def set_quantizes_cache(model: Any, quantizes: bool) -> None:
     if quantizes:
         vars(model)[_MARK] = True
     else:

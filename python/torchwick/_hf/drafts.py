@@ -82,7 +82,7 @@ def head_of(model: Any, checkpoint: Any = None) -> Any:
         head = _heads[model] = (checkpoint or Checkpoint(source)).head(model) if checkpoint or source else None
     if head is not None:
         heads.borrow(head, model)
-        cache_dtype.set_quantizes_keys(head, cache_dtype.quantizes_keys(model))
+        cache_dtype.set_quantizes_cache(head, cache_dtype.quantizes_cache(model))
     return head
 
 

@@ -1,4 +1,4 @@
-"""Runs the experts of transformers' mixtures as indexed products."""
+"""Runs the experts of transformers' mixtures as indexed matmuls."""
 
 import functools
 from collections.abc import Callable
@@ -28,13 +28,13 @@ def _weights(module: Any) -> tuple[Tensor, Tensor]:
     return (up.mT, down.mT) if module.is_transposed else (up, down)
 
 
-def _suits_two_products(module: Any, hidden: Tensor) -> bool:
+def _suits_two_matmuls(module: Any, hidden: Tensor) -> bool:
     """They have no backward pass, and `torch.compile` cannot see them."""
     learns = torch.is_grad_enabled() and any(each.requires_grad for each in (hidden, *module.parameters()))
     return not (torch.compiler.is_compiling() or learns) and all(each.is_contiguous() for each in _weights(module))
 
 
-def _as_two_products(module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+def _as_two_matmuls(module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     """The model's own activation runs between them."""
     up, down = _weights(module)
     # The number after the last expert's marks one that another rank holds.
@@ -66,10 +66,10 @@ def ours_or(usual: Callable[..., Tensor], default_gate: Callable[..., Tensor]) -
             if _is_swiglu(self, default_gate):
                 experts = self.gate_up_proj, self.down_proj, 0, self.down_proj.shape[0] + 1
                 return torch.ops.torchwick.experts(*inputs, *experts).to(hidden_states.dtype)
-            if len(hidden_states) and _suits_two_products(self, hidden_states):
+            if len(hidden_states) and _suits_two_matmuls(self, hidden_states):
                 step = native.most_expert_tokens(top_k_index.shape[1], max(_weights(self)[0].shape[1:]))
                 pieces = zip(*(each.split(step) for each in inputs), strict=True)
-                outputs = [_as_two_products(self, *piece) for piece in pieces]
+                outputs = [_as_two_matmuls(self, *piece) for piece in pieces]
                 return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(hidden_states.dtype)
         return usual(self, hidden_states, top_k_index, top_k_weights)
 

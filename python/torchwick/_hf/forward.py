@@ -101,7 +101,7 @@ class Forward:
         )
         self._learn_state(offsets)
         self._check_preparation(offsets)
-        if cache_dtype.quantizes_keys(self._model):
+        if cache_dtype.quantizes_cache(self._model):
             self._quantize_keys()
         return self._facts
 

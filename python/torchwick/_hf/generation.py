@@ -72,12 +72,12 @@ def takes_fast_path(model: Any) -> bool:
 def quantize_cache(model: Any) -> None:
     """A model whose heads do not suit that is refused now, and stays as it was."""
     model = without_peft(model)
-    cache_dtype.set_quantizes_keys(model, True)
+    cache_dtype.set_quantizes_cache(model, True)
     try:
         with torch.no_grad():
             takes_fast_path(model)
     except ValueError:
-        cache_dtype.set_quantizes_keys(model, False)
+        cache_dtype.set_quantizes_cache(model, False)
         raise
 
 

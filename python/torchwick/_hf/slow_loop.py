@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from torchwick import SlowLoopWarning
-from torchwick._hf.cache_dtype import quantizes_keys
+from torchwick._hf.cache_dtype import quantizes_cache
 
 _told: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 
@@ -18,7 +18,7 @@ def warn(model: Any, reason: str) -> None:
     """Once for each model and reason. Where the warning is an error, it is raised every time."""
     if reason not in _told.setdefault(model, set()):
         message = f"{type(model).__name__} generates through transformers' slower loop: {reason}"
-        if quantizes_keys(model):
+        if quantizes_cache(model):
             message += ". That loop does not quantise its cache"
         warnings.warn(message, SlowLoopWarning, stacklevel=2)
         _told[model].add(reason)

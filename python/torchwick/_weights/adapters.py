@@ -105,7 +105,7 @@ class Adapter:
             source = folder if tensors is None else other
             return peft.PeftModel.from_pretrained(model, source, config=self._config, torch_device="cpu")
 
-    def attach(self, model: Any, block_type: str | None, room: fitting.Room) -> Any:
+    def attach(self, model: Any, block_type: str | None, budget: fitting.MemoryBudget) -> Any:
         """Returns the model itself, or a PeftModel where only that applies the adapter.
 
         Weights that the adapter adds or changes are then quantised and placed, as the others were.
@@ -130,7 +130,7 @@ class Adapter:
                 else:
                     # The adapter's layers are in the model now. This makes transformers save and switch them.
                     model._hf_peft_config_loaded = True
-        placement.place(model, wanted, room)
+        placement.place(model, wanted, budget)
         return model
 
 

@@ -109,33 +109,39 @@ class Checkpoint:
         return configs
 
     def model(
-        self, dtype: torch.dtype | None, quantize: str | None, vision: bool = False, room: fitting.Room | None = None
+        self,
+        dtype: torch.dtype | None,
+        quantize: str | None,
+        vision: bool = False,
+        budget: fitting.MemoryBudget | None = None,
     ) -> Any:
-        block_type, room = quantizing.block_type_named(quantize), room or fitting.room_for(None)
+        block_type, budget = quantizing.block_type_named(quantize), budget or fitting.budget_for(None)
         if not self._is_adapter:
-            model = self._own_model(dtype, block_type, vision, room)
+            model = self._own_model(dtype, block_type, vision, budget)
             optimize(model)
             return model
         # An adapter is merged into whole weights.
-        adapter, room = self._adapter(), room._replace(places=None)
-        model = (self._base or self)._own_model(dtype, None if adapter.reads_base else block_type, vision, room)
+        adapter, budget = self._adapter(), budget._replace(places=None)
+        model = (self._base or self)._own_model(dtype, None if adapter.reads_base else block_type, vision, budget)
         # `name_or_path` stays the base's, and an adapter may have a tokenizer of its own.
         vars(model)["_torchwick_source"] = self._name
-        return adapter.attach(model, block_type, room)
+        return adapter.attach(model, block_type, budget)
 
-    def _own_model(self, dtype: torch.dtype | None, block_type: str | None, vision: bool, room: fitting.Room) -> Any:
+    def _own_model(
+        self, dtype: torch.dtype | None, block_type: str | None, vision: bool, budget: fitting.MemoryBudget
+    ) -> Any:
         try:
             if self.gguf_file is None:
-                options: dict[str, Any] = {"dtype": dtype, "block_type": block_type, "vision": vision, "room": room}
+                options: dict[str, Any] = {"dtype": dtype, "block_type": block_type, "vision": vision, "budget": budget}
                 model = self._files.read(
                     functools.partial(pretrained.load_model, **options), _CONFIG, with_weights=True
                 )
             else:
                 sight = self._sight(self.gguf_file) if vision else None
-                model = gguf.load_model(self.gguf_file, dtype, block_type, sight, room)
+                model = gguf.load_model(self.gguf_file, dtype, block_type, sight, budget)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{self._source} does not fit on the device: {error}") from None
-        fitting.remember(model, room)
+        fitting.remember(model, budget)
         # PEFT stores this with an adapter.
         model.name_or_path = model.config.name_or_path = self._name
         return model

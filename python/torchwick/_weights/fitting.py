@@ -33,7 +33,7 @@ class Place(NamedTuple):
     keep: Callable[[Read], Tensor] = lambda read: read()
 
 
-class Room(NamedTuple):
+class MemoryBudget(NamedTuple):
     """What a model's weights may take."""
 
     # On each device. None is what is free, less room for the cache.
@@ -43,24 +43,24 @@ class Room(NamedTuple):
     places: Callable[[Any], dict[str, Place]] | None = None
 
 
-def room_for(max_memory: int | str | None, device_map: str | None = None) -> Room:
-    return Room(bytes_in(max_memory), spreading.devices_for(device_map))
+def budget_for(max_memory: int | str | None, device_map: str | None = None) -> MemoryBudget:
+    return MemoryBudget(bytes_in(max_memory), spreading.devices_for(device_map))
 
 
-def remember(model: Any, room: Room) -> None:
+def remember(model: Any, budget: MemoryBudget) -> None:
     """For weights that are loaded later."""
-    if room.max_memory is not None:
-        vars(model)[_LIMIT] = room.max_memory
+    if budget.max_memory is not None:
+        vars(model)[_LIMIT] = budget.max_memory
 
 
-def room_beside(model: Any) -> Room:
+def budget_beside(model: Any) -> MemoryBudget:
     """What a loaded model has left on its first device."""
     left = vars(model).get(_LIMIT)
     if left is not None:
         tensors, sizes = empty.tensors_in(model), sizes_of(model, {})
         there = [name for name, each in tensors.items() if each.device == model.device]
         left = max(left - sum(sizes[name] for name in there if not native.is_in_host_memory(tensors[name])), 0)
-    return Room(left, (model.device.index,))
+    return MemoryBudget(left, (model.device.index,))
 
 
 def bytes_in(max_memory: int | str | None) -> int | None:
@@ -82,15 +82,15 @@ def _cache_bytes(model: Any) -> int:
     return sum(len(each) * each.itemsize for each in keys) * _CACHED_TOKENS
 
 
-def _budget(model: Any, room: Room, device: int) -> int:
-    if room.max_memory is not None:
-        return room.max_memory
+def _limit(model: Any, budget: MemoryBudget, device: int) -> int:
+    if budget.max_memory is not None:
+        return budget.max_memory
     try:
         free = _device.mem_get_info(device)[0] + _device.memory_reserved(device) - _device.memory_allocated(device)
     except RuntimeError:
         # The driver does not say.
         return sys.maxsize
-    return free - min(_cache_bytes(model) // len(room.devices) + WORKING_BYTES, free // 4)
+    return free - min(_cache_bytes(model) // len(budget.devices) + WORKING_BYTES, free // 4)
 
 
 def sizes_of(model: Any, block_types: Mapping[str, str]) -> dict[str, int]:
@@ -104,8 +104,8 @@ def sizes_of(model: Any, block_types: Mapping[str, str]) -> dict[str, int]:
     return {name: size_of(name, tensor) for name, tensor in empty.tensors_in(model).items()}
 
 
-def fits_one_device(model: Any, sizes: Mapping[str, int], room: Room) -> bool:
-    return sum(sizes.values()) <= _budget(model, room, room.devices[0])
+def fits_one_device(model: Any, sizes: Mapping[str, int], budget: MemoryBudget) -> bool:
+    return sum(sizes.values()) <= _limit(model, budget, budget.devices[0])
 
 
 def _kinds_of(model: Any) -> dict[str, str]:
@@ -134,9 +134,9 @@ def _check_host(size: int) -> None:
         )
 
 
-def _leaving(model: Any, sizes: Mapping[str, int], budget: int) -> dict[str, str]:
+def _leaving(model: Any, sizes: Mapping[str, int], limit: int) -> dict[str, str]:
     """Those of one device's weights that go into host memory, with their kinds."""
-    excess, chosen = sum(sizes.values()) - budget, {}
+    excess, chosen = sum(sizes.values()) - limit, {}
     kinds = _kinds_of(model) if excess > 0 else {}
     for name in sorted((each for each in kinds if each in sizes), key=lambda name: _KINDS.index(kinds[name])):
         if excess > 0:
@@ -144,11 +144,13 @@ def _leaving(model: Any, sizes: Mapping[str, int], budget: int) -> dict[str, str
     return chosen
 
 
-def _report(sizes: Mapping[str, int], places: Mapping[str, Place], leaving: Mapping[str, str], room: Room) -> None:
+def _report(
+    sizes: Mapping[str, int], places: Mapping[str, Place], leaving: Mapping[str, str], budget: MemoryBudget
+) -> None:
     def size_on(device: int) -> str:
         return _readable(sum(size for name, size in sizes.items() if places[name] == Place(device, in_host=False)))
 
-    home, *others = room.devices
+    home, *others = budget.devices
     line = f"torchwick: {size_on(home)} of weights go on {f'webgpu:{home}' if others else 'the GPU'}"
     line += "".join(f", {size_on(device)} on webgpu:{device}" for device in others)
     moved = {kind: sum(sizes[name] for name in leaving if leaving[name] == kind) for kind in _KINDS}
@@ -156,17 +158,17 @@ def _report(sizes: Mapping[str, int], places: Mapping[str, Place], leaving: Mapp
     print(line + (f", and into host memory {parts}" if parts else ""), file=sys.stderr)
 
 
-def places_for(model: Any, sizes: Mapping[str, int], room: Room, is_loaded: bool = False) -> dict[str, Place]:
+def places_for(model: Any, sizes: Mapping[str, int], budget: MemoryBudget, is_loaded: bool = False) -> dict[str, Place]:
     """Says what goes where. A model that `is_loaded` gives back the host memory that it takes."""
-    if room.places is not None:
-        return room.places(model)
-    budgets = {device: _budget(model, room, device) for device in room.devices}
-    devices, leaving = spreading.share_out(model, sizes, budgets), dict[str, str]()
-    for device, budget in budgets.items():
-        leaving |= _leaving(model, {name: size for name, size in sizes.items() if devices[name] == device}, budget)
+    if budget.places is not None:
+        return budget.places(model)
+    limits = {device: _limit(model, budget, device) for device in budget.devices}
+    devices, leaving = spreading.share_out(model, sizes, limits), dict[str, str]()
+    for device, limit in limits.items():
+        leaving |= _leaving(model, {name: size for name, size in sizes.items() if devices[name] == device}, limit)
     if leaving and not is_loaded:
         _check_host(sum(sizes[name] for name in leaving))
     places = {name: Place(device, name in leaving) for name, device in devices.items()}
-    if leaving or len(budgets) > 1:
-        _report(sizes, places, leaving, room)
+    if leaving or len(limits) > 1:
+        _report(sizes, places, leaving, budget)
     return places

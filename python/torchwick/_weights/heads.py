@@ -100,7 +100,7 @@ def _fill(head: Any, stored: Stored, model: Any) -> None:
     if missing := sorted(own.keys() - stored.sources.keys()):
         raise ValueError(f"its MTP head lacks {len(missing)} tensors, such as {missing[0]}")
     sizes = fitting.sizes_of(head, wanted | stored.block_types())
-    places = fitting.places_for(head, {name: sizes[name] for name in own}, fitting.room_beside(model))
+    places = fitting.places_for(head, {name: sizes[name] for name in own}, fitting.budget_beside(model))
     for name, place in transformers.utils.logging.tqdm(places.items(), desc="Loading the head"):
         is_exact = any(each in name for each in head._keep_in_fp32_modules_strict or ())
         dtype = torch.float32 if is_exact else tensors[name].dtype

@@ -1,6 +1,6 @@
 """Reads the quantised weights of safetensors checkpoints. Each becomes blocks that hold the same values.
 
-`schemes.py` judges a checkpoint's settings, and chooses among these formats.
+`schemes.py` checks a checkpoint's settings, and chooses among these formats.
 """
 
 import re

@@ -33,21 +33,21 @@ def _placed(model: Any, name: str, block_type: str | None, place: fitting.Place,
         return quantizing.place(model, name, block_type, values, in_host=place.in_host)
 
 
-def _pending(model: Any, wanted: Mapping[torch.nn.Parameter, str], room: fitting.Room) -> _Pending:
+def _pending(model: Any, wanted: Mapping[torch.nn.Parameter, str], budget: fitting.MemoryBudget) -> _Pending:
     types, parameters = _block_types(model, wanted), dict(model.named_parameters())
     in_host = {name for name, each in parameters.items() if native.is_in_host_memory(each)}
     chosen: dict[str, fitting.Place] = {}
-    if room.max_memory is not None or any(each.device.type != "webgpu" for each in parameters.values()):
+    if budget.max_memory is not None or any(each.device.type != "webgpu" for each in parameters.values()):
         here = {name for name, each in parameters.items() if each.device.type == "webgpu"}
         # Without a limit, the budget is the memory that is free, so what is here has been counted already.
-        settled = here if room.max_memory is None else in_host
+        settled = here if budget.max_memory is None else in_host
         sizes = {name: size for name, size in fitting.sizes_of(model, types).items() if name not in settled}
-        chosen = fitting.places_for(model, sizes, room, is_loaded=model.device.type == "cpu")
+        chosen = fitting.places_for(model, sizes, budget, is_loaded=model.device.type == "cpu")
     pending: _Pending = {}
     for name, parameter in parameters.items():
-        place = chosen.get(name, fitting.Place(room.devices[0], in_host=False))
+        place = chosen.get(name, fitting.Place(budget.devices[0], in_host=False))
         is_here = parameter.device.type == "webgpu"
-        if name in types or place.in_host or (not is_here and len(room.devices) > 1):
+        if name in types or place.in_host or (not is_here and len(budget.devices) > 1):
             # What is on a device stays with it.
             place = fitting.Place(parameter.device.index if is_here else place.device, place.in_host or name in in_host)
             block_type = types.get(name) or native.block_format(parameter)
@@ -93,19 +93,19 @@ def generating_model(model: Any, caller: str) -> Any:
     return inner
 
 
-def place(model: Any, wanted: Mapping[torch.nn.Parameter, str], room: fitting.Room) -> None:
+def place(model: Any, wanted: Mapping[torch.nn.Parameter, str], budget: fitting.MemoryBudget) -> None:
     """`wanted` has the block types of the weights that are to be quantised."""
     inner = without_peft(model)
     # Loading may have swapped in kernels for the device that the model is on now.
     if getattr(inner, "use_kernels", False) and hasattr(inner, "reset_kernels"):
         inner.reset_kernels()
-    _move(model, _pending(inner, wanted, room), room.devices)
-    fitting.remember(inner, room)
+    _move(model, _pending(inner, wanted, budget), budget.devices)
+    fitting.remember(inner, budget)
     _turn_experts(inner)
     # `_patches/transformers.py` looks for this. It is saved with the model.
     vars(inner)["_torchwick_optimized"] = True
 
 
-def optimize(model: Any, quantize: str | None = None, room: fitting.Room | None = None) -> None:
+def optimize(model: Any, quantize: str | None = None, budget: fitting.MemoryBudget | None = None) -> None:
     wanted = quantizing.wanted_types(generating_model(model, "optimize"), quantizing.block_type_named(quantize))
-    place(model, wanted, room or fitting.room_for(None))
+    place(model, wanted, budget or fitting.budget_for(None))

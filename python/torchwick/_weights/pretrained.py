@@ -116,7 +116,7 @@ def _from_pretrained(folder: str | None, loader: Any, **options: Any) -> Any:
 
 
 def _load_by_other_quantizer(
-    folder: str, loader: Any, dtype: torch.dtype | None, settings: schemes.Settings, room: fitting.Room
+    folder: str, loader: Any, dtype: torch.dtype | None, settings: schemes.Settings, room: fitting.MemoryBudget
 ) -> Any:
     model = _weightless(loader, _plain_config(folder), dtype or torch.bfloat16)
     fits = len(room.devices) == 1 and fitting.fits_one_device(model, fitting.sizes_of(model, {}), room)
@@ -140,7 +140,7 @@ def _load(
     dtype: torch.dtype | None,
     block_type: str | None,
     packing: Packing | None,
-    room: fitting.Room,
+    room: fitting.MemoryBudget,
 ) -> Any:
     """transformers reads every checkpoint. Weights that need more than a copy to the device are made as they arrive."""
     config = _plain_config(folder)
@@ -168,7 +168,7 @@ def _load(
 
 
 def load_model(
-    source: Path, dtype: torch.dtype | None, block_type: str | None, vision: bool, room: fitting.Room
+    source: Path, dtype: torch.dtype | None, block_type: str | None, vision: bool, room: fitting.MemoryBudget
 ) -> Any:
     # A missing GPU is not the checkpoint's fault.
     for number in room.devices:

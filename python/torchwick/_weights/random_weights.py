@@ -14,7 +14,7 @@ def _random_values(name: str, like: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(like, device="webgpu").normal_(float("norm" in name), 0.02)
 
 
-def _fill(model: Any, names: Iterable[str], types: dict[str, str], room: fitting.Room) -> None:
+def _fill(model: Any, names: Iterable[str], types: dict[str, str], budget: fitting.MemoryBudget) -> None:
     tensors, sizes = empty.tensors_in(model), fitting.sizes_of(model, types)
 
     def make(name: str, in_host: bool) -> torch.Tensor:
@@ -23,19 +23,19 @@ def _fill(model: Any, names: Iterable[str], types: dict[str, str], room: fitting
         values = _random_values(name, like) if learns else torch.ones_like(like, device="cpu")
         return quantizing.place(model, name, types.get(name), values, in_host=in_host)
 
-    for name, place in fitting.places_for(model, {name: sizes[name] for name in names}, room).items():
+    for name, place in fitting.places_for(model, {name: sizes[name] for name in names}, budget).items():
         empty.put(model, name, place.keep(functools.partial(make, name, place.in_host)))
 
 
-def random_model(source: str, dtype: torch.dtype | None, quantize: str | None, room: fitting.Room) -> Any:
+def random_model(source: str, dtype: torch.dtype | None, quantize: str | None, budget: fitting.MemoryBudget) -> Any:
     """Filled a tensor at a time, so that a quantised model never needs the room of the plain one."""
     config = transformers.AutoConfig.from_pretrained(source)
     model = empty.empty_model(
         pretrained.loader_for(config.model_type, vision=False), config, dtype or config.dtype, "cpu"
     )
     types = quantizing.block_types(model, quantize.upper()) if quantize else {}
-    _fill(model, empty.tensors_in(model), types, room)
-    fitting.remember(model, room)
+    _fill(model, empty.tensors_in(model), types, budget)
+    fitting.remember(model, budget)
     model.tie_weights()
     # No weights are to be read from there.
     model.config.name_or_path = ""
@@ -50,6 +50,6 @@ def config_has_head(model: Any) -> bool:
 
 def random_head(model: Any) -> Any:
     head = heads.empty_head(model)
-    _fill(head, heads.own_shapes(head), heads.block_types(head, model), fitting.room_beside(model))
+    _fill(head, heads.own_shapes(head), heads.block_types(head, model), fitting.budget_beside(model))
     heads.borrow(head, model)
     return head

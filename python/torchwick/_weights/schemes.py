@@ -1,4 +1,4 @@
-"""Judges a quantised checkpoint's settings. Each is honoured, known to change no weight, or refused."""
+"""Checks a quantised checkpoint's settings. Each is honoured, known to change no weight, or refused."""
 
 import json
 import re

@@ -21,12 +21,12 @@ class Models(NamedTuple):
 def _load_as_torchwick_does(config: Any, source: Source, needs_head: bool) -> Models:
     part = sharding.OwnPart() if config.parallel_config.world_size > 1 else None
     dtype, quantize = config.model_config.dtype, source.quantize
-    room = fitting.room_for(0)._replace(places=part.places) if part else fitting.room_for(source.max_memory)
+    budget = fitting.budget_for(0)._replace(places=part.places) if part else fitting.budget_for(source.max_memory)
     is_dummy, checkpoint = config.load_config.load_format == "dummy", Checkpoint(source.name)
     if is_dummy:
-        model = random_weights.random_model(config.model_config.hf_config_path, dtype, quantize, room)
+        model = random_weights.random_model(config.model_config.hf_config_path, dtype, quantize, budget)
     else:
-        model = checkpoint.model(dtype, quantize, config.model_config.is_multimodal_model, room)
+        model = checkpoint.model(dtype, quantize, config.model_config.is_multimodal_model, budget)
     if hasattr(model, "get_base_model"):
         raise ValueError(
             f"{source.name} is a learned prompt, an activated LoRA or another adapter that needs PEFT's own "

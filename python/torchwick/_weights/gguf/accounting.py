@@ -71,7 +71,7 @@ def _neutral_values(header: Header, settings: Mapping[str, Any], activation: str
 
 
 def check_model_keys(header: Header, settings: Mapping[str, Any], config: Any) -> None:
-    """`settings` are what the header's topics have read, and `config` is made from them."""
+    """`settings` are what the architecture's groups of settings have read, and `config` is made from them."""
     # The weights of such a file are rotated, and its activations must be rotated to match.
     for key in header.file.keys_under("prism"):
         raise header.file.unsupported(f"prism.{key}")

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from torchwick._weights.gguf import rope, topics
-from torchwick._weights.gguf.header import Header, Topic, factor, fixed, sizes
+from torchwick._weights.gguf import rope
+from torchwick._weights.gguf import setting_groups as groups
+from torchwick._weights.gguf.header import Header, SettingGroup, factor, fixed, sizes
 
 
 @dataclass(frozen=True)
 class Architecture:
     name: str
     model_type: str
-    topics: tuple[Topic, ...]
+    groups: tuple[SettingGroup, ...]
     # Other model types that are written as this one.
     relatives: tuple[str, ...] = ()
     # Where rows share their name, a file belongs to the first that claims it.
@@ -24,23 +25,23 @@ class Architecture:
     renamed: Mapping[str, str] = field(default_factory=dict)
 
 
-_ATTENTION = topics.HEADS, rope.WHOLE_HEAD
+_ATTENTION = groups.HEADS, rope.WHOLE_HEAD
 _WIDTH = sizes(intermediate_size="feed_forward_length")
 _DENSE = *_ATTENTION, _WIDTH
-_EXPERTS = topics.EXPERTS, sizes(moe_intermediate_size="expert_feed_forward_length")
+_EXPERTS = groups.EXPERTS, sizes(moe_intermediate_size="expert_feed_forward_length")
 _QWEN_3_EXPERTS = *_EXPERTS, fixed(norm_topk_prob=True)
 _SHARED_EXPERT = sizes(shared_expert_intermediate_size="expert_shared_feed_forward_length")
-_HYBRID = topics.HEADS, rope.PART_OF_A_HEAD, topics.DELTA_RULE
+_HYBRID = groups.HEADS, rope.PART_OF_A_HEAD, groups.DELTA_RULE
 _SOFT_CAP = factor("final_logit_softcapping", "final_logit_softcapping", None)
 _GRANITE = (
     *_DENSE,
-    topics.GRANITE,
+    groups.GRANITE,
     factor("embedding_multiplier", "embedding_scale", 1.0),
     factor("residual_multiplier", "residual_scale", 1.0),
     factor("logits_scaling", "logit_scale", 1.0),
 )
 _DEEPSEEK = (
-    *(topics.DEEPSEEK, rope.DEEPSEEK, topics.ROUTED_EXPERTS, _WIDTH),
+    *(groups.DEEPSEEK, rope.DEEPSEEK, groups.ROUTED_EXPERTS, _WIDTH),
     sizes(kv_lora_rank="attention.kv_lora_rank", n_shared_experts="expert_shared_count"),
     sizes(moe_intermediate_size="expert_feed_forward_length"),
     factor("routed_scaling_factor", "expert_weights_scale", 1.0),
@@ -50,7 +51,7 @@ ARCHITECTURES = [
     Architecture(
         "llama",
         "mixtral",
-        (*_DENSE, topics.LOCAL_EXPERTS),
+        (*_DENSE, groups.LOCAL_EXPERTS),
         claims=lambda header: header.value("expert_count", int, 0) > 0,
         turns_neighbours=True,
     ),
@@ -79,7 +80,7 @@ ARCHITECTURES = [
         "gpt-oss",
         "gpt_oss",
         (
-            *(*_ATTENTION, rope.EXACT_BANDS, topics.windows(2), topics.LOCAL_EXPERTS),
+            *(*_ATTENTION, rope.EXACT_BANDS, groups.windows(2), groups.LOCAL_EXPERTS),
             sizes(intermediate_size="expert_feed_forward_length"),
         ),
         renamed={"mlp.experts.down_proj_bias": "ffn_down_exps.bias"},
@@ -87,30 +88,30 @@ ARCHITECTURES = [
     Architecture(
         "gemma3",
         "gemma3_text",
-        (topics.HEADS, rope.GEMMA, topics.windows(6), topics.GEMMA_3_SCALE, _WIDTH, _SOFT_CAP),
+        (groups.HEADS, rope.GEMMA, groups.windows(6), groups.GEMMA_3_SCALE, _WIDTH, _SOFT_CAP),
         shifts_norms=True,
     ),
     Architecture(
         "gemma4",
         "gemma4_text",
-        (topics.GEMMA_4, rope.GEMMA, _SOFT_CAP),
+        (groups.GEMMA_4, rope.GEMMA, _SOFT_CAP),
         renamed={"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"},
     ),
-    Architecture("phi3", "phi3", (topics.HEADS, rope.LONG, topics.ONE_WINDOW, _WIDTH)),
+    Architecture("phi3", "phi3", (groups.HEADS, rope.LONG, groups.ONE_WINDOW, _WIDTH)),
     Architecture("granite", "granite", _GRANITE, turns_neighbours=True),
     Architecture(
         "granitemoe",
         "granitemoe",
-        (*_GRANITE, topics.LOCAL_EXPERTS),
+        (*_GRANITE, groups.LOCAL_EXPERTS),
         turns_neighbours=True,
         renamed={"block_sparse_moe.router.weight": "ffn_gate_inp.weight"},
     ),
-    Architecture("lfm2", "lfm2", (topics.LFM2, rope.WHOLE_HEAD)),
+    Architecture("lfm2", "lfm2", (groups.LFM2, rope.WHOLE_HEAD)),
     Architecture(
         "deepseek2",
         "deepseek_v3",
         _DEEPSEEK,
-        claims=topics.routes_by_sigmoid,
+        claims=groups.routes_by_sigmoid,
         renamed={"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"},
     ),
     Architecture("deepseek2", "deepseek_v2", _DEEPSEEK),

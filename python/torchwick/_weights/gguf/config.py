@@ -45,8 +45,8 @@ def _shared_settings(header: Header) -> Settings:
 def model_config(file: GgufFile) -> tuple[Architecture, Any]:
     header = Header(file)
     architecture, settings = architecture_in(header), _shared_settings(header)
-    for topic in architecture.topics:
-        settings |= topic.read(header, settings)
+    for group in architecture.groups:
+        settings |= group.read(header, settings)
     try:
         config = transformers.AutoConfig.for_model(architecture.model_type, **settings)
     except (ValueError, StrictDataclassError) as error:
@@ -67,6 +67,6 @@ def header_keys(architecture: Architecture, config: Any) -> Settings:
     }
     if (pooling := getattr(config, "pooling_type", None)) in _POOLINGS[1:]:
         keys["pooling_type"] = _POOLINGS.index(pooling)
-    for topic in architecture.topics:
-        keys |= topic.write(config)
+    for group in architecture.groups:
+        keys |= group.write(config)
     return keys

@@ -44,29 +44,29 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Topic:
-    """Some settings, as a header and as transformers' config have them. `read` sees what earlier topics have read."""
+class SettingGroup:
+    """Some settings, as a header and as transformers' config have them. `read` sees what earlier groups have read."""
 
     read: Callable[[Header, Settings], Settings]
     write: Callable[[Any], Settings]
 
 
-def sizes(**keys: str) -> Topic:
+def sizes(**keys: str) -> SettingGroup:
     """Whole numbers that only change their names."""
-    return Topic(
+    return SettingGroup(
         lambda header, _: {name: header.size(key) for name, key in keys.items()},
         lambda config: {key: getattr(config, name) for name, key in keys.items()},
     )
 
 
-def factor(name: str, key: str, default: float | None) -> Topic:
+def factor(name: str, key: str, default: float | None) -> SettingGroup:
     """A header may leave it out, or give 0, for its default."""
-    return Topic(
+    return SettingGroup(
         lambda header, _: {name: header.real(key, None) or default},
         lambda config: {key: float(value)} if (value := getattr(config, name)) else {},
     )
 
 
-def fixed(**settings: Any) -> Topic:
+def fixed(**settings: Any) -> SettingGroup:
     """What llama.cpp takes for granted of an architecture."""
-    return Topic(lambda *_: settings, lambda _: {})
+    return SettingGroup(lambda *_: settings, lambda _: {})

@@ -91,9 +91,9 @@ class SplitExperts(StandIn):
             return self._one_by_one(hidden, chosen, shares)
         step = native.most_expert_tokens(chosen.shape[1], max(self.down_proj.shape[1:]))
         pieces = zip(*(each.split(step) for each in (hidden.to(self.down_proj.dtype), chosen, shares)), strict=True)
-        return torch.cat([self._as_indexed_products(*piece) for piece in pieces]).to(hidden.dtype)
+        return torch.cat([self._as_indexed_matmuls(*piece) for piece in pieces]).to(hidden.dtype)
 
-    def _as_indexed_products(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Any:
+    def _as_indexed_matmuls(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Any:
         gates, ups = (native.enter_experts(hidden, chosen, each) for each in (self.gate_proj, self.up_proj))
         return native.leave_experts(self.act_fn(gates) * ups, chosen, shares, self.down_proj)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchwick._weights.gguf.header import Header, Settings, Topic
+from torchwick._weights.gguf.header import Header, SettingGroup, Settings
 
 _DIVISORS = "rope_freqs.weight"
 _LONG_ROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
@@ -226,14 +226,14 @@ def _read_exact_bands(_: Header, settings: Settings) -> Settings:
     return _adding(settings, truncate=rope.get("truncate", False)) if rope["rope_type"] == "yarn" else {}
 
 
-WHOLE_HEAD = Topic(_read_whole, _write)
-PART_OF_A_HEAD = Topic(_read_part, _write)
-LONG = Topic(_read_long, _write_long)
-GEMMA = Topic(_read_gemma, _write_gemma)
-DEEPSEEK = Topic(_read_deepseek, _write_deepseek)
+WHOLE_HEAD = SettingGroup(_read_whole, _write)
+PART_OF_A_HEAD = SettingGroup(_read_part, _write)
+LONG = SettingGroup(_read_long, _write_long)
+GEMMA = SettingGroup(_read_gemma, _write_gemma)
+DEEPSEEK = SettingGroup(_read_deepseek, _write_deepseek)
 # These add to one of the above. Sections share the frequencies among a picture's positions, which text does not need.
-SECTIONS = Topic(_read_sections, _write_sections)
-UNUSED_SECTIONS = Topic(_check_sections, _write_sections)
-MISTRAL_3 = Topic(_read_mistral_3, _write_mistral_3)
+SECTIONS = SettingGroup(_read_sections, _write_sections)
+UNUSED_SECTIONS = SettingGroup(_check_sections, _write_sections)
+MISTRAL_3 = SettingGroup(_read_mistral_3, _write_mistral_3)
 # gpt-oss was trained with YaRN's bands where they fall, and not rounded to whole frequencies.
-EXACT_BANDS = Topic(_read_exact_bands, lambda _: {})
+EXACT_BANDS = SettingGroup(_read_exact_bands, lambda _: {})

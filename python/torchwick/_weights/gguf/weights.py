@@ -198,7 +198,7 @@ def usual_dtype(file: GgufFile) -> torch.dtype:
 
 
 def load_model(
-    file: GgufFile, dtype: torch.dtype | None, block_type: str | None, sight: Sight | None, room: fitting.Room
+    file: GgufFile, dtype: torch.dtype | None, block_type: str | None, sight: Sight | None, budget: fitting.MemoryBudget
 ) -> Any:
     text = plan_loading(file, dtype or usual_dtype(file), sight)
     loadings = {"Loading weights": text} | ({"Loading the tower": _plan_tower(sight, text)} if sight else {})
@@ -207,11 +207,11 @@ def load_model(
     model = text.model
     wanted = quantizing.block_types(model, block_type) if block_type else {}
     types = wanted | {name: kind for each in loadings.values() for name, kind in _block_types_in(each).items()}
-    places = fitting.places_for(model, fitting.sizes_of(model, types), room)
+    places = fitting.places_for(model, fitting.sizes_of(model, types), budget)
     for title, loading in loadings.items():
         _fill(loading, wanted, places, title)
     model.tie_weights()
-    return spreading.settle(model, room.devices)
+    return spreading.settle(model, budget.devices)
 
 
 def load_head(file: GgufFile, model: Any) -> Any:
@@ -226,7 +226,7 @@ def load_head(file: GgufFile, model: Any) -> Any:
     _check_tensors(file, loading.sources)
     wanted = heads.block_types(head, model)
     sizes = fitting.sizes_of(head, wanted | _block_types_in(loading))
-    places = fitting.places_for(head, {name: sizes[name] for name in loading.sources}, fitting.room_beside(model))
+    places = fitting.places_for(head, {name: sizes[name] for name in loading.sources}, fitting.budget_beside(model))
     _fill(loading, wanted, places, "Loading the head")
     heads.borrow(head, model)
     return head

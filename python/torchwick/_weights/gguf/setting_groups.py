@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torchwick._weights.gguf.header import Header, Settings, Topic
+from torchwick._weights.gguf.header import Header, SettingGroup, Settings
 from torchwick._weights.gguf.rope import head_of
 
 # llama.cpp knows Gemma 3's largest model, which scales its queries in its own way, by this count.
@@ -38,12 +38,14 @@ def _write_heads(config: Any) -> Settings:
     return _head_keys(config.num_key_value_heads, head_of(config))
 
 
-def _experts(count: str, chosen: str = "num_experts_per_tok") -> Topic:
+def _experts(count: str, chosen: str = "num_experts_per_tok") -> SettingGroup:
     def read(header: Header, _: Settings) -> Settings:
         experts = header.size("expert_count")
         return {count: experts, chosen: header.size("expert_used_count", most=experts)}
 
-    return Topic(read, lambda each: {"expert_count": getattr(each, count), "expert_used_count": getattr(each, chosen)})
+    return SettingGroup(
+        read, lambda each: {"expert_count": getattr(each, count), "expert_used_count": getattr(each, chosen)}
+    )
 
 
 def _read_delta_rule(header: Header, settings: Settings) -> Settings:
@@ -89,7 +91,7 @@ def _window(header: Header) -> int:
     return int(header.size("attention.sliding_window", 0, least=0, most=2**31 - 1))
 
 
-def windows(usual_period: int) -> Topic:
+def windows(usual_period: int) -> SettingGroup:
     def read(header: Header, settings: Settings) -> Settings:
         window, layers, key = _window(header), settings["num_hidden_layers"], "attention.sliding_window_pattern"
         if isinstance(header.value(key, object, None), list):
@@ -103,7 +105,7 @@ def windows(usual_period: int) -> Topic:
     def write(config: Any) -> Settings:
         return {"attention.sliding_window": config.sliding_window, "attention.sliding_window_pattern": _period(config)}
 
-    return Topic(read, write)
+    return SettingGroup(read, write)
 
 
 def _read_one_window(header: Header, settings: Settings) -> Settings:
@@ -244,15 +246,15 @@ def _write_deepseek(config: Any) -> Settings:
     }
 
 
-HEADS = Topic(_read_heads, _write_heads)
+HEADS = SettingGroup(_read_heads, _write_heads)
 EXPERTS = _experts("num_experts")
 LOCAL_EXPERTS = _experts("num_local_experts")
 ROUTED_EXPERTS = _experts("n_routed_experts")
 _GEMMA_4_EXPERTS = _experts("num_experts", "top_k_experts")
-DELTA_RULE = Topic(_read_delta_rule, _write_delta_rule)
-ONE_WINDOW = Topic(_read_one_window, lambda config: {"attention.sliding_window": config.sliding_window or 0})
-GEMMA_3_SCALE = Topic(_read_gemma_3_scale, lambda _: {})
-GEMMA_4 = Topic(_read_gemma_4, _write_gemma_4)
-LFM2 = Topic(_read_lfm2, _write_lfm2)
-GRANITE = Topic(_read_granite, lambda config: {"attention.scale": float(config.attention_multiplier)})
-DEEPSEEK = Topic(_read_deepseek, _write_deepseek)
+DELTA_RULE = SettingGroup(_read_delta_rule, _write_delta_rule)
+ONE_WINDOW = SettingGroup(_read_one_window, lambda config: {"attention.sliding_window": config.sliding_window or 0})
+GEMMA_3_SCALE = SettingGroup(_read_gemma_3_scale, lambda _: {})
+GEMMA_4 = SettingGroup(_read_gemma_4, _write_gemma_4)
+LFM2 = SettingGroup(_read_lfm2, _write_lfm2)
+GRANITE = SettingGroup(_read_granite, lambda config: {"attention.scale": float(config.attention_multiplier)})
+DEEPSEEK = SettingGroup(_read_deepseek, _write_deepseek)

@@ -13,11 +13,11 @@ int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape);
 // A flag for each workgroup of a matrix kernel, which `store_skipped` sets if it leaves its work to a plain kernel.
 ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups);
 
-// Builds the dispatches of a product that is cut into tiles, and into `splits` of its depth. With several, the node's
+// Builds the dispatches of a matmul that is cut into tiles, and into `splits` of its depth. With several, the node's
 // store takes each split's sums in turn.
-class TiledProduct {
+class TiledMatmul {
  public:
-  TiledProduct(const ir::Node& node, int64_t splits, Lowering& lowering);
+  TiledMatmul(const ir::Node& node, int64_t splits, Lowering& lowering);
 
   void add_plain(const Tile& tile);
   // Whether the operands can be staged in pieces of 16 bytes.

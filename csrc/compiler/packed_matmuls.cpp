@@ -11,9 +11,9 @@ using ir::Expr;
 using ir::Layout;
 using ir::Node;
 
-Layout half_of(const Node& product, int64_t half) {
-  const int64_t columns = product.dims[kColumns];
-  return ir::narrowing(product.dims[kRows], columns, 1, half * columns / 2, columns / 2);
+Layout half_of(const Node& matmul, int64_t half) {
+  const int64_t columns = matmul.dims[kColumns];
+  return ir::narrowing(matmul.dims[kRows], columns, 1, half * columns / 2, columns / 2);
 }
 
 bool is_read_in_halves(const Dataflow& flow, const Node& node) {
@@ -32,7 +32,7 @@ bool is_read_in_halves(const Dataflow& flow, const Node& node) {
   });
 }
 
-Node half_product(const Node& whole, int64_t half, const Expr& place) {
+Node half_matmul(const Node& whole, int64_t half, const Expr& place) {
   const int64_t columns = whole.dims[kColumns];
   Node node = whole;
   node.dims[kColumns] /= 2;
@@ -44,7 +44,7 @@ Node half_product(const Node& whole, int64_t half, const Expr& place) {
 
 }  // namespace
 
-void unpack_paired_products(ir::Graph& graph) {
+void unpack_paired_matmuls(ir::Graph& graph) {
   const Dataflow flow(graph);
   std::vector<Node> nodes;
   for (size_t number = 0; number < flow.size(); ++number) {
@@ -57,7 +57,7 @@ void unpack_paired_products(ir::Graph& graph) {
     for (const int64_t half : {0, 1}) {
       const Expr place = graph.add_temporary(whole.dtype, whole.count() / 2);
       const ir::IndexMap index = {half_of(node, half)};
-      nodes.push_back(half_product(node, half, place));
+      nodes.push_back(half_matmul(node, half, place));
       for (const size_t reader : flow.readers(whole.buffer)) {
         graph.nodes[reader].rewrite([&](const Expr& term) {
           return term->is_load() && term->buffer == whole.buffer && term->index == index ? place : term;

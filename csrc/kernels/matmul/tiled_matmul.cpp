@@ -1,4 +1,4 @@
-#include "kernels/matmul/tiled_product.h"
+#include "kernels/matmul/tiled_matmul.h"
 
 #include <fmt/format.h>
 
@@ -35,10 +35,10 @@ ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups) {
   return flags;
 }
 
-TiledProduct::TiledProduct(const ir::Node& node, int64_t splits, Lowering& lowering)
+TiledMatmul::TiledMatmul(const ir::Node& node, int64_t splits, Lowering& lowering)
     : node_(node), splits_(splits), lowering_(lowering) {}
 
-TiledProduct::Operand TiledProduct::operand(int side) const {
+TiledMatmul::Operand TiledMatmul::operand(int side) const {
   const ir::Expr& expr = node_.inputs[side == 0 ? kLeft : kRight];
   const int64_t lines = node_.dims[side == 0 ? kRows : kColumns];
   const int64_t depth = node_.dims[kDepth];
@@ -46,7 +46,7 @@ TiledProduct::Operand TiledProduct::operand(int side) const {
   return {reindex(expr, {ir::Layout({{node_.dims[kBatch], lines * depth}, {depth, 1}, {lines, depth}})}), false, lines};
 }
 
-int TiledProduct::widest_packet(const Operand& operand) const {
+int TiledMatmul::widest_packet(const Operand& operand) const {
   const ir::Expr& expr = operand.expr;
   constexpr int kStrip = ir::BlockFormat::kStrip;
   if (operand.inner % kStrip == 0 && is_quantized_in_runs(expr, kStrip, lowering_.graph)) return kStrip;
@@ -55,14 +55,14 @@ int TiledProduct::widest_packet(const Operand& operand) const {
   return !is_indexed(expr) || is_packed(*expr, packet) ? packet : 1;
 }
 
-void TiledProduct::add_store(Hooks& hooks) const {
+void TiledMatmul::add_store(Hooks& hooks) const {
   const Results sums = {ir::result(kRight, DType::F32)};
   const bool quads = stores_quads(node_);
   hooks.define("STORE_QUADS", quads);
   quads ? hooks.add_quad_store("store", node_.stores[0], sums) : hooks.add_store("store", node_.stores[0], sums);
 }
 
-void TiledProduct::add_operand(Hooks& hooks, int side, int packet, int height) const {
+void TiledMatmul::add_operand(Hooks& hooks, int side, int packet, int height) const {
   Operand parts = operand(side);
   const bool indexed = side == 1 && is_indexed(parts.expr);
   if (indexed) {
@@ -82,12 +82,12 @@ void TiledProduct::add_operand(Hooks& hooks, int side, int packet, int height) c
   define("HALVES", hooks.add_raw_packet(fmt::format("_{}", side), parts.expr, packet) == DType::F16);
 }
 
-int64_t TiledProduct::workgroups(const Tile& tile) const {
+int64_t TiledMatmul::workgroups(const Tile& tile) const {
   return splits_ * node_.dims[kBatch] * ceil_div(node_.dims[kRows], tile.rows) *
          ceil_div(node_.dims[kColumns], tile.columns);
 }
 
-void TiledProduct::finish(Hooks& hooks, const Tile& tile, std::string_view name) {
+void TiledMatmul::finish(Hooks& hooks, const Tile& tile, std::string_view name) {
   const int64_t depth = node_.dims[kDepth];
   for (const int side : {0, 1}) {
     const int64_t lines = side == 0 ? tile.rows : tile.columns;
@@ -114,7 +114,7 @@ void TiledProduct::finish(Hooks& hooks, const Tile& tile, std::string_view name)
   }
 }
 
-void TiledProduct::add_plain(const Tile& tile) {
+void TiledMatmul::add_plain(const Tile& tile) {
   const auto threads = static_cast<int>(tile.rows * tile.columns / (16 * tile.rows_each * tile.columns_each));
   Hooks hooks(lowering_.graph, lowering_.target, {"matmul", "matmul_tile"}, threads);
   add_store(hooks);
@@ -145,7 +145,7 @@ void TiledProduct::add_plain(const Tile& tile) {
   finish(hooks, tile, skipped_ ? "matmul_skipped" : "matmul");
 }
 
-bool TiledProduct::suits_matrices() const {
+bool TiledMatmul::suits_matrices() const {
   const auto whole = [&](const Operand& parts) {
     const bool eights = parts.inner % 8 == 0 && (!is_indexed(parts.expr) || is_packed(*parts.expr, 8));
     return eights && (parts.along_depth || widest_packet(parts) <= 8);
@@ -156,11 +156,11 @@ bool TiledProduct::suits_matrices() const {
   return whole(operand(0)) && whole(operand(1)) && bindings <= lowering_.target.capabilities.max_storage_buffers;
 }
 
-bool TiledProduct::converts() const {
+bool TiledMatmul::converts() const {
   return !fits_f16(node_.inputs[kLeft], lowering_.graph) || !fits_f16(node_.inputs[kRight], lowering_.graph);
 }
 
-void TiledProduct::add_matrices(const Tile& tile, const MatrixShape& shape) {
+void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape) {
   const int64_t subgroups =
       tile.rows * tile.columns / (tile.rows_each * tile.columns_each * shape.rows * shape.columns);
   Hooks hooks(lowering_.graph, lowering_.target, {"matmul_matrices", "matmul_tile"},
