@@ -4,21 +4,22 @@ BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(shell find csrc tests/cpp cmake -type f -not -name '*.pyc') CMakeLists.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
-tests = $(patsubst %,tests/test_%.py,$(1))
+MAIN_TESTS := $(shell find tests -name 'test_*.py' -not -path 'tests/serving/*')
+tests = $(foreach name,$(1),$(filter %/test_$(name).py,$(MAIN_TESTS)))
 KERNEL_TESTS := $(call tests,pointwise reductions indexing matmul tiles attention linear_attention layers compile models experts quantized few_rows)
-GREEDY_TESTS := tests/test_generate.py::test_greedy_tokens_equal_the_cpus \
-  tests/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks
+GREEDY_TESTS := tests/hf/test_generate.py::test_greedy_tokens_equal_the_cpus \
+  tests/hf/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks
 # What depends most on the limits of the specification. `test-slow` runs all of the two lists above with those.
 CORE_TESTS := $(call tests,pointwise reductions indexing matmul linear_attention) \
-  tests/test_attention.py::test_head_sizes_and_group_sizes tests/test_quantized.py::test_it_reads_as_any_tensor_does \
-  tests/test_layers.py::test_the_gradient_of_a_table_larger_than_one_core_binding \
-  tests/test_experts.py::test_experts_larger_than_one_binding 'tests/test_generate.py::test_greedy_tokens_equal_the_cpus[Qwen3]' \
-  'tests/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks[qwen3.5-moe]'
+  tests/kernels/test_attention.py::test_head_sizes_and_group_sizes tests/kernels/test_quantized.py::test_it_reads_as_any_tensor_does \
+  tests/ops/test_layers.py::test_the_gradient_of_a_table_larger_than_one_core_binding \
+  tests/kernels/test_experts.py::test_experts_larger_than_one_binding 'tests/hf/test_generate.py::test_greedy_tokens_equal_the_cpus[Qwen3]' \
+  'tests/hf/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks[qwen3.5-moe]'
 # What depends most on transformers' version. `test-slow` runs all of the second list.
 GENERATION_TESTS := $(call tests,generate recordings declining interruptions) \
-  tests/test_experts.py::test_a_sparse_layer_decodes_in_at_most_eight_dispatches \
-  tests/test_hybrids.py::test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn \
-  tests/test_heads.py::test_a_checkpoints_head_drafts_as_on_the_cpu_and_stays_out_of_the_model
+  tests/kernels/test_experts.py::test_a_sparse_layer_decodes_in_at_most_eight_dispatches \
+  tests/hf/test_hybrids.py::test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn \
+  tests/hf/test_heads.py::test_a_checkpoints_head_drafts_as_on_the_cpu_and_stays_out_of_the_model
 ALL_GENERATION_TESTS := $(call tests,generate recordings declining interruptions adapters adapter_kinds experts linear_attention hybrids images chat drafts heads \
   gguf architectures save_gguf packed schemes loading mmproj fitting)
 QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
@@ -97,7 +98,7 @@ build/llama.cpp-source: scripts/fetch_llama_cpp.sh | .venv/ready
 
 test-slow: setup-vllm .venv/has-test-tools build/llama.cpp-source sanitize
 	$(PYTEST) -m slow
-	TORCHWICK_LIMITS=core TORCHWICK_CHECKS=1 $(PYTEST) $(KERNEL_TESTS) $(GREEDY_TESTS) tests/test_random_graphs.py
+	TORCHWICK_LIMITS=core TORCHWICK_CHECKS=1 $(PYTEST) $(KERNEL_TESTS) $(GREEDY_TESTS) tests/compiler/test_random_graphs.py
 	TORCHWICK_CHECKS=1 $(PYTEST) $(WIDTH_TESTS)
 	$(MAKE) test-transformers GENERATION_TESTS='$(ALL_GENERATION_TESTS)'
 	$(BIN)/pytest -q tests/serving -m slow
@@ -120,8 +121,8 @@ test-widths: setup .venv/has-test-tools
 
 test-swiftshader: setup .venv/has-test-tools
 	VK_DRIVER_FILES=/usr/lib/chromium/vk_swiftshader_icd.json $(PYTEST) $(OFFLINE) \
-	  $(call tests,errors reductions matmul) tests/test_generate.py::test_one_token_in_and_one_out \
-	  tests/test_attention.py::test_head_sizes_and_group_sizes tests/test_quantized.py::test_it_reads_as_any_tensor_does
+	  $(call tests,errors reductions matmul) tests/hf/test_generate.py::test_one_token_in_and_one_out \
+	  tests/kernels/test_attention.py::test_head_sizes_and_group_sizes tests/kernels/test_quantized.py::test_it_reads_as_any_tensor_does
 
 build/gpu_compilers/ready: scripts/gpu_compilers.sh
 	scripts/gpu_compilers.sh $(@D)

@@ -3,7 +3,10 @@ import gc
 import io
 import os
 import sys
+from pathlib import Path
 
+# Child processes import the tests' helpers too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
 if sys.platform == "linux":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
@@ -11,7 +14,8 @@ import pytest
 import torch
 import torchwick  # noqa: F401 - registers the device beside CUDA too.
 from _torchwick_startup.command import main
-from kernel_choice import gpu_profile, kernel_settings
+
+from tests.support.kernel_choice import gpu_profile, kernel_settings
 
 
 def pytest_configure(config):

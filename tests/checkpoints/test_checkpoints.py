@@ -3,7 +3,8 @@
 import pytest
 import torch
 import transformers
-from helpers import DEVICE, moved, stat
+
+from tests.support.helpers import DEVICE, moved, stat
 
 pytestmark = pytest.mark.real_checkpoint
 

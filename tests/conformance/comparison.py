@@ -1,8 +1,9 @@
 """Runs one of PyTorch's OpInfo samples on the CPU and on the device, and compares the two."""
 
-import leeway
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from tests.conformance import leeway
 
 TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 2e-2, torch.complex32: 5e-3}
 USUAL_TOLERANCE = 1e-4

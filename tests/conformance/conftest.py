@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import op_table
+from tests.conformance import op_table
 
 
 def pytest_addoption(parser):

@@ -3,12 +3,12 @@
 import itertools
 import random
 
-import comparison
-import leeway
 import pytest
 import torch
-from helpers import stat
 from torch.testing._internal.common_methods_invocations import op_db
+
+from tests.conformance import comparison, leeway
+from tests.support.helpers import stat
 
 DTYPES = {
     "f32": torch.float32,

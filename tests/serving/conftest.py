@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def hybrid_folder(tmp_path_factory):
     """A tiny Qwen3.5 that sees pictures."""
-    from test_chat import saved_with_processor
+    from tests.support.chats import saved_with_processor
 
     return saved_with_processor(tmp_path_factory.mktemp("hybrid"), "qwen3.5")
 
@@ -29,7 +29,7 @@ def hybrid_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_server(hybrid_folder):
     """Its cache holds 208 tokens, so that requests are preempted."""
-    from requests_to import TINY_LIMITS, serve
+    from tests.serving.requests_to import TINY_LIMITS, serve
 
     limits = ["--max-num-seqs", 8, "--max-num-batched-tokens", 32, "--num-gpu-blocks-override", 14]
     with serve(str(hybrid_folder), *TINY_LIMITS, *limits, "--reasoning-parser", "") as server:

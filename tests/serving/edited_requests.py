@@ -6,8 +6,9 @@ import random
 import torch
 import transformers
 import vllm
-from requests_to import prompts
 from vllm.config import ReasoningConfig
+
+from tests.serving.requests_to import prompts
 
 OPEN, CLOSE, HURRY = 40, 41, 9
 

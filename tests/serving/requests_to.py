@@ -24,7 +24,8 @@ import requests
 import torch
 import torchwick
 import vllm
-from helpers import DEVICE, assert_same, stat
+
+from tests.support.helpers import DEVICE, assert_same, stat
 
 
 def prompts(*lengths):
@@ -181,9 +182,8 @@ def serve(model, *flags, program="torchwick", start_method="fork"):
         command += ["--port", str(port)]
     if program == "vllm":
         command += ["--host", "127.0.0.1"]
-    command += ["--worker-extension-cls", "probe.Probe"]
-    paths = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
-    settings = {"PYTHONPATH": paths, "VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    command += ["--worker-extension-cls", "tests.serving.probe.Probe"]
+    settings = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     settings["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
     with tempfile.NamedTemporaryFile("w") as log:
         process = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log, start_new_session=True)

@@ -11,12 +11,13 @@ import tokenizers
 import torch
 import torchwick
 import transformers
-from checkpoints_on_disk import byte_tokenizer, saved
-from families import text_model
-from helpers import tiny_model
-from requests_to import outliving, serve
 from torchwick._cli.parsers import settings_for
 from torchwick._cli.serve import _choose_parsers
+
+from tests.serving.requests_to import outliving, serve
+from tests.support.checkpoints_on_disk import byte_tokenizer, saved
+from tests.support.families import text_model
+from tests.support.helpers import tiny_model
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }} Use <tool_call>FORM</tool_call>{% endif %}"

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 import vllm
-from edited_requests import check_thoughts, thought_markers
-from families import text_model
-from helpers import tiny_model
-from requests_to import answers, ask, counted_step, greedy, prompts
+
+from tests.serving.edited_requests import check_thoughts, thought_markers
+from tests.serving.requests_to import answers, ask, counted_step, greedy, prompts
+from tests.support.families import text_model
+from tests.support.helpers import tiny_model
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,12 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from helpers import stat
-from requests_to import PROMPTS, answers, ask, greedy, prompts
-from test_experts import mixture
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
+
+from tests.serving.requests_to import PROMPTS, answers, ask, greedy, prompts
+from tests.support.experts import mixture
+from tests.support.helpers import stat
 
 # So few that a random head is often right.
 ALLOWED = [10, 20, 30]

@@ -9,9 +9,10 @@ import pytest
 import torch
 import torchwick
 import vllm
-from families import text_model
-from helpers import stat, tiny_model
-from requests_to import (
+from torchwick._extension import native
+from torchwick._vllm.runner.generation import Runner
+
+from tests.serving.requests_to import (
     PROMPTS,
     answers,
     ask,
@@ -25,9 +26,9 @@ from requests_to import (
     prompt_logprobs,
     prompts,
 )
-from test_experts import mixture
-from torchwick._extension import native
-from torchwick._vllm.runner.generation import Runner
+from tests.support.experts import mixture
+from tests.support.families import text_model
+from tests.support.helpers import stat, tiny_model
 
 MODELS = {
     "qwen2": lambda: tiny_model("Qwen2", tie_word_embeddings=True),

@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
-from helpers import tiny_model
-from kernel_choice import gpu_profile, kernel_settings
-from requests_to import answers, ask, greedy, metric, prompts
+
+from tests.serving.requests_to import answers, ask, greedy, metric, prompts
+from tests.support.helpers import tiny_model
+from tests.support.kernel_choice import gpu_profile, kernel_settings
 
 BAD_TOKEN = 0
 HEALTHY = prompts(5, 3, 20, 9)

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 from _torchwick_startup import ports
-from helpers import run_python
-from requests_to import free_port
 from torchwick._vllm.server.bodies import CheckedBodies
 from torchwick._vllm.server.hosts import OwnNamesOnly
+
+from tests.serving.requests_to import free_port
+from tests.support.helpers import run_python
 
 MODEL = SimpleNamespace(get_vocab_size=lambda: 211, max_logprobs=20)
 APP = SimpleNamespace(state=SimpleNamespace(vllm_config=SimpleNamespace(model_config=MODEL)))

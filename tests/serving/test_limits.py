@@ -3,9 +3,10 @@
 import pytest
 import torch
 import vllm
-from checkpoints_on_disk import byte_tokenizer
-from helpers import tiny_model
-from requests_to import PROMPTS, answers, ask, greedy
+
+from tests.serving.requests_to import PROMPTS, answers, ask, greedy
+from tests.support.checkpoints_on_disk import byte_tokenizer
+from tests.support.helpers import tiny_model
 
 
 @pytest.fixture(scope="module")

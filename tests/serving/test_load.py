@@ -13,8 +13,9 @@ import psutil
 import pytest
 import torch
 import transformers
-from requests_to import data_url, greedy, prompts
-from test_images import expected_tokens, for_vllm, messages, picture
+
+from tests.serving.pictures import expected_tokens, for_vllm, messages, picture
+from tests.serving.requests_to import data_url, greedy, prompts
 
 REPLY, CLIENTS = 12, 24
 

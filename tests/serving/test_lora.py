@@ -8,12 +8,13 @@ import pytest
 import torch
 import torchwick
 import vllm
-from checkpoints_on_disk import saved_as_gguf
-from families import text_model
-from helpers import stat
-from requests_to import PROMPTS, TINY, answers, greedy, serve
-from test_packed import formats_of
 from vllm.lora.request import LoRARequest
+
+from tests.serving.requests_to import PROMPTS, TINY, answers, greedy, serve
+from tests.support.checkpoints_on_disk import saved_as_gguf
+from tests.support.families import text_model
+from tests.support.helpers import stat
+from tests.support.packed import formats_of
 
 SETTINGS = {
     "attention": {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]},

@@ -5,10 +5,11 @@ import pytest
 import requests
 import torch
 import transformers
-from checkpoints_on_disk import WORD, byte_tokenizer, saved, saved_as_gguf
-from helpers import assert_same, stat, tiny_model
-from requests_to import PROMPTS, serve
 from vllm.config import PoolerConfig
+
+from tests.serving.requests_to import PROMPTS, serve
+from tests.support.checkpoints_on_disk import WORD, byte_tokenizer, saved, saved_as_gguf
+from tests.support.helpers import assert_same, stat, tiny_model
 
 TEXTS = ["Paris is the capital of France.", "Bread needs flour, water, salt and a good deal of time.", "No."]
 QUESTION = "What is the capital of France?"

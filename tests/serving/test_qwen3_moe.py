@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torchwick.vllm
-from helpers import DEVICE, assert_same, stat
-from requests_to import PROMPTS
-from test_experts import mixture
 from torchwick.vllm import upgrade_qwen3_moe_blocks_inplace
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeSparseMoeBlock
+
+from tests.serving.requests_to import PROMPTS
+from tests.support.experts import mixture
+from tests.support.helpers import DEVICE, assert_same, stat
 
 
 class TestTheModel:

@@ -9,11 +9,12 @@ import pytest
 import requests
 import torch
 import torchwick
-from checkpoints_on_disk import saved_as_gguf
-from families import ROPE_OF_IMAGES, text_model
-from mtp_heads import add_to_checkpoint, checkpoint_tensors, with_head
-from requests_to import PROMPTS, TINY, free_port, greedy, outliving, prompts, serve
-from test_experts import mixture
+
+from tests.serving.requests_to import PROMPTS, TINY, free_port, greedy, outliving, prompts, serve
+from tests.support.checkpoints_on_disk import saved_as_gguf
+from tests.support.experts import mixture
+from tests.support.families import ROPE_OF_IMAGES, text_model
+from tests.support.mtp_heads import add_to_checkpoint, checkpoint_tensors, with_head
 
 FEW = [*TINY, "--max-num-seqs", 8]
 
@@ -107,7 +108,7 @@ def test_a_hybrid(saved, layout):
 @pytest.mark.parametrize("layout", ["--tensor-parallel-size", "--pipeline-parallel-size"])
 def test_ranks_with_room_for_different_counts_of_recurrent_states(saved, layout):
     model = text_model("qwen3.5", num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2)
-    flags = ["--max-num-seqs", 8, "--worker-cls", "probe.WorkerWithUnequalMemory", layout, 2]
+    flags = ["--max-num-seqs", 8, "--worker-cls", "tests.serving.probe.WorkerWithUnequalMemory", layout, 2]
     with serve(saved(model), *TINY, *flags) as server:
         given = prompts(2, 3, 4, 5, 6, 7, 8)
         assert [each.token_ids for each in server.wait().complete(given).choices] == greedy(model, given)

@@ -4,12 +4,13 @@ import json
 import re
 
 import pytest
-from checkpoints_on_disk import byte_tokenizer
-from llama_tools import SOURCE, needs_llama_cpps_source
 from torchwick._cli.parsers import settings_for
 from torchwick._end_tokens import find_end_tokens
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser.parser_manager import ParserManager
+
+from tests.support.checkpoints_on_disk import byte_tokenizer
+from tests.support.llama_tools import SOURCE, needs_llama_cpps_source
 
 pytestmark = [pytest.mark.slow, needs_llama_cpps_source]
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 import vllm
-from families import text_model
-from requests_to import (
+from torchwick._vllm.runner import cache_size
+
+from tests.serving.requests_to import (
     answers,
     ask,
     check_against,
@@ -14,7 +15,7 @@ from requests_to import (
     passes_of,
     prompts,
 )
-from torchwick._vllm.runner import cache_size
+from tests.support.families import text_model
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,10 @@ import pytest
 import torch
 import transformers
 import vllm
-from edited_requests import check_mixed_requests, thought_markers
-from helpers import stat, tiny_model
-from requests_to import PROMPTS, answers, ask, greedy, prompts
+
+from tests.serving.edited_requests import check_mixed_requests, thought_markers
+from tests.serving.requests_to import PROMPTS, answers, ask, greedy, prompts
+from tests.support.helpers import stat, tiny_model
 
 
 @pytest.fixture(scope="module")

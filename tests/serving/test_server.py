@@ -10,8 +10,9 @@ import pytest
 import requests
 import torch
 import transformers
-from helpers import tiny_model
-from requests_to import TINY, greedy, prompts, serve
+
+from tests.serving.requests_to import TINY, greedy, prompts, serve
+from tests.support.helpers import tiny_model
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -7,14 +7,15 @@ import pytest
 import torch
 import torchwick
 import vllm
-from checkpoints_on_disk import TEMPLATE, saved_as_gguf
-from families import text_model
-from helpers import DEVICE, assert_same, tiny_model
-from requests_to import PROMPTS, check_against, expected_logprobs, prompt_logprobs
-from test_hub_cache import files_in, hub  # noqa: F401
-from test_packed import WIDE, as_fp8, formats_of, repacked, saved_in_mxfp4
-from test_packed_by_vllm import packer
 from torchwick._extension import native
+
+from tests.serving.packers import packer
+from tests.serving.requests_to import PROMPTS, check_against, expected_logprobs, prompt_logprobs
+from tests.support.checkpoints_on_disk import TEMPLATE, saved_as_gguf
+from tests.support.families import text_model
+from tests.support.helpers import DEVICE, assert_same, tiny_model
+from tests.support.hub import files_in, hub  # noqa: F401
+from tests.support.packed import WIDE, as_fp8, formats_of, repacked, saved_in_mxfp4
 
 SLOW = ["gemma-2", "gemma-3", "gemma-4-moe", "qwen3.5", "qwen3-next", "lfm2", "granite-4"]
 

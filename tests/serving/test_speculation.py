@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from checkpoints_on_disk import byte_tokenizer, saved
-from edited_requests import check_mixed_requests, check_thoughts, thought_markers
-from helpers import stat, tiny_model
-from mtp_heads import add_to_checkpoint, checkpoint_tensors, drafts_after, with_head
-from requests_to import PROMPTS, answers, ask, greedy, metric, prompts
 from torchwick._vllm.runner.generation import Runner
 from vllm.sampling_params import StructuredOutputsParams
+
+from tests.serving.edited_requests import check_mixed_requests, check_thoughts, thought_markers
+from tests.serving.requests_to import PROMPTS, answers, ask, greedy, metric, prompts
+from tests.support.checkpoints_on_disk import byte_tokenizer, saved
+from tests.support.helpers import stat, tiny_model
+from tests.support.mtp_heads import add_to_checkpoint, checkpoint_tensors, drafts_after, with_head
 
 # So few that the text repeats itself.
 ALLOWED = [10, 20, 30]

@@ -1,9 +1,10 @@
 """Tokens that a GGUF file suppresses."""
 
 import torch
-from checkpoints_on_disk import saved_as_gguf
-from helpers import tiny_model
 from vllm import SamplingParams
+
+from tests.support.checkpoints_on_disk import saved_as_gguf
+from tests.support.helpers import tiny_model
 
 
 def test_a_files_suppressed_tokens_are_not_served(engine, tmp_path):

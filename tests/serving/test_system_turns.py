@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import pytest
-from checkpoints_on_disk import byte_tokenizer
 from torchwick._vllm.server.system_turns import fitted
+
+from tests.support.checkpoints_on_disk import byte_tokenizer
 
 TEMPLATES = Path(__file__).parents[2] / "build/llama.cpp-source/models/templates"
 QUESTION, ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}

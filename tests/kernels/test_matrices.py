@@ -1,0 +1,111 @@
+"""The kernels on subgroup matrices: the adapter's own, which only Dawn offers, and other GPUs' shapes in emulation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torchwick._extension import native
+from torchwick._weights import quantized
+
+from tests.support.helpers import DEVICE, assert_same, check, moved, sample
+from tests.support.kernel_choice import gpu_profile
+
+properties = torch.webgpu.get_device_properties()
+
+
+@pytest.fixture
+def matrices(gpu_kernels):
+    if "subgroup-matrices" not in properties.features or properties.max_storage_buffers == 8:
+        pytest.skip("no subgroup matrices")
+    assert native.describe_kernels(0)["matrices"], "the probe has refused them"
+
+
+def assert_rows_match(actual, expected):
+    """Each row and each column by its own size, so that small ones count."""
+    for dim in (-1, -2):
+        size = expected.abs().amax(dim, keepdim=True)
+        assert_same(actual.cpu().float() / size, expected / size, 1e-2)
+
+
+def attend(*qkv):
+    return F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+
+
+@pytest.mark.parametrize("rows", [136, 520])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_f16_needs_no_second_kernel(matrices, rows, transposed):
+    a, b = sample(rows, 72, dtype=torch.float16), sample(144, 72, dtype=torch.float16) / 8
+    assert check(F.linear, a, b.t().contiguous().t() if transposed else b, b[:, 0].clone()) == 1
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("left_scale", "right_scale"), [(1, 1), (1e9, 1), (1e-9, 1), (1, 1e20), (1, 1e-20)])
+def test_bf16_past_the_range_of_f16(matrices, transposed, left_scale, right_scale):
+    a, b, total = sample(136, 72), sample(144, 72), torch.zeros(136, 144)
+    a[131] *= left_scale
+    b[2] *= right_scale
+    total[5, 7] = total[133, 140] = 9
+    a, b, total = (each.bfloat16() for each in (a, b, total))
+    left, right = moved([a.t().contiguous().t(), b.t().contiguous()] if transposed else [a, b.t()], DEVICE)
+    assert_rows_match(total.to(DEVICE).addmm_(left, right), total.float() + a.float() @ b.float().t())
+    assert torch.webgpu.stats()["dispatches"] == 2
+
+
+def test_an_outlier_leaves_its_row_exact(matrices):
+    x, identity = sample(136, 72, dtype=torch.bfloat16), torch.eye(144, 72, dtype=torch.bfloat16)
+    x[3, 5] = 1e30
+    check(lambda x, weight: torch.addmm(x.new_zeros(136, 144), x, weight.t()), x, identity, tolerance=0)
+
+
+def test_f32_is_rounded_only_when_allowed(matrices):
+    a, b = sample(136, 72), sample(144, 72) / 8
+    left, right = moved([a, b], DEVICE)
+    assert_same(left @ right.t(), a @ b.t())
+    torch.set_float32_matmul_precision("high")
+    try:
+        rounded = (left @ right.t()).cpu()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert 1e-4 < (rounded - a @ b.t()).abs().max() < 5e-3
+
+
+def test_quantised_experts(matrices):
+    hidden, weights = sample(40, 64, dtype=torch.bfloat16), torch.rand(40, 2)
+    chosen = torch.rand(40, 4).argsort()[:, :2]
+    stacks = [quantized.quantize(sample(4, 128 // n, 64, dtype=torch.bfloat16).to(DEVICE) / 8, "Q4_0") for n in (1, 2)]
+    gate_up, down = (stack.cpu().float()[chosen] for stack in stacks)
+    gate, up = torch.einsum("tenk,tk->ten", gate_up, hidden.float()).chunk(2, -1)
+    expected = torch.einsum("tenk,tek,te->tn", down, F.silu(gate) * up, weights)
+    assert_rows_match(torch.ops.torchwick.experts(*moved([hidden, chosen, weights], DEVICE), *stacks, 0, 4), expected)
+
+
+@pytest.mark.parametrize("value_scale", [1, 1e9, 1e-9])
+def test_attention(matrices, value_scale):
+    query, key, value = (sample(1, heads, 75, 32, dtype=torch.bfloat16) for heads in (4, 2, 2))
+    value[:, 1] *= value_scale
+    expected = attend(query.float(), key.float(), value.float())
+    assert_rows_match(attend(*moved([query, key, value], DEVICE)), expected)
+    assert torch.webgpu.stats()["dispatches"] == 2
+
+
+@pytest.mark.parametrize("depth", [32, pytest.param(256, marks=pytest.mark.slow)])
+def test_attention_whose_scores_keep_growing(matrices, depth):
+    """Each tile of keys moves the references of the rows whose queries are large, and no others."""
+    query, key, value = (sample(1, 1, 100, depth, dtype=torch.float16) for _ in range(3))
+    query[..., 0] = torch.tensor([0, 1, 30, -30]).repeat(25) * depth**0.5
+    key[..., 0] = torch.arange(100) / 16
+    actual = attend(*moved([query, key, value], DEVICE))
+    assert torch.webgpu.stats()["dispatches"] == 1
+    assert_same(actual.float(), attend(query.float(), key.float(), value.float()), 4e-3)
+
+
+@pytest.mark.parametrize("shape", ["8x8x8-f32-32", "16x16x16-f16-32", "8x8x16-f16-8", "8x16x16-f16-16"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.slow_except("False-*", "True-*-f16-*")
+def test_the_shapes_of_apple_amd_and_intel(configure, shape, transposed):
+    configure(PROFILE=gpu_profile(), EMULATE=f"matrices-{shape}")
+    assert native.describe_kernels(0)["matrices"].startswith(shape.split("-")[0])
+    a, b = sample(72, 72, dtype=torch.bfloat16), sample(80, 72, dtype=torch.bfloat16)
+    a[70] *= 1e9
+    left, right = moved([a.t().contiguous().t(), b.t().contiguous()] if transposed else [a, b.t()], DEVICE)
+    assert_rows_match(left @ right, a.float() @ b.float().t())
+    assert torch.webgpu.stats()["dispatches"] == (1 if "f32" in shape else 2)

@@ -1,0 +1,98 @@
+"""Convolution, pooling, resampling and norms at sizes past one tile, forward and backward."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.helpers import DEVICE, FLOATS, check, sample
+
+
+def with_gradients(function):
+    def run(*inputs):
+        output = function(*(each.requires_grad_() for each in inputs))
+        slopes = torch.arange(output.numel(), device=output.device).cos().view(output.shape)
+        return output.detach(), *torch.autograd.grad(output, inputs, slopes)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("convolve", "shape", "weight", "options"),
+    [
+        (F.conv1d, (2, 8, 70), (12, 8, 3), {"stride": 2, "padding": 1}),
+        (F.conv2d, (2, 6, 13, 11), (12, 3, 3, 2), {"groups": 2, "dilation": (1, 2), "padding": (3, 0)}),
+        (F.conv2d, (1, 12, 9, 9), (12, 1, 3, 3), {"groups": 12, "stride": 2}),
+        (F.conv3d, (1, 4, 5, 6, 7), (12, 4, 2, 3, 1), {"stride": (1, 2, 3)}),
+        (F.conv_transpose2d, (2, 8, 5, 6), (8, 6, 3, 4), {"groups": 2, "stride": 2, "padding": 3, "output_padding": 1}),
+    ],
+)
+def test_convolution(kernels, convolve, shape, weight, options):
+    function = with_gradients(lambda x, w, b: convolve(x, w, b, **options))
+    check(function, sample(*shape), sample(*weight), sample(12), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+        lambda x: F.adaptive_max_pool2d(x, (5, 7)),
+        lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+        lambda x: F.adaptive_avg_pool2d(x, (5, 30)),
+        lambda x: F.pad(x, (3, -2, 0, 9), "reflect"),
+        lambda x: F.pad(x, (0, 30, 2, 1), "replicate"),
+        lambda x: F.interpolate(x, scale_factor=1.7),
+        lambda x: F.interpolate(x, (40, 9), mode="bilinear", align_corners=True),
+        lambda x: F.interpolate(x, (40, 9), mode="bicubic", antialias=True),
+        lambda x: F.batch_norm(x, None, None, x[0, :, 0, 0], x[1, :, 0, 0], training=True),
+        lambda x: F.group_norm(x, 2, x[0, :, 0, 0], x[1, :, 0, 0]),
+        lambda x: F.layer_norm(x, (17, 23), x[0, 0], x[1, 1]),
+    ],
+)
+def test_layers_on_channels_last_images(layer):
+    check(with_gradients(layer), sample(2, 4, 17, 23).to(memory_format=torch.channels_last), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers(kind):
+    layer = kind(6, 8, bidirectional=True)
+    check(with_gradients(lambda x: layer.to(x.device)(x)[0]), sample(4, 2, 6))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int64, torch.uint8])
+def test_repeated_indices_accumulate(dtype):
+    def fold(x, index, values):
+        each = index[:, None].expand_as(values)
+        return (
+            x.index_add(0, index, values),
+            x.index_put((index,), values, accumulate=True),
+            x.scatter_reduce(0, each, values, "amin", include_self=False),
+        )
+
+    check(fold, torch.ones(9, 5, dtype=dtype), torch.randint(7, (300,)), torch.randint(3, (300, 5)).to(dtype))
+
+
+def test_sums_over_repeated_indices_are_repeatable():
+    index, values = torch.randint(3, (5000,), device=DEVICE), torch.randn(5000, device=DEVICE)
+    first, second = (values.new_zeros(3).index_add(0, index, values) for _ in range(2))
+    assert first.equal(second)
+
+
+def test_a_bad_index_accumulates_nothing():
+    x = torch.zeros(3, device=DEVICE).index_add_(0, torch.tensor([1, 3], device=DEVICE), torch.ones(2, device=DEVICE))
+    with pytest.raises(IndexError):
+        torch.webgpu.synchronize()
+    assert x.tolist() == [0, 1, 0]
+
+
+def test_the_gradient_of_a_table_larger_than_one_core_binding():
+    ids = torch.tensor([39999, 0, 20000, 39999, 7])
+    check(
+        with_gradients(lambda table: F.embedding(ids.to(table.device), table, padding_idx=7)), torch.ones(40000, 1024)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+def test_a_float64_convolution_runs_on_the_cpu(allow_fallback):
+    x, weight = sample(1, 2, 9).double(), sample(3, 2, 3).double()
+    function = with_gradients(F.conv1d)
+    torch.testing.assert_close(function(x.to(DEVICE), weight.to(DEVICE)), function(x, weight), check_device=False)

@@ -1,0 +1,75 @@
+"""Tiny models of each GGUF architecture."""
+
+import pytest
+import torch
+
+from tests.support.families import EXPERTS, GEMMA_4, LONG_ROPE, SHARED_EXPERT, TEXT
+from tests.support.gguf_files import ROPES
+from tests.support.helpers import tiny_model
+from tests.support.llama_tools import small_tokenizer
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.4, "logits_scaling": 0.7}
+DEEPSEEK = {
+    **{"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32, "num_key_value_heads": 4},
+    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1},
+    "routed_scaling_factor": 1.5,
+}
+GEMMA_3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e2},
+}
+MODELS = {
+    "llama": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **ROPES["llama3"]}}),
+    "mixtral": ("Mixtral", LOCAL_EXPERTS),
+    "ministral3": (
+        "Ministral3",
+        {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.8}},
+    ),
+    "qwen2": ("Qwen2", {"rope_parameters": YARN}),
+    "qwen2_moe": ("Qwen2Moe", SHARED_EXPERT),
+    "qwen3": ("Qwen3", {"tie_word_embeddings": True}),
+    "qwen3_moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_next": (TEXT["qwen3-next"][0], TEXT["qwen3-next"][1] | DELTA),
+    "qwen3_5_text": (TEXT["qwen3.5"][0], TEXT["qwen3.5"][1] | DELTA),
+    "qwen3_5_moe_text": (TEXT["qwen3.5-moe"][0], TEXT["qwen3.5-moe"][1] | DELTA),
+    # llama.cpp rounds YaRN's bands, which the model was trained without.
+    "gpt_oss": ("GptOss", TEXT["gpt-oss"][1] | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
+    "gemma3_text": ("Gemma3Text", TEXT["gemma-3"][1] | {"query_pre_attn_scalar": 16, "rope_parameters": GEMMA_3_ROPE}),
+    "gemma4_text": ("Gemma4Text", GEMMA_4 | {"vocab_size_per_layer_input": 512, "use_double_wide_mlp": True}),
+    "gemma4_text with experts": ("Gemma4Text", TEXT["gemma-4-moe"][1] | {"hidden_size_per_layer_input": 0}),
+    "phi3": (
+        "Phi3",
+        TEXT["phi-3"][1] | {"rope_parameters": LONG_ROPE | {"long_factor": [1.0 + n * n for n in range(8)]}},
+    ),
+    "granite": ("Granite", GRANITE),
+    "granitemoe": ("GraniteMoe", GRANITE | LOCAL_EXPERTS),
+    "lfm2": TEXT["lfm2"],
+    "deepseek_v3": (
+        "DeepseekV3",
+        DEEPSEEK
+        | {"q_lora_rank": 32, "n_group": 2, "topk_group": 1}
+        | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    ),
+    "deepseek_v2": ("DeepseekV2", DEEPSEEK | {"q_lora_rank": 32}),
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return small_tokenizer()
+
+
+def model_named(name, **overrides):
+    family, settings = MODELS[name]
+    sizes = {"vocab_size": 512, "intermediate_size": 96, "max_position_embeddings": 256, "tie_word_embeddings": False}
+    model = tiny_model(family, **sizes | settings | overrides)
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith(("layer_scalar", "correction_bias")):
+            buffer += 0.2 * torch.rand_like(buffer)
+    for bias_name, bias in model.named_parameters():
+        if bias_name.endswith("proj_bias"):
+            bias.data += 0.2 * torch.randn_like(bias)
+    return model

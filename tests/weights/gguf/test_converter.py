@@ -1,0 +1,248 @@
+"""Tiny checkpoints go through llama.cpp's own converter, and `load` must find the same models in its files."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import torchwick
+import transformers
+from torchwick._extension import native
+from torchwick._weights.checkpoint import Checkpoint
+from torchwick._weights.gguf.architectures import ARCHITECTURES, architecture_in
+from torchwick._weights.gguf.file import GgufFile
+from torchwick._weights.gguf.header import Header
+
+from tests.support.families import EXPERTS, QWEN_3_5, SHARED_EXPERT, VISION, image_inputs, vision_model
+from tests.support.gguf_files import compare
+from tests.support.gguf_models import DEEPSEEK, DELTA, MODELS, YARN, model_named
+from tests.support.helpers import DEVICE, assert_same, tiny_model
+from tests.support.llama_tools import SOURCE, needs_llama_cpps_source, run, small_tokenizer
+from tests.support.mtp_heads import add_to_checkpoint, checkpoint_tensors, head_for
+
+pytestmark = [pytest.mark.slow, needs_llama_cpps_source]
+
+TOKENS = torch.arange(5, 29)[None]
+SIZES = {"vocab_size": 512, "max_position_embeddings": 256, "tie_word_embeddings": False}
+# The converter takes these for granted.
+AS_RELEASED = {
+    "gemma3_text": {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]},
+    "gpt_oss": {"rope_parameters": YARN | {"truncate": False}},
+    "lfm2": {"block_multiple_of": 16},
+}
+# Those whose experts the converter can fuse too.
+FUSES_EXPERTS = "qwen3_next", "qwen3_5_moe_text", "gemma4_text with experts"
+TOWERS = {
+    "qwen3.5": DELTA,
+    "qwen3-vl": {},
+    "qwen3-vl-moe": {},
+    "gemma-3": {"query_pre_attn_scalar": 16, **AS_RELEASED["gemma3_text"]},
+    "gemma-4": {"hidden_size_per_layer_input": 0},
+}
+
+
+def glm_4_7_flash():
+    settings = {name: value for name, value in DEEPSEEK.items() if name != "first_k_dense_replace"}
+    model = tiny_model("Glm4MoeLite", **SIZES | settings | {"q_lora_rank": 32, "first_k_dense_replace": 1})
+    model.model.layers[1].mlp.gate.e_score_correction_bias += 0.2 * torch.rand(8)
+    return model
+
+
+def glms_head(stored):
+    head = {name.removeprefix("model.layers.1."): 0.9 * each for name, each in stored.items() if ".layers.1." in name}
+    head |= {f"{part}.weight": torch.rand(64) for part in ("enorm", "hnorm", "shared_head.norm")}
+    head |= {"eh_proj.weight": torch.randn(64, 128), "shared_head.head.weight": stored["lm_head.weight"].clone()}
+    head["embed_tokens.weight"] = stored["model.embed_tokens.weight"].clone()
+    return {f"model.layers.2.{name}": each for name, each in head.items()}
+
+
+def with_tower(name):
+    kind, (_, text), *rest = VISION["qwen3-vl"]
+    moe = f"{kind}Moe", (f"{kind}MoeText", text | EXPERTS), *rest
+    # The converter takes for granted that Gemma 4 pools three by three patches.
+    with mock.patch.dict(VISION, {"qwen3-vl-moe": moe}), mock.patch.dict(VISION["gemma-4"][2], pooling_kernel_size=3):
+        model = vision_model(name, vocab_size=512, max_position_embeddings=256, **TOWERS[name])
+    if name == "gemma-3":
+        # The converter keeps 16 bits of it.
+        projection = model.model.multi_modal_projector.mm_input_projection_weight
+        projection.data = projection.data.half().float()
+    if name == "gemma-4":
+        model.lm_head.weight.data = model.get_input_embeddings().weight.data.clone()
+    return model
+
+
+def variants():
+    """Each model, with the converter's flags."""
+    for name in MODELS:
+        model = model_named(name, **AS_RELEASED.get(name, {}))
+        flags = ["--no-mtp"] if hasattr(model.config, "linear_num_key_heads") else []
+        yield name, model, flags
+        yield f"{name}, fused", model, [*flags, "--fuse-qkv", *["--fuse-gate-up-exps"] * (name in FUSES_EXPERTS)]
+    yield "mistral", tiny_model("Mistral", **SIZES, sliding_window=None), []
+    for name, more in {"factor": {"attention_factor": 1.7}, "bands": {"truncate": False, "beta_fast": 8.0}}.items():
+        yield f"yarn with its own {name}", model_named("qwen2", rope_parameters=YARN | more), []
+    yield "split", model_named("qwen3"), ["--split-max-tensors", "9", "--no-tensor-first-split"]
+
+
+TEXT_NAMES = [*MODELS, *(f"{name}, fused" for name in MODELS), "mistral", "glm-4.7-flash", "split"]
+TEXT_NAMES += ["yarn with its own factor", "yarn with its own bands"]
+
+
+def tokenizer_for(model):
+    if model.config.get_text_config().model_type != "gemma4_text":
+        return small_tokenizer(marks=["[gMASK]", "<|user|>", "<|observation|>"])
+    tokens = ["<pad>", "<eos>", "<bos>", *(f"<0x{n:02X}>" for n in range(256)), "a", "b", "ab"]
+    tokens += [f"<unused{n}>" for n in range(512 - len(tokens))]
+    merger = tokenizers.models.BPE({text: n for n, text in enumerate(tokens)}, [("a", "b")], byte_fallback=True)
+    backend = tokenizers.Tokenizer(merger)
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback()])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def as_released(model_type, tensors):
+    """transformers now saves these otherwise than their makers did."""
+    if model_type == "qwen3_vl_moe":
+        return {name: each.mT.contiguous() if ".experts." in name else each for name, each in tensors.items()}
+    if model_type == "gemma3":
+        tower = r"vision_tower\.(vision_model\.)?"
+        return {re.sub(tower, "vision_tower.vision_model.", name): each for name, each in tensors.items()}
+    return {name: each for name, each in tensors.items() if (model_type, name) != ("gemma4", "lm_head.weight")}
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    safetensors.torch.save_file(as_released(model.config.model_type, tensors), folder / "model.safetensors")
+    tokenizer_for(model).save_pretrained(folder)
+    if model.config.model_type == "phi3":
+        # As Phi-4 has it. The converter otherwise wants a SentencePiece model.
+        edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    if model.config.model_type == "lfm2":
+        edit_json(folder / "config.json", block_ff_dim=model.config.intermediate_size)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Gives a case's original, its checkpoint and its GGUF file. One process converts them all."""
+    root, cases, jobs = tmp_path_factory.mktemp("converted"), {}, {}
+
+    def add(name, model, *flags):
+        folder = root / str(len(cases))
+        cases[name] = SimpleNamespace(model=model.requires_grad_(False), folder=save(model, folder / "checkpoint"))
+        jobs[name] = [str(folder / "checkpoint"), "--outfile", str(folder / "m.gguf"), "--outtype", "f32", *flags]
+        return cases[name].folder
+
+    for name, model, flags in variants():
+        add(name, model, *flags)
+    for name, model, flags in [
+        ("qwen3.5 with a head", model_named("qwen3_5_text"), []),
+        # A block spans two heads of values, which the file has in another order.
+        ("qwen3.5 with a head, quantised", model_named("qwen3_5_text"), ["--outtype", "q8_0"]),
+        ("qwen3.5-moe with a head", tiny_model("Qwen3_5MoeText", **SIZES | QWEN_3_5 | SHARED_EXPERT), []),
+    ]:
+        add_to_checkpoint(add(name, model, *flags), checkpoint_tensors(head_for(model)))
+    # Its head is its last layer again, which has experts.
+    folder = add("glm-4.7-flash", glm_4_7_flash())
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    add_to_checkpoint(folder, glms_head(safetensors.torch.load_file(folder / "model.safetensors")))
+    for name in TOWERS:
+        folder = add(f"{name} with a tower", with_tower(name), *["--no-mtp"] * (name == "qwen3.5"))
+        colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        edit_json(folder / "preprocessor_config.json", **colours, image_seq_length=4)
+        target = ["--outfile", str(folder.with_name("mmproj-m.gguf")), "--outtype", "f32", "--mmproj"]
+        jobs[f"{name} with a tower: mmproj"] = [str(folder), *target]
+
+    (root / "jobs.json").write_text(json.dumps(jobs))
+    driver = Path(__file__).with_name("convert_with_llama_cpp.py")
+    errors = json.loads(run(sys.executable, driver, SOURCE, root / "jobs.json").stdout)
+
+    def case(name):
+        assert not [error for job, error in errors.items() if job.partition(":")[0] == name]
+        return cases[name].model, cases[name].folder, min(cases[name].folder.parent.glob("m[.-]*gguf"))
+
+    return case
+
+
+def logits_of(model, **inputs):
+    """At positions from all of the context."""
+    inputs = inputs or {"input_ids": TOKENS, "position_ids": 10 * torch.arange(24)[None]}
+    with torch.no_grad():
+        return model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False).logits
+
+
+def test_every_architecture_is_among_these(converted):
+    names = [*TEXT_NAMES, *(f"{name} with a tower" for name in TOWERS)]
+    found = [architecture_in(Header(GgufFile(converted(name)[2]))) for name in names]
+    assert [row for row in ARCHITECTURES if row not in found] == []
+
+
+@pytest.mark.parametrize("name", TEXT_NAMES)
+def test_a_converted_model_has_the_originals_logits_and_tokens(converted, name):
+    original, folder, path = converted(name)
+    assert_same(logits_of(torchwick.load(path, torch.float32).cpu()), logits_of(original), 2e-4)
+    text, own = "about a License<|user|>", transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    if not name.startswith("gemma4"):
+        assert torchwick.load_tokenizer(path).encode(text) == own.encode(text)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 with a head", "qwen3.5 with a head, quantised", "qwen3.5-moe with a head"])
+def test_qwen_3_5_keeps_its_weights_and_its_head(converted, name):
+    original, folder, path = converted(name)
+    is_quantised = name.endswith("quantised")
+    assert ("blk.0.attn_qkv_gate.weight" in GgufFile(path).tensors) == ("moe" not in name)
+    model = torchwick.load(path, torch.float32)
+    heads = Checkpoint(path).head(model), Checkpoint(folder).head(torchwick.load(folder, torch.float32))
+    for ours, theirs in ((model, original), heads):
+        expected = {key: value.cpu() for key, value in theirs.state_dict().items()}
+        # Q8_0's steps are a 127th of a block's largest weight.
+        assert_same(
+            [ours.state_dict()[key] for key in expected], list(expected.values()), 0.02 if is_quantised else 1e-6
+        )
+    delta = model.model.layers[0].linear_attn
+    formats = {native.block_format(each.weight) for each in (delta.in_proj_qkv, delta.in_proj_z, delta.out_proj)}
+    assert formats == {"Q8_0" if is_quantised else None}
+    if is_quantised:
+        original.load_state_dict(model.state_dict())
+        original.generation_config = model.generation_config
+        compare(model, original)
+        drafted = model.generate(TOKENS.to(DEVICE), max_new_tokens=6, use_mtp=True)
+        assert drafted.tolist() == original.generate(TOKENS, max_new_tokens=6).tolist()
+
+
+def test_glm_4_7_flash_keeps_its_head_and_its_ends_of_turns(converted):
+    _, folder, path = converted("glm-4.7-flash")
+    model, stored = torchwick.load(path, torch.float32), safetensors.torch.load_file(folder / "model.safetensors")
+    head = Checkpoint(path).head(model)
+    assert_same(head.joiner.eh_proj.weight.data, stored["model.layers.2.eh_proj.weight"], 0)
+    for name in ("self_attn.kv_b_proj.weight", "mlp.gate.e_score_correction_bias"):
+        assert_same(head.model.layers[0].state_dict()[name], stored[f"model.layers.2.{name}"], 0)
+    ends = torchwick.load_tokenizer(path).convert_ids_to_tokens(model.generation_config.eos_token_id)
+    assert ends == ["<|endoftext|>", "<|user|>", "<|observation|>"]
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_a_converted_tower_sees_what_the_original_sees(converted, name):
+    original, _, path = converted(f"{name} with a tower")
+    model = torchwick.load(path, torch.float32, vision=True).cpu()
+    assert type(model) is type(original)
+    # The tiny vocabulary lacks the marks of a picture.
+    for role in ("image", "video", "audio", "vision_start", "vision_end"):
+        if hasattr(original.config, f"{role}_token_id"):
+            setattr(model.config, f"{role}_token_id", getattr(original.config, f"{role}_token_id"))
+    prompt = torch.tensor([[5, 6, 209, 208, 208, 208, 208, 210, 7]])
+    inputs = {"input_ids": prompt, **image_inputs(name, prompt)}
+    if name == "gemma-4":
+        places = torch.cartesian_prod(torch.arange(6), torch.arange(6))[None]
+        inputs |= {"pixel_values": torch.rand(1, 36, 48), "image_position_ids": places}
+    assert_same(logits_of(model, **inputs), logits_of(original, **inputs), 2e-4)
