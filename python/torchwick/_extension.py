@@ -1,6 +1,5 @@
 """Loads the C++ extension, once it is known to match the installed torch."""
 
-import importlib
 from importlib.resources import files
 
 import torch
@@ -18,4 +17,6 @@ def _check_torch_version() -> None:
 
 
 _check_torch_version()
-native = importlib.import_module("torchwick._C")
+from torchwick import _C as native  # noqa: E402
+
+__all__ = ["native"]

@@ -1,7 +1,11 @@
 """What depends on how a process starts and ends."""
 
+import ast
+from importlib.resources import files
+
 import pytest
 import torch
+from torchwick._extension import native
 
 from tests.support.helpers import run_python
 
@@ -106,3 +110,10 @@ def test_info_lists_adapters_limits_and_features():
 def test_an_unknown_library_is_refused_by_name():
     result = run_python("import torchwick", TORCHWICK_WEBGPU_LIBRARY="vulkan")
     assert 'TORCHWICK_WEBGPU_LIBRARY is "vulkan"' in result.stderr
+
+
+def test_the_extensions_stub_names_what_it_has():
+    stub = ast.parse((files("torchwick") / "_C.pyi").read_text()).body
+    declared = {each.name for each in stub if isinstance(each, (ast.FunctionDef, ast.ClassDef))}
+    declared |= {each.target.id for each in stub if isinstance(each, ast.AnnAssign)}
+    assert declared == {name for name in dir(native) if not name.startswith("_")}

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._ops import OpOverload
@@ -35,7 +35,7 @@ def import_program(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Seque
     instructions: list[tuple[Any, Any]] = []
     for node in nodes:
         if node.target is operator.getitem:
-            references[node] = native.Reference(numbers[node.all_input_nodes[0]], node.args[1])
+            references[node] = native.Reference(numbers[node.all_input_nodes[0]], cast(int, node.args[1]))
             continue
         target: Any = node.target
         if isinstance(target, OpOverload):
@@ -45,7 +45,7 @@ def import_program(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Seque
             target, arguments = _with_flat_arguments(node)
         numbers[node] = len(inputs) + len(instructions)
         references[node] = native.Reference(numbers[node], None)
-        instructions.append((target, map_arg(arguments, references.__getitem__)))
+        instructions.append((target, map_arg(arguments, cast(Any, references).__getitem__)))
     return native.Program(instructions, [references[node] for node in outputs], sizes_vary)
 
 

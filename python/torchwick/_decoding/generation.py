@@ -14,7 +14,7 @@ from torchwick._decoding.variables import Variables
 from torchwick._extension import native
 
 # Settings of every session's Config that differ from its defaults. Tests make its sizes small.
-SETTINGS: dict[str, int] = {}
+SETTINGS: dict[str, Any] = {}
 _SLOTS_AHEAD = 256
 # In all rows of a round. It bounds the memory of their logits.
 _MOST_ROUND_TOKENS = 256
@@ -44,7 +44,7 @@ class CausalModel(Model, Protocol):
     # Whether its plans outlast a call.
     keeps_plans: bool
 
-    def module_for(self, layout: Hashable) -> tuple[Any, Guard]:
+    def module_for(self, layout: Hashable) -> tuple[native.Module, Guard]:
         """The module for sessions whose buffers have this layout, and what is to surround its tracing."""
 
 
@@ -60,7 +60,7 @@ class Prompts:
     # (..., rows, 1): a token's position is its slot plus this.
     offsets: Tensor
     # For each row. The seeds are set here.
-    sampling: list[Any]
+    sampling: list[native.Sampling]
     max_length: int
     end_tokens: list[int] = field(default_factory=list)
     padding: int | None = None
@@ -93,7 +93,7 @@ class Drafts:
     computed: int = 0
 
     @property
-    def method(self) -> Any:
+    def method(self) -> native.DraftMethod:
         methods = native.DraftMethod
         return methods.LOOKUP if self.model is None else methods.HEAD if self.features else methods.ASSISTANT
 
@@ -102,13 +102,13 @@ def _signed(number: int) -> int:
     return (number + 2**63) % 2**64 - 2**63
 
 
-def _state_for(model: CausalModel, config: Any, copies: int, may_forget: bool) -> State:
+def _state_for(model: CausalModel, config: native.Config, copies: int, may_forget: bool) -> State:
     """A ring has room for a chunk with its padding, and for the rounds that may run past the end."""
     spare_slots = max(config.widest_chunk, 3 * (config.most_drafts + 1)) if may_forget else None
     return State.contiguous(model.shapes, model.layer_devices, config.sequences, copies * config.sequences, spare_slots)
 
 
-def _config_for(model: CausalModel, prompts: Prompts, drafts: Drafts | None) -> Any:
+def _config_for(model: CausalModel, prompts: Prompts, drafts: Drafts | None) -> native.Config:
     rows = len(prompts.tokens)
     config = native.Config(
         sequences=rows,
@@ -133,7 +133,8 @@ class Generation:
 
     def __init__(self, model: CausalModel, prompts: Prompts, drafts: Drafts | None = None) -> None:
         self.model, self._prompts, self._drafts = model, prompts, drafts
-        self._rows, self._reserved = len(prompts.tokens), None
+        self._rows = len(prompts.tokens)
+        self._reserved: tuple[native.RandomStream, int] | None = None
         config = self._config = _config_for(model, prompts, drafts)
         self.state = _state_for(model, config, 1, prompts.may_forget)
         states = [self.state]
@@ -162,7 +163,7 @@ class Generation:
                 if source is not None:
                     steps.append(source[: len(choices)].clone())
 
-        self._session = self._plans().session(drafts and drafts.costs, see_scores=see_scores)
+        self._session = self._plans().session(drafts.costs if drafts else None, see_scores=see_scores)
 
     def _drafter_state(self, model: CausalModel, drafts: Drafts) -> State:
         state = _state_for(model, self._config, 2, may_forget=True)

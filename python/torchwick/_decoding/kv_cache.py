@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,8 +52,7 @@ class KVShape:
         if not self.is_quantized:
             return torch.zeros(sizes, dtype=self.dtype, device=device)
         stored = torch.zeros(self.bytes_for(math.prod(sizes)), dtype=torch.uint8, device=device)
-        zeros: Tensor = native.as_quantized(stored, quantized_cache.BLOCK_TYPE, sizes, self.dtype)
-        return zeros
+        return native.as_quantized(stored, quantized_cache.BLOCK_TYPE, sizes, self.dtype)
 
 
 @dataclass(eq=False)
@@ -82,22 +80,20 @@ class KVCache:
             else:
                 tensor.index_copy_(2, slots.long(), values)
 
-    def attend(self, step: Step, query: Tensor, new: tuple[Tensor, Tensor] | None, scoring: Any) -> Tensor:
+    def attend(self, step: Step, query: Tensor, new: tuple[Tensor, Tensor] | None, scoring: native.Scoring) -> Tensor:
         """Takes (rows, heads, width, depth). First stores the `new` keys and values, unless an earlier layer has."""
         pages, (first, end) = step.slots.pages(self.layout), step.slots.visible(self.shape.window)
         if pages is None:
             if new:
                 self.store(step.slots.own[0], new)
-            output: Tensor = native.attend_between(query, *self.tensors, first, end, scoring)
-            return output
+            return native.attend_between(query, self.tensors[0], self.tensors[1], first, end, scoring)
         if new and isinstance(self.layout, Paged):
             new = self._kept_apart(*new)
-        caches = [tensor.flatten(0, -2) for tensor in self.tensors]
-        for cache, values in zip(caches, new or (), strict=False):
-            native.write_slots(cache, pages.new_places, values)
+        keys, values = (tensor.flatten(0, -2) for tensor in self.tensors)
+        for cache, rows in zip((keys, values), new or (), strict=False):
+            native.write_slots(cache, pages.new_places, rows)
         bounds = first + pages.shift, end + pages.shift
-        paged: Tensor = native.attend_paged(query, *caches, pages.starts, pages.length, *bounds, scoring)
-        return paged
+        return native.attend_paged(query, keys, values, pages.starts, pages.length, *bounds, scoring)
 
 
 class ContiguousCache(KVCache):

@@ -23,18 +23,25 @@ def _columns(width: int, beside: Tensor) -> Tensor:
 class Passes:
     """`axes` are the leading sizes of the model's position ids."""
 
-    def __init__(self, config: Any, variables: Any, model: Model, state: State, axes: tuple[int, ...]) -> None:
+    def __init__(
+        self, config: native.Config, variables: Any, model: Model, state: State, axes: tuple[int, ...]
+    ) -> None:
         self._config, self._variables, self._model, self._state, self._axes = config, variables, model, state, axes
 
     def _offsets(self, records: SimpleNamespace) -> Tensor:
         offsets: Tensor = records.offsets[: math.prod(self._axes)]
         return offsets.unflatten(0, self._axes) if self._axes else offsets[0]
 
-    def _slots(self, key: Any, header: SimpleNamespace, *tensors: Tensor, **packing: Any) -> Slots:
-        tables = self._variables.tables
-        return Slots(*tensors, header.capacity, key.reach, key.has_one_capacity, tables, **packing)  # type: ignore[call-arg,misc]
+    def _slots(
+        self,
+        key: native.PlanKey,
+        header: SimpleNamespace,
+        tensors: tuple[Tensor, Tensor, Tensor, Tensor],
+        **packing: Any,
+    ) -> Slots:
+        return Slots(*tensors, header.capacity, key.reach, key.has_one_capacity, self._variables.tables, **packing)
 
-    def _prefill_step(self, key: Any, words: Tensor) -> tuple[Step, SimpleNamespace]:
+    def _prefill_step(self, key: native.PlanKey, words: Tensor) -> tuple[Step, SimpleNamespace]:
         header, words = header_of(words)
         given, packed = prefill_tokens(words, key.rows, key.width)
         is_token, offsets = given.is_token > 0, self._offsets(given)
@@ -44,13 +51,15 @@ class Passes:
             # Padding gets a position that a model's tables are sure to have.
             positions=(given.slot + offsets).clamp(min=0).where(is_token, 0).long(),
             is_real=is_token & (given.slot >= given.start),
-            slots=self._slots(key, header, given.sequence, given.slot, given.start, given.end, **packing),
+            slots=self._slots(key, header, (given.sequence, given.slot, given.start, given.end), **packing),
             horizon=header.horizon + offsets[..., 0].amax(),
             counts=given.is_token.sum(1, keepdim=True),
         )
         return step, given
 
-    def _step(self, key: Any, header: Any, rows: Any, tokens: Tensor, first: Tensor, is_real: Tensor) -> Step:
+    def _step(
+        self, key: native.PlanKey, header: Any, rows: Any, tokens: Tensor, first: Tensor, is_real: Tensor
+    ) -> Step:
         """For tokens that are on the device, each row's from its `first` slot on."""
         sequences, own, offsets = rows.sequence, first + _columns(key.width, first), self._offsets(rows)
         if self._config.block_size:
@@ -64,15 +73,15 @@ class Passes:
             tokens=tokens.clamp(min=0).long(),
             positions=(own + offsets).clamp(min=0).where(is_real, 0).long(),
             is_real=is_real,
-            slots=self._slots(key, header, sequences, own, rows.start.minimum(own), own + 1),
+            slots=self._slots(key, header, (sequences, own, rows.start.minimum(own), own + 1)),
             horizon=(first + offsets).amax().view(1) + 1,
             counts=rows.count,
         )
 
-    def copy_state(self, key: Any, words: Tensor) -> None:
+    def copy_state(self, key: native.PlanKey, words: Tensor) -> None:
         self._state.copy_rows(words[:1], words[1:])
 
-    def clear_state(self, key: Any, words: Tensor) -> None:
+    def clear_state(self, key: native.PlanKey, words: Tensor) -> None:
         self._state.clear(self._config.sequences)
 
 
@@ -89,12 +98,12 @@ class TargetPasses(Passes):
             if variable is not None and values is not None:
                 variable.index_copy_(0, rows.flatten().long(), values.flatten(0, 1).to(variable.dtype))
 
-    def prefill(self, key: Any, words: Tensor, **picture: Any) -> None:
+    def prefill(self, key: native.PlanKey, words: Tensor, **picture: Any) -> None:
         step, given = self._prefill_step(key, words)
         extras = Extras(step.counts[0] - 1, adapters=given.adapter, types=given.type, picture=picture)
         self._run(step, 0 if step.slots.packed is None else self._config.prefill_row, given.row, extras)
 
-    def decode(self, key: Any, words: Tensor) -> None:
+    def decode(self, key: native.PlanKey, words: Tensor) -> None:
         header, words = header_of(words)
         rows, sequences = decode_rows(words, key.rows), self._variables.sequences
         own, columns = own_rows(self._config, sequences, rows), _columns(key.width, words)
@@ -137,12 +146,12 @@ class DrafterPasses(Passes):
         if outputs.features is not None:
             self._variables.draft_features[: len(logits)] = of_last(outputs.features)
 
-    def prefill(self, key: Any, words: Tensor) -> None:
+    def prefill(self, key: native.PlanKey, words: Tensor) -> None:
         step, given = self._prefill_step(key, words)
         extras = Extras((step.counts[0] - 1).clamp(min=0), features=self._features(given.row))
         self._model.forward(step, self._state.parts(0, key.rows), extras)
 
-    def follow(self, key: Any, words: Tensor) -> None:
+    def follow(self, key: native.PlanKey, words: Tensor) -> None:
         header, words = header_of(words)
         rows = decode_rows(words, key.rows)
         own, columns = own_rows(self._config, self._variables.sequences, rows), _columns(key.width, words)
@@ -161,7 +170,7 @@ class DrafterPasses(Passes):
             sources = _columns(key.rows, words)
             self._state.copy_rows(sources, sources + self._config.sequences)
 
-    def draft(self, key: Any, words: Tensor) -> None:
+    def draft(self, key: native.PlanKey, words: Tensor) -> None:
         header, words = header_of(words)
         rows, sequences = decode_rows(words, key.rows), self._variables.sequences
         tokens = sequences[rows.sequence, TOKENS + 1 + header.number]

@@ -17,18 +17,18 @@ from torchwick._decoding.variables import Variables
 from torchwick._extension import native
 
 # Is given a plan's key and a function that traces it, which takes whether to build the shaders of other sizes too.
-Guard = Callable[[Any, Callable[[bool], None]], None]
+Guard = Callable[[native.PlanKey, Callable[[bool], None]], None]
 
 
-def new_module(model: torch.nn.Module) -> Any:
+def new_module(model: torch.nn.Module) -> native.Module:
     """Its weights have the names that they have in the model."""
     named = [*model.named_buffers(), *model.named_parameters()]
     return native.Module({tensor.untyped_storage().data_ptr(): name for name, tensor in named})
 
 
-def serves_many_sizes(key: Any) -> bool:
+def serves_many_sizes(key: native.PlanKey) -> bool:
     """Such a plan keeps to kernels whose shaders can be built ahead."""
-    return bool(key.kind == "prefill" or (key.has_one_capacity and key.width == 1))
+    return key.kind == "prefill" or (key.has_one_capacity and key.width == 1)
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Part:
 
     model: Model
     state: State
-    module: Any
+    module: native.Module
     # Around the tracing of the model's own code.
     guard: Guard = lambda key, trace: trace(False)
     # The leading sizes of its position ids.
@@ -47,7 +47,7 @@ class Part:
 class Plans:
     def __init__(
         self,
-        config: Any,
+        config: native.Config,
         variables: Variables,
         target: Part,
         drafter: Part | None = None,
@@ -68,7 +68,7 @@ class Plans:
             if config.block_size:
                 self._bind_caches(part, instance)
 
-    def _bind_caches(self, part: Part, instance: Any) -> None:
+    def _bind_caches(self, part: Part, instance: native.Instance) -> None:
         for name, tensor in part.state.cache_tensors().items():
             instance.bind(f"@{name}", tensor, may_grow=True)
 
@@ -80,7 +80,7 @@ class Plans:
             part.state.grow(capacity)
             self._bind_caches(part, instance)
 
-    def _trace(self, key: Any, input_words: int) -> None:
+    def _trace(self, key: native.PlanKey, input_words: int) -> None:
         instance, passes = self.instances[key.of_drafter], self.passes[key.of_drafter]
         is_pass = hasattr(passes, key.kind)
         body = functools.partial(getattr(passes if is_pass else self._sampler, key.kind), key)
@@ -95,8 +95,8 @@ class Plans:
         else:
             trace(False)
 
-    def session(self, draft_costs: dict[int, float] | None = None, **hooks: Any) -> Any:
+    def session(self, draft_costs: dict[int, float] | None = None, **hooks: Any) -> native.Session:
         """`hooks` are those of csrc/generate/session.h. None of them may hold the session, or it is never freed."""
         given = SimpleNamespace(**dict.fromkeys(("see_scores", "run_picture", "agree")) | hooks, grow=self._grow)
-        target, drafter = [*self.instances, None][:2]
-        return native.Session(self.config, target, drafter, self._trace, given, draft_costs or {})
+        drafter = self.instances[1] if len(self.instances) > 1 else None
+        return native.Session(self.config, self.instances[0], drafter, self._trace, given, draft_costs or {})

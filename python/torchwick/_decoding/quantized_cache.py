@@ -43,5 +43,4 @@ def grown(keys: Tensor, capacity: int, kept: int) -> Tensor:
     else:
         groups = keys.new_empty(rows, heads, 0, _GROUP_BYTES, dtype=torch.uint8)
     groups = native.grown(groups, _groups_for(capacity * depth), _groups_for(kept * depth))
-    larger: Tensor = native.as_quantized(groups, BLOCK_TYPE, (rows, heads, capacity, depth), keys.dtype)
-    return larger
+    return native.as_quantized(groups, BLOCK_TYPE, (rows, heads, capacity, depth), keys.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchwick._decoding import scoring
 from torchwick._decoding.model import Model
 from torchwick._decoding.variables import ACCEPTED, LENGTH, TOKENS, choice_rows, decode_rows, own_rows
+from torchwick._extension import native
 
 _LARGEST_TALLY = torch.iinfo(torch.int16).max
 
@@ -17,17 +18,20 @@ _LARGEST_TALLY = torch.iinfo(torch.int16).max
 def is_readable(tokens: Tensor, rows: SimpleNamespace, end_tokens: Tensor | None) -> Tensor:
     """Which of each row's latest token and drafts are to be read. None is, from where all replies have ended."""
     columns = torch.arange(tokens.shape[1], dtype=torch.int32, device=tokens.device)
+    is_given: Tensor = columns < rows.count
     if end_tokens is None:
-        return columns < rows.count
+        return is_given
     is_over = ((tokens[..., None] == end_tokens) | (rows.forced[..., None] >= 0)).any(-1).all(0)
     first_over = columns.where(is_over, len(columns))
-    return (columns < rows.count) & (columns < (first_over.amin() if len(columns) > 1 else first_over))
+    return is_given & (columns < (first_over.amin() if len(columns) > 1 else first_over))
 
 
 class Sampler:
     """With several ranks, `agree` gives all of them the first one's tokens, since adapters may round differently."""
 
-    def __init__(self, config: Any, variables: Any, model: Model, agree: Callable[[Tensor], Tensor] | None) -> None:
+    def __init__(
+        self, config: native.Config, variables: Any, model: Model, agree: Callable[[Tensor], Tensor] | None
+    ) -> None:
         self._config, self._variables, self._model, self._agree = config, variables, model, agree
 
     def _own(self, rows: SimpleNamespace) -> Tensor:
@@ -37,18 +41,18 @@ class Sampler:
     def _chosen(self, own: Tensor, width: int) -> Tensor:
         return own.narrow(1, self._config.chosen_column, width)
 
-    def project(self, key: Any, words: Tensor) -> None:
+    def project(self, key: native.PlanKey, words: Tensor) -> None:
         hidden = self._variables.hidden[choice_rows(words, key.rows).row[:, 0]]
         self._variables.logits[: key.rows] = self._model.logits(hidden)
 
-    def keep_logits(self, key: Any, words: Tensor) -> None:
+    def keep_logits(self, key: native.PlanKey, words: Tensor) -> None:
         self._variables.kept_logits[: key.rows] = self._variables.logits[: key.rows]
 
-    def bias(self, key: Any, words: Tensor) -> None:
+    def bias(self, key: native.PlanKey, words: Tensor) -> None:
         scores, places, values = self._variables.logits.view(-1), words[::2].long(), words.view(torch.float32)[1::2]
         scores.index_copy_(0, places, scores[places] + values)
 
-    def penalize(self, key: Any, words: Tensor) -> None:
+    def penalize(self, key: native.PlanKey, words: Tensor) -> None:
         """Drafts may be wrong, so they are not tallied, but compared one by one."""
         rows, scores = choice_rows(words, key.rows), self._variables.logits[: key.rows]
         tallies = self._variables.tallies[rows.sequence[:, 0], : scores.shape[1]].int()
@@ -59,11 +63,11 @@ class Sampler:
         repeated = scoring.penalized(scores, tallies + said > 0, rows.repetition)
         scores.copy_(repeated - rows.frequency * said - rows.presence * (said > 0))
 
-    def mask(self, key: Any, words: Tensor) -> None:
+    def mask(self, key: native.PlanKey, words: Tensor) -> None:
         scores = self._variables.logits[: key.rows]
         scores.copy_(scoring.masked(scores, words.view(key.rows, -1)))
 
-    def choose(self, key: Any, words: Tensor) -> None:
+    def choose(self, key: native.PlanKey, words: Tensor) -> None:
         """A temperature of 0 is greedy."""
         rows, scores = choice_rows(words, key.rows), self._variables.logits[: key.rows]
         if key.draws:
@@ -82,7 +86,7 @@ class Sampler:
         agreed = self._agree(tokens) if self._agree else tokens
         self._variables.sequences.view(-1).index_copy_(0, places[:, 0], agreed[:, 0])
 
-    def accept(self, key: Any, words: Tensor) -> None:
+    def accept(self, key: native.PlanKey, words: Tensor) -> None:
         """A draft counts while it equals the model's own choice. Noise is keyed by slot, so draws are exact too."""
         rows, sequences = decode_rows(words, key.rows), self._variables.sequences
         own = own_rows(self._config, sequences, rows)
@@ -101,7 +105,7 @@ class Sampler:
         else:
             sequences[:, : TOKENS + 1].index_copy_(0, rows.sequence[:, 0].long(), moved)
 
-    def tally(self, key: Any, words: Tensor) -> None:
+    def tally(self, key: native.PlanKey, words: Tensor) -> None:
         rows, tallies = decode_rows(words, key.rows), self._variables.tallies
         own = own_rows(self._config, self._variables.sequences, rows)
         chosen = self._chosen(own, key.width).clamp(min=0)

@@ -35,7 +35,9 @@ class Variables:
     end_tokens: Tensor | None = None
 
     @staticmethod
-    def of(config: Any, device: torch.device, logit_rows: int, keeps_logits: bool, penalizes: bool) -> "Variables":
+    def of(
+        config: native.Config, device: torch.device, logit_rows: int, keeps_logits: bool, penalizes: bool
+    ) -> "Variables":
         def made(is_used: bool, dtype: torch.dtype, *sizes: int) -> Any:
             """An upload or a plan writes any number that counts, but indices must be valid from the start."""
             if not is_used:
@@ -57,7 +59,7 @@ class Variables:
         return {f"@{name}": tensor for name, tensor in vars(self).items() if tensor is not None}
 
 
-def own_rows(config: Any, sequences: Tensor, rows: SimpleNamespace) -> Tensor:
+def own_rows(config: native.Config, sequences: Tensor, rows: SimpleNamespace) -> Tensor:
     """Those of a pass's sequences. In lockstep they are all there, in order, which spares a gather."""
     return sequences[: len(rows.sequence)] if config.is_lockstep else sequences[rows.sequence[:, 0]]
 
@@ -92,7 +94,7 @@ def decode_rows(words: Tensor, rows: int) -> SimpleNamespace:
 
 def choice_rows(words: Tensor, rows: int) -> SimpleNamespace:
     """Each field is a column."""
-    records, fields, first = words.view(rows, 1, -1), {}, 0
+    records, fields, first = words.view(rows, 1, -1), dict[str, Tensor](), 0
     for names, dtype in zip(native.CHOICE_FIELDS, (torch.int64, torch.int32, torch.float32), strict=True):
         end = first + len(names.split()) * dtype.itemsize // 4
         fields |= vars(_fields(records.view(dtype)[..., first * 4 // dtype.itemsize :], names))

@@ -43,7 +43,7 @@ def _tensors_in(outputs: Any) -> dict[str, Tensor]:
 def _dry_run(forward: Callable[..., Any], inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
     """The outputs have shapes, and no contents."""
     outputs: dict[str, Tensor] = {}
-    native.TracedGraph(lambda: outputs.update(_tensors_in(forward(*inputs))))
+    native.dry_run(lambda: outputs.update(_tensors_in(forward(*inputs))))
     return outputs
 
 

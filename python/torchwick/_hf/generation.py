@@ -137,7 +137,7 @@ def _start(
     known = known if call.is_plain_text else prompts.length
     prompts.may_forget = not call.keeps_cache or cache.keeps_only_windows(call.cache, forward.shapes)
 
-    generation = Generation(forward, prompts, drafting and drafting.start(forward, call, known))
+    generation = Generation(forward, prompts, drafting.start(forward, call, known) if drafting else None)
     if known and call.is_plain_text and not may_restart:
         cache.share_keys(call.cache, generation.state)
     generation.prepare(known)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -85,8 +85,7 @@ def from_pieces(
     memory = _memory(layout.bytes_for(math.prod(shape)), in_host)
     book = _code_book(block_type) if layout.book_bytes else None
     native.upload_blocks(memory, block_type, book, [each.contiguous() for each in stored], numbers, sum(counts))
-    tensor: Tensor = native.as_quantized(memory, block_type, shape, dtype)
-    return tensor
+    return native.as_quantized(memory, block_type, shape, dtype)
 
 
 def from_blocks(
@@ -105,7 +104,7 @@ def _ungrouped_chapters(tensor: Tensor, layout: BlockFormat) -> Iterator[Tensor]
 
 def to_blocks(tensor: Tensor) -> Tensor:
     """What `from_blocks` takes, on the CPU."""
-    layout = FORMATS[native.block_format(tensor)]
+    layout = FORMATS[cast(str, native.block_format(tensor))]
     return torch.cat(list(_ungrouped_chapters(tensor.detach(), layout)))[: tensor.numel() // layout.elements]
 
 
@@ -117,16 +116,14 @@ def quantize(tensor: Tensor, block_type: str, dtype: torch.dtype | None = None, 
         groups = _grouped(ROUNDINGS[block_type](piece.to("webgpu").float().view(-1, layout.elements)), layout)
         memory[filled : filled + len(groups)].copy_(groups)
         filled += len(groups)
-    result: Tensor = native.as_quantized(memory, block_type, tensor.shape, dtype or tensor.dtype)
-    return result
+    return native.as_quantized(memory, block_type, tensor.shape, dtype or tensor.dtype)
 
 
 def place(tensor: Tensor, block_type: str | None, dtype: torch.dtype, in_host: bool) -> Tensor:
     """Makes a weight of the device from any tensor. One that has this block type already keeps its blocks."""
     if block_type and block_type == native.block_format(tensor):
         groups = native.groups_of(tensor)
-        copy: Tensor = native.as_quantized(_memory(len(groups), in_host).copy_(groups), block_type, tensor.shape, dtype)
-        return copy
+        return native.as_quantized(_memory(len(groups), in_host).copy_(groups), block_type, tensor.shape, dtype)
     if block_type:
         return quantize(tensor, block_type, dtype, in_host)
     if not in_host or tensor.numel() == 0:

@@ -90,8 +90,7 @@ class StepCache(transformers.DynamicCache):
         self.shapes[name] = KVShape(key.shape[1], key.shape[3], value.shape[3], key.dtype, window)
         step = self._step_for(name.layer, key)
         if self._parts is None:
-            output: Tensor = native.attend_between(query, key, value, *step.slots.visible(window), scoring)
-            return output
+            return native.attend_between(query, key, value, *step.slots.visible(window), scoring)
         keys: KVCache = self._parts[name]
         return keys.attend(step, query, (key, value) if is_new else None, scoring)
 

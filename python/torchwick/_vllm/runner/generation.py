@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, LogprobsTensors
 
+from torchwick._extension import native
 from torchwick._vllm.plugin import failures
 from torchwick._vllm.runner import logprobs
 from torchwick._vllm.runner.requests import Requests, Running
@@ -27,7 +28,9 @@ class _Output(AsyncModelRunnerOutput):
 
 
 class Runner:
-    def __init__(self, config: Any, session: Any, requests: Requests, rater: logprobs.Logprobs | None) -> None:
+    def __init__(
+        self, config: Any, session: native.Session, requests: Requests, rater: logprobs.Logprobs | None
+    ) -> None:
         """Only the last stage of a pipeline samples, and has a `rater`."""
         self._session, self._requests = session, requests
         self._rater: Any = rater
@@ -89,7 +92,7 @@ class Runner:
             output.prompt_logprobs_dict = self._prompt_logprobs()
             asked = (params.logprobs for params in self._rated.values() if params.logprobs is not None)
             rater.count = max(map(self._count, asked), default=0)
-        rater.chunks, rater.sequences = chunks, choices = [], []
+        rater.chunks, rater.sequences = chunks, choices = list[Any](), list[int]()
         number = self._session.sample(self._masks(grammars))
 
         def finish() -> Any:

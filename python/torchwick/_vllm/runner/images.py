@@ -96,7 +96,7 @@ class Images:
         names = step.num_scheduled_tokens if self._too_large else ()
         return [name for name in names if self._lacks_one(running[name].sequence)]
 
-    def run_picture(self, key: Any, words: list[int], sequence: int, start: int, count: int) -> None:
+    def run_picture(self, key: native.PlanKey, words: list[int], sequence: int, start: int, count: int) -> None:
         """The session's hook. A model merges a picture with ops whose sizes depend on the tokens, so this is eager."""
         (features, positions), inputs = self._by_sequence[sequence], dict[str, Any]()
         picture = next(each for each in reversed(features) if each.mm_position.offset <= start)

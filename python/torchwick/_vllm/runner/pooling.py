@@ -29,7 +29,7 @@ def tasks_of(pooler: Any) -> tuple[str, ...]:
 
 
 class PoolingRunner:
-    def __init__(self, session: Any, requests: Requests, hidden: Any, pooler: Any) -> None:
+    def __init__(self, session: native.Session, requests: Requests, hidden: Any, pooler: Any) -> None:
         self._session, self._requests, self._hidden, self._pooler = session, requests, hidden, pooler
 
     def execute(self, step: Any) -> Any:

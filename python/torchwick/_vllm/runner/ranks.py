@@ -54,8 +54,7 @@ def first_ranks_tokens(tokens: Tensor) -> Tensor:
     def broadcast(given: Tensor, wanted: Tensor) -> None:
         dist.broadcast(wanted.copy_(given), get_tp_group().ranks[0], get_tp_group().cpu_group)
 
-    agreed: Tensor = native.call_on_host(broadcast, tokens, tokens.shape)
-    return agreed
+    return native.call_on_host(broadcast, tokens, tokens.shape)
 
 
 def largest_among_replicas(sizes: list[int]) -> list[int]:

@@ -29,7 +29,7 @@ class Requests:
         self,
         config: Any,
         own: Any,
-        session: Any,
+        session: native.Session,
         suppressed: list[int],
         images: Images | None,
         adapters: Adapters | None,

@@ -19,7 +19,7 @@ from torchwick._vllm.runner import ranks
 _FEWEST_LOGITS, _MOST_LOGITS = 64, 128
 
 
-def config_for(config: Any, models: Sequence[Served], sequences: int) -> Any:
+def config_for(config: Any, models: Sequence[Served], sequences: int) -> native.Config:
     """It lacks the count of tables, which vLLM settles later."""
     speculation, parallel, marks = config.speculative_config, config.parallel_config, config.reasoning_config
     most_drafts = min(config.num_speculative_tokens, native.MOST_DRAFTS)
@@ -50,12 +50,12 @@ def config_for(config: Any, models: Sequence[Served], sequences: int) -> Any:
     return made
 
 
-def sampler_bytes(config: Any) -> int:
+def sampler_bytes(config: native.Config) -> int:
     """Its tallies, its logits, and the copy of those for log probabilities."""
-    return int(config.samples * config.vocabulary * (2 * (config.sequences + 1) + 8 * config.projected_rows))
+    return config.samples * config.vocabulary * (2 * (config.sequences + 1) + 8 * config.projected_rows)
 
 
-def plans_for(config: Any, models: Sequence[Served], states: Sequence[State], dtype: torch.dtype) -> Plans:
+def plans_for(config: native.Config, models: Sequence[Served], states: Sequence[State], dtype: torch.dtype) -> Plans:
     device, (target, *heads) = torch.device("webgpu"), models
     variables = Variables.of(config, device, config.projected_rows, keeps_logits=True, penalizes=True)
     variables.hidden = torch.zeros(config.batch_tokens + 1, target.width, dtype=dtype, device=device)
