@@ -16,11 +16,13 @@ runtime::Submit ModuleBackend::when() const { return reads_.empty() ? runtime::S
 
 void ModuleBackend::prepare(const PlanKey& key, size_t input_bytes) {
   if (trace_ && !instance_for(key).has(key.name())) trace_(key, input_bytes);
+  instance_for(key).prepare(key.name(), key.use);
 }
 
 void ModuleBackend::run(const PlanKey& key, std::span<const std::byte> input) {
-  prepare(key, input.size());
-  instance_for(key).run(key.name(), input, key.kind == PlanKind::Prefill ? runtime::Submit::Early : when(), key.use);
+  const std::string name = key.name();
+  if (!instance_for(key).has(name)) prepare(key, input.size());
+  instance_for(key).run(name, input, key.kind == PlanKind::Prefill ? runtime::Submit::Early : when(), key.use);
 }
 
 void ModuleBackend::resume() { target_.resume(when()); }

@@ -62,14 +62,18 @@ Memory* Instance::checked(const std::string& name) {
   return &memory;
 }
 
-Instance::Ready& Instance::ready(std::string_view program) {
+Instance::Ready& Instance::find(std::string_view program) {
   auto found = ready_.find(program);
   if (found == ready_.end()) {
     Ready made{module_->program(program)};
     if (!made.loaded) fail("the module has no program \"{}\"", program);
     found = ready_.emplace(program, std::move(made)).first;
   }
-  Ready& ready = found->second;
+  return found->second;
+}
+
+Instance::Ready& Instance::ready(std::string_view program) {
+  Ready& ready = find(program);
   if (ready.arguments.empty()) {
     std::vector<Memory*> arguments;
     for (const std::string& name : ready.loaded->program->arguments)
@@ -79,14 +83,22 @@ Instance::Ready& Instance::ready(std::string_view program) {
   return ready;
 }
 
+Instance::Input& Instance::input_of(Ready& ready, int use) {
+  Input& input = ready.inputs[use];
+  const int64_t bytes = ready.loaded->program->input_bytes;
+  if (!input.memory && bytes > 0) input.memory = runtime_.allocate(bytes);
+  return input;
+}
+
+void Instance::prepare(std::string_view program, int use) { input_of(find(program), use); }
+
 void Instance::run(std::string_view program, std::span<const std::byte> input, Submit when, int use) {
   Ready& found = ready(program);
   if (const int64_t bytes = found.loaded->program->input_bytes; bytes != std::ssize(input))
     fail("the program \"{}\" takes an input of {} bytes, and not {}", program, bytes, input.size());
-  Input& own = found.inputs[use];
+  Input& own = input_of(found, use);
   if (!std::ranges::equal(input, own.held)) {
     own.held.clear();
-    if (!own.memory) own.memory = runtime_.allocate(std::ssize(input));
     runtime_.upload(*own.memory, 0, input);
     own.held.assign(input.begin(), input.end());
   }
@@ -98,7 +110,9 @@ void Instance::run(std::string_view program, std::span<const std::byte> input, S
 
 std::map<std::string, int64_t> Instance::runs() const {
   std::map<std::string, int64_t> counts;
-  for (const auto& [name, ready] : ready_) counts[name] = ready.runs;
+  for (const auto& [name, ready] : ready_) {
+    if (ready.runs > 0) counts[name] = ready.runs;
+  }
   return counts;
 }
 

@@ -28,6 +28,8 @@ class Instance {
   Memory& variable(std::string_view name) const;
 
   bool has(std::string_view program) const { return ready_.contains(program) || module_->program(program) != nullptr; }
+  // Allocates a program's input now, so that a server's memory does not grow once it has warmed up.
+  void prepare(std::string_view program, int use = 0);
   // Queues a program, to its end or to its pause. The input is uploaded only if it differs from that of the last run
   // with the same `use`.
   void run(std::string_view program, std::span<const std::byte> input, Submit when = Submit::Early, int use = 0);
@@ -58,7 +60,9 @@ class Instance {
     size_t stage = 0;
   };
 
+  Ready& find(std::string_view program);
   Ready& ready(std::string_view program);
+  Input& input_of(Ready& ready, int use);
   Memory* checked(const std::string& name);
   void go_on(Run run, Submit when);
 

@@ -34,10 +34,11 @@ _HONOURED = re.compile(
     """,
     re.VERBOSE,
 )
-# These only tune CUDA's graphs and kernels, and change no result.
+# These change no result. They tune CUDA's graphs and kernels, or a feature that is refused.
 _WITHOUT_EFFECT = re.compile(
     r"enforce_eager|optimization_level|performance_mode|(max_)?cudagraph_\w+|disable_custom_all_reduce"
     r"|enable_flashinfer_autotune|jit_monitor_\w+|max_parallel_loading_workers|disable_nccl_for_dp_synchronization"
+    r"|eplb_config"
 )
 # `check_config` looks at their values.
 _CHECKED = re.compile(r"(compilation|attention|kernel)_config|distributed_executor_backend")
