@@ -116,11 +116,11 @@ def _from_pretrained(folder: str | None, loader: Any, **options: Any) -> Any:
 
 
 def _load_by_other_quantizer(
-    folder: str, loader: Any, dtype: torch.dtype | None, settings: schemes.Settings, room: fitting.MemoryBudget
+    folder: str, loader: Any, dtype: torch.dtype | None, settings: schemes.Settings, budget: fitting.MemoryBudget
 ) -> Any:
     model = _weightless(loader, _plain_config(folder), dtype or torch.bfloat16)
-    fits = len(room.devices) == 1 and fitting.fits_one_device(model, fitting.sizes_of(model, {}), room)
-    device = torch.device("webgpu", room.devices[0]) if fits else None
+    fits = len(budget.devices) == 1 and fitting.fits_one_device(model, fitting.sizes_of(model, {}), budget)
+    device = torch.device("webgpu", budget.devices[0]) if fits else None
     try:
         model = _from_pretrained(folder, loader, device_map=device, dtype=dtype or "auto")
     except (OSError, torch.OutOfMemoryError):
@@ -129,7 +129,7 @@ def _load_by_other_quantizer(
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise schemes.refusal(settings, f"transformers cannot load them ({cause})") from None
     if not fits:
-        placement.optimize(model, None, room._replace(places=None))
+        placement.optimize(model, None, budget._replace(places=None))
     return model
 
 
@@ -140,7 +140,7 @@ def _load(
     dtype: torch.dtype | None,
     block_type: str | None,
     packing: Packing | None,
-    room: fitting.MemoryBudget,
+    budget: fitting.MemoryBudget,
 ) -> Any:
     """transformers reads every checkpoint. Weights that need more than a copy to the device are made as they arrive."""
     config = _plain_config(folder)
@@ -149,7 +149,7 @@ def _load(
     stored = Stored(empty, shards, packing)
     is_untied = _untie_stored_output_layer(empty, stored)
     wanted = quantizing.block_types(empty, block_type) if block_type else {}
-    places = fitting.places_for(empty, fitting.sizes_of(empty, wanted | stored.block_types()), room)
+    places = fitting.places_for(empty, fitting.sizes_of(empty, wanted | stored.block_types()), budget)
     # A model without its tower takes the text's config.
     config = config if isinstance(config, type(empty.config)) else config.get_text_config()
     options: dict[str, Any] = {"config": config, "dtype": dtype, "generation_config": _generation_config(folder)}
@@ -157,10 +157,10 @@ def _load(
     if packing or Path(folder, "adapter_config.json").is_file():
         options["state_dict"] = stored.state_dict()
     load = functools.partial(_from_pretrained, None if "state_dict" in options else folder, type(empty), **options)
-    if packing or wanted or len(room.devices) > 1 or any(each.in_host for each in places.values()):
-        model = spreading.settle(Arrivals(stored, wanted, places).load(load), room.devices)
+    if packing or wanted or len(budget.devices) > 1 or any(each.in_host for each in places.values()):
+        model = spreading.settle(Arrivals(stored, wanted, places).load(load), budget.devices)
     else:
-        model = load(device_map=torch.device("webgpu", room.devices[0]))
+        model = load(device_map=torch.device("webgpu", budget.devices[0]))
     if is_untied:
         # Resizing the vocabulary would tie them, and saving would drop the output layer.
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
@@ -168,10 +168,10 @@ def _load(
 
 
 def load_model(
-    source: Path, dtype: torch.dtype | None, block_type: str | None, vision: bool, room: fitting.MemoryBudget
+    source: Path, dtype: torch.dtype | None, block_type: str | None, vision: bool, budget: fitting.MemoryBudget
 ) -> Any:
     # A missing GPU is not the checkpoint's fault.
-    for number in room.devices:
+    for number in budget.devices:
         with _device.device(number):
             _device.init()
     with refusing(source, "it is truncated, damaged or not as its config says"), readable(source) as folder:
@@ -185,12 +185,12 @@ def load_model(
             raise ValueError("it is already quantised, so it takes no `quantize`")
         if packing or not quantization:
             try:
-                return _load(folder, shards, loader, dtype, block_type, packing, room)
+                return _load(folder, shards, loader, dtype, block_type, packing, budget)
             except NeedsTransformersError as reason:
                 if packing and packing.scheme.divides:
                     raise schemes.refusal(quantization, reason) from None
                 warnings.warn(f"{source} is left to transformers, which may expand its weights: {reason}", stacklevel=2)
-        return _load_by_other_quantizer(folder, loader, dtype, quantization, room)
+        return _load_by_other_quantizer(folder, loader, dtype, quantization, budget)
 
 
 def load_configs(source: Path) -> tuple[Any, Any]:
