@@ -1,16 +1,17 @@
 #include "torch/capture/guard.h"
 
+#include <c10/util/flat_hash_map.h>
 #include <pybind11/eval.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
 #include <bit>
 #include <string_view>
 #include <unordered_map>
 
 #include "base/arithmetic.h"
-#include "base/lru_cache.h"
 
 namespace torchwick::backend {
 namespace {
@@ -20,6 +21,7 @@ namespace py = pybind11;
 // Past these, describing would take longer than recording again.
 constexpr int kDeepest = 200;
 constexpr size_t kMostObjects = 200000;
+constexpr size_t kUsualObjects = 4096;
 constexpr int64_t kLargestContents = kMiB;
 
 // Native types, by how their state can be seen.
@@ -49,12 +51,16 @@ class GuardBuilder {
  public:
   GuardBuilder(ModelGuard& guard, const py::frozenset& known_packages, const py::tuple& ignored,
                const py::frozenset& ignored_names)
-      : guard_(guard), known_packages_(known_packages), ignored_(ignored), ignored_names_(ignored_names) {}
+      : guard_(guard), known_packages_(known_packages), ignored_(ignored), ignored_names_(ignored_names) {
+    for (const py::handle name : ignored_names) ignored_hashes_.push_back(py::hash(name));
+    visited_.reserve(kUsualObjects);
+    guard_.numbers.reserve(16 * kUsualObjects);
+  }
 
   void add(py::handle value) {
     if (add_if_plain(value.ptr())) return;
-    const auto [earlier, is_new] = visited_.try_emplace(value.ptr(), visited_.size());
-    numbers_.add(kObject, earlier->second);
+    const auto [earlier, is_new] = visited_.emplace(value.ptr(), visited_.size());
+    note(kObject, earlier->second);
     if (!is_new) return;
     if (depth_ == kDeepest || visited_.size() > kMostObjects) return give_up();
     ++depth_;
@@ -62,26 +68,31 @@ class GuardBuilder {
     --depth_;
   }
 
-  std::string numbers() const { return numbers_.bytes(); }
-
  private:
   enum Tag : uint8_t { kSingleton, kInteger, kFloat, kText, kEmpty, kObject };
+
+  enum class Kind : uint8_t { Tensor, Ignored, Constant, Transparent, Opaque };
+
+  template <class... Numbers>
+  void note(Numbers... numbers) {
+    (guard_.numbers.push_back(static_cast<int64_t>(numbers)), ...);
+  }
 
   void give_up() { guard_.is_complete = false; }
   void add_constant(py::handle value) { guard_.constants.push_back(py::reinterpret_borrow<py::object>(value)); }
 
   bool add_if_plain(PyObject* object) {
     if (object == Py_None || PyBool_Check(object) || THPDtype_Check(object)) {
-      numbers_.add(kSingleton, reinterpret_cast<intptr_t>(object));
+      note(kSingleton, reinterpret_cast<intptr_t>(object));
     } else if (PyLong_CheckExact(object)) {
-      numbers_.add(kInteger, PyLong_AsUnsignedLongLongMask(object));
+      note(kInteger, PyLong_AsUnsignedLongLongMask(object));
     } else if (PyFloat_CheckExact(object)) {
-      numbers_.add(kFloat, std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)));
+      note(kFloat, std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)));
     } else if (PyUnicode_CheckExact(object) || THPDevice_Check(object)) {
-      numbers_.add(kText, PyObject_Hash(object));
+      note(kText, PyObject_Hash(object));
     } else if ((is_plain_dict(object) && PyDict_GET_SIZE(object) == 0) ||
                (PyAnySet_CheckExact(object) && PySet_GET_SIZE(object) == 0)) {
-      numbers_.add(kEmpty);
+      note(kEmpty);
     } else {
       return false;
     }
@@ -95,14 +106,27 @@ class GuardBuilder {
   void add_contents(py::handle value) {
     PyObject* object = value.ptr();
     if (is_plain_dict(object)) return add_items(value);
-    if (THPVariable_Check(object)) return add_tensor(value);
     if (PyFunction_Check(object)) return add_function(value);
     if (PyType_Check(object)) return add_class(value);
     if (PyCFunction_Check(object)) return add_native_function(value);
-    if (is_instance(value, ignored_)) return;
-    if (is_instance(value, types_.constant)) return add_constant(value);
+    const auto [known, is_new] = kinds_.try_emplace(Py_TYPE(object));
+    const Kind kind = is_new ? known->second = kind_of(value) : known->second;
+    if (kind == Kind::Tensor) return add_tensor(value);
+    if (kind == Kind::Ignored) return;
+    if (kind == Kind::Constant) return add_constant(value);
     if (PyObject_CheckBuffer(object) != 0) return add_buffer(value);
-    add_instance(value);
+    kind == Kind::Transparent ? add_instance(value) : give_up();
+  }
+
+  // It follows from the object's class.
+  Kind kind_of(py::handle value) const {
+    if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass))) return Kind::Tensor;
+    if (is_instance(value, ignored_)) return Kind::Ignored;
+    if (is_instance(value, types_.constant)) return Kind::Constant;
+    PyTypeObject* native = Py_TYPE(value.ptr());
+    while (native->tp_traverse == types_.python_traverse) native = native->tp_base;
+    const bool is_transparent = types_.transparent.contains(py::handle(reinterpret_cast<PyObject*>(native)));
+    return is_transparent ? Kind::Transparent : Kind::Opaque;
   }
 
   // Unlike isinstance, this runs no code of the object's.
@@ -114,10 +138,15 @@ class GuardBuilder {
   }
 
   void add_items(py::handle dict) {
-    numbers_.add(PyDict_GET_SIZE(dict.ptr()));
-    for (const auto& [key, item] : py::reinterpret_borrow<py::dict>(dict)) {
+    note(PyDict_GET_SIZE(dict.ptr()));
+    PyObject* key = nullptr;
+    PyObject* item = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(dict.ptr(), &place, &key, &item) != 0;) {
       add(key);
-      if (!PyUnicode_CheckExact(key.ptr()) || !ignored_names_.contains(key)) add(item);
+      // A text's last number is its hash, which rules out nearly all names.
+      const bool may_be_ignored =
+          PyUnicode_CheckExact(key) && std::ranges::count(ignored_hashes_, guard_.numbers.back()) > 0;
+      if (!may_be_ignored || !ignored_names_.contains(py::handle(key))) add(item);
     }
   }
 
@@ -127,10 +156,6 @@ class GuardBuilder {
   }
 
   void add_instance(py::handle value) {
-    PyTypeObject* native = Py_TYPE(value.ptr());
-    while (native->tp_traverse == types_.python_traverse) native = native->tp_base;
-    if (!types_.transparent.contains(py::handle(reinterpret_cast<PyObject*>(native)))) return give_up();
-
     add(py::type::handle_of(value));
     if (Py_TYPE(value.ptr())->tp_dictoffset != 0) add_attributes(value);
     std::vector<PyObject*> referents;
@@ -139,13 +164,13 @@ class GuardBuilder {
       return 0;
     };
     if (const traverseproc traverse = Py_TYPE(value.ptr())->tp_traverse) traverse(value.ptr(), collect, &referents);
-    numbers_.add(referents.size());
+    note(referents.size());
     for (PyObject* referent : referents) add(referent);
   }
 
   void add_bytes(const void* data, int64_t bytes) {
     if (bytes > kLargestContents) return give_up();
-    numbers_.add(std::hash<std::string_view>()({static_cast<const char*>(data), static_cast<size_t>(bytes)}));
+    note(std::hash<std::string_view>()({static_cast<const char*>(data), static_cast<size_t>(bytes)}));
   }
 
   // Such as a NumPy array.
@@ -164,8 +189,8 @@ class GuardBuilder {
     const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
     if (!tensor.has_storage()) return give_up();
     const c10::Storage& storage = tensor.storage();
-    numbers_.add(reinterpret_cast<intptr_t>(storage.data()), tensor.storage_offset(), tensor.scalar_type());
-    for (int64_t d = 0; d < tensor.dim(); ++d) numbers_.add(tensor.size(d), tensor.stride(d));
+    note(reinterpret_cast<intptr_t>(storage.data()), tensor.storage_offset(), tensor.scalar_type());
+    for (int64_t d = 0; d < tensor.dim(); ++d) note(tensor.size(d), tensor.stride(d));
     if (tensor.is_cpu()) add_bytes(storage.data(), static_cast<int64_t>(storage.nbytes()));
     add(py::type::handle_of(value));
     add_attributes(value);
@@ -200,7 +225,7 @@ class GuardBuilder {
 
   void add_class(py::handle type) {
     const auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
-    numbers_.add(reinterpret_cast<intptr_t>(raw));
+    note(reinterpret_cast<intptr_t>(raw));
     if ((raw->tp_flags & Py_TPFLAGS_HEAPTYPE) == 0 || ignored_.contains(type)) return;
     const bool known = is_known(PyDict_GetItem(raw->tp_dict, module_.ptr()));
     for (const auto& [name, member] : py::reinterpret_borrow<py::dict>(raw->tp_dict)) {
@@ -226,9 +251,10 @@ class GuardBuilder {
   const NativeTypes& types_ = NativeTypes::get();
   py::str name_{"__name__"};
   py::str module_{"__module__"};
-  std::unordered_map<PyObject*, size_t> visited_;
+  std::vector<int64_t> ignored_hashes_;
+  ska::flat_hash_map<PyObject*, size_t> visited_;
+  std::unordered_map<PyTypeObject*, Kind> kinds_;
   std::unordered_map<PyObject*, bool> known_modules_;
-  Key numbers_;
   int depth_ = 0;
 };
 
@@ -236,9 +262,7 @@ class GuardBuilder {
 
 ModelGuard::ModelGuard(const py::list& roots, const py::frozenset& known_packages, const py::tuple& ignored,
                        const py::frozenset& ignored_names) {
-  GuardBuilder builder(*this, known_packages, ignored, ignored_names);
-  builder.add(roots);
-  numbers = builder.numbers();
+  GuardBuilder(*this, known_packages, ignored, ignored_names).add(roots);
 }
 
 bool ModelGuard::operator==(const ModelGuard& other) const {

@@ -2,7 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include <string>
+#include <cstdint>
 #include <vector>
 
 namespace torchwick::backend {
@@ -22,7 +22,7 @@ struct ModelGuard {
   bool is_complete = true;
   // Whether it met other code.
   bool has_unknown_code = false;
-  std::string numbers;
+  std::vector<int64_t> numbers;
   // These compare by identity. They are kept, so that no other object can take their addresses.
   std::vector<pybind11::object> constants;
 };
