@@ -82,8 +82,12 @@ void Session::catch_up() {
   for (Sequence& sequence : sequences_) take_drafts(sequence, rows);
 }
 
-Result Session::result(int64_t step) {
+void Session::wait_for(int64_t step) {
   while (!queued_.empty() && queued_.front().number <= step) finish_oldest();
+}
+
+Result Session::result(int64_t step) {
+  wait_for(step);
   auto found = results_.extract(step);
   if (found.empty()) fail("step {} has no result, or it has been taken", step);
   return std::move(found.mapped());

@@ -65,6 +65,7 @@ class Session {
   const std::vector<Span>& spans() const { return open_.spans; }
   // Returns the step's number.
   int64_t sample(const Grammars& grammars = {}, const Review& review = {});
+  void wait_for(int64_t step);
   // Waits for that step. Each result can be taken once.
   Result result(int64_t step);
 

@@ -3,10 +3,12 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <deque>
 #include <random>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "generate/background_step.h"
 #include "generate/buckets.h"
 #include "generate/generator.h"
 #include "runtime/counters.h"
@@ -178,7 +180,7 @@ TEST(Generator, RowsThatHaveEndedLeaveTheBatchAndStepsRunAhead) {
   EXPECT_EQ(call.backend.most_unread, 2);
 }
 
-// A scheduler like vLLM's, which queues each step before it reads the last.
+// A scheduler like vLLM's, which queues steps before it reads earlier ones.
 class Server {
  public:
   Server(Config config, Dice& dice)
@@ -188,19 +190,19 @@ class Server {
 
   const ToyBackend& backend() const { return backend_; }
 
-  void serve(int requests) {
-    std::optional<std::pair<int64_t, std::vector<uint64_t>>> queued;
+  // At most `depth` steps are in flight.
+  void serve(int requests, size_t depth) {
+    std::deque<std::pair<int64_t, std::vector<uint64_t>>> queued;
     while (requests > 0 || !running_.empty()) {
       for (; requests > 0 && std::ssize(running_) < config_.sequences && dice_.between(0, 3) > 0; --requests) admit();
       const Batch batch = schedule();
-      std::optional<std::pair<int64_t, std::vector<uint64_t>>> next;
       if (!batch.entries.empty()) {
-        session_.forward(batch);
-        next.emplace(session_.sample(), std::vector<uint64_t>());
-        for (const Batch::Entry& entry : batch.entries)
-          next->second.push_back(session_.sequence(entry.sequence).serial);
+        std::vector<uint64_t>& serials = queued.emplace_back(queue(batch, depth > 2), std::vector<uint64_t>()).second;
+        for (const Batch::Entry& entry : batch.entries) serials.push_back(session_.sequence(entry.sequence).serial);
       }
-      if (const auto done = std::exchange(queued, next)) take(session_.result(done->first), done->second);
+      if (queued.size() < (batch.entries.empty() ? 1 : depth)) continue;
+      take(session_.result(queued.front().first), queued.front().second);
+      queued.pop_front();
     }
   }
 
@@ -209,6 +211,12 @@ class Server {
     Request request;
     Tokens text;
   };
+
+  int64_t queue(const Batch& batch, bool in_background) {
+    if (in_background) return BackgroundStep(session_, batch).wait();
+    session_.forward(batch);
+    return session_.sample();
+  }
 
   // Some go on from the blocks and the snapshot of an earlier prompt.
   void admit() {
@@ -296,7 +304,7 @@ TEST(Session, SequencesOfAPagedCacheComeAndGoAndNeedNoNewPlan) {
     config.snapshots = 2;
     config.projected_rows = 8 * dice.between(1, 4);
     Server server(config, dice);
-    server.serve(40);
+    server.serve(40, config.most_drafts == 0 && dice.flip() ? 3 : 2);
     for (const PlanKey& key : server.backend().runs) {
       ASSERT_TRUE(server.backend().prepared.contains(key.name())) << key.name();
       has_grouped |= key.kind == PlanKind::Prefill && key.rows > 1;

@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "generate/background_step.h"
 #include "generate/buckets.h"
 #include "generate/generator.h"
 #include "generate/module_backend.h"
@@ -189,11 +190,15 @@ struct DeviceSession : WithBackend, Session {
         Session(config, backend, hooks_of(hooks), costs) {}
 };
 
-void forward_batch(Session& session, const Tokens& sequences, const Tokens& tokens, const Tokens& drafts) {
+generate::Batch batch_of(const Tokens& sequences, const Tokens& tokens, const Tokens& drafts) {
   generate::Batch batch;
   for (size_t i = 0; i < sequences.size(); ++i)
     batch.entries.push_back({sequences[i], tokens.at(i), drafts.empty() ? 0 : drafts.at(i)});
-  with_torch_errors([&] { session.forward(batch); });
+  return batch;
+}
+
+void forward_batch(Session& session, const Tokens& sequences, const Tokens& tokens, const Tokens& drafts) {
+  with_torch_errors([&] { session.forward(batch_of(sequences, tokens, drafts)); });
 }
 
 int64_t sample_with_grammars(Session& session, const std::map<int32_t, std::string>& masks) {
@@ -264,6 +269,16 @@ void bind_session(py::module_& module) {
                     const std::function<void(generate::PlanKey, size_t)>&, const py::object&,
                     const generate::DraftPolicy::Costs&>(),
            py::keep_alive<1, 3>(), py::keep_alive<1, 4>());
+  // Its destructor waits for a thread that may need the interpreter's lock, to trace a plan.
+  py::class_<generate::BackgroundStep>(module, "BackgroundStep", py::module_local(),
+                                       py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](Session& session, const Tokens& sequences, const Tokens& tokens, const Tokens& drafts) {
+             return generate::BackgroundStep(session, batch_of(sequences, tokens, drafts));
+           }),
+           py::keep_alive<1, 2>())
+      .def(
+          "wait", [](const generate::BackgroundStep& self) { return with_torch_errors([&] { return self.wait(); }); },
+          WithoutGil());
   py::class_<Generator>(module, "Generator", py::module_local())
       .def(py::init([](DeviceSession& session, const Generator::Options& options) {
              return std::make_unique<Generator>(session, session.backend, options);

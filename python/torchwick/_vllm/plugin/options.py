@@ -135,6 +135,9 @@ def choose_scheduling(arguments: Any) -> None:
         if arguments.async_scheduling:
             raise _refusal("--async-scheduling with worker processes", None)
         arguments.async_scheduling = False
+    elif arguments.async_scheduling is not False and not arguments.speculative_config:
+        # One step is on the GPU, one is being encoded, and one is being scheduled.
+        arguments.async_scheduling_depth = max(arguments.async_scheduling_depth, 3)
 
 
 def check_request(params: Any) -> None:

@@ -1,6 +1,5 @@
 """Carries out the steps of a model that generates, and gives their results to vLLM."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +10,23 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists
 from torchwick._extension import native
 from torchwick._vllm.plugin import failures
 from torchwick._vllm.runner import logprobs
-from torchwick._vllm.runner.requests import Requests, Running
+from torchwick._vllm.runner.requests import Batch, Requests, Running
 
 
 class _Output(AsyncModelRunnerOutput):
-    """It waits for the device only when vLLM asks, which may be after the next step has been queued."""
+    """It waits for the device only when vLLM asks, which may be after later steps have been queued."""
 
-    def __init__(self, finish: Callable[[], Any]) -> None:
-        self._finish = functools.cache(finish)
+    def __init__(self, finish: Callable[[], Any], join: Callable[[], None]) -> None:
+        self._finish, self._join = finish, join
+        self.output: Any = None
 
     def get_output(self) -> Any:
-        return self._finish()
+        if self.output is None:
+            self._join()
+        # Joining may have read it.
+        if self.output is None:
+            self.output = self._finish()
+        return self.output
 
     def get_kv_connector_output(self) -> None:
         return None
@@ -35,14 +40,28 @@ class Runner:
         self._session, self._requests = session, requests
         self._rater: Any = rater
         self._is_async: bool = config.scheduler_config.async_scheduling
+        self._has_background = self._is_async and config.scheduler_config.async_scheduling_depth > 2
         self._vocabulary: int = config.model_config.get_vocab_size()
         self._masks_each: int = config.num_speculative_tokens + 1
         self._names: list[str] = []
         self._batch: list[Running] = []
         # The running requests that have asked for log probabilities of either kind.
         self._rated: dict[str, Any] = {}
+        # The batch that `sample` will run in the background, the step that runs there, and the unread outputs before.
+        self._deferred: Batch | None = None
+        self._background: native.BackgroundStep | None = None
+        self._unread: list[_Output] = []
+
+    def _join(self) -> None:
+        """The session is ours again. Earlier results are taken now, so that vLLM gets them without another wait."""
+        background, self._background = self._background, None
+        if background is not None:
+            background.wait()
+            for output in self._unread[:-1]:
+                output.get_output()
 
     def execute(self, step: Any) -> None:
+        self._join()
         self._requests.update(step)
         self._rated = {name: params for name, params in self._rated.items() if name in self._requests.running}
         for new in step.scheduled_new_reqs:
@@ -50,7 +69,12 @@ class Runner:
                 self._rated[new.req_id] = new.sampling_params
         self._names = list(step.num_scheduled_tokens)
         if self._names:
-            self._batch = self._requests.forward(step)
+            self._batch, batch = self._requests.batch_for(step)
+            only_decodes = step.total_num_scheduled_tokens == len(self._names)
+            needs_python = self._rated or step.has_structured_output_requests
+            self._deferred = batch if self._has_background and only_decodes and not needs_python else None
+            if self._deferred is None:
+                self._session.forward(*batch)
 
     def _count(self, asked: int) -> int:
         return self._vocabulary if asked < 0 else asked
@@ -93,9 +117,13 @@ class Runner:
             asked = (params.logprobs for params in self._rated.values() if params.logprobs is not None)
             rater.count = max(map(self._count, asked), default=0)
         rater.chunks, rater.sequences = chunks, choices = list[Any](), list[int]()
-        number = self._session.sample(self._masks(grammars))
+        background = self._background = (
+            native.BackgroundStep(self._session, *self._deferred) if self._deferred else None
+        )
+        own_number = 0 if background else self._session.sample(self._masks(grammars))
 
         def finish() -> Any:
+            number = background.wait() if background else own_number
             output.sampled_token_ids, drafts, failed = self._session.result(number)
             output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = drafts
             failures.mark(output, {output.req_ids[each]: failures.NO_TOKEN for each in failed} | known_failures)
@@ -103,7 +131,11 @@ class Runner:
                 self._add_logprobs(output, batch, chunks, choices)
             return output
 
-        return _Output(finish) if self._is_async else finish()
+        if not self._is_async:
+            return finish()
+        self._unread = [*(each for each in self._unread if each.output is None), _Output(finish, self._join)]
+        return self._unread[-1]
 
     def take_drafts(self) -> Any:
+        self._join()
         return DraftTokenIds(self._names, [self._session.drafts(each.sequence) for each in self._batch])

@@ -96,6 +96,7 @@ class Images:
         names = step.num_scheduled_tokens if self._too_large else ()
         return [name for name in names if self._lacks_one(running[name].sequence)]
 
+    @torch.no_grad()
     def run_picture(self, key: native.PlanKey, words: list[int], sequence: int, start: int, count: int) -> None:
         """The session's hook. A model merges a picture with ops whose sizes depend on the tokens, so this is eager."""
         (features, positions), inputs = self._by_sequence[sequence], dict[str, Any]()

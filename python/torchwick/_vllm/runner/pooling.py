@@ -39,7 +39,8 @@ class PoolingRunner:
             self._requests.running[new.req_id].kept = PoolingStates()
         if not step.num_scheduled_tokens:
             return None
-        batch = self._requests.forward(step)
+        batch, work = self._requests.batch_for(step)
+        self._session.forward(*work)
 
         starts, counts, _ = np.array(self._session.spans()).T
         texts = [torch.tensor(each.details.prefill_token_ids) for each in batch]

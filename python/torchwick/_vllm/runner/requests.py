@@ -12,6 +12,9 @@ from torchwick._vllm.plugin import failures
 from torchwick._vllm.runner.images import Images
 from torchwick._vllm.runner.sampling import bans, sampling_for
 
+# For each entry: its sequence, its count of tokens, and its count of drafts unless none has any.
+Batch = tuple[list[int], list[int], list[int]]
+
 
 @dataclass(eq=False)
 class Running:
@@ -58,12 +61,10 @@ class Requests:
         if self._images is not None:
             self.failures |= dict.fromkeys(self._images.encode(step, self.running), failures.PICTURE_TOO_LARGE)
 
-    def forward(self, step: Any) -> list[Running]:
-        """Queues the step's forward passes, and returns its requests in order."""
-        batch, counts = (
-            list(map(self.running.__getitem__, step.num_scheduled_tokens)),
-            [*step.num_scheduled_tokens.values()],
-        )
+    def batch_for(self, step: Any) -> tuple[list[Running], Batch]:
+        """The step's requests in order, and what the session is to do for them."""
+        batch = list(map(self.running.__getitem__, step.num_scheduled_tokens))
+        counts = list(step.num_scheduled_tokens.values())
         drafts = []
         if scheduled := step.scheduled_spec_decode_tokens:
             drafts = [len(scheduled.get(name, ())) for name in step.num_scheduled_tokens]
@@ -72,8 +73,7 @@ class Requests:
             numbers = [each.details.lora_request.lora_int_id if each.details.lora_request else 0 for each in batch]
             for each, place in zip(batch, self._adapters.places_of(numbers), strict=True):
                 self._session.use_adapter(each.sequence, place)
-        self._session.forward([each.sequence for each in batch], counts, drafts)
-        return batch
+        return batch, ([each.sequence for each in batch], counts, drafts)
 
     def _leave(self, name: str) -> None:
         if (left := self.running.pop(name, None)) is not None:
