@@ -8,11 +8,10 @@ import pytest
 import torch
 import torchwick
 import transformers
-from playwright.sync_api import Error
 from torch import nn
 from torchwick._export import scripts, variants, weights
 
-from tests.support.exports import IMPATIENT, make_old, manifest_of, needs_chromium, sites  # noqa: F401
+from tests.support.exports import IMPATIENT, Error, make_old, manifest_of, needs_chromium, sites  # noqa: F401
 from tests.support.helpers import assert_same, tiny_model
 
 pytestmark = needs_chromium

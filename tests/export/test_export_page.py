@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 import torch
-from playwright.sync_api import expect
 from torchwick._export import scripts
 
 from tests.support.exports import (  # noqa: F401
     IMPATIENT,
     byte_tokenizer,
     cpu_tokens,
+    expect,
     make_old,
     manifest_of,
     needs_chromium,

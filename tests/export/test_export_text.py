@@ -8,11 +8,10 @@ import pytest
 import torch
 import torchwick
 import transformers
-from playwright.sync_api import Error
 from torchwick._export import variants
 
 from tests.support import families
-from tests.support.exports import cpu_tokens, manifest_of, needs_chromium, sites  # noqa: F401
+from tests.support.exports import Error, cpu_tokens, manifest_of, needs_chromium, sites  # noqa: F401
 from tests.support.helpers import tiny_model
 
 pytestmark = needs_chromium

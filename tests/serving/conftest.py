@@ -61,6 +61,8 @@ def engine(saved):
     # To keep CUDA closed, vLLM would start a process and import everything again for each class that is new to it.
     patches = pytest.MonkeyPatch()
     patches.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+    # These engines are small, and their steps should take both ways.
+    patches.setattr("torchwick._vllm.runner.generation.FEWEST_IN_BACKGROUND", 2)
     # Each engine collects garbage several times, which takes seconds if it goes through all that has been imported.
     vllm.plugins.load_general_plugins()
     gc.freeze()

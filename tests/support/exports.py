@@ -12,9 +12,11 @@ import torchwick
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-pytest.importorskip("playwright")
+_playwright = pytest.importorskip("playwright.sync_api")
 
-from chromium import Server, browser_context
+from chromium import Server, browser_context  # noqa: E402
+
+Error, expect = _playwright.Error, _playwright.expect
 
 needs_chromium = pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium")
 needs_npm = pytest.mark.skipif(shutil.which("npm") is None, reason="needs npm")

@@ -1,5 +1,7 @@
 """Where an MTP head's weights go, and in what form."""
 
+import gc
+
 import pytest
 import torch
 import torchwick
@@ -20,6 +22,8 @@ def test_a_head_gets_what_its_model_leaves_of_max_memory(source, tmp_path):
         path = saved_as_gguf(tmp_path / "a.gguf", reference, adjust=lambda writer: add_to_gguf(writer, reference, head))
     else:
         path = add_to_checkpoint(saved(tmp_path, reference), checkpoint_tensors(head, splits_experts=True))
+    # Earlier models would otherwise be freed while this one is measured.
+    gc.collect()
     start = torch.webgpu.memory_allocated()
     whole = torchwick.load(path)
     assert not in_host(drafts.head_of(whole))

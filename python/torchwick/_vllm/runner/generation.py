@@ -12,6 +12,9 @@ from torchwick._vllm.plugin import failures
 from torchwick._vllm.runner import logprobs
 from torchwick._vllm.runner.requests import Batch, Requests, Running
 
+# The GPU's step for fewer requests leaves the host time enough, and starting a thread would only add to it.
+FEWEST_IN_BACKGROUND = 17
+
 
 class _Output(AsyncModelRunnerOutput):
     """It waits for the device only when vLLM asks, which may be after later steps have been queued."""
@@ -70,9 +73,9 @@ class Runner:
         self._names = list(step.num_scheduled_tokens)
         if self._names:
             self._batch, batch = self._requests.batch_for(step)
-            only_decodes = step.total_num_scheduled_tokens == len(self._names)
+            decodes_many = step.total_num_scheduled_tokens == len(self._names) >= FEWEST_IN_BACKGROUND
             needs_python = self._rated or step.has_structured_output_requests
-            self._deferred = batch if self._has_background and only_decodes and not needs_python else None
+            self._deferred = batch if self._has_background and decodes_many and not needs_python else None
             if self._deferred is None:
                 self._session.forward(*batch)
 
