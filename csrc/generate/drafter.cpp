@@ -36,6 +36,7 @@ void Drafter::catch_up(std::span<const Span> answered, int32_t least_rows) {
 
 void Drafter::choose(const Pass& pass, int32_t number) {
   std::vector<Choice> choices;
+  choices.reserve(pass.key.rows);
   for (const Span& span : pass.spans)
     choices.push_back({.sequence = span.sequence, .number = number, .slot = span.end() + 1 + number});
   if (!config_.is_paged()) choices.resize(pass.key.rows, {config_.spare_sequence()});

@@ -94,6 +94,7 @@ std::vector<Pass> Session::passes_for(Step& step, int32_t least_rows) const {
   if (!config_.has_replicas) return passes;
 
   std::vector<int32_t> sizes;
+  sizes.reserve(passes.size());
   for (const Pass& pass : passes)
     sizes.push_back(pass.key.rows * (pass.is_packed ? pass.key.width : config_.most_drafts + 1));
   std::vector<Pass> agreed;

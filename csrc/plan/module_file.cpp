@@ -111,7 +111,7 @@ class Reader {
  private:
   std::string_view take(size_t count) { return std::exchange(rest_, rest_.substr(count)).substr(0, count); }
 
-  void get(Number auto& number) { std::memcpy(&number, take(sizeof(number)).data(), sizeof(number)); }
+  void get(Number auto& number) { take(sizeof(number)).copy(reinterpret_cast<char*>(&number), sizeof(number)); }
   void get(std::string& text) { text = take(next<size_t>()); }
 
   template <class Item>
