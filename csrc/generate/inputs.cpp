@@ -15,6 +15,13 @@ std::array<int32_t, kMostAxes> offsets_of(const Sequence& sequence, const Config
   return sequence.offsets;
 }
 
+int32_t drafter_room(const Sequence& sequence, const Config& config) {
+  int32_t room = config.drafter_context;
+  for (const auto& blocks : sequence.blocks)
+    room = std::min(room, static_cast<int32_t>(blocks.size()) * config.block_size);
+  return room;
+}
+
 }  // namespace
 
 int32_t table_width(const Config& config) {
@@ -32,14 +39,11 @@ std::vector<DecodeRow> Inputs::rows(std::span<const Span> spans, int32_t count, 
   std::vector<DecodeRow> rows;
   for (const Span& span : spans) {
     const Sequence& sequence = sequences_[span.sequence];
-    int32_t room = of_drafter ? config_.drafter_context : kNoLimit;
-    for (const auto& blocks : sequence.blocks)
-      room = std::min(room, static_cast<int32_t>(blocks.size()) * config_.block_size);
     rows.push_back({.sequence = span.sequence,
                     .count = span.count,
                     .start = of_drafter ? sequence.drafter_start : sequence.start,
                     // The scheduler has found room for the target's tokens, so their input need not follow the blocks.
-                    .room = of_drafter ? room : kNoLimit,
+                    .room = of_drafter ? drafter_room(sequence, config_) : kNoLimit,
                     .row = span.row,
                     .adapter = sequence.adapter,
                     .forced = sequence.forced.value_or(-1),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchwick._decoding.model import Model
 from torchwick._decoding.plans import Guard, Part, Plans
+from torchwick._decoding.scoring import as_int64
 from torchwick._decoding.state import Name, Shape, State, is_recurrent
 from torchwick._decoding.variables import Variables
 from torchwick._extension import native
@@ -96,10 +97,6 @@ class Drafts:
     def method(self) -> native.DraftMethod:
         methods = native.DraftMethod
         return methods.LOOKUP if self.model is None else methods.HEAD if self.features else methods.ASSISTANT
-
-
-def _signed(number: int) -> int:
-    return (number + 2**63) % 2**64 - 2**63
 
 
 def _state_for(model: CausalModel, config: native.Config, copies: int, may_forget: bool) -> State:
@@ -213,8 +210,8 @@ class Generation:
         stream = native.reserve_random(self.model.device, count)
         self._reserved = stream, count
         for row, sampling in enumerate(prompts.sampling):
-            sampling.seed, sampling.stride = _signed(stream.seed), stride
-            sampling.counter = _signed(stream.offset - prompts.length * stride + row * self.model.vocabulary)
+            sampling.seed, sampling.stride = as_int64(stream.seed), stride
+            sampling.counter = as_int64(stream.offset - prompts.length * stride + row * self.model.vocabulary)
 
     def _return_random_numbers(self, steps: int) -> None:
         """All but those of the steps that counted, whatever the device has run."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchwick._extension import native
 
 # The most long rows that `topk` takes without sorting them.
-_ROWS_AT_ONCE = 64
+ROWS_AT_ONCE = 64
 
 
 def penalized(scores: Tensor, is_repeated: Tensor, penalty: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def filtered(
     if not ranked:
         floor = scores.amax(-1, keepdim=True) + log_min_p_first.maximum(log_min_p_last)
         return scores.masked_fill(scores < floor, -math.inf)
-    tops = [some.topk(ranked).values for some in scores.split(_ROWS_AT_ONCE)]
+    tops = [some.topk(ranked).values for some in scores.split(ROWS_AT_ONCE)]
     top = tops[0] if len(tops) == 1 else torch.cat(tops)
     best = top[:, :1]
     floor = top.gather(1, (top_k.long() - 1).clamp(min=0)).masked_fill(top_k == 0, -math.inf)
@@ -46,6 +46,11 @@ def _top_p_floor(scores: Tensor, top: Tensor, floor: Tensor, top_p: Tensor) -> T
     total = (scores - best).exp().masked_fill(scores < floor, 0).sum(-1, keepdim=True)
     weights = (top - best).exp()
     return torch.where(weights.cumsum(-1) - weights < top_p * total, top, best).amin(-1, keepdim=True)
+
+
+def as_int64(number: int) -> int:
+    """Seeds and counters wrap around."""
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def with_noise(scores: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:

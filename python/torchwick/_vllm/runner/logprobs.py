@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchwick._decoding.model import Model
 from torchwick._decoding.plans import Plans
+from torchwick._decoding.scoring import ROWS_AT_ONCE
 from torchwick._extension import native
 
 # It has plans from the start, and is the OpenAI API's limit.
@@ -63,7 +64,7 @@ class Logprobs:
                 words.where(words >= 0, chosen).long()[:, None],
                 self._variables.kept_logits[:rows].log_softmax(-1),
             )
-            value, tops = every.gather(1, own), [some.topk(likeliest) for some in every.split(64)]
+            value, tops = every.gather(1, own), [some.topk(likeliest) for some in every.split(ROWS_AT_ONCE)]
             ids.copy_(torch.cat([own, torch.cat([top.indices for top in tops])], dim=1))
             values.copy_(torch.cat([value, torch.cat([top.values for top in tops])], dim=1))
             ranks.copy_((every >= value).sum(-1))

@@ -35,7 +35,7 @@ def sampling_for(params: Any, prompt_length: int, vocabulary: int, seed: int, su
         min_p_first=params.min_p,
         top_k=params.top_k if 0 < params.top_k < vocabulary else 0,
         top_p=params.top_p,
-        seed=seed if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63,
+        seed=seed if params.seed is None else scoring.as_int64(params.seed),
         stride=vocabulary,
         keeps_logits=params.logprobs is not None,
     )
