@@ -42,7 +42,7 @@ def test_preemption_changes_no_token_and_takes_no_memory(llm):
     given, memory = prompts(21, 22, 23, 24), torch.webgpu.memory_allocated()
     assert answers(llm, given, max_tokens=24) == greedy(spoiled_model(), given, 24)
     assert metric(llm, "num_preemptions") > 0
-    assert torch.webgpu.memory_allocated() <= memory
+    assert torch.webgpu.memory_allocated() == memory
 
 
 def test_later_requests_can_use_its_blocks(llm):

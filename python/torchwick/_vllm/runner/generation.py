@@ -29,6 +29,8 @@ class _Output(AsyncModelRunnerOutput):
         # Joining may have read it.
         if self.output is None:
             self.output = self._finish()
+            # It holds the step's log probabilities on the device.
+            del self._finish
         return self.output
 
     def get_kv_connector_output(self) -> None:
