@@ -16,12 +16,12 @@ CORE_TESTS := $(call tests,pointwise reductions indexing matmul linear_attention
   tests/kernels/test_experts.py::test_experts_larger_than_one_binding 'tests/hf/test_generate.py::test_greedy_tokens_equal_the_cpus[Qwen3]' \
   'tests/hf/test_hybrids.py::test_greedy_tokens_equal_the_cpus_in_padded_batches_and_across_chunks[qwen3.5-moe]'
 # What depends most on transformers' version. `test-slow` runs all of the second list.
-GENERATION_TESTS := $(call tests,generate recordings declining interruptions) \
+GENERATION_TESTS := $(call tests,generate recordings declining interruptions old_files) \
   tests/kernels/test_experts.py::test_a_sparse_layer_decodes_in_at_most_eight_dispatches \
   tests/hf/test_hybrids.py::test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn \
   tests/hf/test_heads.py::test_a_checkpoints_head_drafts_as_on_the_cpu_and_stays_out_of_the_model
 ALL_GENERATION_TESTS := $(call tests,generate recordings declining interruptions adapters adapter_kinds experts linear_attention hybrids images chat drafts heads \
-  gguf architectures save_gguf packed schemes loading mmproj fitting)
+  old_files gguf architectures save_gguf packed schemes loading mmproj fitting)
 QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
 WIDTH_TESTS := $(KERNEL_TESTS) $(call tests,random_graphs generate)
 # Those that start servers take longest, so they go first.

@@ -102,6 +102,18 @@ def _run_linear_attention_as_kernels(modeling: Any) -> None:
             setattr(modeling, name, linear_attention.ours_or(getattr(modeling, name), name))
 
 
+@patches("transformers.models.*.modeling_*")
+def _run_layers_that_were_saved_without_hub_kernels(modeling: Any) -> None:
+    """The `kernels` package has `__init__` make wrappers that `forward` then needs. An older pickle has none."""
+    for layer in vars(modeling).values():
+        if isinstance(layer, type) and str(getattr(vars(layer).get("__init__"), "__module__", "")).startswith(
+            "kernels."
+        ):
+            functions = inspect.getclosurevars(vars(layer)["__init__"]).nonlocals.get("decorator_args", ())
+            wrappers = {getattr(each, "__name__", None) or each.kernel_layer_name: type(each)() for each in functions}
+            layer._kernel_funcs = wrappers  # type: ignore[attr-defined]
+
+
 @patches("transformers.generation.utils")
 def _say_that_a_model_sees_no_images(utilities: Any) -> None:
     """transformers would suspect a typing error."""
