@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torchwick._decoding.step import recorded_step
 from torchwick._extension import native
 from torchwick._hf.stepping.known_code import calling_module, is_known_module
 
@@ -38,6 +39,18 @@ class Mask(_Placeholder):
         mask = torch.empty(1, 1, 1, 1, dtype=torch.bool, device="cpu").as_subclass(Mask)
         mask.is_causal, mask.window = is_causal, window
         return mask
+
+    def __getitem__(self, index: Any) -> "Mask":
+        """Gemma 4 cuts its mask down to the queries whose logits are kept. That may be all of them."""
+        every, step = slice(None), recorded_step()
+        for queries in (slice(0, None), slice(-step.tokens.shape[1], None)) if step else ():
+            if (
+                isinstance(index, tuple)
+                and all(type(each) is slice for each in index)
+                and index == (every, every, queries, every)
+            ):
+                return self
+        raise native.NotRecordableError(self.refusal)
 
 
 class PaddingMask(_Placeholder):

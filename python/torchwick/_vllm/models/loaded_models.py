@@ -62,8 +62,8 @@ class LoadedModel:
         outputs, cache = self._run(Step.starting(tokens, tokens), None, Extras())
         if cache.was_asked_its_length:
             raise native.NotRecordableError("it goes by one length for all rows")
-        self.shapes, self.width, self._output_class = cache.shapes, outputs[0].shape[-1], type(outputs)
-        self.logits(outputs[0][0])
+        self.shapes, self.width, self._output_class = cache.shapes, outputs.last_hidden_state.shape[-1], type(outputs)
+        self.logits(outputs.last_hidden_state[0])
 
     def _inputs(self, step: Step, extras: Extras) -> dict[str, Any]:
         return {"input_ids": step.tokens, "position_ids": step.positions, **extras.picture}
@@ -80,13 +80,13 @@ class LoadedModel:
         if self._before is not None:
             self._before.given = relayed["hidden"]
         with self._adapters.applied(cast(Tensor, extras.adapters)) if self._adapters else contextlib.nullcontext():
-            hidden = self._run(step, parts, extras)[0][0]
+            hidden = self._run(step, parts, extras)[0].last_hidden_state
         return {"hidden": (hidden if self._after is None else self._after.taken).flatten(0, 1)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The model's own code runs after its last layer, since some scale or cap their logits there."""
         with _returning(self.module.base_model, self._output_class(last_hidden_state=hidden[:, None])):
-            logits: Tensor = self.module(return_dict=True).logits[:, 0]
+            logits: Tensor = self.module(inputs_embeds=hidden[:, None], return_dict=True).logits[:, 0]
         return logits
 
 
