@@ -28,15 +28,30 @@ add_custom_command(
   DEPENDS ${shaders} cmake/embed_wgsl.cmake)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/csrc/torch/")
-add_library(core STATIC ${core_sources} embedded_wgsl.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/csrc/(python|torch)/")
+# Both extensions link to it, so that a process has one set of devices.
+add_library(core SHARED ${core_sources} embedded_wgsl.cpp)
+set_target_properties(core PROPERTIES OUTPUT_NAME torchwick_core CXX_VISIBILITY_PRESET default VISIBILITY_INLINES_HIDDEN ON
+                      WINDOWS_EXPORT_ALL_SYMBOLS ON)
+if(LINUX)
+  # Its own calls then stay direct, and never reach torch's copy of fmt.
+  target_compile_options(core PRIVATE -fno-semantic-interposition)
+  target_link_options(core PRIVATE -Wl,-Bsymbolic-functions)
+endif()
 target_include_directories(core PUBLIC csrc)
-target_include_directories(core SYSTEM PUBLIC "${CMAKE_BINARY_DIR}/fmt_include" PRIVATE "${WGPU_FOLDER}/resources")
+target_include_directories(core SYSTEM PUBLIC "${CMAKE_BINARY_DIR}/header_only" PRIVATE "${WGPU_FOLDER}/resources")
 target_compile_definitions(core PUBLIC FMT_HEADER_ONLY)
 target_precompile_headers(core PRIVATE <algorithm> <functional> <map> <memory> <mutex> <span> <unordered_map>
                           <fmt/format.h>)
 find_package(Threads REQUIRED)
 target_link_libraries(core PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
+
+set(origin "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+Python_add_library(_core MODULE WITH_SOABI ${python_sources})
+set_target_properties(_core PROPERTIES UNITY_BUILD ON INSTALL_RPATH "${origin}")
+target_link_libraries(_core PRIVATE core)
+install(TARGETS core _core LIBRARY DESTINATION _torchwick_startup RUNTIME DESTINATION _torchwick_startup)
 
 file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
@@ -44,8 +59,8 @@ target_include_directories(_C SYSTEM PRIVATE "${TORCH_FOLDER}/include" "${TORCH_
 # Instantiating torch's templates costs far more than our own code does, so files share that work.
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 target_link_libraries(_C PRIVATE core ${TORCH_LIBRARIES})
-# torch's libraries are in the package beside ours. On Windows, importing torch adds their folder.
-set_target_properties(_C PROPERTIES INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../torch/lib")
+# torch's libraries are in the package beside ours. On Windows, those and the core are loaded before this is.
+set_target_properties(_C PROPERTIES INSTALL_RPATH "${origin}/../torch/lib;${origin}/../_torchwick_startup")
 install(TARGETS _C LIBRARY DESTINATION torchwick)
 
 # Read before the extension is loaded, so that another torch gets a message and not a missing symbol.

@@ -14,10 +14,10 @@ import torch
 from after_cache import write_cache_references
 from models import QUANTIZATIONS, SHAPES, is_mixture, write_gguf
 from setups import DEEP, Figures, Setup, write_references
-from torchwick._extension import native
+from torchwick._extension import core
 from works import WORKS, eager_decode
 
-LIBRARY = native.library_choice()[0]
+LIBRARY = core.library_choice()[0]
 GENERATING = {"fast_generate", "decode_after_cache", "few_rows"}
 
 

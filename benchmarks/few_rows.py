@@ -19,10 +19,10 @@ _MOST_HYBRID_ROWS = 64
 
 def _always_drafting(model: Any) -> Any:
     """Random weights repeat nothing, so the lookup takes a match of no tokens."""
-    from torchwick._extension import native
+    from torchwick._extension import core
 
-    config = native.Config
-    return mock.patch.object(native, "Config", lambda **settings: config(**settings, shortest_match=0))
+    config = core.Config
+    return mock.patch.object(core, "Config", lambda **settings: config(**settings, shortest_match=0))
 
 
 def checked_tokens(setup: Setup, model: Any, count: int) -> float:
@@ -64,9 +64,9 @@ def check_times(model: Any, repeats: int = 3) -> Figures:
 def chunk_time(model: Any, repeats: int = 3) -> Figures:
     """More tokens of one sequence than a check takes are a prompt's chunk. This is what each further one adds."""
     from torchwick._cli.bench import prefill_rate
-    from torchwick._decoding import generation
+    from torchwick._decoding import contiguous
 
-    with mock.patch.dict(generation.SETTINGS, chunk_tokens=_CHUNK):
+    with mock.patch.dict(contiguous.SETTINGS, chunk_tokens=_CHUNK):
         one, nine = (length / prefill_rate(model, 1, length, repeats) for length in (_CHUNK, 9 * _CHUNK))
     return {f"chunk of {_CHUNK}, ms": 1000 * (nine - one) / 8}
 

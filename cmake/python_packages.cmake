@@ -21,8 +21,8 @@ if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "torchwick needs torch 2.11 or later, not ${TORCH_VERSION}")
 endif()
 
-# The core uses the fmt that torch ships, copied apart so that it can see no other header of torch's.
-file(COPY "${TORCH_FOLDER}/include/fmt" DESTINATION "${CMAKE_BINARY_DIR}/fmt_include")
+# The core and its extension use the fmt and pybind11 that torch ships, copied apart so that they see no header of torch's.
+file(COPY "${TORCH_FOLDER}/include/fmt" "${TORCH_FOLDER}/include/pybind11" DESTINATION "${CMAKE_BINARY_DIR}/header_only")
 
 set(TORCH_LIBRARIES "")
 foreach(name c10 torch_cpu torch_python)

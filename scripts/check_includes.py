@@ -15,8 +15,10 @@ MAY_INCLUDE = {
     "gpu": {"webgpu.h"},
     "runtime": {"ir", "plan", "gpu"},
     "engine": {"ir", "plan", "kernels", "compiler", "runtime"},
-    "generate": {"runtime"},
-    "torch": {"ir", "runtime", "engine", "generate", "libtorch"},
+    "weights": {"ir", "plan", "runtime"},
+    "generate": {"runtime", "weights"},
+    "python": {"ir", "plan", "runtime", "generate", "pybind11"},
+    "torch": {"ir", "plan", "runtime", "weights", "engine", "pybind11", "libtorch"},
 }
 # Any file may import what has no row here: the device, its ops and other libraries. Those import no row in turn.
 MAY_IMPORT = {
@@ -39,9 +41,9 @@ def layer_of(header: str, quoted: bool) -> str:
     if header.endswith(("webgpu.h", "wgpu.h")):
         return "webgpu.h"
     folder = header.split("/")[0]
-    if quoted:
+    if quoted or folder == "pybind11":
         return folder
-    return "libtorch" if folder in ("ATen", "c10", "torch", "pybind11") else "base"
+    return "libtorch" if folder in ("ATen", "c10", "torch") else "base"
 
 
 def wrong_includes(root: Path) -> Iterator[str]:

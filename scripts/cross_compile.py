@@ -54,10 +54,12 @@ def main() -> None:
     headers = (torch, torch / "kineto", _package("wgpu") / "resources", sysconfig.get_path("include"))
     flags += [f"-isystem{folder}" for folder in headers]
     torch_files = sorted((csrc / "torch").rglob("*.cpp"))
+    python_files = sorted((csrc / "python").glob("*.cpp"))
     if options.part == "torch":
         groups = [torch_files[at : at + _FILES_AT_ONCE] for at in range(0, len(torch_files), _FILES_AT_ONCE)]
+        groups.append(python_files)
     else:
-        groups = [[file] for file in sorted(csrc.rglob("*.cpp")) if file not in torch_files]
+        groups = [[file] for file in sorted(csrc.rglob("*.cpp")) if file not in torch_files + python_files]
     opening = _WINDOWS_PYTHON if (options.system, options.part) == ("windows", "torch") else ""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         passed = list(pool.map(lambda files: _compile(files, flags, opening), groups))

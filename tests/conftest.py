@@ -7,6 +7,8 @@ from pathlib import Path
 
 # Child processes import the tests' helpers too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
+# Tests of the cache of plans turn it on.
+os.environ["TORCHWICK_PLAN_CACHE"] = "0"
 if sys.platform == "linux":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 

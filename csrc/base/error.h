@@ -7,17 +7,24 @@
 #include <string>
 #include <utility>
 
+// The extensions catch what the core throws, and Apple's runtime tells types apart by their exported symbols.
+#ifdef _WIN32
+#define TORCHWICK_THROWN
+#else
+#define TORCHWICK_THROWN [[gnu::visibility("default")]]
+#endif
+
 namespace torchwick {
 
-struct Error : std::runtime_error {
+struct TORCHWICK_THROWN Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-struct OutOfMemory : Error {
+struct TORCHWICK_THROWN OutOfMemory : Error {
   using Error::Error;
 };
 
-struct IndexOutOfRange : Error {
+struct TORCHWICK_THROWN IndexOutOfRange : Error {
   using Error::Error;
 };
 

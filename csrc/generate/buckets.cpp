@@ -40,4 +40,18 @@ int32_t widest_chunk(const Config& config) {
   return std::max(config.chunk_tokens / config.sequences / kNarrowestChunk, 1) * kNarrowestChunk;
 }
 
+// A chunk's padding writes keys too, and a window leaves room for no more than the widest chunk.
+int32_t chunk_width(const Config& config, int32_t tokens) {
+  if (!config.has_few_buckets) return std::min(round_up_coarsely(tokens, kNarrowestChunk), widest_chunk(config));
+  const auto width = std::ranges::lower_bound(kFewChunkWidths, tokens);
+  return std::min(width == kFewChunkWidths.end() ? kNoLimit : *width, widest_chunk(config));
+}
+
+// Where buckets are far apart, a full pass of a narrower one is better than one that is mostly padding.
+int32_t next_chunk(const Config& config, int32_t left) {
+  const int32_t width = chunk_width(config, left);
+  const bool pads_much = config.has_few_buckets && left > kNarrowestChunk && width > 2 * int64_t{left} + 4;
+  return pads_much ? std::ranges::lower_bound(kFewChunkWidths, left)[-1] : std::min(left, width);
+}
+
 }  // namespace torchwick::generate

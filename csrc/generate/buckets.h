@@ -10,6 +10,8 @@ namespace torchwick::generate {
 
 // The rows that the mat-vec takes at once.
 constexpr int32_t kNarrowestChunk = 8;
+// For a module that is kept, or exported. Each has shaders of its own, for which someone waits.
+constexpr std::array<int32_t, 4> kFewChunkWidths = {kNarrowestChunk, 32, 128, 512};
 // How many of the best scores a draw may rank, short of the whole vocabulary. The fewer, the quicker.
 constexpr std::array<int32_t, 3> kRankedScores = {0, 64, 256};
 
@@ -26,5 +28,8 @@ std::vector<int32_t> buckets_up_to(int32_t most, int32_t (*bucket_of)(int32_t));
 std::vector<int32_t> draft_counts(int32_t most);
 // The most tokens of each row in a pass of prefill over a contiguous cache.
 int32_t widest_chunk(const Config& config);
+// The bucket of such a pass, and how many of the tokens that are `left` the next one takes.
+int32_t chunk_width(const Config& config, int32_t tokens);
+int32_t next_chunk(const Config& config, int32_t left);
 
 }  // namespace torchwick::generate

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <string>
 #include <vector>
 
 namespace torchwick::generate {
@@ -30,6 +31,8 @@ struct Config {
   int32_t batch_tokens = 0;
   // The most tokens in one pass of prefill. Longer ones gain little, and hold up Ctrl-C and the display.
   int32_t chunk_tokens = 512;
+  // Prefill has only the widths in `kFewChunkWidths`, and one reach. Then all plans can be made ahead, and kept.
+  bool has_few_buckets = false;
   // The longest text that plans should serve. A contiguous cache may grow past it.
   int32_t context = 0;
 
@@ -45,8 +48,10 @@ struct Config {
   // An encoder has no KV cache, and takes each text in one pass.
   bool is_encoder = false;
   bool is_recurrent = false;
-  // How many copies of a recurrent state can be kept for later sequences.
+  // How many copies can be kept of the state that cannot be cut back.
   int32_t snapshots = 0;
+  // The contiguous caches of windows, if there are snapshots. A ring forgets old slots, so it has rows for those too.
+  std::vector<std::string> rings = {};
 
   // A model that pools, or an early stage of a pipeline, chooses no tokens.
   bool samples = true;
@@ -73,6 +78,7 @@ struct Config {
   Tokens natural_thought_end = {};
 
   bool is_paged() const { return block_size > 0; }
+  bool has_state_rows() const { return is_recurrent || !rings.empty(); }
   int32_t spare_sequence() const { return sequences; }
 };
 

@@ -71,7 +71,8 @@ void Drafter::draft(std::span<const Span> answered, int32_t width, int32_t count
 
 void Drafter::prepare(std::span<const int32_t> widths) {
   const Planner& planner = runner_.planner();
-  const int32_t rows = std::min(config_.sequences, config_.projected_rows);
+  const int32_t rows = config_.is_paged() ? std::min(config_.sequences, config_.projected_rows) : config_.sequences;
+  if (StateRows* states = runner_.states()) states->prepare();
   for (Pass& pass : planner.usual_prefills()) runner_.prepare(std::move(pass));
   for (const int32_t width : widths) {
     for (Pass& pass : planner.usual_decodes(PlanKind::Follow, width, rows)) {

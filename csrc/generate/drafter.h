@@ -26,7 +26,7 @@ class Drafter {
   void draft(std::span<const Span> answered, int32_t width, int32_t count, int32_t least_rows);
   void leave(int32_t sequence);
 
-  // For a paged cache, all usual plans. Otherwise those of `rows` that write up to `end`.
+  // All usual plans, or those of `rows` that write up to `end`.
   void prepare(std::span<const int32_t> widths);
   void prepare(int32_t rows, int32_t width, int32_t end);
 

@@ -31,22 +31,28 @@ Generator::Generator(Session& session, Backend& backend, Options options)
       max_length_(session.sequence(0).max_length),
       least_rows_(session.config().sequences) {}
 
-void Generator::prefill() {
+// Returns the last one's step.
+int64_t Generator::queue_chunks(int32_t end) {
   const Sequence& first = session_.sequence(0);
-  const auto length = static_cast<int32_t>(first.text.size());
-  session_.reserve(session_.slots_for_prefill(first.computed, length));
+  session_.reserve(session_.slots_for_prefill(first.computed, static_cast<int32_t>(first.text.size())));
   while (true) {
     Batch batch;
     for (int32_t row = 0; row < std::ssize(rows_); ++row)
-      batch.entries.push_back({row, std::min(length - first.computed, widest_chunk(session_.config()))});
+      batch.entries.push_back({row, next_chunk(session_.config(), end - first.computed)});
     session_.forward(batch);
     const int64_t step = session_.sample();
-    if (first.computed == length) return queued_.push_back(step);
+    if (first.computed == end) return step;
     session_.result(step);
     // Queued chunks could not be interrupted.
     backend_.synchronize();
   }
 }
+
+void Generator::prefill_to(int32_t end) {
+  if (session_.sequence(0).computed < end) session_.result(queue_chunks(end));
+}
+
+void Generator::prefill() { queued_.push_back(queue_chunks(static_cast<int32_t>(session_.sequence(0).text.size()))); }
 
 bool Generator::has_ended() const {
   const bool is_full = columns() >= std::max(max_length_ - prompt_length_, 1);

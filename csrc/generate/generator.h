@@ -28,6 +28,8 @@ class Generator {
   // All the session's sequences must have been added, with one `max_length`.
   Generator(Session& session, Backend& backend, Options options);
 
+  // Has the cache hold this many slots of the prompts, which is not all.
+  void prefill_to(int32_t end);
   // Queues what the cache lacks of the prompts, and the choice of the first tokens.
   void prefill();
   void run(const Observer& observer);
@@ -49,6 +51,7 @@ class Generator {
   int32_t columns() const { return static_cast<int32_t>(tokens_.size() / rows_.size()); }
   bool has_ended() const;
   bool is_padded(const Row& row) const { return row.length && options_.padding; }
+  int64_t queue_chunks(int32_t end);
   std::optional<Batch::Entry> entry_for(int32_t number);
   bool queue_step(const Observer& observer);
   void restart();

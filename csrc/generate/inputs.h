@@ -13,6 +13,8 @@ namespace torchwick::generate {
 constexpr std::string_view kSequences = "@sequences";
 constexpr std::string_view kTables = "@tables";
 constexpr std::string_view kTallies = "@tallies";
+// How the names of recurrent states start.
+constexpr std::string_view kRecurrentState = "@state.";
 
 // A sequence's row of `kSequences`. The device moves it on, so a step can be queued before the last one is read.
 struct SequenceRow {

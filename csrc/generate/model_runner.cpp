@@ -20,7 +20,7 @@ ModelRunner::ModelRunner(const Config& config, const std::vector<Sequence>& sequ
       capacity_(capacity),
       planner_(config, sequences, of_drafter),
       inputs_(config, sequences) {
-  if (of_drafter ? config.drafter_is_recurrent : config.is_recurrent) states_.emplace(config, backend, of_drafter);
+  if (of_drafter ? config.drafter_is_recurrent : config.has_state_rows()) states_.emplace(config, backend, of_drafter);
 }
 
 Input ModelRunner::begin(Pass& pass, PassHeader header) {

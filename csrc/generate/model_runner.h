@@ -32,7 +32,7 @@ class ModelRunner {
               bool of_drafter);
 
   const Planner& planner() const { return planner_; }
-  // Null for a model that has only a KV cache.
+  // Null for a model whose state can all be cut back.
   StateRows* states() { return states_ ? &*states_ : nullptr; }
 
   // Makes room for the pass, and may reorder its spans. Returns its input.

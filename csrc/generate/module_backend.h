@@ -10,8 +10,8 @@ namespace torchwick::generate {
 // Runs a session's plans on the GPU.
 class ModuleBackend : public Backend {
  public:
-  // Adds a plan that its module lacks. Without one, that is an error.
-  using Trace = std::function<void(const PlanKey& key, size_t input_bytes)>;
+  // Adds a plan that its module lacks. Without one, that throws `Unsaved`.
+  using Trace = std::function<void(PlanKey key, size_t input_bytes)>;
 
   // A drafter's plans are in a module of its own, if there is one. Both bind the session's variables.
   ModuleBackend(runtime::Instance& target, runtime::Instance* drafter, Trace trace);
@@ -20,9 +20,11 @@ class ModuleBackend : public Backend {
   void run(const PlanKey& key, std::span<const std::byte> input) override;
   void resume() override;
   void write(std::string_view buffer, int64_t offset, std::span<const std::byte> data) override;
+  void copy_row(std::string_view buffer, int32_t rows, int32_t from, int32_t to) override;
   void start_read(std::string_view buffer, int64_t bytes) override;
   void finish_read(std::span<std::byte> to) override;
   void synchronize() override;
+  void abandon() override;
 
  private:
   runtime::Instance& instance_for(const PlanKey& key) const;

@@ -29,7 +29,10 @@ Planner::Planner(const Config& config, const std::vector<Sequence>& sequences, b
       is_recurrent_(of_drafter ? config.drafter_is_recurrent : config.is_recurrent),
       block_size_(config.is_encoder ? 1 : config.block_size),
       most_tokens_(token_bucket(std::max(std::min(config.batch_tokens, config.chunk_tokens), kNarrowestChunk))) {
-  if (!config.is_paged()) return;
+  if (!config.is_paged()) {
+    reaches_ = {1, config.few_keys + 1};
+    return;
+  }
   const auto whole_blocks = [&](int32_t slots) { return blocks_for(slots) * block_size_; };
   std::set<int32_t> reaches = {whole_blocks(config.context), whole_blocks(std::min(config.few_keys, config.context))};
   for (const int32_t keys : kMoreKeys) reaches.insert(whole_blocks(std::min(keys, config.context)));
@@ -65,7 +68,8 @@ Pass Planner::decode(PlanKind kind, std::vector<Span> spans, int32_t width, int3
 
 void Planner::fit(PlanKey& key, int32_t capacity) const {
   key.has_one_capacity = capacity > config_.most_bound_slots;
-  if (key.has_one_capacity || key.reach <= config_.few_keys) {
+  const bool has_one_reach = config_.has_few_buckets && key.kind == PlanKind::Prefill;
+  if (key.has_one_capacity || (key.reach <= config_.few_keys && !has_one_reach)) {
     key.reach = key.has_one_capacity ? capacity : config_.few_keys;
     return;
   }
@@ -75,14 +79,9 @@ void Planner::fit(PlanKey& key, int32_t capacity) const {
   key.reach = static_cast<int32_t>(std::min<int64_t>(reach, config_.most_bound_slots));
 }
 
-// A chunk's padding writes keys too, and a window leaves room for no more than the widest chunk.
-int32_t Planner::chunk_width(int32_t tokens) const {
-  return std::min(round_up_coarsely(tokens, kNarrowestChunk), widest_chunk(config_));
-}
-
 int32_t Planner::slots_for_prefill(int32_t start, int32_t end) const {
   const int32_t tail = (end - start) % widest_chunk(config_);
-  return end - tail + chunk_width(tail);
+  return end - tail + chunk_width(config_, tail);
 }
 
 std::vector<Pass> Planner::prefill(std::span<const Span> spans, int32_t least_rows) const {
@@ -94,7 +93,7 @@ std::vector<Pass> Planner::prefill(std::span<const Span> spans, int32_t least_ro
 std::vector<Pass> Planner::in_rows(std::vector<Span> spans, int32_t least_rows) const {
   std::vector<Pass> passes;
   while (const int32_t longest = std::ranges::max(spans, {}, &Span::count).count) {
-    const int32_t width = chunk_width(longest);
+    const int32_t width = chunk_width(config_, longest);
     const int32_t end = std::ranges::max(spans, {}, &Span::start).start + width;
     Pass& pass = passes.emplace_back(decode(PlanKind::Prefill, spans, width, end, least_rows));
     for (size_t i = 0; i < spans.size(); ++i) {
@@ -202,6 +201,11 @@ Pass Planner::padded_to(int32_t tokens, std::optional<Pass> pass) const {
 
 std::vector<Pass> Planner::usual_prefills() const {
   std::vector<Pass> passes;
+  if (!config_.is_paged()) {
+    for (const int32_t width : kFewChunkWidths)
+      passes.push_back(decode(PlanKind::Prefill, {}, chunk_width(config_, width), 1, config_.sequences));
+    return passes;
+  }
   const bool pads_to_others = config_.has_replicas && !of_drafter_;
   for (const int32_t width :
        buckets_up_to(std::max(most_tokens_, pads_to_others ? config_.sequences : 0), token_bucket)) {

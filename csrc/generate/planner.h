@@ -22,14 +22,13 @@ class Planner {
   // Settles a contiguous pass's reach, now that the cache has room for it.
   void fit(PlanKey& key, int32_t capacity) const;
 
-  // For a paged cache. The passes of very long texts need other plans, but no other shaders.
+  // For a paged cache, or few buckets. The passes of very long texts need other plans, but no other shaders.
   std::vector<Pass> usual_prefills() const;
   std::vector<Pass> usual_decodes(PlanKind kind, int32_t width, int32_t most_rows) const;
 
  private:
   int32_t rows_for(size_t spans, int32_t least_rows) const;
   int32_t blocks_for(int32_t slots) const;
-  int32_t chunk_width(int32_t tokens) const;
   int32_t next_stop(const Sequence& sequence, int32_t slot) const;
   std::vector<Pass> in_rows(std::vector<Span> spans, int32_t least_rows) const;
   std::vector<Pass> packed(std::span<const Span> spans) const;

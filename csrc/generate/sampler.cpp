@@ -78,7 +78,7 @@ void Sampler::add_biases(std::span<const Choice> choices, bool has_text) {
       with_drafts.insert(with_drafts.end(), sequence.drafts.begin(), sequence.drafts.begin() + choice.number);
       text = with_drafts;
     }
-    for (const auto [token, value] : biases_at(config_, sampling, choice.slot, text))
+    for (const auto& [token, value] : biases_at(config_, sampling, choice.slot, text))
       rows.push_back({first + token, value});
   }
   if (rows.empty()) return;
@@ -172,12 +172,17 @@ void Sampler::tally(std::span<const Span> spans, int32_t width, int32_t least_ro
 }
 
 void Sampler::prepare(std::span<const int32_t> widths) {
+  const bool projects = config_.projected_rows > 0;
   backend_.prepare({PlanKind::Bias, kBiasesAtOnce}, kBiasesAtOnce * sizeof(BiasRow));
-  for (const int32_t rows : buckets_up_to(config_.projected_rows, token_bucket)) {
+  std::vector<int32_t> row_counts = buckets_up_to(config_.projected_rows, token_bucket);
+  if (!projects) row_counts.assign(widths.begin(), widths.end());
+  for (const int32_t rows : row_counts) {
     const size_t bytes = rows * sizeof(ChoiceRow);
-    for (const PlanKind kind : {PlanKind::Project, PlanKind::Penalize, PlanKind::Choose})
-      backend_.prepare({kind, rows}, bytes);
-    backend_.prepare({PlanKind::KeepLogits, rows}, 0);
+    for (const PlanKind kind : {PlanKind::Penalize, PlanKind::Choose}) backend_.prepare({kind, rows}, bytes);
+    if (projects) {
+      backend_.prepare({PlanKind::Project, rows}, bytes);
+      backend_.prepare({PlanKind::KeepLogits, rows}, 0);
+    }
     backend_.prepare({PlanKind::Mask, rows}, rows * mask_words(config_) * sizeof(uint32_t));
     for (const int32_t ranked : {kRankedScores[0], kRankedScores[1], kRankedScores[2], config_.vocabulary})
       backend_.prepare(

@@ -42,7 +42,7 @@ class Sampler {
   // Counts those for the penalties.
   void tally(std::span<const Span> spans, int32_t width, int32_t least_rows);
 
-  // For a session with a paged cache.
+  // For a session with a paged cache, or with one sequence.
   void prepare(std::span<const int32_t> widths);
 
  private:

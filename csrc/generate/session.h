@@ -56,7 +56,7 @@ class Session {
   int32_t slots_for_prefill(int32_t start, int32_t end) const;
   // Makes the plans that decode all sequences up to this slot.
   void prepare(int32_t end, bool with_drafts);
-  // For a paged cache: makes all usual plans, so that no request waits for one.
+  // For a paged cache, or one sequence and few buckets: makes all usual plans, so that no request waits for one.
   void warm_up();
 
   // An entry of no tokens stands for one whose logits the caller has supplied.

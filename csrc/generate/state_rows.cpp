@@ -18,12 +18,14 @@ int32_t StateRows::prefill_row(const Config& config) {
 }
 
 int32_t StateRows::count(const Config& config) {
-  return prefill_row(config) + (config.is_paged() ? 2 + config.snapshots : 0);
+  return prefill_row(config) + (config.is_paged() ? 2 : 0) + config.snapshots;
 }
 
 StateRows::StateRows(const Config& config, Backend& backend, bool of_drafter)
-    : backend_(backend),
+    : config_(config),
+      backend_(backend),
       of_drafter_(of_drafter),
+      is_recurrent_(of_drafter ? config.drafter_is_recurrent : config.is_recurrent),
       prefill_row_(prefill_row(config)),
       rows_(config.sequences, prefill_row_ + 1),
       owners_(prefill_row_ + 1, kNobody) {
@@ -34,15 +36,22 @@ StateRows::StateRows(const Config& config, Backend& backend, bool of_drafter)
 }
 
 void StateRows::prepare() {
+  if (!is_recurrent_) return;
+  if (!config_.is_paged()) backend_.prepare({.kind = PlanKind::ClearState, .of_drafter = of_drafter_}, 0);
   backend_.prepare({.kind = PlanKind::CopyState, .of_drafter = of_drafter_}, 2 * sizeof(int32_t));
 }
 
 void StateRows::copy(int32_t from, int32_t to) {
   const std::array rows = {from, to};
-  backend_.run({.kind = PlanKind::CopyState, .of_drafter = of_drafter_}, std::as_bytes(std::span(rows)));
+  if (is_recurrent_)
+    backend_.run({.kind = PlanKind::CopyState, .of_drafter = of_drafter_}, std::as_bytes(std::span(rows)));
+  // A plan has one size, and a ring grows.
+  for (const std::string& ring : config_.rings) backend_.copy_row(ring, count(config_), from, to);
 }
 
-void StateRows::clear() { backend_.run({.kind = PlanKind::ClearState, .of_drafter = of_drafter_}, {}); }
+void StateRows::clear() {
+  if (is_recurrent_) backend_.run({.kind = PlanKind::ClearState, .of_drafter = of_drafter_}, {});
+}
 
 void StateRows::leave(int32_t sequence) {
   std::ranges::replace(owners_, sequence, kNobody);
@@ -63,10 +72,11 @@ void StateRows::park(int32_t sequence) {
   move(sequence, row);
 }
 
-void StateRows::save(int32_t snapshot) { copy(prefill_row_, prefill_row_ + 2 + snapshot); }
+void StateRows::save(int32_t sequence, int32_t snapshot) { copy(rows_[sequence], row_of_snapshot(snapshot)); }
 
 void StateRows::restore(int32_t sequence, int32_t snapshot) {
-  rows_[sequence] = prefill_row_ + 2 + snapshot;
+  if (!config_.is_paged()) return copy(row_of_snapshot(snapshot), rows_[sequence]);
+  rows_[sequence] = row_of_snapshot(snapshot);
   park(sequence);
 }
 

@@ -33,8 +33,10 @@ Span Session::span_for(const Batch::Entry& entry, int32_t row) {
   Sequence& sequence = sequences_.at(entry.sequence);
   Span span{entry.sequence, sequence.computed, entry.tokens, row};
   span.is_answered = span.end() >= std::ssize(sequence.text);
-  span.is_prefill = sequence.is_new || entry.tokens != 1 || !span.is_answered || span.start < sequence.pictures_end() ||
-                    sequence.snapshots_due.contains(span.end());
+  // A decode step would take an end token that closes a prompt for the end of the reply.
+  const bool closes_prompt = !config_.is_paged() && span.start < sequence.prompt_length;
+  span.is_prefill = sequence.is_new || closes_prompt || entry.tokens != 1 || !span.is_answered ||
+                    span.start < sequence.pictures_end() || sequence.snapshots_due.contains(span.end());
   const bool needs_text = span.is_prefill || !sequence.is_on_device;
   if (sequence.serial == 0 || (needs_text && span.end() > std::ssize(sequence.text))) {
     fail("sequence {} has {} tokens, and a batch asks for those up to {}", entry.sequence, sequence.text.size(),
@@ -116,7 +118,7 @@ void Session::run(Pass& pass, int32_t horizon) {
   } else {
     backend_.run(pass.key, input);
   }
-  if (pass.snapshot) runner_.states()->save(*pass.snapshot);
+  if (pass.snapshot) runner_.states()->save(pass.spans[0].sequence, *pass.snapshot);
 }
 
 void Session::forward(const Batch& batch) {

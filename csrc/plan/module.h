@@ -10,11 +10,28 @@
 
 namespace torchwick::plan {
 
-// Where a weight's bytes lie, in the layout that kernels read.
+// How a weight is read from the user's own files. Without any, it is a constant, or else the caller binds it.
 struct Source {
-  // A relative path starts at the folder of the module's own file.
-  std::string file;
-  int64_t offset = 0;
+  // An address is a file's number times this, plus an offset in that file.
+  static constexpr int64_t kFileSpan = int64_t{1} << 48;
+
+  // What undoes a converter's change to each number.
+  enum class Change : uint8_t { None, MinusOne, LogOfNegative };
+
+  std::vector<std::filesystem::path> files = {};
+  // It is made of equal pieces. They lie at each of `starts` in turn, and from there along `axes`: a count and a stride
+  // for each, with the outermost first.
+  int64_t piece_bytes = 0;
+  std::vector<int64_t> starts = {};
+  std::vector<std::pair<int64_t, int64_t>> axes = {};
+  // Floats may have another dtype in the files than on the device.
+  ir::DType stored = ir::DType::U8;
+  ir::DType kept = ir::DType::U8;
+  Change change = Change::None;
+  // A constant's bytes, or the code book of a block format.
+  std::string contents = {};
+
+  bool operator==(const Source&) const = default;
 };
 
 struct BufferType {
@@ -93,10 +110,10 @@ struct Module {
   // Throws if the name already has another type.
   void declare(const std::string& name, const Buffer& buffer);
 
-  // The file is a cache for this build and adapter. Throws if a weight has no source, or a program has a function.
-  void save(const std::filesystem::path& path) const;
-  // Throws if the file is damaged, or from another build.
-  static Module open(const std::filesystem::path& path);
+  // The bytes serve only this build and adapter. Throws if a program has a function.
+  std::string save() const;
+  // Throws if they are damaged, or of another layout.
+  static Module open(std::string_view bytes);
 };
 
 std::string describe(const BufferType& type);

@@ -1,8 +1,6 @@
-// A module's file: a signature, a hash of the rest, and then each field in the order of `visit`.
+// A saved module: a signature, a hash of the rest, and then each field in the order of `visit`.
 
 #include <cstring>
-#include <fstream>
-#include <sstream>
 #include <utility>
 
 #include "base/error.h"
@@ -12,7 +10,7 @@ namespace torchwick::plan {
 namespace {
 
 // Its number changes with any field.
-constexpr std::string_view kSignature = "torchwick module 1\n";
+constexpr std::string_view kSignature = "torchwick module 2\n";
 
 // FNV-1a.
 uint64_t hash_of(std::string_view bytes) {
@@ -39,9 +37,12 @@ void visit(auto& archive, Program::HostCall& it) {
 }
 void visit(auto& archive, Program::Stage& it) { archive(it.parts, it.calls, it.made, it.dropped, it.pauses); }
 void visit(auto& archive, Program& it) { archive(it.arguments, it.temporaries, it.stages, it.input_bytes); }
+void visit(auto& archive, std::pair<int64_t, int64_t>& it) { archive(it.first, it.second); }
+void visit(auto& archive, Source& it) {
+  archive(it.files, it.piece_bytes, it.starts, it.axes, it.stored, it.kept, it.change, it.contents);
+}
 void visit(auto& archive, Buffer& it) {
-  archive(it.type.dtype, it.type.blocks, it.type.bytes, it.type.may_grow, it.device, it.is_weight, it.source.file,
-          it.source.offset);
+  archive(it.type.dtype, it.type.blocks, it.type.bytes, it.type.may_grow, it.device, it.is_weight, it.source);
 }
 
 template <class Type>
@@ -60,6 +61,8 @@ class Writer {
     put(text.size());
     bytes += text;
   }
+
+  void put(const std::filesystem::path& path) { put(std::vector(path.native().begin(), path.native().end())); }
 
   template <class Item>
   void put(const std::vector<Item>& items) {
@@ -114,6 +117,11 @@ class Reader {
   void get(Number auto& number) { take(sizeof(number)).copy(reinterpret_cast<char*>(&number), sizeof(number)); }
   void get(std::string& text) { text = take(next<size_t>()); }
 
+  void get(std::filesystem::path& path) {
+    const auto units = next<std::vector<std::filesystem::path::value_type>>();
+    path = std::filesystem::path::string_type(units.begin(), units.end());
+  }
+
   template <class Item>
   void get(std::vector<Item>& items) {
     for (auto left = next<size_t>(); left > 0; --left) items.push_back(next<Item>());
@@ -146,27 +154,20 @@ class Reader {
 
 }  // namespace
 
-void Module::save(const std::filesystem::path& path) const {
-  for (const auto& [name, buffer] : buffers) {
-    if (buffer.is_weight && buffer.source.file.empty()) fail("the weight \"{}\" has no source to be read from", name);
-  }
+std::string Module::save() const {
   Writer body;
   body(buffers, programs);
   Writer hash;
   hash(hash_of(body.bytes));
-  std::ofstream file(path, std::ios::binary);
-  if (!(file << kSignature << hash.bytes << body.bytes).flush()) fail("cannot write {}", path.string());
+  return std::string(kSignature) + hash.bytes + body.bytes;
 }
 
-Module Module::open(const std::filesystem::path& path) {
-  std::ostringstream contents;
-  contents << std::ifstream(path, std::ios::binary).rdbuf();
-  const std::string bytes = std::move(contents).str();
+Module Module::open(std::string_view bytes) {
   const size_t header = kSignature.size() + sizeof(uint64_t);
   if (bytes.size() < header || !bytes.starts_with(kSignature))
-    fail("{} is not a module that this version of torchwick has saved", path.string());
-  Reader reader(std::string_view(bytes).substr(kSignature.size()));
-  if (reader.next<uint64_t>() != hash_of(std::string_view(bytes).substr(header))) fail("{} is damaged", path.string());
+    fail("this version of torchwick has not saved the module");
+  Reader reader(bytes.substr(kSignature.size()));
+  if (reader.next<uint64_t>() != hash_of(bytes.substr(header))) fail("the saved module is damaged");
   Module module;
   reader(module.buffers, module.programs);
   return module;

@@ -43,21 +43,14 @@ struct Counters {
 // While one lives, this thread's work is not counted as the user's.
 class Uncounted {
  public:
-  Uncounted() { ++depth_; }
+  Uncounted();
   Uncounted(const Uncounted&) = delete;
   Uncounted& operator=(const Uncounted&) = delete;
-  ~Uncounted() { --depth_; }
+  ~Uncounted();
 
-  static bool is_active() { return depth_ > 0; }
-
- private:
-  static inline thread_local int depth_ = 0;
+  static bool is_active();
 };
 
-inline Counters& counters() {
-  static Counters totals;
-  static Counters ignored;
-  return Uncounted::is_active() ? ignored : totals;
-}
+Counters& counters();
 
 }  // namespace torchwick::runtime

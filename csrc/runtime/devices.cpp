@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstdio>
 
 #include "base/error.h"
 
@@ -58,8 +57,8 @@ Runtime& open_device(int index) {
   if (runtimes[index] == nullptr) {
     const Adapter& adapter = device_adapters()[index];
     if (adapter.capabilities.kind == AdapterKind::Software && settings().adapter.empty()) {
-      fmt::print(stderr, "torchwick: no GPU was found, so webgpu runs slowly on the software adapter \"{}\"\n",
-                 adapter.name);
+      host().notify(fmt::format("torchwick: no GPU was found, so webgpu runs slowly on the software adapter \"{}\"",
+                                adapter.name));
     }
     runtimes[index] = new Runtime(adapter, settings());
   }

@@ -43,23 +43,21 @@ void Instance::unbind(const std::string& name) {
   }
 }
 
-Memory& Instance::variable(std::string_view name) const {
+const Instance::Bound& Instance::bound(std::string_view name) const {
   const auto found = bound_.find(name);
   if (found == bound_.end()) fail("the module's buffer \"{}\" has not been bound", name);
-  return *found->second.memory;
+  return found->second;
 }
 
 Memory* Instance::checked(const std::string& name) {
   const plan::Buffer& buffer = module_->buffer(name);
-  if (Memory* weight = module_->weight(name)) return weight;
   if (buffer.is_weight && !bound_.contains(name)) bound_.emplace(name, find_weight_(name));
-  Memory& memory = variable(name);
-  const Bound& bound = bound_.at(name);
+  const Bound& bound = this->bound(name);
   if (!buffer.type.accepts(bound.type) || buffer.device != bound.device) {
     fail("the module's buffer \"{}\" is {} on device {}, and was bound to {} on device {}", name, describe(buffer.type),
          buffer.device, describe(bound.type), bound.device);
   }
-  return &memory;
+  return bound.memory;
 }
 
 Instance::Ready& Instance::find(std::string_view program) {

@@ -15,19 +15,20 @@ class Instance {
     int device;
   };
 
-  // Gives the weights that the module has not read itself. Their memory must outlast the instance.
+  // Gives the weights that have not been bound. Their memory must outlast the instance.
   using FindWeight = std::function<Bound(const std::string& name)>;
 
   // A program's inputs go to `device`.
   Instance(std::shared_ptr<const LoadedModule> module, int device, FindWeight find_weight = {});
+  Instance(Instance&&) = default;
 
   Runtime& runtime() const { return runtime_; }
   // Its dtype and size are checked when a program first needs it.
   void bind(const std::string& name, const Bound& bound);
   void unbind(const std::string& name);
-  Memory& variable(std::string_view name) const;
+  const Bound& bound(std::string_view name) const;
 
-  bool has(std::string_view program) const { return ready_.contains(program) || module_->program(program) != nullptr; }
+  bool has(std::string_view program) const { return ready_.contains(program) || module_->has(program); }
   // Allocates a program's input now, so that a server's memory does not grow once it has warmed up.
   void prepare(std::string_view program, int use = 0);
   // Queues a program, to its end or to its pause. The input is uploaded only if it differs from that of the last run
@@ -37,6 +38,8 @@ class Instance {
   std::map<std::string, int64_t> runs() const;
   // Queues the rest of the program that has paused, if there is one.
   void resume(Submit when = Submit::Early);
+  // Drops that rest.
+  void abandon() { paused_.reset(); }
 
  private:
   // The same memory in each run, so that the runtime finds the bind groups and commands of the last.

@@ -30,6 +30,7 @@ Runtime::Pipelines Runtime::pipelines_for(std::span<const plan::Plan> plans) {
   Pipelines found;
   // Several shaders may have one source.
   std::map<std::string_view, std::vector<const plan::Shader*>> missing;
+  std::optional<Session> session(*this);
   for (const plan::Plan& plan : plans) {
     for (const plan::Dispatch& dispatch : plan.dispatches) {
       const plan::Shader* shader = dispatch.shader.get();
@@ -39,6 +40,7 @@ Runtime::Pipelines Runtime::pipelines_for(std::span<const plan::Plan> plans) {
       if (cached == nullptr) missing[shader->source].push_back(shader);
     }
   }
+  session.reset();
   const std::vector<decltype(missing)::value_type> jobs(missing.begin(), missing.end());
   std::vector<std::shared_ptr<gpu::Pipeline>> built(jobs.size());
   const auto build_one = [&](size_t i) { built[i] = build(*jobs[i].second[0], device_, settings_); };
@@ -48,9 +50,10 @@ Runtime::Pipelines Runtime::pipelines_for(std::span<const plan::Plan> plans) {
   } else {
     in_parallel(jobs.size(), build_one);
   }
+  session.emplace(*this);
   for (size_t i = 0; i < jobs.size(); ++i) {
-    pipelines_.find_or_make(jobs[i].first, [&] { return built[i]; });
-    for (const plan::Shader* shader : jobs[i].second) found[shader] = built[i];
+    const auto pipeline = pipelines_.find_or_make(jobs[i].first, [&] { return built[i]; });
+    for (const plan::Shader* shader : jobs[i].second) found[shader] = pipeline;
   }
   return found;
 }
@@ -60,9 +63,6 @@ void Runtime::forget_pipelines() {
   pipelines_.clear();
 }
 
-void Runtime::build_pipelines(std::span<const plan::Plan> plans) {
-  const Session session(*this);
-  pipelines_for(plans);
-}
+void Runtime::build_pipelines(std::span<const plan::Plan> plans) { pipelines_for(plans); }
 
 }  // namespace torchwick::runtime

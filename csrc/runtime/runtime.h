@@ -80,6 +80,8 @@ class Runtime {
   // Copies whole words from each of `rows` rows to the start of a longer one. Neither memory may have segments.
   void copy_rows(const gpu::BufferRange& first_row, int64_t from_stride, gpu::Buffer& to, int64_t to_stride,
                  int64_t rows);
+  // Whole words, between memories that have no segments. They may be the same.
+  void copy(const gpu::BufferRange& from, gpu::Buffer& to, int64_t offset);
   // One wait for all, unless they exceed the staging buffer.
   void download(std::span<const Download> downloads);
   // From the start of `from`, whole words only.
@@ -87,6 +89,7 @@ class Runtime {
   void finish_download(PendingDownload pending, std::span<std::byte> to);
 
   std::shared_ptr<const Executable> load(plan::Plan plan);
+  // Other threads may use the device meanwhile.
   void build_pipelines(std::span<const plan::Plan> plans);
   // Waits for all work, and then times one run. It is not counted as the user's.
   double seconds_for(const Executable& executable, std::span<gpu::Buffer* const> arguments);

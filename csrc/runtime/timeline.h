@@ -21,10 +21,7 @@ struct TimedKernel {
 class Timeline {
  public:
   // The profiler's numbers for the ops that this thread is in.
-  static std::vector<uint64_t>& causes() {
-    thread_local std::vector<uint64_t> open;
-    return open;
-  }
+  static std::vector<uint64_t>& causes();
 
   bool records() const { return records_; }
   void start() { records_ = true; }
@@ -46,9 +43,6 @@ class Timeline {
   std::vector<TimedKernel> kernels_;
 };
 
-inline Timeline& timeline() {
-  static auto* instance = new Timeline;
-  return *instance;
-}
+Timeline& timeline();
 
 }  // namespace torchwick::runtime

@@ -87,6 +87,15 @@ void Runtime::copy_rows(const gpu::BufferRange& first_row, int64_t from_stride, 
   queue_.submit();
 }
 
+// WebGPU copies only between two buffers.
+void Runtime::copy(const gpu::BufferRange& from, gpu::Buffer& to, int64_t offset) {
+  const Session session(*this);
+  const Block between = allocate(from.bytes);
+  queue_.copy(from, *between, 0);
+  queue_.copy({between.get(), 0, from.bytes}, to, offset);
+  queue_.submit();
+}
+
 void Runtime::download(std::span<const Download> downloads) {
   const Session session(*this);
   read_back(downloads);

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from importlib.metadata import version
 
 from _torchwick_startup import ports
+from _torchwick_startup.noise import without_noise
 from _torchwick_startup.paths import local_path
 
 _DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
 # By the module that is missing.
-_PACKAGES: dict[str | None, str] = {"peft": "peft", "PIL": "pillow torchvision"}
+_PACKAGES: dict[str | None, str] = {"peft": "peft", "PIL": "pillow torchvision", "prompt_toolkit": "prompt_toolkit"}
 
 
 def _number(kind: type[int | float], allows: Callable[[float], bool], description: str) -> Callable[[str], float]:
@@ -112,14 +113,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(options: argparse.Namespace) -> None:
+    """Only the chosen command pays for its imports."""
+    package = "torchwick._cli"
+    with contextlib.ExitStack() as stack:
+        if options.command == "serve":
+            stack.enter_context(ports.claimed(options.flags))
+        elif options.command in ("chat", "generate"):
+            print(f"Loading {options.model}", file=sys.stderr)
+            stack.enter_context(without_noise())
+            package = "_torchwick_startup.chat"
+        getattr(importlib.import_module(f"{package}.{options.command}"), options.command)(options)
+
+
 def main() -> None:
     options = _parser().parse_args()
     try:
         if "model" in options and (path := local_path(options.model)):
             options.model = str(path)
-        with ports.claimed(options.flags) if options.command == "serve" else contextlib.nullcontext():
-            # Only the chosen command pays for its imports.
-            getattr(importlib.import_module(f"torchwick._cli.{options.command}"), options.command)(options)
+        _run(options)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

@@ -1,8 +1,9 @@
-"""Loads the C++ extension, once it is known to match the installed torch."""
+"""Loads the C++ core, and the extension that joins it to torch, once that is known to match the installed one."""
 
 from importlib.resources import files
 
 import torch
+from _torchwick_startup.extension import core
 
 
 def _check_torch_version() -> None:
@@ -19,4 +20,6 @@ def _check_torch_version() -> None:
 _check_torch_version()
 from torchwick import _C as native  # noqa: E402
 
-__all__ = ["native"]
+core.OutOfMemoryError = torch.OutOfMemoryError
+
+__all__ = ["core", "native"]

@@ -1,16 +1,19 @@
 """Chats that keep a state which cannot be cut back, and chats with pictures."""
 
+import itertools
+
 import pytest
 import torch
 import torchwick
 import transformers
+from _torchwick_startup.chat.printer import Printer
 from packaging.version import Version
-from torchwick._cli import chat
+from torchwick._extension import core
 
 from tests.support.chats import THINKING, drawn, replies_in, saved_with_processor, speaking_ascii
 from tests.support.checkpoints_on_disk import byte_tokenizer, saved, saved_as_gguf
 from tests.support.families import text_model, vision_model
-from tests.support.helpers import DEVICE, prefilled_counts, stat, tiny_model
+from tests.support.helpers import DEVICE, prefilled_counts, small_sizes, stat, tiny_model
 
 
 @pytest.fixture
@@ -18,20 +21,51 @@ def read_counts(monkeypatch):
     return prefilled_counts(monkeypatch)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma-3"])
-def test_a_chat_reads_its_history_once_though_the_template_rewrites_the_last_turn(command, tmp_path, name, read_counts):
-    model, tokenizer = speaking_ascii(text_model(name, vocab_size=256)), byte_tokenizer(template=THINKING)
-    output = command("chat", saved(tmp_path, model, tokenizer), "--max-new-tokens", 8, stdin="One\nTwo\nSix")
-    history, expected = "", []
-    for text in ("One", "Two", "Six"):
+def replies_of(model, tokenizer, texts, count):
+    """With the THINKING template."""
+    history, replies = "", []
+    for text in texts:
         history += f"u:{text};a:"
-        prompt = torch.tensor([tokenizer.encode(history + "<think>")])
-        tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=8)
-        expected.append(tokenizer.decode(tokens[0, prompt.shape[1] :]))
-        history += expected[-1][-5:] + ";"
-    assert replies_in(output) == expected
-    later_turn = [len("reply;u:Two;a:"), len("<think>")]
-    assert read_counts == [len("u:One;a:"), len("<think>"), *later_turn, *later_turn]
+        prompt = torch.tensor([tokenizer.encode(history + "<think>")], device=model.device)
+        tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count)
+        replies.append(tokenizer.decode(tokens[0, prompt.shape[1] :]))
+        history += replies[-1][-5:] + ";"
+    return replies
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma-3"])
+def test_a_chat_prefills_its_history_once_though_the_template_rewrites_the_last_turn(
+    command, tmp_path, name, read_counts, monkeypatch
+):
+    """A reply goes all the way round a window's ring, and makes the cache grow."""
+    small_sizes(monkeypatch, chunk_tokens=16, few_keys=64)
+    model, tokenizer = speaking_ascii(text_model(name, vocab_size=256)), byte_tokenizer(template=THINKING)
+    output = command("chat", saved(tmp_path, model, tokenizer), "--max-new-tokens", 70, stdin="One\nTwo\nSix")
+    assert replies_in(output) == replies_of(model, tokenizer, ["One", "Two", "Six"], 70)
+    assert read_counts == [len("u:One;a:<think>"), *[len("reply;u:Two;a:<think>")] * 2]
+
+
+@pytest.mark.filterwarnings("ignore::torchwick.SlowLoopWarning")
+@pytest.mark.parametrize(("name", "settings"), [("phi-3", {}), ("gemma-3", {"no_repeat_ngram_size": 2})])
+def test_chats_past_a_short_rope_and_through_transformers_loop(command, tmp_path, name, settings):
+    model, tokenizer = speaking_ascii(text_model(name, vocab_size=256)), byte_tokenizer(template=THINKING)
+    model.generation_config.update(**settings)
+    output = command("chat", saved(tmp_path, model, tokenizer), "--max-new-tokens", 9, stdin="One\nTwo\nSix")
+    assert replies_in(output) == replies_of(torchwick.optimize(model), tokenizer, ["One", "Two", "Six"], 9)
+
+
+def test_a_reply_that_is_stopped_stays_in_the_conversation(command, tmp_path, monkeypatch):
+    model, tokenizer = speaking_ascii(text_model("qwen3.5", vocab_size=256)), byte_tokenizer(template=THINKING)
+    put, counts = Printer.put, itertools.count(1)
+
+    def stop_at_the_seventh(printer, token):
+        put(printer, token)
+        if next(counts) % 7 == 0:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Printer, "put", stop_at_the_seventh)
+    output = command("chat", saved(tmp_path, model, tokenizer), stdin="One\nTwo")
+    assert replies_in(output) == replies_of(model, tokenizer, ["One", "Two"], 7)
 
 
 FITS_MASKS_TO_WINDOWS = pytest.mark.skipif(
@@ -66,14 +100,14 @@ def test_a_turn_that_is_stopped_leaves_no_picture_in_the_cache(command, tmp_path
     red, blue = drawn(tmp_path / "red.png", "red"), drawn(tmp_path / "blue.png", "blue")
     expected = [replies_in(command("generate", folder, "Hi", "--image", file, *options)) for file in (red, blue)]
     assert expected[0] != expected[1]
-    reply, stops = chat.Replier.reply, iter([True, False])
+    reply, stops = core.Conversation.reply, iter([True, False])
 
     def stop_once(*arguments):
         if next(stops):
             raise KeyboardInterrupt
         return reply(*arguments)
 
-    monkeypatch.setattr(chat.Replier, "reply", stop_once)
+    monkeypatch.setattr(core.Conversation, "reply", stop_once)
     assert replies_in(command("chat", folder, "--image", red, *options, stdin=f"Hi\n/image {blue}\nHi")) == expected[1]
 
 

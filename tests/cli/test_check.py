@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 from torchwick._cli import check
-from torchwick._extension import native
+from torchwick._extension import core
 
 from tests.support.helpers import run_python
 
@@ -35,7 +35,7 @@ check.all_cases = lambda: cases
 
 
 def test_info_gives_the_library_and_the_reason(command):
-    assert "library: {}, because {}\n".format(*native.library_choice()) in command("info").out
+    assert "library: {}, because {}\n".format(*core.library_choice()) in command("info").out
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("litert_lm"), reason="needs Dawn")

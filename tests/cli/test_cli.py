@@ -4,11 +4,11 @@ import time
 import gguf
 import pytest
 import torch
+import torchwick
 import transformers
-from torchwick._cli.printer import Printer
-from torchwick._cli.progress import ShaderProgress
-from torchwick._decoding.generation import Generation
-from torchwick._extension import native
+from _torchwick_startup.chat.printer import Printer
+from _torchwick_startup.chat.progress import shader_progress
+from torchwick._extension import core, native
 
 from tests.support.checkpoints_on_disk import FIRST_EXTRA, TEMPLATE, WORD, byte_tokenizer, reciter, saved, saved_as_gguf
 from tests.support.families import vision_model
@@ -66,6 +66,15 @@ def test_a_seed_repeats_a_sampled_reply(command, folder):
     assert replies[0] == replies[1] != replies[2]
 
 
+def test_a_seed_gives_the_draws_of_generate(command, folder, tokenizer):
+    flags = "--temperature", 1.5, "--top-p", 0.9, "--min-p", 0.01, "--repetition-penalty", 1.2, "--max-new-tokens", 20
+    reply = command("generate", folder, "Hi", "--raw", *flags, "--seed", 7).out
+    settings = {"temperature": 1.5, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2, "max_new_tokens": 20}
+    model, prompt = torchwick.load(folder), torch.tensor([tokenizer.encode("Hi")], device="webgpu")
+    torch.manual_seed(7)
+    assert reply == tokenizer.decode(model.generate(prompt, do_sample=True, **settings)[0, 2:]) + "\n"
+
+
 def test_chat_keeps_its_cache_and_survives_a_prompt_that_is_too_long(command, folder, expected, monkeypatch):
     prefilled = prefilled_counts(monkeypatch)
     typed = ["One\\", "line", "x" * 300, "", "Two", "/clear", "Three", "/exit", "Unread"]
@@ -80,10 +89,9 @@ def test_chat_keeps_its_cache_and_survives_a_prompt_that_is_too_long(command, fo
 
 
 def test_streaming_never_splits_a_character(tokenizer, capsys):
-    printer, pieces = Printer(tokenizer), []
-    printer.put(torch.tensor([[1, 2]]))
+    printer, pieces = Printer(tokenizer, [1, 2]), []
     for token in tokenizer.encode("é 世🙂!"):
-        printer.put(torch.tensor([token]))
+        printer.put(token)
         pieces.append(capsys.readouterr().out)
     assert [piece for piece in pieces if piece] == list("é 世🙂!")
 
@@ -236,10 +244,8 @@ def test_chat_samples_as_llama_cpp_where_a_file_does_not_say(command, tmp_path, 
         for key, value in stored.items():
             writer.add_float32(f"general.sampling.{key}", value)
 
-    used, prepare = [], Generation.prepare
-    monkeypatch.setattr(
-        Generation, "prepare", lambda self, known: used.extend(self._prompts.sampling) or prepare(self, known)
-    )
+    used, reply = [], core.Conversation.reply
+    monkeypatch.setattr(core.Conversation, "reply", lambda *given: used.append(given[1].sampling) or reply(*given))
     path = saved_as_gguf(tmp_path / "a.gguf", reciter([WORD]), adjust=store)
     command(name, path, *["Hi"] * (name == "generate"), "--max-new-tokens", 1, stdin="Hi")
     assert {name: getattr(used[0], name) for name in settings} == pytest.approx(settings)
@@ -250,7 +256,7 @@ def test_progress_shows_only_while_shaders_compile(capsys):
     for forgets in (True, False):
         if forgets:
             native.forget_shaders()
-        with ShaderProgress():
+        with shader_progress():
             x.sin()
             time.sleep(0.6)
         assert ("Compiling shaders: 1" in capsys.readouterr().err) == forgets

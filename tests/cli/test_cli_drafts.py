@@ -22,7 +22,7 @@ def qwen(tmp_path_factory):
 
 
 def test_every_kind_gives_the_same_reply_and_reports_its_share(command, qwen, monkeypatch):
-    monkeypatch.setattr("torchwick._extension.native.MOST_DRAFTS", 3)
+    monkeypatch.setattr("_torchwick_startup._core.MOST_DRAFTS", 3)
     _, folder = qwen
     plain = command("generate", folder, "Hi", *SHORT, "--draft", "none")
     assert "drafts" not in plain.err
@@ -36,7 +36,7 @@ def test_every_kind_gives_the_same_reply_and_reports_its_share(command, qwen, mo
 
 
 def test_a_chat_drafts_in_every_turn(command, qwen, monkeypatch):
-    monkeypatch.setattr("torchwick._extension.native.MOST_DRAFTS", 3)
+    monkeypatch.setattr("_torchwick_startup._core.MOST_DRAFTS", 3)
     plain, drafted = (command("chat", qwen[1], *SHORT, *flags, stdin="Hi\nMore\n") for flags in (["--draft=none"], []))
     assert drafted.out == plain.out
     assert len(re.findall(r"[1-9]\d*% of \d+ drafts", drafted.err)) == 2
@@ -60,7 +60,7 @@ def test_a_drafter_that_cannot_serve(command, qwen, tmp_path):
 
 def test_bench_times_a_round_of_a_random_head(command, qwen, tmp_path, monkeypatch):
     monkeypatch.setattr("torchwick._cli.bench._WARM_UP_SECONDS", 0)
-    monkeypatch.setattr("torchwick._extension.native.MOST_DRAFTS", 3)
+    monkeypatch.setattr("_torchwick_startup._core.MOST_DRAFTS", 3)
     config = json.loads((qwen[1] / "config.json").read_text()) | {"mtp_num_hidden_layers": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
     sizes = "--prompt-tokens", 8, "--new-tokens", 16, "--repeats", 1

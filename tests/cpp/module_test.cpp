@@ -2,21 +2,10 @@
 
 #include <gtest/gtest.h>
 
-#include <fstream>
-
 #include "base/error.h"
 
 namespace torchwick::plan {
 namespace {
-
-std::filesystem::path new_path() {
-  return std::filesystem::path(testing::TempDir()) / testing::UnitTest::GetInstance()->current_test_info()->name();
-}
-
-std::string contents_of(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  return {std::istreambuf_iterator<char>(file), {}};
-}
 
 Module sample_module() {
   const auto shader = std::make_shared<const Shader>(Shader{"map", "fn main() {}", {false, true}, true});
@@ -24,21 +13,18 @@ Module sample_module() {
   Program program{{"weight", std::string(kInput)}, {{48, 1}}, {}, 8};
   program.stages.push_back({{{0, {2, {16}, {dispatch, dispatch}}, {0, 2}}}, {{{0, 0, 4}, {2, 1, 4}}}, {2}, {2}, true});
   Module module;
-  module.declare("weight", {{ir::DType::BF16, "Q8_0", 544}, 0, true, {"model.bin", 4096}});
+  module.declare("weight", {{ir::DType::BF16, "Q8_0", 544}, 0, true, {{"model.bin"}, 68, {4096}, {{8, -68}}}});
   module.declare("@cache", {{ir::DType::F32, "", 64, true}, 1});
   module.programs["step"] = std::make_shared<const Program>(std::move(program));
   return module;
 }
 
 TEST(Module, ItOpensAsItWasSaved) {
-  const std::filesystem::path path = new_path();
-  sample_module().save(path);
-  const std::string first = contents_of(path);
-  const Module opened = Module::open(path);
-  opened.save(path);
-  EXPECT_EQ(contents_of(path), first);
+  const std::string first = sample_module().save();
+  const Module opened = Module::open(first);
+  EXPECT_EQ(opened.save(), first);
 
-  EXPECT_EQ(opened.buffers.at("weight").source.offset, 4096);
+  EXPECT_EQ(opened.buffers.at("weight").source, sample_module().buffers.at("weight").source);
   const Program::Stage& stage = opened.programs.at("step")->stages.at(0);
   const std::vector<Dispatch>& dispatches = stage.parts.at(0).plan.dispatches;
   EXPECT_TRUE(stage.pauses);
@@ -48,15 +34,12 @@ TEST(Module, ItOpensAsItWasSaved) {
 }
 
 TEST(Module, AnyDamageIsRefused) {
-  const std::filesystem::path path = new_path();
-  sample_module().save(path);
-  const std::string whole = contents_of(path);
+  const std::string whole = sample_module().save();
   for (size_t place = 0; place < whole.size(); ++place) {
     std::string changed = whole;
     changed[place] ^= 1;
     for (const std::string& damaged : {changed, whole.substr(0, place)}) {
-      std::ofstream(path, std::ios::binary) << damaged;
-      ASSERT_THROW(Module::open(path), Error) << place;
+      ASSERT_THROW(Module::open(damaged), Error) << place;
     }
   }
 }
@@ -66,12 +49,6 @@ TEST(Module, ABufferKeepsItsTypeAndOnlyACacheMayGrow) {
   module.declare("@cache", {{ir::DType::F32, "", 128}});
   EXPECT_THROW(module.declare("@cache", {{ir::DType::F16, "", 64}}), Error);
   EXPECT_THROW(module.declare("weight", {{ir::DType::BF16, "Q8_0", 1088}}), Error);
-}
-
-TEST(Module, AWeightWithoutASourceCannotBeSaved) {
-  Module module = sample_module();
-  module.buffers["weight"].source = {};
-  EXPECT_THROW(module.save(new_path()), Error);
 }
 
 }  // namespace

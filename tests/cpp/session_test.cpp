@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "generate/background_step.h"
 #include "generate/buckets.h"
-#include "generate/generator.h"
+#include "generate/conversation.h"
 #include "runtime/counters.h"
 #include "toy_model.h"
 
@@ -324,6 +324,77 @@ TEST(Session, ABatchThatAsksForTokensWhichASequenceLacksIsRefused) {
   EXPECT_THROW(session.forward({{{0, 3}}}), Error);
   EXPECT_THROW(session.result(5), Error);
   EXPECT_TRUE(backend.runs.empty());
+}
+
+// Turns that go on, rewrite the last reply, start anew, and are stopped at any plan or token.
+TEST(Conversation, RepliesAreRightAfterAnyHistoryAndNeedNoNewPlan) {
+  struct Stop {};
+  for (int seed = 0; seed < 400; ++seed) {
+    Dice dice(seed);
+    Config config = contiguous(config_from(dice, kMethods[seed % 4]), 1);
+    config.is_lockstep = config.has_few_buckets = true;
+    config.snapshots = Conversation::kSnapshots;
+    if (dice.flip()) config.rings = {"@cache.0"};
+    ToyBackend backend(config);
+    backend.end_tokens = dice.tokens(dice.between(0, 1));
+    Conversation conversation(config, backend, [&](int32_t slots) { backend.grow(slots); },
+                              {.end_tokens = backend.end_tokens});
+    for (const auto& [key, bytes] : conversation.usual_plans()) backend.prepare(key, bytes);
+
+    Tokens history;
+    // What the state can go on from without prefill.
+    int64_t kept = 0;
+    for (int turn = 0; turn < 8; ++turn) {
+      if (dice.between(0, 7) == 0) history.resize(kept = 0);
+      Request request{.text = history};
+      for (const Token token : dice.tokens(dice.between(2, 60))) request.text.push_back(token);
+      const int32_t lasting = static_cast<int32_t>(request.text.size()) - dice.between(1, 2);
+      request.max_length = static_cast<int32_t>(request.text.size()) + dice.between(1, 30);
+      request.sampling = dice.sampling(static_cast<int32_t>(request.text.size()));
+
+      int32_t patience = dice.between(0, 3) == 0 ? dice.between(1, 40) : kNoLimit;
+      backend.before_run = [&] {
+        if (--patience == 0) throw Stop();
+      };
+      backend.prefilled = 0;
+      Tokens text = request.text;
+      try {
+        conversation.reply(request, lasting, [&](Token token) {
+          ASSERT_EQ(token, next_token(config, request, text)) << "seed " << seed << ", turn " << turn;
+          text.push_back(token);
+          backend.before_run();
+        });
+      } catch (const Stop&) {
+        if (text.size() == request.text.size()) {
+          // An older snapshot may have made way for this turn's.
+          if (config.has_state_rows()) kept = 0;
+          continue;
+        }
+      }
+      const bool has_ended = std::ranges::count(backend.end_tokens, text.back()) > 0;
+      ASSERT_TRUE(patience == 0 || has_ended || std::ssize(text) == request.max_length) << seed;
+      ASSERT_LE(backend.prefilled, std::ssize(request.text) - kept) << "seed " << seed << ", turn " << turn;
+      const bool is_rewritten = dice.flip();
+      history = text;
+      if (is_rewritten) history.resize(lasting);
+      kept = is_rewritten || patience == 0 ? lasting : std::ssize(text) - 1;
+    }
+    for (const PlanKey& key : backend.runs) ASSERT_TRUE(backend.prepared.contains(key.name())) << key.name();
+  }
+}
+
+TEST(Conversation, ACacheThatCannotGrowIsEmptiedAndTheNextTurnIsRight) {
+  Config config = contiguous({.vocabulary = kVocabulary, .has_few_buckets = true, .few_keys = 16}, 1);
+  config.is_lockstep = true;
+  ToyBackend backend(config);
+  const auto grow = [&](int32_t slots) { slots > 64 ? fail<OutOfMemory>("no room") : backend.grow(slots); };
+  Conversation conversation(config, backend, grow, {});
+  Request request{.text = Dice(0).tokens(10), .max_length = 100};
+  EXPECT_THROW(conversation.reply(request, 0, [](Token /*token*/) {}), OutOfMemory);
+  request.max_length = 11;
+  Tokens reply;
+  conversation.reply(request, 0, [&](Token token) { reply.push_back(token); });
+  EXPECT_EQ(reply, Tokens{toy_token(config, request.text)});
 }
 
 TEST(Buckets, EachHoldsItsCountsAndWastesLessThanHalf) {

@@ -37,7 +37,31 @@ ToyBackend::ToyBackend(const Config& config)
   for (Model& model : models_) model.states.resize(StateRows::count(config));
 }
 
-void ToyBackend::grow(int32_t capacity) { capacity_ = capacity; }
+void ToyBackend::grow(int32_t capacity) {
+  capacity_ = capacity;
+  for (Model& model : models_) {
+    if (capacity == 0) model.cache.clear();
+  }
+}
+
+// The toy's whole cache stands for a ring.
+void ToyBackend::copy_row(std::string_view /*buffer*/, int32_t rows, int32_t from, int32_t to) {
+  if (std::max(from, to) >= rows) fail("a ring has no row {}", std::max(from, to));
+  Tokens row = models_[0].cache[from];
+  models_[0].cache[to] = std::move(row);
+}
+
+void ToyBackend::abandon() {
+  reads_.clear();
+  uncommitted_.clear();
+}
+
+int32_t ToyBackend::readable(const DecodeRow& row) {
+  int32_t count = 0;
+  while (count < row.count && std::ranges::count(end_tokens, own(row.sequence, SequenceRow::kTokens + count)) == 0)
+    ++count;
+  return count;
+}
 
 Token& ToyBackend::cached(Model& model, int32_t sequence, int32_t slot) {
   const int32_t size = config_.is_paged() ? config_.block_size : capacity_;
@@ -81,6 +105,7 @@ void ToyBackend::prefill(const PlanKey& key, std::span<const std::byte> input) {
     }
     Tokens& state = model.states.at(is_packed ? StateRows::prefill_row(config_) : row);
     state.push_back(token.token);
+    ++prefilled;
     hidden_.at(token.row) = predict(key, token.sequence, token.start, token.slot, &state);
     if (config_.projected_rows == 0) leave(row, hidden_[token.row]);
   }
@@ -96,7 +121,7 @@ void ToyBackend::decode(const PlanKey& key, std::span<const std::byte> input) {
     for (int32_t column = given.count; column < key.width; ++column)
       cached(model, config_.is_paged() ? config_.spare_sequence() : given.sequence,
              config_.is_paged() ? 0 : length + column) = -1;
-    for (int32_t column = 0; column < given.count; ++column) {
+    for (int32_t column = 0; column < readable(given); ++column) {
       read.push_back(given.forced >= 0 ? given.forced : own(given.sequence, SequenceRow::kTokens + column));
       state.push_back(cached(model, given.sequence, length + column) = read.back());
       hidden_.at(given.row + column) = predict(key, given.sequence, given.start, length + column, &state);
@@ -139,9 +164,9 @@ void ToyBackend::guess(const PlanKey& key, std::span<const std::byte> input) {
 void ToyBackend::accept(const PlanKey& key, std::span<const std::byte> input) {
   for (const DecodeRow& given : records_in<DecodeRow>(input, key.rows)) {
     const auto chosen = [&](int32_t column) { return own(given.sequence, SequenceRow::chosen(config_) + column); };
-    int32_t accepted = std::min(given.count, 1);
-    while (accepted < given.count && own(given.sequence, SequenceRow::kTokens + accepted) == chosen(accepted - 1))
-      ++accepted;
+    const int32_t count = readable(given);
+    int32_t accepted = std::min(count, 1);
+    while (accepted < count && own(given.sequence, SequenceRow::kTokens + accepted) == chosen(accepted - 1)) ++accepted;
     own(given.sequence, SequenceRow::kLength) += own(given.sequence, SequenceRow::kAccepted) = accepted;
     if (accepted > 0) own(given.sequence, SequenceRow::kTokens) = chosen(accepted - 1);
   }
@@ -150,6 +175,7 @@ void ToyBackend::accept(const PlanKey& key, std::span<const std::byte> input) {
 void ToyBackend::prepare(const PlanKey& key, size_t input_bytes) { prepared[key.name()] = input_bytes; }
 
 void ToyBackend::run(const PlanKey& key, std::span<const std::byte> input) {
+  if (before_run) before_run();
   runs.push_back(key);
   if (prepared.contains(key.name()) && prepared[key.name()] != input.size())
     fail("{} was made for another input", key.name());
@@ -179,7 +205,9 @@ void ToyBackend::run(const PlanKey& key, std::span<const std::byte> input) {
       models_[key.of_drafter ? 1 : 0].states.at(rows[1]) = models_[key.of_drafter ? 1 : 0].states.at(rows[0]);
       return;
     }
-    case PlanKind::ClearState: std::ranges::for_each(models_[0].states, &Tokens::clear); return;
+    case PlanKind::ClearState:
+      std::fill_n(models_[key.of_drafter ? 1 : 0].states.begin(), config_.sequences, Tokens());
+      return;
     default: fail("the toy has no plan {}", key.name());
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 
 #include "generate/backend.h"
@@ -20,17 +21,24 @@ class ToyBackend : public Backend {
   void run(const PlanKey& key, std::span<const std::byte> input) override;
   void resume() override;
   void write(std::string_view buffer, int64_t offset, std::span<const std::byte> data) override;
+  void copy_row(std::string_view buffer, int32_t rows, int32_t from, int32_t to) override;
   void start_read(std::string_view buffer, int64_t bytes) override;
   void finish_read(std::span<std::byte> to) override;
   void synchronize() override {}
+  void abandon() override;
 
   void grow(int32_t capacity);
   // The tokens that a row of the target's recurrent state has read.
   const Tokens& state(int32_t row) const { return models_[0].states.at(row); }
 
+  // Decoding leaves a recurrent state alone from one of these on.
+  Tokens end_tokens;
   std::map<std::string, size_t> prepared;
   std::vector<PlanKey> runs;
   size_t most_unread = 0;
+  int64_t prefilled = 0;
+  // Is called before each plan, and may throw.
+  std::function<void()> before_run;
 
  private:
   struct Model {
@@ -43,6 +51,7 @@ class ToyBackend : public Backend {
     return sequences_.at(sequence * SequenceRow::width(config_) + column);
   }
   Token& cached(Model& model, int32_t sequence, int32_t slot);
+  int32_t readable(const DecodeRow& row);
   Token predict(const PlanKey& key, int32_t sequence, int32_t start, int32_t slot, const Tokens* state);
   void leave(int32_t row, Token token);
   void prefill(const PlanKey& key, std::span<const std::byte> input);

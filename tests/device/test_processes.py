@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import pytest
 import torch
-from torchwick._extension import native
+from torchwick._extension import core, native
 
 from tests.support.helpers import run_python
 
@@ -112,8 +112,10 @@ def test_an_unknown_library_is_refused_by_name():
     assert 'TORCHWICK_WEBGPU_LIBRARY is "vulkan"' in result.stderr
 
 
-def test_the_extensions_stub_names_what_it_has():
-    stub = ast.parse((files("torchwick") / "_C.pyi").read_text()).body
+@pytest.mark.parametrize("extension", [core, native], ids=["core", "native"])
+def test_an_extensions_stub_names_what_it_has(extension):
+    package, name = extension.__name__.split(".")
+    stub = ast.parse((files(package) / f"{name}.pyi").read_text()).body
     declared = {each.name for each in stub if isinstance(each, (ast.FunctionDef, ast.ClassDef))}
     declared |= {each.target.id for each in stub if isinstance(each, ast.AnnAssign)}
-    assert declared == {name for name in dir(native) if not name.startswith("_")}
+    assert declared == {name for name in dir(extension) if not name.startswith("_")}

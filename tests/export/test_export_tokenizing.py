@@ -16,7 +16,7 @@ pytestmark = needs_npm
 
 ODD = "\x85 \ufeff\x1c It's ٣٤5 ²½ Ⅷ  \u3000x\u200b y\r\n\r\n😀👩\u200d💻 e\u0301 ǅ İß 'S 'Ll \xa0\x00 <0x41> ▁ a▁b "
 CONVERSATIONS = [
-    *comparing._CONVERSATIONS,
+    *probes.CONVERSATIONS,
     probes.conversation(ODD, ODD, ODD, system=ODD),
     probes.conversation("", "", ""),
     probes.conversation("Hi", "\n\n  indented</think>\n\n  more", "/no_think <tool_response>x</tool_response>", "</s>"),
@@ -161,5 +161,5 @@ def test_llama_cpps_real_vocabularies(site, path):
         pytest.skip(str(error))
     texts = (SOURCE / "models/ggml-vocab-qwen2.gguf.inp").read_text().split("\n__ggml_vocab_test__\n")
     marks = [f"a {mark} \n b{mark}{mark}c" for mark in list(tokenizer.get_added_vocab())[:30]]
-    texts += [*comparing._TEXTS, ODD, TEXT.read_text(), json.dumps(CONVERSATIONS), *marks]
+    texts += [*probes.TEXTS, ODD, TEXT.read_text(), json.dumps(CONVERSATIONS), *marks]
     assert differences(site, tokenizer, texts, CONVERSATIONS) == ([], [])

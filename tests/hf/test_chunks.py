@@ -8,11 +8,12 @@ import random
 
 import pytest
 import torch
-from torchwick._decoding.generation import Drafts, Generation, Prompts
+from torchwick._decoding.contiguous import Drafts
+from torchwick._decoding.generation import Generation, Prompts
 from torchwick._decoding.kv_cache import KVShape
 from torchwick._decoding.model import Outputs
 from torchwick._decoding.state import Name
-from torchwick._extension import native
+from torchwick._extension import core, native
 
 from tests.support.helpers import DEVICE, stat
 
@@ -63,7 +64,7 @@ def expected_reply(text, windows, count):
 def check(rows, length, count, windows, chance, drafts=None, model=None):
     prompt = torch.tensor([[chance.randrange(VOCABULARY) for _ in range(length)] for _ in range(rows)])
     starts = torch.tensor([[chance.choice([0, chance.randrange(length)]) if row else 0] for row in range(rows)])
-    prompts = Prompts(prompt, length, starts, -starts, [native.Sampling()] * rows, length + count)
+    prompts = Prompts(prompt, length, starts, -starts, [core.Sampling()] * rows, length + count)
     loop = Generation(model or Summing(windows), prompts, drafts)
     loop.prepare(0)
     loop.prefill(0)
@@ -72,13 +73,13 @@ def check(rows, length, count, windows, chance, drafts=None, model=None):
 
 
 def widest_step(rows):
-    return native.Config(sequences=rows).widest_chunk
+    return core.Config(sequences=rows).widest_chunk
 
 
 def edges(rows):
     """Lengths at which a chunk, a bucket or the cache is full."""
     width = widest_step(rows)
-    buckets = {native.round_up_coarsely(count, 8) for count in range(1, width + 1)}
+    buckets = {core.round_up_coarsely(count, 8) for count in range(1, width + 1)}
     return sorted({512, 1024, *(whole * width + tail for whole in (0, 1, 512 // width) for tail in buckets)})
 
 
@@ -122,22 +123,17 @@ def test_drafts_across_a_growing_cache_and_round_a_ring(rows, length, has_drafte
     assert stat("drafts_checked") > 0
 
 
-def test_a_saved_module_runs_with_its_own_weights_and_traces_nothing(tmp_path):
+def test_a_saved_module_runs_with_its_own_constants_and_traces_nothing():
     model, windows = Summing([None, 7]), [None, 7]
     check(2, 30, 9, windows, random.Random(0), model=model)
-    model.module.save(tmp_path / "first")
-    (folder := tmp_path / "moved").mkdir()
-    for file in tmp_path.glob("first*"):
-        file.rename(folder / file.name)
+    saved = model.module.save({})
 
-    opened = Summing(windows, native.Module.open(folder / "first"))
+    opened = Summing(windows, native.Module({}, saved))
     opened.forward = opened.heads = None
     assert opened.module.programs() == model.module.programs()
     check(2, 27, 12, windows, random.Random(1), model=opened)
-
-    (folder / "first.weights").write_bytes(b"")
-    with pytest.raises(RuntimeError, match="cut short"):
-        native.Module.open(folder / "first")
+    with pytest.raises(RuntimeError, match="damaged"):
+        native.Module({}, saved[:-1])
 
 
 def test_a_buffer_of_another_type_is_refused_by_name():

@@ -243,8 +243,8 @@ def test_the_scores_of_a_draw_are_those_that_its_filters_leave(models):
 
 
 def test_a_row_that_has_ended_leaves_the_batch(models, monkeypatch):
-    rows, trace = [], Plans._trace
-    monkeypatch.setattr(Plans, "_trace", lambda *given: rows.append((given[1].kind, given[1].rows)) or trace(*given))
+    rows, trace = [], Plans.trace
+    monkeypatch.setattr(Plans, "trace", lambda *given: rows.append((given[1].kind, given[1].rows)) or trace(*given))
     prompts = torch.cat([PADDED, PADDED.flip(1).clamp(min=1)])
     replies = generate(models[0], prompts, max_new_tokens=40)[:, PADDED.shape[1] :].tolist()
     options = {

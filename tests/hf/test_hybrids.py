@@ -199,7 +199,7 @@ def test_one_plan_serves_the_whole_context_and_prompts_at_any_depth(monkeypatch)
     small_sizes(monkeypatch, few_keys=16, chunk_tokens=8)
     models = pair("qwen3.5", max_position_embeddings=300)
     compare(models, torch.randint(1, 211, (1, 20)), max_new_tokens=2)
-    with mock.patch.object(Plans, "_trace") as trace:
+    with mock.patch.object(Plans, "trace") as trace:
         compare(models, torch.randint(1, 211, (1, 125)), max_new_tokens=170)
     trace.assert_not_called()
 

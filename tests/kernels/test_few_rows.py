@@ -119,7 +119,7 @@ def model_of(kind, layers):
 # A check also joins a convolution's past with its inputs, and keeps those of the recurrence to run it again.
 @pytest.mark.parametrize(("kind", "added_by_a_check"), [("experts", 0), ("hybrid", 4)])
 def test_a_few_rows_keep_the_fusions_of_one(gpu_kernels, monkeypatch, kind, added_by_a_check):
-    steps, prompt, trace = [], torch.randint(1, 200, (3, 6)), Plans._trace
+    steps, prompt, trace = [], torch.randint(1, 200, (3, 6)), Plans.trace
 
     def counting_a_step(plans, key, words):
         trace(plans, key, words)
@@ -130,7 +130,7 @@ def test_a_few_rows_keep_the_fusions_of_one(gpu_kernels, monkeypatch, kind, adde
             plans.instances[0].resume()
             steps.append(stat("dispatches"))
 
-    monkeypatch.setattr(Plans, "_trace", counting_a_step)
+    monkeypatch.setattr(Plans, "trace", counting_a_step)
     for layers in (1, 2):
         reference = model_of(kind, layers)
         model = torchwick.optimize(copy.deepcopy(reference))

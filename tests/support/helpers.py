@@ -60,21 +60,21 @@ def traced(function, *arguments, **options):
 
 def small_sizes(monkeypatch, **settings):
     """Has short texts fill chunks and caches. `settings` are those of a session's Config."""
-    monkeypatch.setattr("torchwick._decoding.generation.SETTINGS", settings)
+    monkeypatch.setattr("torchwick._decoding.contiguous.SETTINGS", settings)
     monkeypatch.setattr("torchwick._decoding.generation._SLOTS_AHEAD", 0)
 
 
 def prefilled_counts(monkeypatch):
-    """Gets the count of tokens that each later call of generate() prefills."""
-    from torchwick._decoding.generation import Generation
+    """Gets the count of tokens that each later turn of a chat prefills."""
+    from torchwick._extension import core
 
-    counts, prefill = [], Generation.prefill
+    counts, reply = [], core.Conversation.reply
 
-    def count(generation, known, logits):
-        counts.extend([generation._prompts.length - known] if logits is None else [])
-        prefill(generation, known, logits)
+    def count(conversation, request, *others):
+        counts.append(len(request.text) - conversation.go_back(request.text, core.NO_LIMIT))
+        reply(conversation, request, *others)
 
-    monkeypatch.setattr(Generation, "prefill", count)
+    monkeypatch.setattr(core.Conversation, "reply", count)
     return counts
 
 

@@ -9,7 +9,7 @@
 
 #include "torch/bindings/device_bindings.h"
 #include "torch/bindings/export.h"
-#include "torch/bindings/generation.h"
+#include "torch/bindings/modules.h"
 #include "torch/capture/guard.h"
 #include "torch/capture/program.h"
 #include "torch/device/generator.h"
@@ -169,7 +169,7 @@ PYBIND11_MODULE(_C, module) {
   torchwick::backend::bind_devices(module);
   torchwick::backend::bind_programs(module);
   torchwick::backend::bind_decoding(module);
-  torchwick::backend::bind_generation(module);
+  torchwick::backend::bind_modules(module);
   torchwick::backend::bind_quantized(module);
   torchwick::backend::bind_export(module);
 }

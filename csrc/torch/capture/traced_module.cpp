@@ -1,39 +1,51 @@
 #include "torch/capture/traced_module.h"
 
 #include <algorithm>
-#include <fstream>
 #include <utility>
 
 #include "base/arithmetic.h"
 #include "torch/dispatch/recorder.h"
 #include "torch/errors.h"
+#include "weights/loader.h"
 
 namespace torchwick::backend {
 namespace {
 
-void write_weight(const c10::Storage& storage, int64_t bytes, std::ostream& file) {
-  std::vector<char> piece;
-  for (int64_t done = 0; done < bytes; done += std::ssize(piece)) {
-    piece.resize(std::min(64 * kMiB, bytes - done));
-    const runtime::Download download{allocation_of(storage)->block.get(), done,
-                                     std::as_writable_bytes(std::span(piece))};
-    runtime::open_device(storage.device().index()).download({&download, 1});
-    file.write(piece.data(), std::ssize(piece));
-  }
+// Far more than tables such as RoPE's take. Anything larger is a weight, of which a cache may hold no copy.
+constexpr int64_t kMostConstantBytes = 64 * kMiB;
+
+std::string contents_of(runtime::Memory& memory, const plan::Buffer& buffer) {
+  std::string contents(buffer.type.bytes, 0);
+  const runtime::Download download{&memory, 0, std::as_writable_bytes(std::span(contents))};
+  runtime::open_device(buffer.device).download({&download, 1});
+  return contents;
 }
 
 }  // namespace
 
-TracedModule::TracedModule(std::map<uintptr_t, std::string> names)
-    : loaded_(std::make_shared<runtime::LoadedModule>()), names_(std::move(names)) {}
-
-TracedModule::TracedModule(const std::filesystem::path& path)
-    : loaded_(with_torch_errors([&] { return std::make_shared<runtime::LoadedModule>(path); })) {}
+TracedModule::TracedModule(const std::map<std::string, at::Tensor>& named, std::string_view saved) {
+  const auto add = [&](const std::string& name, const c10::Storage& storage) {
+    names_.try_emplace(storage.data(), name);
+    weights_.try_emplace(name, storage.getWeakStorageImpl());
+  };
+  for (const auto& [name, tensor] : named) add(name, tensor.storage());
+  plan::Module module = saved.empty() ? plan::Module() : plan::Module::open(saved);
+  weights::Loader loader;
+  for (const auto& [name, buffer] : module.buffers) {
+    if (!buffer.is_weight || named.contains(name)) continue;
+    Allocation allocation{buffer.type.bytes, with_torch_errors([&] { return loader.load(buffer); })};
+    add(name, constants_.emplace_back(
+                  storage_over(std::move(allocation), {kWebGpu, static_cast<c10::DeviceIndex>(buffer.device)})));
+  }
+  loaded_ = std::make_shared<runtime::LoadedModule>(std::move(module));
+}
 
 std::string TracedModule::name_weight(const c10::Storage& storage) {
   const std::lock_guard lock(mutex_);
-  const auto address = reinterpret_cast<uintptr_t>(storage.data());
-  const std::string& name = names_.try_emplace(address, fmt::format("@constant.{}", names_.size())).first->second;
+  std::string& name = names_[storage.data()];
+  for (size_t number = weights_.size(); name.empty(); ++number) {
+    if (std::string free = fmt::format("@constant.{}", number); !weights_.contains(free)) name = std::move(free);
+  }
   weights_.try_emplace(name, storage.getWeakStorageImpl());
   return name;
 }
@@ -41,22 +53,29 @@ std::string TracedModule::name_weight(const c10::Storage& storage) {
 c10::Storage TracedModule::weight(const std::string& name) {
   const std::lock_guard lock(mutex_);
   c10::Storage storage(weights_.at(name).lock());
-  TORCH_CHECK(storage && storage.nbytes() > 0, "the tensor \"", name,
-              "\", which a traced function used, has been freed");
+  if (!storage || storage.nbytes() == 0) fail("the tensor \"{}\", which a traced function used, has been freed", name);
   return storage;
 }
 
-void TracedModule::save(const std::filesystem::path& path) {
+std::string TracedModule::save(const std::map<std::string, plan::Source>& sources) {
   plan::Module module = loaded_->contents();
-  const std::filesystem::path beside = std::filesystem::path(path).concat(".weights");
-  std::ofstream file(beside, std::ios::binary);
+  weights::Loader loader;
+  int64_t constant_bytes = 0;
   for (auto& [name, buffer] : module.buffers) {
     if (!buffer.is_weight) continue;
-    buffer.source = {beside.filename().string(), file.tellp()};
-    write_weight(weight(name), buffer.type.bytes, file);
+    const c10::Storage storage = weight(name);
+    runtime::Memory& memory = *allocation_of(storage)->block;
+    if (const auto source = sources.find(name); source != sources.end()) {
+      buffer.source = source->second;
+      if (!buffer.source.files.empty() && !loader.would_give(buffer, memory))
+        fail("{} is not as its file has it", name);
+    } else if ((constant_bytes += buffer.type.bytes) <= kMostConstantBytes) {
+      buffer.source = {.contents = contents_of(memory, buffer)};
+    } else {
+      fail("its constants, such as {}, take more than {}", name, format_bytes(kMostConstantBytes));
+    }
   }
-  if (!file.flush()) fail("cannot write {}", beside.string());
-  module.save(path);
+  return module.save();
 }
 
 TracedInstance::TracedInstance(std::shared_ptr<TracedModule> module, c10::Device device)

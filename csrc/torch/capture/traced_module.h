@@ -9,23 +9,24 @@ namespace torchwick::backend {
 // A module whose weights are a model's own tensors. It does not keep those alive.
 class TracedModule {
  public:
-  // By the address of its storage, the name of each tensor that the model has one for.
-  explicit TracedModule(std::map<uintptr_t, std::string> names);
-  // A saved one has weights of its own.
-  explicit TracedModule(const std::filesystem::path& path);
+  // `named` has the tensors that the model has names for. It starts with the programs of a `saved` module, if given.
+  explicit TracedModule(const std::map<std::string, at::Tensor>& named, std::string_view saved = {});
 
   const std::shared_ptr<runtime::LoadedModule>& loaded() const { return loaded_; }
   std::string name_weight(const c10::Storage& storage);
   // Throws if it has been freed.
   c10::Storage weight(const std::string& name);
-  // Writes the weights into a second file beside it.
-  void save(const std::filesystem::path& path);
+  // A weight that `sources` lacks is stored as a constant. Throws if a source's files give other bytes than the
+  // weight's.
+  std::string save(const std::map<std::string, plan::Source>& sources);
 
  private:
   std::shared_ptr<runtime::LoadedModule> loaded_;
   Mutex mutex_;
-  std::map<uintptr_t, std::string> names_;
+  std::map<const void*, std::string> names_;
   std::map<std::string, c10::weak_intrusive_ptr<c10::StorageImpl>> weights_;
+  // Those of a saved module.
+  std::vector<c10::Storage> constants_;
 };
 
 // A traced module with tensors for its variables. It keeps those alive, and the weights that it has used.

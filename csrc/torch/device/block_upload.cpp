@@ -3,18 +3,15 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/parallel.h"
 #include "runtime/devices.h"
 #include "torch/device/storage.h"
 #include "torch/errors.h"
+#include "weights/upload.h"
 
 namespace torchwick::backend {
 namespace {
 
 using Bytes = std::span<const std::byte>;
-
-// What one thread regroups at a time stays in its cache.
-constexpr int64_t kBytesATurn = 128 * kKiB;
 
 Bytes bytes_of(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous(), "expected a contiguous tensor on the CPU");
@@ -59,19 +56,6 @@ class OrderedPieces {
   std::vector<const std::byte*> starts_;
 };
 
-// Staging memory may be slow to write out of order, so each turn's groups are made beside it.
-void write_groups(const ir::BlockFormat& format, const OrderedPieces& pieces, int64_t from, std::span<std::byte> to) {
-  const int64_t turn = round_up(kBytesATurn, format.group_bytes());
-  in_parallel(ceil_div(std::ssize(to), turn), [&](size_t number) {
-    const int64_t start = static_cast<int64_t>(number) * turn;
-    std::vector<std::byte> blocks(std::min(turn, std::ssize(to) - start));
-    std::vector<std::byte> groups(blocks.size());
-    pieces.read(from + start, blocks);
-    format.regroup(blocks, groups);
-    std::ranges::copy(groups, to.begin() + start);
-  });
-}
-
 }  // namespace
 
 void upload_blocks(const at::Tensor& memory, std::string_view format, const std::optional<at::Tensor>& book,
@@ -84,16 +68,10 @@ void upload_blocks(const at::Tensor& memory, std::string_view format, const std:
                   std::ssize(book_bytes) == blocks.book_bytes,
               "expected ", total, " bytes of memory, and a code book of ", blocks.book_bytes);
 
-  const int64_t chapter = blocks.bytes_for(ir::BlockFormat::kChapterElements);
+  const weights::Read groups = weights::regrouping(blocks, std::bind_front(&OrderedPieces::read, &pieces));
   with_torch_errors([&] {
-    runtime::Runtime& runtime = runtime::open_device(memory.device().index());
-    for (int64_t number = 0; number * chapter < total; ++number) {
-      const int64_t start = number * chapter;
-      runtime.upload(memory_of(memory), start, std::min(chapter, total - start), [&](std::span<std::byte> staged) {
-        std::ranges::copy(book_bytes, staged.begin());
-        write_groups(blocks, pieces, start - number * blocks.book_bytes, staged.subspan(book_bytes.size()));
-      });
-    }
+    weights::upload(runtime::open_device(memory.device().index()), memory_of(memory), total, groups, &blocks,
+                    book_bytes);
   });
 }
 

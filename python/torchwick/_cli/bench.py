@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 import transformers
+from _torchwick_startup.chat.printer import Tally
+from _torchwick_startup.chat.progress import shader_progress
 
 from torchwick import _device
-from torchwick._cli.drafts import NO_DRAFTS, Tally, switches
-from torchwick._cli.progress import ShaderProgress
+from torchwick._cli.drafts import NO_DRAFTS, switches
 from torchwick._hf import drafts, slow_loop
 from torchwick._hf.generation import quantize_cache
 from torchwick._weights import fitting, quantized, random_weights
@@ -28,7 +29,7 @@ _WARM_UP_SECONDS = 2.0
 
 def _warm_median(measure: Callable[[], float], repeats: int) -> float:
     start = time.perf_counter()
-    with ShaderProgress():
+    with shader_progress():
         measure()
     while time.perf_counter() - start < _WARM_UP_SECONDS:
         measure()

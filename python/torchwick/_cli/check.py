@@ -12,7 +12,7 @@ import torch
 from torchwick import _device
 from torchwick._cli.check_cases import Case, all_cases
 from torchwick._cli.info import description
-from torchwick._extension import native
+from torchwick._extension import core, native
 
 # From the cheapest to the dearest.
 _WAYS_OUT = [
@@ -54,7 +54,7 @@ def _advice(failed: list[Case]) -> str:
         native.configure({})
     except RuntimeError as error:
         print(f"torchwick: {error}", file=sys.stderr)
-    other = "TORCHWICK_WEBGPU_LIBRARY=wgpu" if native.library_choice()[0] == "dawn" else "a newer driver"
+    other = "TORCHWICK_WEBGPU_LIBRARY=wgpu" if core.library_choice()[0] == "dawn" else "a newer driver"
     return f"No kernel setting avoids them. Try {other}, or another adapter with TORCHWICK_ADAPTER."
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from torchwick import _device
-from torchwick._extension import native
+from torchwick._extension import core
 from torchwick._hf import drafts
 from torchwick._hf.generation import takes_fast_path
 from torchwick._weights import fitting
@@ -29,10 +28,10 @@ def _has_usable_head(model: Any, checkpoint: Checkpoint | None) -> bool:
     return head is not None and takes_fast_path(model) and drafts.can_record_head(head)
 
 
-def _assistant(source: str, model: Any, checkpoint: Checkpoint | None) -> dict[str, Any]:
+def _assistant(source: str, model: Any, checkpoint: Checkpoint | None, opened: Checkpoint | None) -> dict[str, Any]:
     if checkpoint is None:
         return {"assistant_model": random_model(source, None, None, fitting.budget_for(None))}
-    its_checkpoint = Checkpoint(source)
+    its_checkpoint = opened or Checkpoint(source)
     tokenizers = {"tokenizer": checkpoint.tokenizer(), "assistant_tokenizer": its_checkpoint.tokenizer()}
     if not drafts.share_a_vocabulary(*tokenizers.values()):
         raise ValueError(f"{source} has another vocabulary than the model, so it cannot draft for it")
@@ -42,7 +41,9 @@ def _assistant(source: str, model: Any, checkpoint: Checkpoint | None) -> dict[s
     return {"assistant_model": assistant, **(tokenizers if len(sizes) > 1 else {})}
 
 
-def switches(choice: str | None, model: Any, checkpoint: Checkpoint | None) -> dict[str, Any]:
+def switches(
+    choice: str | None, model: Any, checkpoint: Checkpoint | None, assistant: Checkpoint | None = None
+) -> dict[str, Any]:
     """Without a `choice`, a model drafts with its own head, if it has one. Without a checkpoint, weights are random."""
     if choice is None:
         return NO_DRAFTS | {"use_mtp": _has_usable_head(model, checkpoint)}
@@ -51,24 +52,6 @@ def switches(choice: str | None, model: Any, checkpoint: Checkpoint | None) -> d
     named: dict[str, dict[str, Any]] = {
         "none": {},
         "mtp": {"use_mtp": True},
-        "lookup": {"prompt_lookup_num_tokens": native.MOST_DRAFTS},
+        "lookup": {"prompt_lookup_num_tokens": core.MOST_DRAFTS},
     }
-    return NO_DRAFTS | (named[choice] if choice in named else _assistant(choice, model, checkpoint))
-
-
-class Tally:
-    """Of the drafts since it was made."""
-
-    def __init__(self) -> None:
-        self._start = _device.stats()
-
-    def _since(self, counter: str) -> int:
-        return _device.stats()[counter] - self._start[counter]
-
-    @property
-    def checked(self) -> int:
-        return self._since("drafts_checked")
-
-    @property
-    def accepted_share(self) -> float | None:
-        return self._since("drafts_accepted") / self.checked if self.checked else None
+    return NO_DRAFTS | (named[choice] if choice in named else _assistant(choice, model, checkpoint, assistant))

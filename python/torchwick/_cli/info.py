@@ -6,7 +6,7 @@ from importlib.metadata import version
 import torch
 
 from torchwick import _device
-from torchwick._extension import native
+from torchwick._extension import core, native
 
 
 def _memory_of(index: int) -> str:
@@ -34,10 +34,10 @@ def _kernels_of(index: int) -> dict[str, str]:
 
 
 def description() -> str:
-    library, reason = native.library_choice()
+    library, reason = core.library_choice()
     lines = [f"torchwick {version('torchwick')}, torch {torch.__version__}", f"library: {library}, because {reason}"]
-    unnamed = dict(enumerate(native.device_adapters()))
-    for position, adapter in enumerate(native.all_adapters()):
+    unnamed = dict(enumerate(core.device_adapters()))
+    for position, adapter in enumerate(core.all_adapters()):
         same = (n for n, each in unnamed.items() if all(each[key] == adapter[key] for key in ("name", "backend")))
         index = next(same, None)
         if index is not None:

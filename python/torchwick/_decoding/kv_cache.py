@@ -72,13 +72,13 @@ class KVCache:
 
     def store(self, slots: Tensor, new: Sequence[Tensor]) -> None:
         """Into the same slots of all sequences of a contiguous cache, of any size."""
-        rows, heads, capacity, _ = self.tensors[0].shape
+        (rows, heads), capacity = new[0].shape[:2], self.tensors[0].shape[2]
         starts = torch.arange(rows * heads, dtype=torch.int32, device=slots.device).view(rows, heads, 1) * capacity
         for tensor, values in zip(self.tensors, new, strict=True):
             if self.shape.is_quantized:
                 native.write_slots(tensor.flatten(0, 2), starts + slots.int(), values)
             else:
-                tensor.index_copy_(2, slots.long(), values)
+                tensor[:rows].index_copy_(2, slots.long(), values)
 
     def attend(self, step: Step, query: Tensor, new: tuple[Tensor, Tensor] | None, scoring: native.Scoring) -> Tensor:
         """Takes (rows, heads, width, depth). First stores the `new` keys and values, unless an earlier layer has."""
@@ -96,26 +96,34 @@ class KVCache:
         return native.attend_paged(query, keys, values, pages.starts, pages.length, *bounds, scoring)
 
 
+def _most_bound_slots(shape: KVShape, rows: int, device: torch.device) -> int:
+    """Paged keys and values share their places, and each is one binding."""
+    unit = rows * shape.heads * shape.key_depth * _RING_UNIT
+    units = min(_largest_binding(device) // shape.bytes_for(unit), _MOST_ELEMENTS // unit)
+    return units * _RING_UNIT if shape.key_depth == shape.value_depth else 0
+
+
 class ContiguousCache(KVCache):
     """Its tensors are (sequences, heads, slots, depth), as those of transformers' caches are.
 
-    With `spare_slots`, a layer with a window holds only that window and so many more.
+    With `spare_slots`, a layer with a window holds only that window and so many more. It then has rows for `snapshots`.
     """
 
     layout: Contiguous
 
-    def __init__(self, shape: KVShape, sequences: int, device: torch.device, spare_slots: int | None) -> None:
-        depths = shape.key_depth, shape.value_depth
-        tensors = [torch.empty(sequences, shape.heads, 0, each, dtype=shape.dtype, device=device) for each in depths]
-        super().__init__(shape, Contiguous(shape.heads), tensors)
-        # Paged keys and values share their places, and each is one binding.
-        unit = sequences * shape.heads * shape.key_depth * _RING_UNIT
-        units = _largest_binding(device) // shape.bytes_for(unit)
-        self.most_bound_slots = min(units, _MOST_ELEMENTS // unit) * _RING_UNIT if depths[0] == depths[1] else 0
+    def __init__(
+        self, shape: KVShape, sequences: int, device: torch.device, spare_slots: int | None, snapshots: int = 0
+    ) -> None:
+        layout, rows, self._sequences = Contiguous(shape.heads), sequences, sequences
+        self.most_bound_slots = _most_bound_slots(shape, rows, device)
         if shape.window and spare_slots is not None:
             ring = -(-(shape.window + spare_slots) // _RING_UNIT) * _RING_UNIT
-            if ring <= self.most_bound_slots:
-                self.layout, self.most_bound_slots = Contiguous(shape.heads, ring, shape.window), _MOST_ELEMENTS
+            if ring <= _most_bound_slots(shape, rows + snapshots, device):
+                layout, rows = Contiguous(shape.heads, ring, shape.window), rows + snapshots
+                self.most_bound_slots = _MOST_ELEMENTS
+        depths = shape.key_depth, shape.value_depth
+        tensors = [torch.empty(rows, shape.heads, 0, each, dtype=shape.dtype, device=device) for each in depths]
+        super().__init__(shape, layout, tensors)
         self.shared_slots = 0
         self._tell_owner: Callable[..., None] | None = None
 
@@ -139,10 +147,12 @@ class ContiguousCache(KVCache):
         self.tensors = [self.shape.zeros((*each.shape[:2], slots, each.shape[3]), each.device) for each in self.tensors]
 
     def grow(self, capacity: int) -> None:
-        """A tensor at a time, so that the old and the new cache never both exist."""
+        """A tensor at a time, so that the old and the new cache never both exist. No capacity empties it."""
         capacity = min(capacity, self.layout.ring or capacity)
         for number, old in enumerate(self.tensors):
-            if old.shape[2] < capacity and self.shape.is_quantized:
+            if capacity == 0:
+                self.tensors[number] = old.new_empty(*old.shape[:2], 0, old.shape[3])
+            elif old.shape[2] < capacity and self.shape.is_quantized:
                 self.tensors[number] = quantized_cache.grown(old, capacity, old.shape[2])
             elif old.shape[2] < capacity:
                 self.tensors[number] = native.grown(old.contiguous(), capacity, old.shape[2])
@@ -157,7 +167,7 @@ class ContiguousCache(KVCache):
         return [slice(start, stop)] if stop <= size else [slice(start, size), slice(0, stop - size)]
 
     def read(self, first: int, end: int) -> list[Tensor]:
-        parts = [[tensor[:, :, place] for place in self._places(first, end)] for tensor in self.tensors]
+        parts = [[tensor[: self._sequences, :, place] for place in self._places(first, end)] for tensor in self.tensors]
         return [each[0] if len(each) == 1 else torch.cat(each, dim=2) for each in parts]
 
     def write(self, end: int, key: Tensor, value: Tensor) -> None:
@@ -169,4 +179,4 @@ class ContiguousCache(KVCache):
         places = self._places(end - key.shape[2], end)
         for tensor, new in zip(self.tensors, (key, value), strict=True):
             for place, part in zip(places, new.split([each.stop - each.start for each in places], 2), strict=True):
-                tensor[:, :, place] = part
+                tensor[: self._sequences, :, place] = part

@@ -81,7 +81,8 @@ class Contiguous:
         held = slots.capacity if self.ring is None else slots.capacity.clamp(max=self.ring)
         heads = (slots.sequences[:, None, :1] * self.heads + _numbers(self.heads, held)) * held
         if self.ring is None or slots.reach <= self.ring:
-            return None if slots.has_one_capacity else Pages(heads, slots.reach, heads + slots.own[:, None], 0)
+            is_plain = slots.has_one_capacity and self.ring is None
+            return None if is_plain else Pages(heads, slots.reach, heads + slots.own[:, None], 0)
         # Counting from the start of the window's lap keeps the table two laps long, however long the text is.
         lap = (slots.own[:, None, :1] + 1 - self.window).clamp(min=0) // self.ring * self.ring
         return Pages(heads.expand(-1, -1, 2), self.ring, heads + slots.own[:, None] % self.ring, -lap)

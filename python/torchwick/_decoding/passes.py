@@ -13,7 +13,7 @@ from torchwick._decoding.sampling import is_readable
 from torchwick._decoding.state import State
 from torchwick._decoding.step import Step
 from torchwick._decoding.variables import ACCEPTED, LENGTH, TOKENS, decode_rows, header_of, own_rows, prefill_tokens
-from torchwick._extension import native
+from torchwick._extension import core, native
 
 
 def _columns(width: int, beside: Tensor) -> Tensor:
@@ -23,9 +23,7 @@ def _columns(width: int, beside: Tensor) -> Tensor:
 class Passes:
     """`axes` are the leading sizes of the model's position ids."""
 
-    def __init__(
-        self, config: native.Config, variables: Any, model: Model, state: State, axes: tuple[int, ...]
-    ) -> None:
+    def __init__(self, config: core.Config, variables: Any, model: Model, state: State, axes: tuple[int, ...]) -> None:
         self._config, self._variables, self._model, self._state, self._axes = config, variables, model, state, axes
 
     def _offsets(self, records: SimpleNamespace) -> Tensor:
@@ -34,14 +32,14 @@ class Passes:
 
     def _slots(
         self,
-        key: native.PlanKey,
+        key: core.PlanKey,
         header: SimpleNamespace,
         tensors: tuple[Tensor, Tensor, Tensor, Tensor],
         **packing: Any,
     ) -> Slots:
         return Slots(*tensors, header.capacity, key.reach, key.has_one_capacity, self._variables.tables, **packing)
 
-    def _prefill_step(self, key: native.PlanKey, words: Tensor) -> tuple[Step, SimpleNamespace]:
+    def _prefill_step(self, key: core.PlanKey, words: Tensor) -> tuple[Step, SimpleNamespace]:
         header, words = header_of(words)
         given, packed = prefill_tokens(words, key.rows, key.width)
         is_token, offsets = given.is_token > 0, self._offsets(given)
@@ -57,9 +55,7 @@ class Passes:
         )
         return step, given
 
-    def _step(
-        self, key: native.PlanKey, header: Any, rows: Any, tokens: Tensor, first: Tensor, is_real: Tensor
-    ) -> Step:
+    def _step(self, key: core.PlanKey, header: Any, rows: Any, tokens: Tensor, first: Tensor, is_real: Tensor) -> Step:
         """For tokens that are on the device, each row's from its `first` slot on."""
         sequences, own, offsets = rows.sequence, first + _columns(key.width, first), self._offsets(rows)
         if self._config.block_size:
@@ -78,10 +74,10 @@ class Passes:
             counts=rows.count,
         )
 
-    def copy_state(self, key: native.PlanKey, words: Tensor) -> None:
+    def copy_state(self, key: core.PlanKey, words: Tensor) -> None:
         self._state.copy_rows(words[:1], words[1:])
 
-    def clear_state(self, key: native.PlanKey, words: Tensor) -> None:
+    def clear_state(self, key: core.PlanKey, words: Tensor) -> None:
         self._state.clear(self._config.sequences)
 
 
@@ -98,12 +94,12 @@ class TargetPasses(Passes):
             if variable is not None and values is not None:
                 variable.index_copy_(0, rows.flatten().long(), values.flatten(0, 1).to(variable.dtype))
 
-    def prefill(self, key: native.PlanKey, words: Tensor, **picture: Any) -> None:
+    def prefill(self, key: core.PlanKey, words: Tensor, **picture: Any) -> None:
         step, given = self._prefill_step(key, words)
         extras = Extras(step.counts[0] - 1, adapters=given.adapter, types=given.type, picture=picture)
         self._run(step, 0 if step.slots.packed is None else self._config.prefill_row, given.row, extras)
 
-    def decode(self, key: native.PlanKey, words: Tensor) -> None:
+    def decode(self, key: core.PlanKey, words: Tensor) -> None:
         header, words = header_of(words)
         rows, sequences = decode_rows(words, key.rows), self._variables.sequences
         own, columns = own_rows(self._config, sequences, rows), _columns(key.width, words)
@@ -125,7 +121,7 @@ class DrafterPasses(Passes):
 
     @property
     def _lead(self) -> int:
-        return int(self._config.draft_method == native.DraftMethod.ASSISTANT)
+        return int(self._config.draft_method == core.DraftMethod.ASSISTANT)
 
     def _features(self, rows: Tensor) -> Tensor | None:
         features = self._variables.features
@@ -146,12 +142,12 @@ class DrafterPasses(Passes):
         if outputs.features is not None:
             self._variables.draft_features[: len(logits)] = of_last(outputs.features)
 
-    def prefill(self, key: native.PlanKey, words: Tensor) -> None:
+    def prefill(self, key: core.PlanKey, words: Tensor) -> None:
         step, given = self._prefill_step(key, words)
         extras = Extras((step.counts[0] - 1).clamp(min=0), features=self._features(given.row))
         self._model.forward(step, self._state.parts(0, key.rows), extras)
 
-    def follow(self, key: native.PlanKey, words: Tensor) -> None:
+    def follow(self, key: core.PlanKey, words: Tensor) -> None:
         header, words = header_of(words)
         rows = decode_rows(words, key.rows)
         own, columns = own_rows(self._config, self._variables.sequences, rows), _columns(key.width, words)
@@ -170,7 +166,7 @@ class DrafterPasses(Passes):
             sources = _columns(key.rows, words)
             self._state.copy_rows(sources, sources + self._config.sequences)
 
-    def draft(self, key: native.PlanKey, words: Tensor) -> None:
+    def draft(self, key: core.PlanKey, words: Tensor) -> None:
         header, words = header_of(words)
         rows, sequences = decode_rows(words, key.rows), self._variables.sequences
         tokens = sequences[rows.sequence, TOKENS + 1 + header.number]

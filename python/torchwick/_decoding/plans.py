@@ -14,19 +14,22 @@ from torchwick._decoding.passes import DrafterPasses, TargetPasses
 from torchwick._decoding.sampling import Sampler
 from torchwick._decoding.state import State
 from torchwick._decoding.variables import Variables
-from torchwick._extension import native
+from torchwick._extension import core, native
 
 # Is given a plan's key and a function that traces it, which takes whether to build the shaders of other sizes too.
-Guard = Callable[[native.PlanKey, Callable[[bool], None]], None]
+Guard = Callable[[core.PlanKey, Callable[[bool], None]], None]
 
 
-def new_module(model: torch.nn.Module) -> native.Module:
+def named_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
+    return dict([*model.named_buffers(), *model.named_parameters()])
+
+
+def new_module(model: torch.nn.Module, saved: bytes = b"") -> native.Module:
     """Its weights have the names that they have in the model."""
-    named = [*model.named_buffers(), *model.named_parameters()]
-    return native.Module({tensor.untyped_storage().data_ptr(): name for name, tensor in named})
+    return native.Module(named_tensors(model), saved)
 
 
-def serves_many_sizes(key: native.PlanKey) -> bool:
+def serves_many_sizes(key: core.PlanKey) -> bool:
     """Such a plan keeps to kernels whose shaders can be built ahead."""
     return key.kind == "prefill" or (key.has_one_capacity and key.width == 1)
 
@@ -47,21 +50,21 @@ class Part:
 class Plans:
     def __init__(
         self,
-        config: native.Config,
+        config: core.Config,
         variables: Variables,
         target: Part,
         drafter: Part | None = None,
         agree_on_tokens: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.config, self.variables = config, variables
-        self._parts = [target, drafter] if drafter else [target]
+        self.parts = [target, drafter] if drafter else [target]
         self._sampler = Sampler(config, variables, target.model, agree_on_tokens)
         self.passes: list[Any] = [
             kind(config, variables, part.model, part.state, part.axes)
-            for kind, part in zip((TargetPasses, DrafterPasses), self._parts, strict=False)
+            for kind, part in zip((TargetPasses, DrafterPasses), self.parts, strict=False)
         ]
-        self.instances = [native.Instance(part.module, variables.sequences.device) for part in self._parts]
-        for part, instance in zip(self._parts, self.instances, strict=True):
+        self.instances = [native.Instance(part.module, variables.sequences.device) for part in self.parts]
+        for part, instance in zip(self.parts, self.instances, strict=True):
             named = {f"@{name}": tensor for name, tensor in part.state.recurrent_tensors().items()}
             for name, tensor in (variables.by_name() | named).items():
                 instance.bind(name, tensor)
@@ -72,15 +75,15 @@ class Plans:
         for name, tensor in part.state.cache_tensors().items():
             instance.bind(f"@{name}", tensor, may_grow=True)
 
-    def _grow(self, capacity: int) -> None:
-        for part, instance in zip(self._parts, self.instances, strict=True):
+    def grow(self, capacity: int) -> None:
+        for part, instance in zip(self.parts, self.instances, strict=True):
             # So that each old tensor is freed as soon as it has been copied.
             for name in list(part.state.cache_tensors()):
                 instance.unbind(f"@{name}")
             part.state.grow(capacity)
             self._bind_caches(part, instance)
 
-    def _trace(self, key: native.PlanKey, input_words: int) -> None:
+    def trace(self, key: core.PlanKey, input_bytes: int) -> None:
         instance, passes = self.instances[key.of_drafter], self.passes[key.of_drafter]
         is_pass = hasattr(passes, key.kind)
         body = functools.partial(getattr(passes if is_pass else self._sampler, key.kind), key)
@@ -88,15 +91,23 @@ class Plans:
 
         def trace(sizes_vary: bool) -> None:
             with torch.no_grad():
-                instance.trace(key.name, body, input_words, options, sizes_vary)
+                # With few buckets, most of those shaders would never be used.
+                instance.trace(
+                    key.name, body, input_bytes // 4, options, sizes_vary and not self.config.has_few_buckets
+                )
 
         if is_pass:
-            self._parts[key.of_drafter].guard(key, trace)
+            self.parts[key.of_drafter].guard(key, trace)
         else:
             trace(False)
 
-    def session(self, draft_costs: dict[int, float] | None = None, **hooks: Any) -> native.Session:
+    def _core_instances(self) -> tuple[core.Instance, core.Instance | None]:
+        return self.instances[0].core, self.instances[1].core if len(self.instances) > 1 else None
+
+    def session(self, draft_costs: dict[int, float] | None = None, **hooks: Any) -> core.Session:
         """`hooks` are those of csrc/generate/session.h. None of them may hold the session, or it is never freed."""
-        given = SimpleNamespace(**dict.fromkeys(("see_scores", "run_picture", "agree")) | hooks, grow=self._grow)
-        drafter = self.instances[1] if len(self.instances) > 1 else None
-        return native.Session(self.config, self.instances[0], drafter, self._trace, given, draft_costs or {})
+        given = SimpleNamespace(**dict.fromkeys(("see_scores", "run_picture", "agree")) | hooks, grow=self.grow)
+        return core.Session(self.config, *self._core_instances(), self.trace, given, draft_costs or {})
+
+    def conversation(self, options: core.GeneratorOptions) -> core.Conversation:
+        return core.Conversation(self.config, *self._core_instances(), self.trace, self.grow, options)

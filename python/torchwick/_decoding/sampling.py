@@ -10,7 +10,7 @@ from torch import Tensor
 from torchwick._decoding import scoring
 from torchwick._decoding.model import Model
 from torchwick._decoding.variables import ACCEPTED, LENGTH, TOKENS, choice_rows, decode_rows, own_rows
-from torchwick._extension import native
+from torchwick._extension import core
 
 _LARGEST_TALLY = torch.iinfo(torch.int16).max
 
@@ -30,7 +30,7 @@ class Sampler:
     """With several ranks, `agree` gives all of them the first one's tokens, since adapters may round differently."""
 
     def __init__(
-        self, config: native.Config, variables: Any, model: Model, agree: Callable[[Tensor], Tensor] | None
+        self, config: core.Config, variables: Any, model: Model, agree: Callable[[Tensor], Tensor] | None
     ) -> None:
         self._config, self._variables, self._model, self._agree = config, variables, model, agree
 
@@ -41,18 +41,18 @@ class Sampler:
     def _chosen(self, own: Tensor, width: int) -> Tensor:
         return own.narrow(1, self._config.chosen_column, width)
 
-    def project(self, key: native.PlanKey, words: Tensor) -> None:
+    def project(self, key: core.PlanKey, words: Tensor) -> None:
         hidden = self._variables.hidden[choice_rows(words, key.rows).row[:, 0]]
         self._variables.logits[: key.rows] = self._model.logits(hidden)
 
-    def keep_logits(self, key: native.PlanKey, words: Tensor) -> None:
+    def keep_logits(self, key: core.PlanKey, words: Tensor) -> None:
         self._variables.kept_logits[: key.rows] = self._variables.logits[: key.rows]
 
-    def bias(self, key: native.PlanKey, words: Tensor) -> None:
+    def bias(self, key: core.PlanKey, words: Tensor) -> None:
         scores, places, values = self._variables.logits.view(-1), words[::2].long(), words.view(torch.float32)[1::2]
         scores.index_copy_(0, places, scores[places] + values)
 
-    def penalize(self, key: native.PlanKey, words: Tensor) -> None:
+    def penalize(self, key: core.PlanKey, words: Tensor) -> None:
         """Drafts may be wrong, so they are not tallied, but compared one by one."""
         rows, scores = choice_rows(words, key.rows), self._variables.logits[: key.rows]
         tallies = self._variables.tallies[rows.sequence[:, 0], : scores.shape[1]].int()
@@ -63,30 +63,24 @@ class Sampler:
         repeated = scoring.penalized(scores, tallies + said > 0, rows.repetition)
         scores.copy_(repeated - rows.frequency * said - rows.presence * (said > 0))
 
-    def mask(self, key: native.PlanKey, words: Tensor) -> None:
+    def mask(self, key: core.PlanKey, words: Tensor) -> None:
         scores = self._variables.logits[: key.rows]
         scores.copy_(scoring.masked(scores, words.view(key.rows, -1)))
 
-    def choose(self, key: native.PlanKey, words: Tensor) -> None:
-        """A temperature of 0 is greedy."""
-        rows, scores = choice_rows(words, key.rows), self._variables.logits[: key.rows]
+    def choose(self, key: core.PlanKey, words: Tensor) -> None:
+        rows, scores, draw = choice_rows(words, key.rows), self._variables.logits[: key.rows], None
         if key.draws:
-            filters = rows.log_min_p_first, rows.top_k, rows.top_p, rows.log_min_p_last
-            kept = scoring.filtered(
-                scores / torch.where(rows.temperature > 0, rows.temperature, 1), key.reach, *filters
-            )
-            slots = self._own(rows)[:, LENGTH, None] + 1 + rows.number
-            drawn = scoring.with_noise(kept, rows.seed, rows.counter + slots * rows.stride)
-            tokens = scoring.best_of(torch.where(rows.temperature > 0, drawn, scores)).int()
-            if key.keeps_scores:
-                scores.copy_(kept)
-        else:
-            tokens = scoring.best_of(scores).int()
+            rows.counter = rows.counter + (self._own(rows)[:, LENGTH, None] + 1 + rows.number) * rows.stride
+            draw = scoring.Draw(*(getattr(rows, name) for name in scoring.Draw._fields))
+        chosen, kept = scoring.choose(scores, key.reach, draw)
+        tokens = chosen.int()
+        if key.keeps_scores:
+            scores.copy_(kept)
         places = rows.sequence.long() * self._config.sequence_width + rows.column
         agreed = self._agree(tokens) if self._agree else tokens
         self._variables.sequences.view(-1).index_copy_(0, places[:, 0], agreed[:, 0])
 
-    def accept(self, key: native.PlanKey, words: Tensor) -> None:
+    def accept(self, key: core.PlanKey, words: Tensor) -> None:
         """A draft counts while it equals the model's own choice. Noise is keyed by slot, so draws are exact too."""
         rows, sequences = decode_rows(words, key.rows), self._variables.sequences
         own = own_rows(self._config, sequences, rows)
@@ -105,7 +99,7 @@ class Sampler:
         else:
             sequences[:, : TOKENS + 1].index_copy_(0, rows.sequence[:, 0].long(), moved)
 
-    def tally(self, key: native.PlanKey, words: Tensor) -> None:
+    def tally(self, key: core.PlanKey, words: Tensor) -> None:
         rows, tallies = decode_rows(words, key.rows), self._variables.tallies
         own = own_rows(self._config, self._variables.sequences, rows)
         chosen = self._chosen(own, key.width).clamp(min=0)

@@ -1,6 +1,7 @@
 """The arithmetic of sampling. Scores have a row for each choice, and a setting has a column, or one value for all."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ def masked(scores: Tensor, words: Tensor) -> Tensor:
     return scores.masked_fill(bits.flatten(-2)[..., : scores.shape[1]] == 0, -math.inf)
 
 
-def filtered(
+def _filtered(
     scores: Tensor, ranked: int, log_min_p_first: Tensor, top_k: Tensor, top_p: Tensor, log_min_p_last: Tensor
 ) -> Tensor:
     """Applies the filters in this order. Top-k and top-p see only the `ranked` best scores, and 0 turns them off.
@@ -53,7 +54,7 @@ def as_int64(number: int) -> int:
     return (number + 2**63) % 2**64 - 2**63
 
 
-def with_noise(scores: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
+def _with_noise(scores: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
     """The best of these is a draw from the scores' softmax. A row takes its seed's numbers from its counter on."""
     noise: Tensor = native.gumbel_noise(seeds, counters, scores.shape)
     return scores + noise
@@ -63,6 +64,27 @@ def best_of(scores: Tensor) -> Tensor:
     """A row whose best score is not finite gets -1. NaN counts as the best."""
     best = scores.argmax(-1, keepdim=True)
     return best.where(scores.gather(1, best).abs() < math.inf, -1)
+
+
+class Draw(NamedTuple):
+    """The settings of a draw. A temperature of 0 is greedy."""
+
+    temperature: Tensor
+    log_min_p_first: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    log_min_p_last: Tensor
+    seed: Tensor
+    counter: Tensor
+
+
+def choose(scores: Tensor, ranked: int, draw: Draw | None) -> tuple[Tensor, Tensor]:
+    """Each row's token, and the scores that it was chosen from. Without a `draw`, all rows are greedy."""
+    if draw is None:
+        return best_of(scores), scores
+    filters = draw.log_min_p_first, draw.top_k, draw.top_p, draw.log_min_p_last
+    kept = _filtered(scores / torch.where(draw.temperature > 0, draw.temperature, 1), ranked, *filters)
+    return best_of(torch.where(draw.temperature > 0, _with_noise(kept, draw.seed, draw.counter), scores)), kept
 
 
 def bits_for(tokens: list[int], vocabulary: int, are_allowed: bool) -> list[int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchwick._decoding.kv_cache import ContiguousCache, KVCache, KVShape
 from torchwick._decoding.recurrent import Convolution, ConvolutionShape, Recurrent, RecurrentShape
-from torchwick._extension import native
+from torchwick._extension import core
 
 Shape = KVShape | ConvolutionShape | RecurrentShape
 
@@ -46,19 +46,20 @@ class State:
         sequences: int,
         rows: int,
         spare_slots: int | None,
+        snapshots: int = 0,
     ) -> "State":
         """`devices` are by layer. Its caches have no room until `grow`."""
         state = State({}, {})
         for name, shape in shapes.items():
             if isinstance(shape, KVShape):
-                state.caches[name] = ContiguousCache(shape, sequences, devices[name.layer], spare_slots)
+                state.caches[name] = ContiguousCache(shape, sequences, devices[name.layer], spare_slots, snapshots)
             else:
-                state.recurrent[name] = shape.make(rows, devices[name.layer])
+                state.recurrent[name] = shape.make(rows + snapshots, devices[name.layer])
         return state
 
     @property
     def most_bound_slots(self) -> int:
-        return int(min((each.most_bound_slots for each in self.caches.values()), default=native.NO_LIMIT))
+        return int(min((each.most_bound_slots for each in self.caches.values()), default=core.NO_LIMIT))
 
     def grow(self, capacity: int) -> None:
         self.capacity = capacity
@@ -70,6 +71,16 @@ class State:
         tensors = [tensor for cache in self.caches.values() for tensor in cache.tensors if tensor.numel()]
         distinct = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
         return {f"cache.{number}": tensor for number, tensor in enumerate(distinct.values())}
+
+    def contiguous_caches(self) -> dict[str, tuple[ContiguousCache, Tensor]]:
+        """Under the names that `cache_tensors` gives once they have room."""
+        tensors = [(cache, tensor) for cache in self.caches.values() for tensor in cache.tensors]
+        return {f"cache.{number}": each for number, each in enumerate(tensors)}
+
+    def of_first_row(self) -> "State":
+        """Over the same memory, without the snapshots."""
+        parts = self.parts(0, 1)
+        return State({name: parts[name] for name in self.caches}, {name: parts[name] for name in self.recurrent})
 
     def recurrent_tensors(self) -> dict[str, Tensor]:
         return {f"state.{number}": part.stored for number, part in enumerate(self.recurrent.values())}

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchwick._extension import native
+from torchwick._extension import core
 
-LENGTH, ACCEPTED, TOKENS = native.SEQUENCE_COLUMNS
+LENGTH, ACCEPTED, TOKENS = core.SEQUENCE_COLUMNS
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Variables:
 
     @staticmethod
     def of(
-        config: native.Config, device: torch.device, logit_rows: int, keeps_logits: bool, penalizes: bool
+        config: core.Config, device: torch.device, logit_rows: int, keeps_logits: bool, penalizes: bool
     ) -> "Variables":
         def made(is_used: bool, dtype: torch.dtype, *sizes: int) -> Any:
             """An upload or a plan writes any number that counts, but indices must be valid from the start."""
@@ -59,7 +59,7 @@ class Variables:
         return {f"@{name}": tensor for name, tensor in vars(self).items() if tensor is not None}
 
 
-def own_rows(config: native.Config, sequences: Tensor, rows: SimpleNamespace) -> Tensor:
+def own_rows(config: core.Config, sequences: Tensor, rows: SimpleNamespace) -> Tensor:
     """Those of a pass's sequences. In lockstep they are all there, in order, which spares a gather."""
     return sequences[: len(rows.sequence)] if config.is_lockstep else sequences[rows.sequence[:, 0]]
 
@@ -75,27 +75,27 @@ def _fields(records: Tensor, names: str) -> SimpleNamespace:
 
 def _records(words: Tensor, names: str, rows: int, width: int) -> tuple[SimpleNamespace, Tensor]:
     """Each field is (rows, width). Also returns the words that follow."""
-    size = rows * width * (len(names.split()) - 1 + native.MOST_AXES)
+    size = rows * width * (len(names.split()) - 1 + core.MOST_AXES)
     return _fields(words[:size].view(rows, width, -1), names), words[size:]
 
 
 def header_of(words: Tensor) -> tuple[SimpleNamespace, Tensor]:
-    size = len(native.HEADER_FIELDS.split())
-    return _fields(words[None, :size], native.HEADER_FIELDS), words[size:]
+    size = len(core.HEADER_FIELDS.split())
+    return _fields(words[None, :size], core.HEADER_FIELDS), words[size:]
 
 
 def prefill_tokens(words: Tensor, rows: int, width: int) -> tuple[SimpleNamespace, Tensor]:
-    return _records(words, native.PREFILL_FIELDS, rows, width)
+    return _records(words, core.PREFILL_FIELDS, rows, width)
 
 
 def decode_rows(words: Tensor, rows: int) -> SimpleNamespace:
-    return _records(words, native.DECODE_FIELDS, rows, 1)[0]
+    return _records(words, core.DECODE_FIELDS, rows, 1)[0]
 
 
 def choice_rows(words: Tensor, rows: int) -> SimpleNamespace:
     """Each field is a column."""
     records, fields, first = words.view(rows, 1, -1), dict[str, Tensor](), 0
-    for names, dtype in zip(native.CHOICE_FIELDS, (torch.int64, torch.int32, torch.float32), strict=True):
+    for names, dtype in zip(core.CHOICE_FIELDS, (torch.int64, torch.int32, torch.float32), strict=True):
         end = first + len(names.split()) * dtype.itemsize // 4
         fields |= vars(_fields(records.view(dtype)[..., first * 4 // dtype.itemsize :], names))
         first = end

@@ -58,6 +58,7 @@ from torchwick._device.streams import (
     set_stream,
     stream,
 )
+from torchwick._extension import core as _core
 from torchwick._extension import native as _native
 
 __all__ = [
@@ -118,11 +119,11 @@ StreamContext = stream
 
 def stats() -> dict[str, int]:
     """What the process has done on all devices since the last `reset_stats()`."""
-    return dict(_native.stats())
+    return dict(_core.stats())
 
 
 def reset_stats() -> None:
-    _native.reset_stats()
+    _core.reset_stats()
 
 
 # The rest is what torch itself looks up on a device's module.

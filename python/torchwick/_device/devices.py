@@ -7,7 +7,7 @@ import torch
 from torch.types import Device
 
 from torchwick import _presence
-from torchwick._extension import native
+from torchwick._extension import core, native
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class device_of(device):
 
 def get_device_properties(device: Device = None) -> Properties:
     index = index_of(device)
-    return Properties(**native.device_adapters()[index], index=index)
+    return Properties(**core.device_adapters()[index], index=index)
 
 
 def get_device_name(device: Device = None) -> str:

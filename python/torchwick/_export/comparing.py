@@ -10,12 +10,6 @@ from torchwick._export.scripts import web_folder
 from torchwick._weights import probes
 
 _NODE_SECONDS = 120
-_TEXTS = (probes.TEXT, " x = f(a[0]) + 3.14;\r\n    return 'Ünïcödé', \"привет\" مرحبا ٣٤ 한국어 e\u0301 ")
-_CONVERSATIONS = (
-    probes.conversation("Hello"),
-    probes.conversation('\n  Is <b>1 & 2</b> "it"? It\'s 😀\n', "  Yes:\n\n    code\n", "Why?", system=" Be brief. "),
-    probes.conversation("Hi", "<think>\nHm.\n</think>\n\n  So.", "And?", "\nDone. ", "Bye"),
-)
 
 
 class Differences(NamedTuple):
@@ -60,8 +54,8 @@ def differences(
     site: Path,
     entry: dict[str, Any],
     tokenizer: Any,
-    texts: Sequence[str] = _TEXTS,
-    conversations: Sequence[probes.Messages] = _CONVERSATIONS,
+    texts: Sequence[str] = probes.TEXTS,
+    conversations: Sequence[probes.Messages] = probes.CONVERSATIONS,
 ) -> Differences:
     """`entry` is the tokenizer's in the manifest. A conversation that Python's template refuses is left out."""
     chats = []

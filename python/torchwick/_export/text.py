@@ -15,23 +15,20 @@ from torchwick._decoding.state import State
 from torchwick._decoding.step import Step
 from torchwick._end_tokens import end_tokens_of
 from torchwick._export.graphs import Graphs, refusal, twin_of
-from torchwick._extension import native
+from torchwick._extension import core, native
 from torchwick._hf.forward import Forward
 from torchwick._hf.generation import takes_fast_path
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
+from torchwick._hf.traits import sampling_of
 from torchwick._weights import writable
 from torchwick._weights.adapter_layers import adapters_applied_by, is_adapter_layer
 from torchwick._weights.placement import generating_model, optimize
 
-# Few, since each width has shaders of its own, for which a visitor waits.
-_CHUNK_WIDTHS = (8, 32, 128, 512)
-_FEW_KEYS: int = native.Config().few_keys
+_FEW_KEYS: int = core.Config().few_keys
 # Paged attention binds a layer's whole cache, and the specification promises no larger binding.
 _LARGEST_BINDING = 128 * 2**20
 _LONGEST = 2**20
-# transformers' own, where a generation config has none.
-_DEFAULT_TOP_K = 50
 
 
 def check(model: Any, max_length: int) -> None:
@@ -66,7 +63,9 @@ def _merge_trained_tokens(twin: Any) -> None:
 
 def _chunks_change_nothing(model: Any) -> bool:
     """Code from outside transformers may mix a prompt's tokens, or single out its last. Rounding is allowed for."""
-    tokens = torch.arange(_CHUNK_WIDTHS[0], device=model.device)[None] % model.config.get_text_config().vocab_size
+    tokens = (
+        torch.arange(core.FEW_CHUNK_WIDTHS[0], device=model.device)[None] % model.config.get_text_config().vocab_size
+    )
     first = model(input_ids=tokens[:, :3], use_cache=True)
     rest = model(input_ids=tokens[:, 3:], **{CACHE_ARGUMENT: first[CACHE_ARGUMENT]})
     whole, chunked = model(input_ids=tokens).logits.float(), torch.cat([first.logits, rest.logits], dim=1).float()
@@ -93,11 +92,11 @@ class _Generation:
 
     def __init__(self, forward: Forward, model: Any, end_tokens: list[int], max_length: int) -> None:
         config, self._model = model.generation_config, forward
-        self.state = State.contiguous(forward.shapes, forward.layer_devices, sequences=1, rows=2, spare_slots=None)
-        self.state.grow(native.round_up_coarsely(max_length, _FEW_KEYS))
+        self.state = State.contiguous(forward.shapes, forward.layer_devices, 1, 1, spare_slots=None, snapshots=1)
+        self.state.grow(core.round_up_coarsely(max_length, _FEW_KEYS))
         fits = all(tensor.nbytes <= _LARGEST_BINDING for tensor in self.state.cache_tensors().values())
         self.is_paged = fits and self.state.capacity <= self.state.most_bound_slots
-        self._tokens, self._chunk, self._ended = _zeros(1, _CHUNK_WIDTHS[-1]), _zeros(2), _zeros(1, 1)
+        self._tokens, self._chunk, self._ended = _zeros(1, core.FEW_CHUNK_WIDTHS[-1]), _zeros(2), _zeros(1, 1)
         self._length, self._logits = _zeros(1), _zeros(1, forward.vocabulary, dtype=torch.float32)
         self._reals, self._integers = _zeros(2, dtype=torch.float32), _zeros(3)
         self._seen = _zeros(1, forward.vocabulary, dtype=torch.bool)
@@ -138,10 +137,9 @@ class _Generation:
             scores = scoring.penalized(scores, self._seen, penalty)
         if self._allowed is not None:
             scores = scoring.masked(scores, self._allowed)
-        if ranked is not None:
-            scores = scoring.filtered(scores / temperature, ranked, no_min_p, top_k.view(1, 1), top_p, log_min_p)
-            scores = scoring.with_noise(scores, seed, counter + self._length * scores.shape[1])
-        token.copy_(scoring.best_of(scores))
+        counter = counter + self._length * scores.shape[1]
+        draw = scoring.Draw(temperature, no_min_p, top_k.view(1, 1), top_p, log_min_p, seed, counter)
+        token.copy_(scoring.choose(scores, ranked or 0, None if ranked is None else draw)[0])
         if self._penalty != 1:
             self._seen.scatter_(1, token.clamp(min=0), True)
         if self.state.recurrent:
@@ -159,7 +157,7 @@ class _Generation:
 
 def _add_passes(graphs: Graphs, generation: _Generation, max_length: int) -> list[dict[str, Any]]:
     capacity, passes = generation.state.capacity, []
-    sizes = [(width, capacity) for width in reversed(_CHUNK_WIDTHS) if width < max_length]
+    sizes = [(width, capacity) for width in reversed(core.FEW_CHUNK_WIDTHS) if width < max_length]
     if generation.is_paged and capacity > _FEW_KEYS:
         sizes.append((1, _FEW_KEYS))
     for width, reach in [*sizes, (1, capacity)]:
@@ -170,12 +168,8 @@ def _add_passes(graphs: Graphs, generation: _Generation, max_length: int) -> lis
 
 
 def _sampling(config: Any) -> dict[str, Any]:
-    return {
-        "draws": bool(config.do_sample),
-        "temperature": 1 if config.temperature is None else config.temperature,
-        "topK": _DEFAULT_TOP_K if config.top_k is None else config.top_k,
-        "topP": 1 if config.top_p is None else config.top_p,
-    }
+    own = sampling_of(config)
+    return {"draws": bool(own.do_sample), "temperature": own.temperature, "topK": own.top_k, "topP": own.top_p}
 
 
 def trace(model: Any, tokenizer: Any, max_length: int) -> tuple[Graphs, dict[str, Any]]:
@@ -202,7 +196,7 @@ def trace(model: Any, tokenizer: Any, max_length: int) -> tuple[Graphs, dict[str
         "readers": _add_passes(graphs, generation, max_length),
         "greedy": graphs.add("greedy", functools.partial(generation.choose, None)),
         "draws": [
-            add_draw(ranked) for ranked in [*(each for each in native.RANKED_SCORES if each < vocabulary), vocabulary]
+            add_draw(ranked) for ranked in [*(each for each in core.RANKED_SCORES if each < vocabulary), vocabulary]
         ],
         "snapshots": {name: graphs.add(name, body) for name, body in snapshots.items()}
         if generation.state.recurrent

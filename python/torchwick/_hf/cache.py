@@ -31,7 +31,7 @@ def length_of(cache: Any) -> int:
     return next((int(layer.get_seq_length()) for layer in cache.layers if isinstance(layer, DynamicLayer)), 0)
 
 
-def copy_of_layer(layer: Any) -> Any:
+def _copy_of_layer(layer: Any) -> Any:
     """Layers replace their keys when they change, and overwrite any other state."""
     twin = copy.copy(layer)
     for name, value in vars(layer).items() if isinstance(layer, LinearAttentionLayer) else ():
@@ -42,7 +42,7 @@ def copy_of_layer(layer: Any) -> Any:
 
 def copy_of(cache: Any) -> Any:
     twin = copy.copy(cache)
-    twin.layers = [copy_of_layer(layer) for layer in cache.layers]
+    twin.layers = [_copy_of_layer(layer) for layer in cache.layers]
     return twin
 
 
@@ -54,7 +54,7 @@ def _window_of(layer: Any) -> float:
 def restored_on_failure(cache: Any) -> Iterator[None]:
     """Leaves the cache as it was after any exception, Ctrl-C too."""
     layers, length = list(cache.layers), length_of(cache)
-    saved = [vars(copy_of_layer(layer)) for layer in layers]
+    saved = [vars(_copy_of_layer(layer)) for layer in layers]
     # Keys that are only added to can be cut back. Holding on to the old ones would double their memory.
     only_add = [isinstance(each, DynamicLayer) and not each.is_sliding and each.get_seq_length() for each in layers]
     for before in itertools.compress(saved, only_add):

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
-from torchwick._decoding.generation import Drafts
+from torchwick._decoding.contiguous import Drafts
 from torchwick._decoding.model import Extras
 from torchwick._decoding.step import Step
 from torchwick._hf import cache_dtype
@@ -169,35 +169,41 @@ class Drafting:
     def __init__(self, model: Any, config: Any, assistance: Assistance) -> None:
         if settings := [name for name in _UNSUPPORTED_SETTINGS if getattr(config, name, None) is not None]:
             raise NeedsSlowLoopError(f"it was asked for `{settings[0]}`")
-        self._model, self._is_head = None, False
+        self.model: Any = None
+        self._is_head = False
         counts = [config.num_assistant_tokens]
         if config.prompt_lookup_num_tokens is not None:
             counts = [config.prompt_lookup_num_tokens]
         elif config.use_mtp:
-            self._model, self._is_head = _needed_head(model), True
+            self.model, self._is_head = _needed_head(model), True
         else:
-            self._model = _checked_assistant(model, assistance)
-            counts.append(self._model.generation_config.num_assistant_tokens)
+            self.model = _checked_assistant(model, assistance)
+            counts.append(self.model.generation_config.num_assistant_tokens)
         self._most = int(min(count for count in counts if count is not None))
         if self._most < 1:
             raise ValueError(f"the number of drafts must be 1 or more, not {self._most}")
 
+    def drafts(self) -> Drafts:
+        """For a text that the target prefills from its start."""
+        drafts = Drafts(self._most, adapts=adapts())
+        if self.model is not None:
+            try:
+                drafts.model = (_HeadForward if self._is_head else _AssistantForward)(self.model, _ONE_ROW)
+            except NeedsSlowLoopError as error:
+                raise NeedsSlowLoopError(f"its drafter cannot take the fast path: {error}") from None
+            drafts.features = self.model.config.hidden_size if self._is_head else 0
+        return drafts
+
     def start(self, target: Forward, call: Call, known: int) -> Drafts:
         """`known` are the slots that the target will not prefill itself."""
         prompts = call.prompts
-        costs = target.draft_costs.setdefault((id(self._model), len(prompts.tokens)), {})
-        start = prompts.length - prompts.tokens.shape[1]
-        self._drafts = drafts = Drafts(self._most, adapts=adapts(), costs=costs, start=start)
-        if self._model is None:
+        self._drafts = drafts = self.drafts()
+        drafts.costs = target.draft_costs.setdefault((id(self.model), len(prompts.tokens)), {})
+        drafts.start = max(prompts.length - prompts.tokens.shape[1], known if self._is_head else 0)
+        if self.model is None:
             return drafts
-        try:
-            drafts.model = (_HeadForward if self._is_head else _AssistantForward)(self._model, _ONE_ROW)
-        except NeedsSlowLoopError as error:
-            raise NeedsSlowLoopError(f"its drafter cannot take the fast path: {error}") from None
-        if self._is_head:
-            drafts.features, drafts.start = self._model.config.hidden_size, max(start, known)
         paused = _paused.pop(call.cache, None) if call.keeps_cache else None
-        if paused and paused.model() is self._model and paused.layout == _layout_of(drafts.model):
+        if paused and paused.model() is self.model and paused.layout == _layout_of(drafts.model):
             _resume(drafts, paused, prompts.texts(), known)
         return drafts
 
@@ -206,4 +212,4 @@ class Drafting:
         drafts = self._drafts
         if drafts.state and not drafts.state.recurrent and len(reply) == 1:
             text, kept = torch.cat([call.prompts.texts(), reply], dim=1), dataclasses.replace(drafts, model=None)
-            _paused[call.cache] = _Paused(weakref.ref(self._model), _layout_of(drafts.model), text, kept)
+            _paused[call.cache] = _Paused(weakref.ref(self.model), _layout_of(drafts.model), text, kept)

@@ -15,7 +15,7 @@ from torchwick._decoding.model import Extras, Outputs
 from torchwick._decoding.plans import Guard
 from torchwick._decoding.state import Name, Shape
 from torchwick._decoding.step import Step, recorded_step
-from torchwick._extension import native
+from torchwick._extension import core, native
 from torchwick._hf import cache_dtype, long_rope
 from torchwick._hf.recordings import recordings_of, traced_safely
 from torchwick._hf.stepping.attention import running_as_step
@@ -28,7 +28,7 @@ from torchwick._weights import spreading
 
 # Long enough for any model that treats long texts differently.
 _LONG_TEXT = 2**17
-_CHUNK: int = native.NARROWEST_CHUNK
+_CHUNK: int = core.NARROWEST_CHUNK
 
 
 @dataclass
@@ -80,6 +80,8 @@ class Forward:
         self.has_unknown_code: bool = self._recordings.guard.has_unknown_code
         self.caches_its_keys = self._facts.caches_its_keys
         self.shapes, self.layer_devices = self._facts.shapes, self._facts.layer_devices
+        # What a new module starts with.
+        self.saved_module = b""
         self.draft_costs = self._recordings.draft_costs
         self.context = context_length(model)
         self.rope_changes_at = long_rope.changes_at(model, bool(self._facts.long_frequencies))
@@ -193,4 +195,4 @@ class Forward:
         raise TypeError("its forward pass gives the logits")
 
     def module_for(self, layout: Hashable) -> tuple[Any, Guard]:
-        return self._recordings.module_for(self._model, layout)
+        return self._recordings.module_for(self._model, layout, self.saved_module)

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from torchwick._decoding import scoring
-from torchwick._extension import native
+from torchwick._extension import core
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 
 # With the attribute that each holds, and the setting of ours that it is.
@@ -54,8 +54,8 @@ def _unpenalized(processor: Any) -> list[int]:
 
 
 def _bans(tokens: torch.Tensor, first: int, end: int) -> list[Any]:
-    end = min(end, native.NO_LIMIT)
-    return [native.Bias(token=token, value=-math.inf, first=first, end=end) for token in tokens.flatten().tolist()]
+    end = min(end, core.NO_LIMIT)
+    return [core.Bias(token=token, value=-math.inf, first=first, end=end) for token in tokens.flatten().tolist()]
 
 
 def _biases(processor: Any, uncounted: int, vocabulary: int) -> list[Any]:
@@ -63,7 +63,7 @@ def _biases(processor: Any, uncounted: int, vocabulary: int) -> list[Any]:
         if outside := [token for tokens in processor.sequence_bias for token in tokens if token >= vocabulary]:
             raise ValueError(f"the token {outside[0]} has a bias or a ban, and the model's vocabulary is {vocabulary}")
         return [
-            native.Bias(token=last, value=value, prefix=prefix, first=uncounted + len(prefix))
+            core.Bias(token=last, value=value, prefix=prefix, first=uncounted + len(prefix))
             for (*prefix, last), value in processor.sequence_bias.items()
         ]
     if isinstance(processor, transformers.MinLengthLogitsProcessor):
@@ -93,8 +93,8 @@ def sampling_for(processors: list[Any], config: Any, rows: int, uncounted: int, 
             settings["allowed"] = scoring.bits_for(processor.suppress_tokens.tolist(), vocabulary, are_allowed=False)
         elif type(processor) in _FILTERS and config.do_sample:
             theirs, ours = _FILTERS[type(processor)]
-            settings[ours] = min(getattr(processor, theirs), native.NO_LIMIT)
+            settings[ours] = min(getattr(processor, theirs), core.NO_LIMIT)
         elif type(processor) in _FILTERS and settings["keeps_scores"]:
             raise NeedsSlowLoopError(f"it was asked for scores after a {type(processor).__name__}, and for no draw")
     skipped = (uncounted + unpenalized[row % len(unpenalized)] for row in range(rows))
-    return [native.Sampling(**settings, penalized_from=each) for each in skipped]
+    return [core.Sampling(**settings, penalized_from=each) for each in skipped]

@@ -139,9 +139,9 @@ class Recordings:
                     self._refusals[key] = str(refusal)
             raise NeedsSlowLoopError(self._refusals[key])
 
-    def module_for(self, model: Any, layout: Hashable) -> tuple[Any, Guard]:
+    def module_for(self, model: Any, layout: Hashable, saved: bytes) -> tuple[Any, Guard]:
         with _lock:
-            module = self.modules[layout] = self.modules.pop(layout, None) or new_module(model)
+            module = self.modules[layout] = self.modules.pop(layout, None) or new_module(model, saved)
             if len(self.modules) > _MOST_MODULES:
                 del self.modules[next(iter(self.modules))]
 

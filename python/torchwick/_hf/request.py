@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from torchwick._decoding.generation import Prompts
-from torchwick._extension import native
+from torchwick._extension import core, native
 from torchwick._hf.cache import length_of, was_passed_in
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT, is_known_cache
@@ -135,8 +135,8 @@ def read_call(
         *(no_tokens if padding is None else padding, ends[0] if ends else no_tokens),
     )
     starts = _row_starts(mask, positions, (rows, length))
-    if positions.shape[:-2].numel() > native.MOST_AXES:
-        raise NeedsSlowLoopError(f"its position ids have more than {native.MOST_AXES} axes")
+    if positions.shape[:-2].numel() > core.MOST_AXES:
+        raise NeedsSlowLoopError(f"its position ids have more than {core.MOST_AXES} axes")
     if positions.is_floating_point():
         raise NeedsSlowLoopError("its position ids are not whole numbers")
     offsets = (positions.long() - torch.arange(length, device="cpu")).expand(*positions.shape[:-2], rows, length)

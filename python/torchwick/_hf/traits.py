@@ -3,6 +3,7 @@
 from typing import Any
 
 import transformers
+from _torchwick_startup.chat.model import Sampling
 
 
 def prepares_its_own_inputs(model: Any) -> bool:
@@ -21,3 +22,9 @@ def context_length(model: Any) -> int | None:
     if rope.get("rope_type") not in ("linear", "dynamic", "yarn") or not rope.get("factor"):
         return int(trained)
     return int(max(trained, rope["factor"] * rope.get("original_max_position_embeddings", trained)))
+
+
+def sampling_of(config: Any) -> Sampling:
+    """A generation config's settings, with transformers' defaults for those that it lacks."""
+    given = {name: value for name in Sampling._fields if (value := getattr(config, name)) is not None}
+    return Sampling(**given)

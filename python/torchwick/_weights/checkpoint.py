@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _torchwick_startup import plan_cache
 from _torchwick_startup.paths import local_path
 
+from torchwick._extension import core
 from torchwick._weights import adapters, fitting, gguf, heads, hub, pretrained, quantizing, schemes
 from torchwick._weights.placement import optimize
 from torchwick._weights.shards import first_file
+from torchwick._weights.stored import Stored
 
 _CONFIG = ("config.json",)
 _PROCESSOR = ("*processor_config.json",)
@@ -29,19 +32,19 @@ class Checkpoint:
     ) -> None:
         self._source = local_path(source) or os.fspath(source)
         self.gguf_file = gguf.open_if_gguf(self._source, for_model)
-        self._is_adapter = False
+        self.is_adapter = False
         self._base: Checkpoint | None = None
         if self.gguf_file is not None:
             if revision not in (None, "main") and not isinstance(self._source, Path):
                 raise OSError(f"cannot load {source}: a GGUF file is taken from main, and its revision is {revision}")
             return
         self._files = hub.Files(self._source, revision)
-        self._is_adapter = adapters.is_in(folder := self._files.folder)
+        self.is_adapter = adapters.is_in(folder := self._files.folder)
         # As in transformers, a local folder that has weights too is its adapter's base.
         has_weights = isinstance(self._source, Path) and (folder / _CONFIG[0]).is_file() and first_file(folder)
-        if self._is_adapter and not may_be_adapter:
+        if self.is_adapter and not may_be_adapter:
             raise OSError(f"cannot load {source}: an adapter's base cannot be another adapter")
-        if self._is_adapter and not has_weights:
+        if self.is_adapter and not has_weights:
             base = adapters.base_of(folder)
             try:
                 self._base = Checkpoint(base.name, may_be_adapter=False, revision=base.revision)
@@ -57,7 +60,7 @@ class Checkpoint:
     @property
     def has_own_config(self) -> bool:
         """Whether other libraries can open it as a transformers checkpoint."""
-        return self.gguf_file is None and not self._is_adapter
+        return self.gguf_file is None and not self.is_adapter
 
     @property
     def has_quantization_file(self) -> bool:
@@ -104,7 +107,7 @@ class Checkpoint:
         else:
             model = gguf.plan_loading(file, gguf.usual_dtype(file), self._sight(file) if vision else None).model
             configs = model.config, model.generation_config
-        if self._is_adapter:
+        if self.is_adapter:
             self._adapter().adjust(configs[0])
         return configs
 
@@ -116,7 +119,7 @@ class Checkpoint:
         budget: fitting.MemoryBudget | None = None,
     ) -> Any:
         block_type, budget = quantizing.block_type_named(quantize), budget or fitting.budget_for(None)
-        if not self._is_adapter:
+        if not self.is_adapter:
             model = self._own_model(dtype, block_type, vision, budget)
             optimize(model)
             return model
@@ -153,6 +156,29 @@ class Checkpoint:
         if self.gguf_file is not None:
             return gguf.load_head(self.gguf_file, model)
         return self._files.read(functools.partial(heads.load_head, model=model), _CONFIG, with_weights=True)
+
+    def has_head(self, model: Any) -> bool:
+        return gguf.has_head(self.gguf_file, model) if self.gguf_file else heads.has_head(self._files.folder, model)
+
+    def locate(self, model: Any, head: Any = None) -> dict[str, core.Source]:
+        """Where the weights of the model that came from here lie, or else its head's own. Some may be left out."""
+        if self.gguf_file is not None:
+            found = gguf.locate(self.gguf_file, model, head)
+        elif head is not None:
+            found = heads.locate(self._files.folder, model, head)
+        else:
+            found = Stored(model, *schemes.shards_in(self._files.folder)).locate()
+        return {name: source for name, source in found.items() if source}
+
+    def origin(self) -> plan_cache.Origin:
+        """What has been read."""
+        files = sorted(set(self.gguf_file.paths.values())) if self.gguf_file else [self._files.folder]
+        if isinstance(self._source, Path):
+            return plan_cache.Origin([self._source, *files], {})
+        repository = self._source.partition(":")[0]
+        cache = hub.cache_of(repository)
+        commit = files[0].relative_to(cache / "snapshots").parts[0]
+        return plan_cache.Origin([*files, cache / "refs", cache / "snapshots"], {repository: commit})
 
     def tokenizer(self) -> Any:
         if self._base is not None and not self._has_tokenizer():

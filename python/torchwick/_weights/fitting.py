@@ -1,10 +1,10 @@
 """Chooses each weight's GPU, and those that go into host memory for lack of room. Kernels read them there in place."""
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from _torchwick_startup import memory
 from torch import Tensor
 
 from torchwick import _device
@@ -17,8 +17,6 @@ _CACHED_TOKENS = 8192
 # For the temporaries of the largest forward pass, and the sampler's logits.
 WORKING_BYTES = 2**29
 _MOST_ROUNDING = 2**16
-# In the order in which they leave the GPU. A token reads little of the first two.
-_KINDS = ("embeddings", "the vision tower", "experts", "other matrices")
 # It is saved with the model.
 _LIMIT = "_torchwick_max_memory"
 
@@ -60,7 +58,7 @@ def budget_beside(model: Any) -> MemoryBudget:
         tensors, sizes = empty.tensors_in(model), sizes_of(model, {})
         there = [name for name, each in tensors.items() if each.device == model.device]
         left = max(left - sum(sizes[name] for name in there if not native.is_in_host_memory(tensors[name])), 0)
-    return MemoryBudget(left, (model.device.index,))
+    return MemoryBudget(left, (model.device.index if model.device.type == "webgpu" else _device.current_device(),))
 
 
 def bytes_in(max_memory: int | str | None) -> int | None:
@@ -82,15 +80,13 @@ def _cache_bytes(model: Any) -> int:
     return sum(len(each) * each.itemsize for each in keys) * _CACHED_TOKENS
 
 
+def reserve_for(model: Any, devices: int = 1) -> int:
+    """What the weights leave free on each device, by default."""
+    return _cache_bytes(model) // devices + WORKING_BYTES
+
+
 def _limit(model: Any, budget: MemoryBudget, device: int) -> int:
-    if budget.max_memory is not None:
-        return budget.max_memory
-    try:
-        free = _device.mem_get_info(device)[0] + _device.memory_reserved(device) - _device.memory_allocated(device)
-    except RuntimeError:
-        # The driver does not say.
-        return sys.maxsize
-    return free - min(_cache_bytes(model) // len(budget.devices) + WORKING_BYTES, free // 4)
+    return memory.limit_for(device, budget.max_memory, reserve_for(model, len(budget.devices)))
 
 
 def sizes_of(model: Any, block_types: Mapping[str, str]) -> dict[str, int]:
@@ -108,7 +104,7 @@ def fits_one_device(model: Any, sizes: Mapping[str, int], budget: MemoryBudget) 
     return sum(sizes.values()) <= _limit(model, budget, budget.devices[0])
 
 
-def _kinds_of(model: Any) -> dict[str, str]:
+def kinds_of(model: Any) -> dict[str, str]:
     """For those weights that may leave."""
     output, kinds = model.get_output_embeddings().weight, {}
     tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)} - {output}
@@ -116,46 +112,8 @@ def _kinds_of(model: Any) -> dict[str, str]:
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1:
             is_kind = parameter in tables, parameter not in text, ".experts." in name, True
-            kinds[name] = _KINDS[is_kind.index(True)]
+            kinds[name] = memory.KINDS[is_kind.index(True)]
     return kinds
-
-
-def _readable(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
-
-
-def _check_host(size: int) -> None:
-    import psutil  # type: ignore[import-untyped]
-
-    if size > (available := psutil.virtual_memory().available):
-        raise torch.OutOfMemoryError(
-            f"out of memory: {_readable(size)} of weights would have to go into host memory, of which "
-            f"{_readable(available)} are free; use a smaller quantisation, or close other programs"
-        )
-
-
-def _leaving(model: Any, sizes: Mapping[str, int], limit: int) -> dict[str, str]:
-    """Those of one device's weights that go into host memory, with their kinds."""
-    excess, chosen = sum(sizes.values()) - limit, {}
-    kinds = _kinds_of(model) if excess > 0 else {}
-    for name in sorted((each for each in kinds if each in sizes), key=lambda name: _KINDS.index(kinds[name])):
-        if excess > 0:
-            chosen[name], excess = kinds[name], excess - sizes[name]
-    return chosen
-
-
-def _report(
-    sizes: Mapping[str, int], places: Mapping[str, Place], leaving: Mapping[str, str], budget: MemoryBudget
-) -> None:
-    def size_on(device: int) -> str:
-        return _readable(sum(size for name, size in sizes.items() if places[name] == Place(device, in_host=False)))
-
-    home, *others = budget.devices
-    line = f"torchwick: {size_on(home)} of weights go on {f'webgpu:{home}' if others else 'the GPU'}"
-    line += "".join(f", {size_on(device)} on webgpu:{device}" for device in others)
-    moved = {kind: sum(sizes[name] for name in leaving if leaving[name] == kind) for kind in _KINDS}
-    parts = ", ".join(f"{_readable(size)} of {kind}" for kind, size in moved.items() if size)
-    print(line + (f", and into host memory {parts}" if parts else ""), file=sys.stderr)
 
 
 def places_for(model: Any, sizes: Mapping[str, int], budget: MemoryBudget, is_loaded: bool = False) -> dict[str, Place]:
@@ -164,11 +122,13 @@ def places_for(model: Any, sizes: Mapping[str, int], budget: MemoryBudget, is_lo
         return budget.places(model)
     limits = {device: _limit(model, budget, device) for device in budget.devices}
     devices, leaving = spreading.share_out(model, sizes, limits), dict[str, str]()
+    staying = {}
     for device, limit in limits.items():
-        leaving |= _leaving(model, {name: size for name, size in sizes.items() if devices[name] == device}, limit)
+        own = {name: size for name, size in sizes.items() if devices[name] == device}
+        leaving |= memory.leaving(own, kinds_of(model) if sum(own.values()) > limit else {}, limit)
+        staying[device] = sum(size for name, size in own.items() if name not in leaving)
     if leaving and not is_loaded:
-        _check_host(sum(sizes[name] for name in leaving))
-    places = {name: Place(device, name in leaving) for name, device in devices.items()}
+        memory.check_host(sum(sizes[name] for name in leaving))
     if leaving or len(limits) > 1:
-        _report(sizes, places, leaving, budget)
-    return places
+        memory.report(staying, sizes, leaving)
+    return {name: Place(device, name in leaving) for name, device in devices.items()}

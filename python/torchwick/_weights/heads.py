@@ -13,9 +13,10 @@ import transformers
 from torch import Tensor, nn
 
 from torchwick import _device
-from torchwick._extension import native
+from torchwick._extension import core, native
 from torchwick._weights import empty, fitting, quantizing, schemes
-from torchwick._weights.files import readable, refusing
+from torchwick._weights.files import refusing
+from torchwick._weights.packed import Packing
 from torchwick._weights.shards import Shards
 from torchwick._weights.stored import Stored, weights_in
 
@@ -108,17 +109,28 @@ def _fill(head: Any, stored: Stored, model: Any) -> None:
             empty.put(head, name, stored.tensor(name, wanted.get(name), dtype, place.in_host))
 
 
+def _stored_names(shards: Shards, packing: Packing | None, model: Any) -> dict[str, str] | None:
+    stored = weights_in(shards, packing)
+    by_layout = (_own_names(stored, layout, model) for layout in _LAYOUTS)
+    return next((each for each in by_layout if "joiner.eh_proj.weight" in each.values()), None)
+
+
+def has_head(source: Path, model: Any) -> bool:
+    return _stored_names(*schemes.shards_in(source), model) is not None
+
+
 def load_head(source: Path, model: Any) -> Any:
     """None if the checkpoint has none. transformers skips these tensors when it loads the model."""
-    with refusing(source, "its MTP head is damaged, or not as its config says"), readable(source) as folder:
-        shards, settings = Shards(folder), transformers.PreTrainedConfig.get_config_dict(folder)[0]
-        packing = schemes.packing_of(schemes.settings_in(folder, settings, shards.files))
-        stored = weights_in(shards, packing)
-        by_layout = (_own_names(stored, layout, model) for layout in _LAYOUTS)
-        names = next((each for each in by_layout if "joiner.eh_proj.weight" in each.values()), None)
-        if names is None:
+    with refusing(source, "its MTP head is damaged, or not as its config says"):
+        shards, packing = schemes.shards_in(source)
+        if (names := _stored_names(shards, packing, model)) is None:
             return None
         head = empty_head(model)
         _fill(head, Stored(head, shards, packing, names), model)
         borrow(head, model)
         return head
+
+
+def locate(source: Path, model: Any, head: Any) -> dict[str, core.Source | None]:
+    shards, packing = schemes.shards_in(source)
+    return Stored(head, shards, packing, _stored_names(shards, packing, model)).locate()

@@ -14,6 +14,14 @@ def conversation(*contents: str, system: str | None = None) -> Messages:
     return turns if system is None else [{"role": "system", "content": system}, *turns]
 
 
+TEXTS = (TEXT, " x = f(a[0]) + 3.14;\r\n    return 'Ünïcödé', \"привет\" مرحبا ٣٤ 한국어 e\u0301 ")
+CONVERSATIONS = (
+    conversation("Hello"),
+    conversation('\n  Is <b>1 & 2</b> "it"? It\'s 😀\n', "  Yes:\n\n    code\n", "Why?", system=" Be brief. "),
+    conversation("Hi", "<think>\nHm.\n</think>\n\n  So.", "And?", "\nDone. ", "Bye"),
+)
+
+
 def _filled(tokenizer: Any, messages: Messages) -> str | None:
     try:
         return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))

@@ -36,7 +36,7 @@ _CHAPTER: int = native.CHAPTER_ELEMENTS
 
 
 @functools.cache
-def _code_book(block_type: str) -> Tensor:
+def code_book(block_type: str) -> Tensor:
     """A byte for each level. The IQ1 types' -1, 0 and 1 become 0, 1 and 2."""
     import gguf
 
@@ -83,7 +83,7 @@ def from_pieces(
     """`stored` has the bytes of a file's tensors. `order` numbers the pieces to take, and counts each tensor's."""
     layout, (numbers, counts) = FORMATS[block_type], order
     memory = _memory(layout.bytes_for(math.prod(shape)), in_host)
-    book = _code_book(block_type) if layout.book_bytes else None
+    book = code_book(block_type) if layout.book_bytes else None
     native.upload_blocks(memory, block_type, book, [each.contiguous() for each in stored], numbers, sum(counts))
     return native.as_quantized(memory, block_type, shape, dtype)
 

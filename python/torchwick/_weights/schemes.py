@@ -6,10 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from torchwick._weights import packed
+from torchwick._weights.files import readable
 from torchwick._weights.packed import WHOLE, Packing, Scheme, Tile
+from torchwick._weights.shards import Shards
 
 Settings = Mapping[str, Any]
 
@@ -228,3 +231,10 @@ def packing_of(settings: Settings) -> Packing | None:
     except _UnsupportedError as error:
         raise refusal(settings, error) from None
     return None
+
+
+def shards_in(source: Path) -> tuple[Shards, Packing | None]:
+    """A checkpoint's tensors, and how they are quantised."""
+    with readable(source) as folder:
+        shards, settings = Shards(source), transformers.PreTrainedConfig.get_config_dict(folder)[0]
+        return shards, packing_of(settings_in(folder, settings, shards.files))

@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from torchwick._weights import quantized, quantizing
+from torchwick._extension import core
+from torchwick._weights import locating, quantized, quantizing
 from torchwick._weights.packed import Packing, Weight
 from torchwick._weights.shards import Shards
 
@@ -177,3 +178,14 @@ class Stored:
         shape = list((like.mT if is_transposed else like).shape)
         tensor = quantized.from_blocks(_joined(name, shape, parts).rows, parts[0].block_type, shape, dtype, in_host)
         return tensor.mT if is_transposed else tensor
+
+    def locate(self) -> dict[str, core.Source | None]:
+        """For a model that has its weights."""
+        located = {}
+        for name in self.sources.keys() - self.packed:
+            tensor, extents = self._empty[name], [self._shards.extent(each) for each in self.sources[name]]
+            found = [each for each in extents if each and each.size]
+            located[name] = source = locating.source_of(tensor, found) if len(found) == len(extents) else None
+            if source and quantizing.is_transposed(self._model, name):
+                locating.turned(source, tensor, found[0].size // tensor.numel() or 1)
+        return located

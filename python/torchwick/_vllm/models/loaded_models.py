@@ -10,7 +10,7 @@ from torch import Tensor
 from torchwick._decoding.model import Extras
 from torchwick._decoding.state import Shape
 from torchwick._decoding.step import Step
-from torchwick._extension import native
+from torchwick._extension import core, native
 from torchwick._hf.stepping.attention import running_as_step
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from torchwick._hf.stepping.step_cache import StepCache
@@ -50,7 +50,7 @@ class LoadedModel:
         self.shapes: Mapping[Any, Shape] = {}
         self.suppressed: list[int] = list(module.generation_config.suppress_tokens or ())
         _fix_rope(module, length)
-        tokens = torch.zeros(1, native.NARROWEST_CHUNK, dtype=torch.long, device="webgpu")
+        tokens = torch.zeros(1, core.NARROWEST_CHUNK, dtype=torch.long, device="webgpu")
         try:
             native.dry_run(lambda: self._learn(tokens))
         except native.NotRecordableError as reason:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, LogprobsTensors
 
-from torchwick._extension import native
+from torchwick._extension import core
 from torchwick._vllm.plugin import failures
 from torchwick._vllm.runner import logprobs
 from torchwick._vllm.runner.requests import Batch, Requests, Running
@@ -38,9 +38,7 @@ class _Output(AsyncModelRunnerOutput):
 
 
 class Runner:
-    def __init__(
-        self, config: Any, session: native.Session, requests: Requests, rater: logprobs.Logprobs | None
-    ) -> None:
+    def __init__(self, config: Any, session: core.Session, requests: Requests, rater: logprobs.Logprobs | None) -> None:
         """Only the last stage of a pipeline samples, and has a `rater`."""
         self._session, self._requests = session, requests
         self._rater: Any = rater
@@ -54,7 +52,7 @@ class Runner:
         self._rated: dict[str, Any] = {}
         # The batch that `sample` will run in the background, the step that runs there, and the unread outputs before.
         self._deferred: Batch | None = None
-        self._background: native.BackgroundStep | None = None
+        self._background: core.BackgroundStep | None = None
         self._unread: list[_Output] = []
 
     def _join(self) -> None:
@@ -122,9 +120,7 @@ class Runner:
             asked = (params.logprobs for params in self._rated.values() if params.logprobs is not None)
             rater.count = max(map(self._count, asked), default=0)
         rater.chunks, rater.sequences = chunks, choices = list[Any](), list[int]()
-        background = self._background = (
-            native.BackgroundStep(self._session, *self._deferred) if self._deferred else None
-        )
+        background = self._background = core.BackgroundStep(self._session, *self._deferred) if self._deferred else None
         own_number = 0 if background else self._session.sample(self._masks(grammars))
 
         def finish() -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from torchwick._decoding.plans import Plans
-from torchwick._extension import native
+from torchwick._extension import core
 
 # What the tower gives has a row for each of the picture's tokens in these, and is not used otherwise.
 _FEATURES = ("pooler_output", "deepstack_features")
@@ -53,13 +53,13 @@ class Images:
                 types[0, place.offset : place.offset + place.length] = 1 if place.is_embed is None else place.is_embed
             grids = torch.stack([each.data["image_grid_thw"].data for each in new.mm_features])
             of_rows, shift = self._model.get_rope_index(tokens, mm_token_type_ids=types, image_grid_thw=grids)
-            positions, request.offsets = of_rows[:, 0], [int(shift)] * native.MOST_AXES
+            positions, request.offsets = of_rows[:, 0], [int(shift)] * core.MOST_AXES
 
         def offset_at(slot: int) -> int:
             return 0 if positions is None or slot < 0 else int(positions[0, slot]) - slot
 
         request.pictures = [
-            native.Picture(first=each.offset, end=each.offset + each.length, offset_before=offset_at(each.offset - 1))
+            core.Picture(first=each.offset, end=each.offset + each.length, offset_before=offset_at(each.offset - 1))
             for each in places
         ]
         return Pictures(list(new.mm_features), positions)
@@ -97,7 +97,7 @@ class Images:
         return [name for name in names if self._lacks_one(running[name].sequence)]
 
     @torch.no_grad()
-    def run_picture(self, key: native.PlanKey, words: list[int], sequence: int, start: int, count: int) -> None:
+    def run_picture(self, key: core.PlanKey, words: list[int], sequence: int, start: int, count: int) -> None:
         """The session's hook. A model merges a picture with ops whose sizes depend on the tokens, so this is eager."""
         (features, positions), inputs = self._by_sequence[sequence], dict[str, Any]()
         picture = next(each for each in reversed(features) if each.mm_position.offset <= start)

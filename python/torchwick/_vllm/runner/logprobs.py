@@ -9,7 +9,7 @@ from torch import Tensor
 from torchwick._decoding.model import Model
 from torchwick._decoding.plans import Plans
 from torchwick._decoding.scoring import ROWS_AT_ONCE
-from torchwick._extension import native
+from torchwick._extension import core, native
 
 # It has plans from the start, and is the OpenAI API's limit.
 _USUAL_COUNT = 20
@@ -39,20 +39,20 @@ class Logprobs:
             self._instance.run(name, words)
 
     def _padded(self, words: list[int]) -> list[int]:
-        return words + words[-1:] * (native.token_bucket(len(words)) - len(words))
+        return words + words[-1:] * (core.token_bucket(len(words)) - len(words))
 
     def _project(self, rows: list[int], runs: bool = True) -> None:
         def project(words: Tensor) -> None:
             self._variables.kept_logits[: len(words)] = self._model.logits(self._variables.hidden[words])
 
-        self._run(f"project-prompt-{native.token_bucket(len(rows))}", project, self._padded(rows), runs)
+        self._run(f"project-prompt-{core.token_bucket(len(rows))}", project, self._padded(rows), runs)
 
     def _rate(self, tokens: list[int], count: int, runs: bool = True) -> list[Tensor]:
         """A negative token stands for a place in the sequences' rows. Counts are rounded up, to bound the plans."""
         likeliest = min(
             _USUAL_COUNT if count <= _USUAL_COUNT else 1 << (count - 1).bit_length(), self._config.vocabulary
         )
-        rows = native.token_bucket(len(tokens))
+        rows = core.token_bucket(len(tokens))
         ids, ranks = (torch.empty(shape, dtype=torch.int32, device="webgpu") for shape in ((rows, 1 + likeliest), rows))
         values = torch.empty_like(ids, dtype=torch.float32)
         for name, tensor in {"@rated_ids": ids, "@rated_values": values, "@rated_ranks": ranks}.items():
@@ -89,6 +89,6 @@ class Logprobs:
         return [ids[:, : count + 1], values[:, : count + 1], ranks]
 
     def warm_up(self) -> None:
-        for rows in {native.token_bucket(count + 1) for count in range(self._config.projected_rows)}:
+        for rows in {core.token_bucket(count + 1) for count in range(self._config.projected_rows)}:
             self._project([0] * rows, runs=False)
             self._rate([0] * rows, 0, runs=False)

@@ -8,7 +8,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.pooler import DispatchPooler
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
-from torchwick._extension import native
+from torchwick._extension import core, native
 from torchwick._vllm.plugin import failures
 from torchwick._vllm.runner.requests import Requests
 
@@ -29,7 +29,7 @@ def tasks_of(pooler: Any) -> tuple[str, ...]:
 
 
 class PoolingRunner:
-    def __init__(self, session: native.Session, requests: Requests, hidden: Any, pooler: Any) -> None:
+    def __init__(self, session: core.Session, requests: Requests, hidden: Any, pooler: Any) -> None:
         self._session, self._requests, self._hidden, self._pooler = session, requests, hidden, pooler
 
     def execute(self, step: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchwick._extension import native
+from torchwick._extension import core
 from torchwick._vllm.models.lora import Adapters
 from torchwick._vllm.plugin import failures
 from torchwick._vllm.runner.images import Images
@@ -32,7 +32,7 @@ class Requests:
         self,
         config: Any,
         own: Any,
-        session: native.Session,
+        session: core.Session,
         suppressed: list[int],
         images: Images | None,
         adapters: Adapters | None,
@@ -85,7 +85,7 @@ class Requests:
         if new.req_id in self.running and self._config.is_recurrent:
             self.failures[new.req_id] = failures.STREAMED_INTO_STATE
         self._leave(new.req_id)
-        request = native.Request(
+        request = core.Request(
             text=new.prefill_token_ids, prompt_length=new.prompt_len, computed=new.num_computed_tokens
         )
         if (params := new.sampling_params) is not None:

@@ -9,7 +9,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 from torchwick._decoding.plans import Part, Plans, new_module
 from torchwick._decoding.state import State, is_recurrent
 from torchwick._decoding.variables import Variables
-from torchwick._extension import native
+from torchwick._extension import core
 from torchwick._hf import drafts
 from torchwick._vllm.models.served import Served
 from torchwick._vllm.plugin.snapshots import snapshots_for
@@ -19,11 +19,11 @@ from torchwick._vllm.runner import ranks
 _FEWEST_LOGITS, _MOST_LOGITS = 64, 128
 
 
-def config_for(config: Any, models: Sequence[Served], sequences: int) -> native.Config:
+def config_for(config: Any, models: Sequence[Served], sequences: int) -> core.Config:
     """It lacks the count of tables, which vLLM settles later."""
     speculation, parallel, marks = config.speculative_config, config.parallel_config, config.reasoning_config
-    most_drafts = min(config.num_speculative_tokens, native.MOST_DRAFTS)
-    made = native.Config(
+    most_drafts = min(config.num_speculative_tokens, core.MOST_DRAFTS)
+    made = core.Config(
         sequences=sequences,
         vocabulary=config.model_config.get_vocab_size(),
         batch_tokens=config.scheduler_config.max_num_batched_tokens,
@@ -33,16 +33,16 @@ def config_for(config: Any, models: Sequence[Served], sequences: int) -> native.
         is_recurrent=is_recurrent(models[0].shapes),
         snapshots=snapshots_for(sequences),
         samples=get_pp_group().is_last_rank and config.model_config.runner_type != "pooling",
-        projected_rows=native.token_bucket(min(max(sequences * (most_drafts + 1), _FEWEST_LOGITS), _MOST_LOGITS)),
+        projected_rows=core.token_bucket(min(max(sequences * (most_drafts + 1), _FEWEST_LOGITS), _MOST_LOGITS)),
         has_replicas=parallel.data_parallel_size > 1,
         most_drafts=most_drafts,
         # Each rank would go by its own clock.
         adapts_drafts=drafts.adapts() and parallel.world_size_across_dp == 1,
     )
     if len(models) > 1:
-        made.draft_method, made.drafter_context = native.DraftMethod.HEAD, speculation.draft_model_config.max_model_len
+        made.draft_method, made.drafter_context = core.DraftMethod.HEAD, speculation.draft_model_config.max_model_len
     elif speculation:
-        made.draft_method = native.DraftMethod.LOOKUP
+        made.draft_method = core.DraftMethod.LOOKUP
         made.shortest_match, made.longest_match = speculation.prompt_lookup_min, speculation.prompt_lookup_max
     if marks and marks.enabled:
         made.thought_start, made.thought_end = marks.reasoning_start_token_ids, marks.reasoning_end_token_ids
@@ -50,12 +50,12 @@ def config_for(config: Any, models: Sequence[Served], sequences: int) -> native.
     return made
 
 
-def sampler_bytes(config: native.Config) -> int:
+def sampler_bytes(config: core.Config) -> int:
     """Its tallies, its logits, and the copy of those for log probabilities."""
     return config.samples * config.vocabulary * (2 * (config.sequences + 1) + 8 * config.projected_rows)
 
 
-def plans_for(config: native.Config, models: Sequence[Served], states: Sequence[State], dtype: torch.dtype) -> Plans:
+def plans_for(config: core.Config, models: Sequence[Served], states: Sequence[State], dtype: torch.dtype) -> Plans:
     device, (target, *heads) = torch.device("webgpu"), models
     variables = Variables.of(config, device, config.projected_rows, keeps_logits=True, penalizes=True)
     variables.hidden = torch.zeros(config.batch_tokens + 1, target.width, dtype=dtype, device=device)

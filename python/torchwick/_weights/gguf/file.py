@@ -39,6 +39,8 @@ class GgufFile:
     def __init__(self, path: Path, contents_of: Callable[[Path], Bytes] = _mapped) -> None:
         self.path, self._contents_of = path, contents_of
         self._values, self.tensors = given = self._read(path)
+        # The shard of each tensor.
+        self.paths = dict.fromkeys(self.tensors, path)
         if (count := self.value("split.count", int, 1)) > 1:
             self._add_other_shards(given, count)
 
@@ -62,10 +64,11 @@ class GgufFile:
             raise self.refusal(f"it is one of {count} shards, whose names must end like -00001-of-{count:05}.gguf")
         shards = [given if name == self.path.name else self._read(self.path.with_name(name)) for name in names]
         self._values, self.tensors = shards[0].values, {}
-        for shard in shards:
+        for shard_name, shard in zip(names, shards, strict=True):
             if repeated := [name for name in shard.tensors if name in self.tensors]:
                 raise self.refusal(f"two of its shards hold tensor {repeated[0]}")
             self.tensors |= shard.tensors
+            self.paths |= dict.fromkeys(shard.tensors, self.path.with_name(shard_name))
 
     def refusal(self, cause: str) -> OSError:
         return OSError(f"cannot load {self.path}: {cause}")

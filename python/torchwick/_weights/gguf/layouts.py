@@ -9,8 +9,19 @@ import gguf
 import torch
 from torch import Tensor
 
+from torchwick._extension import core
 from torchwick._weights.gguf.architectures import Architecture
 from torchwick._weights.gguf.rope import head_of
+
+# From a file's values, and back. The first gives the very bits that csrc/weights does.
+_CHANGES: dict[core.Change, tuple[Callable[[Tensor], Tensor] | None, ...]] = {
+    core.Change.NONE: (None, None),
+    core.Change.MINUS_ONE: (lambda weights: weights - 1, lambda weights: weights + 1),
+    core.Change.LOG_OF_NEGATIVE: (
+        lambda rates: rates.cpu().double().neg().log().to(rates),
+        lambda logarithms: logarithms.exp().neg(),
+    ),
+}
 
 
 @dataclass
@@ -24,10 +35,17 @@ class Source:
     expands: bool = False
     # The parameter has its inputs before its outputs, and `arrange` gives them the other way round.
     is_transposed: bool = False
-    # For small parameters, whose values are changed too: from the file's, and back.
-    convert: Callable[[Tensor], Tensor] | None = None
-    revert: Callable[[Tensor], Tensor] | None = None
+    # For small parameters, whose values are changed too.
+    change: core.Change = core.Change.NONE
     keeps_f32: bool = False
+
+    @property
+    def convert(self) -> Callable[[Tensor], Tensor] | None:
+        return _CHANGES[self.change][0]
+
+    @property
+    def revert(self) -> Callable[[Tensor], Tensor] | None:
+        return _CHANGES[self.change][1]
 
     def order_in_file(self) -> tuple[Tensor, list[int]]:
         """Numbers the pieces that `arrange` moves. Returns those of the parameter, and how many each tensor has."""
@@ -99,8 +117,7 @@ def _delta_rule_source(present: Container[str], config: Any, block: str, part: s
         "A_log": Source(
             {f"{block}.ssm_a": shape},
             rows,
-            convert=lambda rates: rates.neg().log(),
-            revert=lambda logarithms: logarithms.exp().neg(),
+            change=core.Change.LOG_OF_NEGATIVE,
             keeps_f32=True,
         ),
         "norm": Source({f"{block}.ssm_norm.weight": shape}),
@@ -220,5 +237,5 @@ class Layout:
         # A convolution over each channel alone is stored without its dimension of 1.
         source = Source({stored: [shape[0], shape[2]] if ".conv." in name and len(shape) == 3 else shape})
         if self._architecture.shifts_norms and name.endswith("norm.weight"):
-            source.convert, source.revert = (lambda weights: weights - 1), (lambda weights: weights + 1)
+            source.change = core.Change.MINUS_ONE
         return source

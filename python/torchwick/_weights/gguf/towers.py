@@ -10,6 +10,7 @@ import torch
 import transformers
 from tokenizers import AddedToken
 
+from torchwick._extension import core
 from torchwick._weights.gguf import rope
 from torchwick._weights.gguf.accounting import check_tower_keys
 from torchwick._weights.gguf.file import GgufFile
@@ -106,8 +107,7 @@ def _gemma_3_source(header: Header, name: str, shape: list[int]) -> Source:
     if name.endswith("mm_input_projection_weight"):
         return Source({"mm.input_projection.weight": shape})
     if name.endswith("mm_soft_emb_norm.weight"):
-        shifts: Any = {"convert": lambda weights: weights - 1, "revert": lambda weights: weights + 1}
-        return Source({"mm.soft_emb_norm.weight": shape}, **shifts)
+        return Source({"mm.soft_emb_norm.weight": shape}, change=core.Change.MINUS_ONE)
     # The first converters mixed up these two names.
     down, width = header.tensors.get("v.blk.0.ffn_down.bias"), header.size("vision.embedding_length")
     if down is not None and down.shape.tolist() != [width]:

@@ -13,7 +13,8 @@ import transformers
 from torch import Tensor
 
 from torchwick import _device
-from torchwick._weights import empty, fitting, heads, quantized, quantizing, spreading
+from torchwick._extension import core
+from torchwick._weights import empty, fitting, heads, locating, quantized, quantizing, spreading
 from torchwick._weights.gguf import rope
 from torchwick._weights.gguf.architectures import architecture_for
 from torchwick._weights.gguf.config import model_config
@@ -97,6 +98,14 @@ def _text_part(model: Any) -> Any:
     return text
 
 
+def _text_sources(model: Any, layout: Layout) -> dict[str, Source]:
+    """By the model's own names."""
+    text = _text_part(model)
+    sources = layout.sources(empty.shapes_in(text), dict(text.named_modules()))
+    names, places = {tensor: name for name, tensor in empty.tensors_in(model).items()}, empty.tensors_in(text)
+    return {names[places[name]]: source for name, source in sources.items()}
+
+
 def plan_loading(file: GgufFile, dtype: torch.dtype = torch.float32, sight: Sight | None = None) -> Loading:
     """Needs only the header, and refuses all that can be refused."""
     architecture, config = model_config(file)
@@ -105,15 +114,13 @@ def plan_loading(file: GgufFile, dtype: torch.dtype = torch.float32, sight: Sigh
         model = empty.empty_model(loader, sight.config(config) if sight else config, dtype, "cpu")
     except (ValueError, RuntimeError, LookupError, ArithmeticError) as error:
         raise file.refusal(f"its header describes no valid model: {error}") from None
-    text = _text_part(model)
-    fit_layers_to_blocks(file, text, 0)
-    sources = Layout(architecture, config, file.tensors).sources(empty.shapes_in(text), dict(text.named_modules()))
+    fit_layers_to_blocks(file, _text_part(model), 0)
+    sources = _text_sources(model, Layout(architecture, config, file.tensors))
     _check_tensors(file, sources)
     _check_for_other_tensors(file, model, sources)
     suppressed = suppressed_tokens(file, config.vocab_size)
     model.generation_config.update(**sampling_settings(file, {}), suppress_tokens=suppressed or None)
-    names, places = {tensor: name for name, tensor in empty.tensors_in(model).items()}, empty.tensors_in(text)
-    return Loading(model, dtype, file, {names[places[name]]: source for name, source in sources.items()})
+    return Loading(model, dtype, file, sources)
 
 
 def _plan_tower(sight: Sight, text: Loading) -> Loading:
@@ -214,10 +221,14 @@ def load_model(
     return spreading.settle(model, budget.devices)
 
 
+def has_head(file: GgufFile, model: Any) -> bool:
+    return f"blk.{model.config.get_text_config().num_hidden_layers}.nextn.eh_proj.weight" in file.tensors
+
+
 def load_head(file: GgufFile, model: Any) -> Any:
     """None if the file has none."""
     config = model.config.get_text_config()
-    if f"blk.{config.num_hidden_layers}.nextn.eh_proj.weight" not in file.tensors:
+    if not has_head(file, model):
         return None
     head = heads.empty_head(model)
     fit_layers_to_blocks(file, head, config.num_hidden_layers)
@@ -230,3 +241,21 @@ def load_head(file: GgufFile, model: Any) -> Any:
     _fill(loading, wanted, places, "Loading the head")
     heads.borrow(head, model)
     return head
+
+
+def locate(file: GgufFile, model: Any, head: Any = None) -> dict[str, core.Source | None]:
+    """The weights of a model that came from this file, or else its head's own."""
+    config = model.config.get_text_config()
+    layout = Layout(architecture_for(config.model_type), config, file.tensors)
+    sources = _text_sources(model, layout) if head is None else layout.head_sources(heads.own_shapes(head))
+    tensors = empty.tensors_in(model if head is None else head)
+
+    def extent_of(name: str) -> locating.Extent:
+        stored, kind = file.tensors[name], file.tensors[name].tensor_type.name
+        return locating.Extent(file.paths[name], stored.start, stored.end - stored.start, FLOATS.get(kind, kind))
+
+    return {
+        name: locating.source_of(tensors[name], [*map(extent_of, each.shapes)], each.order_in_file(), each.change)
+        for name, each in sources.items()
+        if not each.expands
+    }

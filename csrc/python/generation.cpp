@@ -1,45 +1,23 @@
-#include "torch/bindings/generation.h"
-
-#include <pybind11/functional.h>
-#include <pybind11/stl.h>
-#include <pybind11/stl/filesystem.h>
-
 #include <cstring>
 
 #include "generate/background_step.h"
 #include "generate/buckets.h"
 #include "generate/generator.h"
 #include "generate/module_backend.h"
-#include "torch/capture/traced_module.h"
-#include "torch/errors.h"
+#include "python/bindings.h"
 
-namespace torchwick::backend {
+namespace torchwick::python {
 namespace {
 
+using generate::Bias;
+using generate::Config;
 using generate::Generator;
+using generate::Picture;
+using generate::PlanKey;
+using generate::Request;
+using generate::Sampling;
 using generate::Session;
 using generate::Tokens;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-// A struct that Python makes from keywords.
-template <class Type>
-py::class_<Type> record(py::module_& module, const char* name) {
-  const auto from_keywords = [](const py::kwargs& fields) {
-    auto made = std::make_unique<Type>();
-    const py::object view = py::cast(made.get(), py::return_value_policy::reference);
-    for (const auto& [field, value] : fields) py::setattr(view, field, value);
-    return made;
-  };
-  return py::class_<Type>(module, name, py::module_local()).def(py::init(from_keywords));
-}
-
-// A member function whose errors have torch's types.
-template <class Result, class Type, class... Arguments>
-auto checked(Result (Type::*member)(Arguments...)) {
-  return [member](Type& self, Arguments... arguments) {
-    return with_torch_errors([&] { return (self.*member)(std::forward<Arguments>(arguments)...); });
-  };
-}
 
 template <class Word>
 std::vector<Word> words_of(std::span<const std::byte> bytes) {
@@ -48,46 +26,8 @@ std::vector<Word> words_of(std::span<const std::byte> bytes) {
   return words;
 }
 
-void bind_modules(py::module_& module) {
-  py::class_<engine::Options>(module, "CompileOptions", py::module_local())
-      .def(py::init<bool, bool, bool>(), py::kw_only(), py::arg("exact_shapes") = false,
-           py::arg("rounds_activations") = false, py::arg("has_one_size") = false);
-  module.attr("PREFILL") = engine::kPrefill;
-  module.attr("DECODE") = engine::kDecode;
-  py::class_<TracedModule, std::shared_ptr<TracedModule>>(module, "Module", py::module_local())
-      .def(py::init<std::map<uintptr_t, std::string>>())
-      .def_static("open", [](const std::filesystem::path& path) { return std::make_shared<TracedModule>(path); })
-      .def("save", &TracedModule::save)
-      .def("programs", [](const TracedModule& self) {
-        std::vector<std::string> names;
-        for (const auto& [name, program] : self.loaded()->contents().programs) names.push_back(name);
-        return names;
-      });
-  // Other threads run while shaders compile. A traced function takes the interpreter's lock for itself.
-  py::class_<TracedInstance>(module, "Instance", py::module_local())
-      .def(py::init<std::shared_ptr<TracedModule>, c10::Device>())
-      .def("bind", &TracedInstance::bind, py::arg("name"), py::arg("tensor"), py::arg("may_grow") = false)
-      .def("resume", [](TracedInstance& self) { self.instance().resume(); })
-      .def("runs", [](TracedInstance& self) { return self.instance().runs(); })
-      .def("unbind", &TracedInstance::unbind)
-      .def("has", [](TracedInstance& self, const std::string& name) { return self.instance().has(name); })
-      .def("trace", &TracedInstance::trace, py::arg("name"), py::arg("function"), py::arg("input_words") = 0,
-           py::arg("options") = engine::kDecode, py::arg("sizes_vary") = false, WithoutGil())
-      .def(
-          "run",
-          [](TracedInstance& self, const std::string& name, const std::vector<int32_t>& input) {
-            with_torch_errors([&] { self.instance().run(name, generate::bytes_of(input)); });
-          },
-          py::arg("name"), py::arg("input") = std::vector<int32_t>(), WithoutGil());
-  module.def("dry_run", &dry_run);
-  module.def("call_on_host", &call_on_host);
-  module.def("pause", &backend::pause);
-}
-
-#define FIELD(Type, name) .def_readwrite(#name, &generate::Type::name)
-
 void bind_config(py::module_& module) {
-  py::enum_<generate::DraftMethod>(module, "DraftMethod", py::module_local())
+  py::enum_<generate::DraftMethod>(module, "DraftMethod")
       .value("NONE", generate::DraftMethod::None)
       .value("LOOKUP", generate::DraftMethod::Lookup)
       .value("HEAD", generate::DraftMethod::Head)
@@ -101,7 +41,7 @@ void bind_config(py::module_& module) {
       FIELD(Config, draft_method) FIELD(Config, most_drafts) FIELD(Config, adapts_drafts)
       FIELD(Config, drafter_is_recurrent) FIELD(Config, drafter_context) FIELD(Config, shortest_match)
       FIELD(Config, longest_match) FIELD(Config, thought_start) FIELD(Config, thought_end)
-      FIELD(Config, natural_thought_end)
+      FIELD(Config, natural_thought_end) FIELD(Config, has_few_buckets) FIELD(Config, rings)
       .def_property_readonly("widest_chunk", &generate::widest_chunk)
       .def_property_readonly("table_width", &generate::table_width)
       .def_property_readonly("tally_width", &generate::tally_width)
@@ -126,7 +66,7 @@ void bind_config(py::module_& module) {
   record<Generator::Options>(module, "GeneratorOptions")
       FIELD(Generator::Options, end_tokens) FIELD(Generator::Options, padding) FIELD(Generator::Options, reviews)
       FIELD(Generator::Options, rope_changes_at) FIELD(Generator::Options, restarts_after);
-  py::class_<generate::PlanKey>(module, "PlanKey", py::module_local())
+  py::class_<generate::PlanKey>(module, "PlanKey")
       FIELD(PlanKey, rows) FIELD(PlanKey, width) FIELD(PlanKey, reach) FIELD(PlanKey, of_drafter)
       FIELD(PlanKey, has_one_capacity) FIELD(PlanKey, keeps_scores) FIELD(PlanKey, draws)
       .def_property_readonly("kind", &generate::PlanKey::kind_name)
@@ -134,13 +74,12 @@ void bind_config(py::module_& module) {
   // clang-format on
 }
 
-#undef FIELD
-
 void bind_layouts(py::module_& module) {
   module.attr("MOST_DRAFTS") = generate::DraftPolicy::kMostDrafts;
   module.attr("MOST_AXES") = generate::kMostAxes;
   module.attr("NO_LIMIT") = generate::kNoLimit;
   module.attr("NARROWEST_CHUNK") = generate::kNarrowestChunk;
+  module.attr("FEW_CHUNK_WIDTHS") = generate::kFewChunkWidths;
   module.attr("RANKED_SCORES") = generate::kRankedScores;
   module.attr("HEADER_FIELDS") = generate::PassHeader::kFields;
   module.attr("PREFILL_FIELDS") = generate::PrefillToken::kFields;
@@ -182,12 +121,10 @@ struct WithBackend {
 
 // It owns its backend, which has to be made first.
 struct DeviceSession : WithBackend, Session {
-  DeviceSession(const generate::Config& config, TracedInstance& target, TracedInstance* drafter,
-                const std::function<void(generate::PlanKey, size_t)>& trace, const py::object& hooks,
+  DeviceSession(const generate::Config& config, runtime::Instance& target, runtime::Instance* drafter,
+                generate::ModuleBackend::Trace trace, const py::object& hooks,
                 const generate::DraftPolicy::Costs& costs)
-      : WithBackend{{target.instance(), drafter != nullptr ? &drafter->instance() : nullptr,
-                     [trace](const generate::PlanKey& key, size_t bytes) { trace(key, bytes / sizeof(int32_t)); }}},
-        Session(config, backend, hooks_of(hooks), costs) {}
+      : WithBackend{{target, drafter, std::move(trace)}}, Session(config, backend, hooks_of(hooks), costs) {}
 };
 
 generate::Batch batch_of(const Tokens& sequences, const Tokens& tokens, const Tokens& drafts) {
@@ -198,7 +135,7 @@ generate::Batch batch_of(const Tokens& sequences, const Tokens& tokens, const To
 }
 
 void forward_batch(Session& session, const Tokens& sequences, const Tokens& tokens, const Tokens& drafts) {
-  with_torch_errors([&] { session.forward(batch_of(sequences, tokens, drafts)); });
+  session.forward(batch_of(sequences, tokens, drafts));
 }
 
 int64_t sample_with_grammars(Session& session, const std::map<int32_t, std::string>& masks) {
@@ -206,14 +143,14 @@ int64_t sample_with_grammars(Session& session, const std::map<int32_t, std::stri
   Session::Grammars grammars;
   for (const auto& [sequence, bytes] : masks)
     grammars[sequence] = words.emplace_back(words_of<uint32_t>(std::as_bytes(std::span(bytes))));
-  return with_torch_errors([&] { return session.sample(grammars); });
+  return session.sample(grammars);
 }
 
 // For each entry its tokens and its count of drafts, and then the entries that failed.
 std::tuple<std::vector<Tokens>, Tokens, std::vector<size_t>> result_as_lists(Session& session, int64_t step) {
   std::tuple<std::vector<Tokens>, Tokens, std::vector<size_t>> lists;
   auto& [tokens, drafts, failed] = lists;
-  for (generate::Outcome& outcome : with_torch_errors([&] { return session.result(step); })) {
+  for (generate::Outcome& outcome : session.result(step)) {
     if (outcome.has_failed) failed.push_back(tokens.size());
     tokens.push_back(std::move(outcome.tokens));
     drafts.push_back(outcome.drafts);
@@ -224,35 +161,34 @@ std::tuple<std::vector<Tokens>, Tokens, std::vector<size_t>> result_as_lists(Ses
 // Taking the interpreter's lock at each token lets Ctrl-C stop the loop.
 void run_generator(Generator& generator, const py::object& observer) {
   const py::gil_scoped_release released;
-  with_torch_errors([&] {
-    generator.run([&](std::span<const generate::Token> tokens) {
-      const py::gil_scoped_acquire gil;
-      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-      if (observer.is_none()) return std::vector<size_t>();
-      return observer(Tokens(tokens.begin(), tokens.end())).cast<std::vector<size_t>>();
-    });
+  generator.run([&](std::span<const generate::Token> tokens) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (observer.is_none()) return std::vector<size_t>();
+    return observer(Tokens(tokens.begin(), tokens.end())).cast<std::vector<size_t>>();
   });
 }
 
 void bind_session(py::module_& module) {
-  py::class_<Session>(module, "SessionBase", py::module_local())
-      .def("add", checked(&Session::add))
+  const py::class_<runtime::Instance> instance(module, "Instance");
+  py::class_<Session>(module, "SessionBase")
+      .def("add", &Session::add)
       .def("remove", &Session::remove)
       .def("add_blocks", [](Session& self, int32_t sequence, int32_t table,
                             const Tokens& blocks) { self.add_blocks(sequence, table, blocks); })
       .def("put_tokens", [](Session& self, int32_t sequence, int32_t slot,
                             const Tokens& tokens) { self.put_tokens(sequence, slot, tokens); })
       .def("use_adapter", &Session::use_adapter)
-      .def("restore_snapshot", checked(&Session::restore_snapshot))
+      .def("restore_snapshot", &Session::restore_snapshot)
       .def("save_snapshot", &Session::save_snapshot)
       .def("text", [](const Session& self, int32_t sequence) { return self.sequence(sequence).text; })
       .def("drafter_computed",
            [](const Session& self, int32_t sequence) { return self.sequence(sequence).drafter_computed; })
       .def("capacity", &Session::capacity)
-      .def("reserve", checked(&Session::reserve))
+      .def("reserve", &Session::reserve)
       .def("slots_for_prefill", &Session::slots_for_prefill)
-      .def("prepare", checked(&Session::prepare), py::arg("end"), py::arg("with_drafts"), WithoutGil())
-      .def("warm_up", checked(&Session::warm_up), WithoutGil())
+      .def("prepare", &Session::prepare, py::arg("end"), py::arg("with_drafts"), WithoutGil())
+      .def("warm_up", &Session::warm_up, WithoutGil())
       .def("forward", &forward_batch, WithoutGil())
       .def("spans",
            [](const Session& self) {
@@ -262,29 +198,25 @@ void bind_session(py::module_& module) {
            })
       .def("sample", &sample_with_grammars, WithoutGil())
       .def("result", &result_as_lists, WithoutGil())
-      .def("drafts", checked(&Session::drafts), WithoutGil())
+      .def("drafts", &Session::drafts, WithoutGil())
       .def("draft_costs", &Session::draft_costs);
-  py::class_<DeviceSession, Session>(module, "Session", py::module_local(), py::multiple_inheritance())
-      .def(py::init<const generate::Config&, TracedInstance&, TracedInstance*,
-                    const std::function<void(generate::PlanKey, size_t)>&, const py::object&,
-                    const generate::DraftPolicy::Costs&>(),
+  py::class_<DeviceSession, Session>(module, "Session", py::multiple_inheritance())
+      .def(py::init<const generate::Config&, runtime::Instance&, runtime::Instance*, generate::ModuleBackend::Trace,
+                    const py::object&, const generate::DraftPolicy::Costs&>(),
            py::keep_alive<1, 3>(), py::keep_alive<1, 4>());
   // Its destructor waits for a thread that may need the interpreter's lock, to trace a plan.
-  py::class_<generate::BackgroundStep>(module, "BackgroundStep", py::module_local(),
-                                       py::release_gil_before_calling_cpp_dtor())
+  py::class_<generate::BackgroundStep>(module, "BackgroundStep", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](Session& session, const Tokens& sequences, const Tokens& tokens, const Tokens& drafts) {
              return generate::BackgroundStep(session, batch_of(sequences, tokens, drafts));
            }),
            py::keep_alive<1, 2>())
-      .def(
-          "wait", [](const generate::BackgroundStep& self) { return with_torch_errors([&] { return self.wait(); }); },
-          WithoutGil());
-  py::class_<Generator>(module, "Generator", py::module_local())
+      .def("wait", &generate::BackgroundStep::wait, WithoutGil());
+  py::class_<Generator>(module, "Generator")
       .def(py::init([](DeviceSession& session, const Generator::Options& options) {
              return std::make_unique<Generator>(session, session.backend, options);
            }),
            py::keep_alive<1, 2>())
-      .def("prefill", checked(&Generator::prefill), WithoutGil())
+      .def("prefill", &Generator::prefill, WithoutGil())
       .def("run", &run_generator)
       .def("tokens", &Generator::tokens)
       .def("gains", &Generator::gains);
@@ -293,10 +225,9 @@ void bind_session(py::module_& module) {
 }  // namespace
 
 void bind_generation(py::module_& module) {
-  bind_modules(module);
   bind_config(module);
   bind_layouts(module);
   bind_session(module);
 }
 
-}  // namespace torchwick::backend
+}  // namespace torchwick::python

@@ -5,6 +5,6 @@
 namespace torchwick::backend {
 
 // Modules, and the session that generates with them.
-void bind_generation(py::module_& module);
+void bind_modules(py::module_& module);
 
 }  // namespace torchwick::backend

@@ -2,23 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, BinaryIO
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Picture:
     image: Any
     # The tokens that stand for it in a prompt.
     token_count: int
 
 
-def read_image(file: str) -> Any:
+def read_image(file: str | BinaryIO) -> Any:
     from PIL import Image, ImageOps
 
     try:
-        with Image.open(Path(file).expanduser()) as image:
+        with Image.open(Path(file).expanduser() if isinstance(file, str) else file) as image:
             # A phone stores a photo as its sensor lay, with a note of how to turn it.
             upright = ImageOps.exif_transpose(image).convert("RGBA")
     except Exception as error:  # Each format's decoder has errors of its own.
@@ -34,14 +32,14 @@ class Eyes:
     def __init__(self, processor: Any, image_token: int) -> None:
         self.processor, self.image_token = processor, image_token
 
-    def process(self, text: str, images: list[Any], add_special_tokens: bool = False) -> dict[str, torch.Tensor]:
+    def process(self, text: str, images: list[Any], add_special_tokens: bool = False) -> dict[str, Any]:
         try:
             options = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
             return dict(self.processor(text=[text], images=[images], **options))
         except Exception as error:  # Processors count placeholders in many ways, or run out of images.
             raise ValueError(f"the prompt and its {len(images)} images do not go together: {error!r}") from None
 
-    def process_alone(self, images: list[Any]) -> dict[str, torch.Tensor]:
+    def process_alone(self, images: list[Any]) -> dict[str, Any]:
         if not self.processor.chat_template:
             return self.process(self.processor.image_token * len(images), images)
         message = {"role": "user", "content": as_parts("", images)}

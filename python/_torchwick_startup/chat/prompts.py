@@ -1,15 +1,17 @@
 """Turns a conversation into tokens, through the model's chat template."""
 
-import argparse
 import contextlib
 import functools
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+from _torchwick_startup.chat.pictures import Eyes, Picture, as_parts
 
-from torchwick._cli.pictures import Eyes, Picture, as_parts
+
+def shared_length(one: list[int], other: list[int]) -> int:
+    pairs = list(zip(one, other, strict=False))
+    return next((count for count, (old, new) in enumerate(pairs) if old != new), len(pairs))
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,9 @@ class Prompt:
     # Each picture, with the range of tokens from its first to its last.
     pictures: list[tuple[Picture, range]] = field(default_factory=list)
     # All that the processor gave, if there are pictures.
-    processed: dict[str, torch.Tensor] = field(default_factory=dict)
+    processed: dict[str, Any] = field(default_factory=dict)
+    # The next prompt is likely to start with so many of the tokens.
+    lasting: int = 0
 
     def pictures_in(self, start: int, end: int) -> list[Picture]:
         return [picture for picture, place in self.pictures if start <= place.start < end]
@@ -36,16 +40,16 @@ class Prompt:
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any, options: argparse.Namespace) -> None:
+    def __init__(self, tokenizer: Any, system: str | None, think: bool | None) -> None:
         self.eyes: Eyes | None = None
-        self._tokenizer, self._options = tokenizer, options
+        self._tokenizer, self.system, self.think = tokenizer, system, think
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[Message], think: bool | None) -> str:
         has_pictures = self.eyes is not None and any(message.pictures for message in messages)
         owner = self.eyes.processor if self.eyes and has_pictures else self._tokenizer
         options: dict[str, Any] = {"add_generation_prompt": True, "tokenize": False}
-        if self._options.think is not None:
-            options["enable_thinking"] = self._options.think
+        if think is not None:
+            options["enable_thinking"] = think
 
         in_parts = has_pictures or self._takes_only_parts
         turns = [
@@ -74,13 +78,24 @@ class Prompter:
 
         return not shows("Hello") and shows(as_parts("Hello", []))
 
-    def of_messages(self, messages: list[Message]) -> Prompt:
-        system = [] if self._options.system is None else [Message("system", self._options.system)]
+    def text_of(self, messages: list[Message], think: bool | None) -> str:
+        system = [] if self.system is None else [Message("system", self.system)]
         try:
-            text = self._render(system + messages)
+            return self._render(system + messages, think)
         except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the model's chat template refuses this conversation: {error}") from None
-        return self.of_text(text, [picture for each in messages for picture in each.pictures], False)
+
+    def of_messages(self, messages: list[Message]) -> Prompt:
+        pictures = [picture for each in messages for picture in each.pictures]
+        return self.of_text(self.text_of(messages, self.think), pictures, False)
+
+    def of_turn(self, messages: list[Message]) -> Prompt:
+        """It also says how much of it the next prompt will start with, whatever the reply."""
+        prompt = self.of_messages(messages)
+        with contextlib.suppress(ValueError):
+            later = self.of_messages([*messages, Message("assistant", "a"), Message("user", "b")])
+            prompt.lasting = prompt.before_any_picture_at(shared_length(prompt.tokens[:-1], later.tokens))
+        return prompt
 
     def of_text(self, text: str, pictures: list[Picture], add_special_tokens: bool = True) -> Prompt:
         # Input that was not UTF-8 gets a ValueError here, and would get a TypeError from the tokenizer.

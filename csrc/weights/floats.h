@@ -1,0 +1,12 @@
+#pragma once
+
+#include <span>
+
+#include "plan/module.h"
+
+namespace torchwick::weights {
+
+// From a source's stored dtype to the one that it keeps, with its change. It rounds as PyTorch's CPU does.
+void convert_floats(const plan::Source& source, std::span<const std::byte> from, std::span<std::byte> to);
+
+}  // namespace torchwick::weights

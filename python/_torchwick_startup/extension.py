@@ -1,0 +1,11 @@
+"""Loads the C++ core. Nothing here opens an adapter."""
+
+import atexit
+
+from _torchwick_startup import _core as core
+from _torchwick_startup.libraries import find_libraries
+
+core.set_library_files(*find_libraries())
+atexit.register(core.finish_work)
+
+__all__ = ["core"]
