@@ -21,7 +21,7 @@ from setups import NEW_TOKENS, PREFILL, PROMPT, Figures, Setup
 from tokenizers.pre_tokenizers import ByteLevel
 from torchwick._cli.bench import decode_rate
 from torchwick._export import tokenizing
-from torchwick._export.scripts import web_folder
+from torchwick._web import web_folder
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 

@@ -9,6 +9,7 @@
 #include "engine/targets.h"
 #include "engine/tuner.h"
 #include "kernels/matmul/tiles.h"
+#include "runtime/counters.h"
 
 namespace torchwick::engine {
 namespace {
@@ -82,6 +83,7 @@ void Engine::run(ir::Graph graph, std::span<runtime::Memory* const> arguments) {
 }
 
 plan::Plan Engine::compile(ir::Graph graph, const Options& options) const {
+  ++runtime::counters().plans_compiled;
   return compiler::compile(std::move(graph), target_for(options, target_));
 }
 

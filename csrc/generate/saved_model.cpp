@@ -11,23 +11,13 @@ namespace torchwick::generate {
 
 SavedModel::SavedModel(const std::vector<Part>& parts) {
   for (const Part& part : parts) {
-    const plan::Module module = plan::Module::open(part.module);
-    parts_.push_back({{{}, part.caches, part.in_host, part.first_programs},
-                      module,
-                      {std::make_shared<runtime::LoadedModule>(module), 0}});
+    const auto loaded = std::make_shared<runtime::LoadedModule>(plan::Module::open(part.module));
+    parts_.push_back({{{}, part.caches, part.in_host, part.first_programs}, loaded, loaded->contents(), {loaded, 0}});
   }
 }
 
 void SavedModel::build_shaders() {
-  std::vector<plan::Plan> plans;
-  for (const Loaded& part : parts_) {
-    for (const std::string& name : part.given.first_programs) {
-      for (const plan::Program::Stage& stage : part.module.programs.at(name)->stages) {
-        for (const plan::Program::Part& each : stage.parts) plans.push_back(each.plan);
-      }
-    }
-  }
-  instance(0).runtime().build_pipelines(plans);
+  for (const Loaded& part : parts_) part.loaded->build_shaders(part.given.first_programs);
 }
 
 // A head borrows its model's embedding and output layer, which then have one source.

@@ -57,6 +57,7 @@ class SavedModel {
  private:
   struct Loaded {
     Part given;
+    std::shared_ptr<runtime::LoadedModule> loaded;
     plan::Module module;
     runtime::Instance instance;
     // By name. Parts share all others.

@@ -21,7 +21,6 @@ constexpr size_t kMostTimed = 2048;
 std::shared_ptr<const Executable> Runtime::load(plan::Plan plan) {
   const Session session(*this);
   if (settings_.show_plans) fmt::print(stderr, "{}", describe(plan));
-  ++counters().plans_compiled;
   const Pipelines pipelines = pipelines_for({&plan, 1});
 
   auto executable = std::make_shared<Executable>();

@@ -18,6 +18,17 @@ bool LoadedModule::has(std::string_view name) const {
   return module_.programs.contains(name);
 }
 
+void LoadedModule::build_shaders(std::span<const std::string> programs) const {
+  const plan::Module module = contents();
+  std::map<int, std::vector<plan::Plan>> by_device;
+  for (const std::string& name : programs) {
+    for (const plan::Program::Stage& stage : module.programs.at(name)->stages) {
+      for (const plan::Program::Part& part : stage.parts) by_device[part.device].push_back(part.plan);
+    }
+  }
+  for (const auto& [device, plans] : by_device) open_device(device).build_pipelines(plans);
+}
+
 std::shared_ptr<const LoadedProgram> LoadedModule::program(std::string_view name) const {
   std::unique_lock lock(mutex_);
   if (const auto found = loaded_.find(name); found != loaded_.end()) return found->second;

@@ -20,6 +20,8 @@ class LoadedModule {
   // `buffers` describe the program's arguments, in order.
   void add(const std::string& name, plan::Program program, std::span<const plan::Buffer> buffers);
   bool has(std::string_view name) const;
+  // Of these programs at once, on all cores. Other threads may use the device meanwhile.
+  void build_shaders(std::span<const std::string> programs) const;
   // Null if there is none.
   std::shared_ptr<const LoadedProgram> program(std::string_view name) const;
   const plan::Buffer& buffer(const std::string& name) const;

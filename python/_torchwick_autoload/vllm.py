@@ -1,5 +1,6 @@
 """vLLM's entry points. Every vLLM process calls them, so they import torchwick only once it is the platform."""
 
+import logging
 import os
 from importlib.metadata import entry_points
 
@@ -16,6 +17,9 @@ def platform() -> str | None:
     if asked not in ("", "0", "1"):
         raise ValueError(f'TORCHWICK_VLLM is "{asked}"; set it to 0 or 1')
     takes_over = asked == "1" or (asked == "" and not _has_other_accelerator())
+    if takes_over and (level := os.environ.get("VLLM_LOGGING_LEVEL")):
+        # vLLM applies it only after its imports, which give advice on CUDA.
+        logging.getLogger("vllm").setLevel(level.upper())
     return "torchwick._vllm.plugin.platform.WebGpuPlatform" if takes_over else None
 
 

@@ -8,8 +8,9 @@ import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
+from typing import Any
 
-from _torchwick_startup import ports
+from _torchwick_startup import ports, serving
 from _torchwick_startup.noise import without_noise
 from _torchwick_startup.paths import local_path
 
@@ -51,6 +52,34 @@ def _add_reply_options(parser: argparse.ArgumentParser) -> None:
     sampling.add_argument("--seed", type=_WHOLE, metavar="N")
 
 
+def _add_quantizing_options(parser: Any) -> None:
+    parser.add_argument(
+        "--quantize", choices=["q8_0", "q6_k", "q4_k", "q4_0"], type=str.lower, help="quantise while loading"
+    )
+    parser.add_argument("--cache-dtype", choices=["q8_0"], type=str.lower, help="keep the KV cache in 8 bits")
+
+
+def _add_memory_option(parser: Any) -> None:
+    parser.add_argument(
+        "--max-memory",
+        metavar="SIZE",
+        help="such as 8GiB: the most that weights take on the GPU, with the rest in host memory; "
+        "default: what is free, less room for the cache",
+    )
+
+
+def add_serve_options(parser: Any) -> None:
+    """vLLM's parser reads these too, with its file of settings."""
+    _add_quantizing_options(parser)
+    _add_memory_option(parser)
+    parser.add_argument(
+        "--draft",
+        choices=["mtp", "lookup", "none"],
+        help="what guesses tokens ahead: the model's own head, the text so far, or nothing (the default)",
+    )
+    parser.add_argument("--verbose", action="store_true", help="show vLLM's log")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torchwick", description="PyTorch on any GPU, through WebGPU.")
     parser.add_argument("--version", action="version", version=f"torchwick {version('torchwick')}")
@@ -61,29 +90,27 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help="write one reply to stdout")
     bench = commands.add_parser("bench", help="measure a model's speed")
     export = commands.add_parser("export", help="write a web page that runs a model on the visitor's GPU")
-    serve = commands.add_parser("serve", help="serve a model with vLLM, behind OpenAI's API")
-    serve.add_argument("model", metavar="MODEL", help="a hub name or a folder")
-    serve.add_argument("flags", metavar="...", nargs=argparse.REMAINDER, help="any flags of `vllm serve`")
+    serve = commands.add_parser(
+        "serve",
+        help="serve a model with vLLM, behind OpenAI's API and a chat page",
+        usage="torchwick serve MODEL [options]",
+        epilog="It also takes the flags of `vllm serve`, such as --port, --api-key and --max-model-len. "
+        "`torchwick serve MODEL --help=all` lists those.",
+    )
 
     source = "a hub name, a folder, an adapter, a GGUF file, or REPOSITORY:QUANTISATION for one on the hub"
     chat.add_argument(
         "model", metavar="MODEL", nargs="?", default=_DEFAULT_MODEL, help=f"{source}; default: %(default)s"
     )
-    for command in (generate, bench, export):
+    for command in (generate, bench, export, serve):
         command.add_argument("model", metavar="MODEL", help=source)
+    serve.add_argument("flags", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add_serve_options(serve)
     for command in (chat, generate, bench, export):
         command.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
-        command.add_argument(
-            "--quantize", choices=["q8_0", "q6_k", "q4_k", "q4_0"], type=str.lower, help="quantise while loading"
-        )
-        command.add_argument("--cache-dtype", choices=["q8_0"], type=str.lower, help="keep keys and values in 8 bits")
+        _add_quantizing_options(command)
     for command in (chat, generate, bench):
-        command.add_argument(
-            "--max-memory",
-            metavar="SIZE",
-            help="such as 8GiB: the most that weights take on the GPU, with the rest in host memory; "
-            "default: what is free, less room for the cache",
-        )
+        _add_memory_option(command)
         command.add_argument(
             "--draft",
             metavar="mtp|lookup|none|MODEL",
@@ -119,6 +146,8 @@ def _run(options: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         if options.command == "serve":
             stack.enter_context(ports.claimed(options.flags))
+            print(f"Loading {options.model}", file=sys.stderr)
+            serving.prepare(options.flags)
         elif options.command in ("chat", "generate"):
             print(f"Loading {options.model}", file=sys.stderr)
             stack.enter_context(without_noise())
@@ -128,6 +157,12 @@ def _run(options: argparse.Namespace) -> None:
 
 def main() -> None:
     options = _parser().parse_args()
+    if options.command == "serve":
+        if {"-h", "--help"} & set(options.flags):
+            _parser().parse_args(["serve", "--help"])
+        # Ours may come before the model too.
+        before = sys.argv[2 : len(sys.argv) - len(options.flags) - 1]
+        options.flags = before + options.flags
     try:
         if "model" in options and (path := local_path(options.model)):
             options.model = str(path)

@@ -17,7 +17,7 @@ def limit_for(device: int, max_memory: int | None, reserve: int) -> int:
     return sys.maxsize if free is None else free - min(reserve, free // 4)
 
 
-def _readable(size: int) -> str:
+def readable(size: int) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
@@ -26,8 +26,8 @@ def check_host(size: int) -> None:
 
     if size > (available := psutil.virtual_memory().available):
         raise core.OutOfMemoryError(
-            f"out of memory: {_readable(size)} of weights would have to go into host memory, of which "
-            f"{_readable(available)} are free; use a smaller quantisation, or close other programs"
+            f"out of memory: {readable(size)} of weights would have to go into host memory, of which "
+            f"{readable(available)} are free; use a smaller quantisation, or close other programs"
         )
 
 
@@ -43,8 +43,8 @@ def leaving(sizes: Mapping[str, int], kinds: Mapping[str, str], limit: int) -> d
 def report(staying: Mapping[int, int], sizes: Mapping[str, int], gone: Mapping[str, str]) -> None:
     """`staying` has the bytes on each device."""
     home, *others = staying
-    line = f"torchwick: {_readable(staying[home])} of weights go on {f'webgpu:{home}' if others else 'the GPU'}"
-    line += "".join(f", {_readable(staying[device])} on webgpu:{device}" for device in others)
+    line = f"torchwick: {readable(staying[home])} of weights go on {f'webgpu:{home}' if others else 'the GPU'}"
+    line += "".join(f", {readable(staying[device])} on webgpu:{device}" for device in others)
     moved = {kind: sum(sizes[name] for name in gone if gone[name] == kind) for kind in KINDS}
-    parts = ", ".join(f"{_readable(size)} of {kind}" for kind, size in moved.items() if size)
+    parts = ", ".join(f"{readable(size)} of {kind}" for kind, size in moved.items() if size)
     print(line + (f", and into host memory {parts}" if parts else ""), file=sys.stderr)

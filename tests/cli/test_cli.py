@@ -260,3 +260,10 @@ def test_progress_shows_only_while_shaders_compile(capsys):
             x.sin()
             time.sleep(0.6)
         assert ("Compiling shaders: 1" in capsys.readouterr().err) == forgets
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["a/b", "--port", "1", "-h"]])
+def test_serves_help_names_our_flags_without_waiting_for_vllm(arguments):
+    code = "import sys; sys.modules['torch'] = None; from _torchwick_startup.command import main; main()"
+    done = run_python(code, "serve", *arguments)
+    assert {"--max-memory", "--cache-dtype", "--quantize", "--draft", "--verbose"} <= set(done.stdout.split())

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from torchwick._export.scripts import web_folder
 from torchwick._export.site import FORMAT_VERSION
+from torchwick._web import web_folder
 
 from tests.support.exports import manifest_of, needs_chromium, sites  # noqa: F401
 from tests.support.helpers import assert_same

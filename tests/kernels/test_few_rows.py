@@ -121,12 +121,12 @@ def model_of(kind, layers):
 def test_a_few_rows_keep_the_fusions_of_one(gpu_kernels, monkeypatch, kind, added_by_a_check):
     steps, prompt, trace = [], torch.randint(1, 200, (3, 6)), Plans.trace
 
-    def counting_a_step(plans, key, words):
-        trace(plans, key, words)
+    def counting_a_step(plans, key, size):
+        trace(plans, key, size)
         if key.kind == "decode" and key.width == plans.config.most_drafts + 1 and key.reach == plans.config.few_keys:
             # No sequence has begun, so nothing is lost.
             torch.webgpu.reset_stats()
-            plans.instances[0].run(key.name, [key.reach, *[0] * (words - 1)])
+            plans.instances[0].run(key.name, [key.reach, *[0] * (size // 4 - 1)])
             plans.instances[0].resume()
             steps.append(stat("dispatches"))
 

@@ -175,7 +175,7 @@ MAINS = {"torchwick": "_torchwick_startup.command", "vllm": "vllm.entrypoints.cl
 
 @contextlib.contextmanager
 def serve(model, *flags, program="torchwick", start_method="fork"):
-    """The commands spawn their engines by default. One that is forked saves importing everything again."""
+    """An engine that is forked saves importing everything twice. Without a `start_method`, the command chooses."""
     port = free_port()
     command = [sys.executable, "-c", f"from {MAINS[program]} import main; main()", "serve", model, *map(str, flags)]
     if "--headless" not in flags:
@@ -184,9 +184,10 @@ def serve(model, *flags, program="torchwick", start_method="fork"):
         command += ["--host", "127.0.0.1"]
     command += ["--worker-extension-cls", "tests.serving.probe.Probe"]
     settings = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    settings["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
+    inherited = {name: value for name, value in os.environ.items() if name != "VLLM_WORKER_MULTIPROC_METHOD"}
+    settings |= {"VLLM_WORKER_MULTIPROC_METHOD": start_method} if start_method else {}
     with tempfile.NamedTemporaryFile("w") as log:
-        process = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log, start_new_session=True)
+        process = subprocess.Popen(command, env=inherited | settings, stdout=log, stderr=log, start_new_session=True)
         try:
             yield Server(process, port, Path(log.name))
         finally:

@@ -16,6 +16,7 @@ from torchwick._cli.serve import _choose_parsers
 
 from tests.serving.requests_to import outliving, serve
 from tests.support.checkpoints_on_disk import byte_tokenizer, saved
+from tests.support.exports import browser_context, expect, needs_chromium
 from tests.support.families import text_model
 from tests.support.helpers import tiny_model
 
@@ -57,8 +58,42 @@ def server(request, tmp_path_factory):
     model = tiny_model("Llama", vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=1024)
     teach(model, *map(tokenizer.convert_tokens_to_ids, (call, ANSWER)))
     torchwick.save_gguf(model, path := tmp_path_factory.mktemp("agent") / "model.gguf", tokenizer=tokenizer)
-    with serve(str(path), start_method="spawn") as server:
+    start_method = None if request.param == "qwen3.5" else "spawn"
+    with serve(str(path), "--api-key", "none", "--draft", "lookup", start_method=start_method) as server:
         yield server.wait()
+
+
+def test_it_prints_a_few_lines(server):
+    server.complete("Hi")
+    lines = [each for each in server.log.read_text().splitlines() if each.strip() and "Loading weights" not in each]
+    assert len(lines) <= 7, lines
+    assert [each.split()[0] for each in lines[-3:]] == ["Memory:", "Context:", "Serving"]
+    assert "1,024 tokens" in lines[-2] and server.address in lines[-1]
+    assert server.metric("spec_decode_num_drafts_created") > 0
+
+
+@needs_chromium
+def test_the_page_asks_for_the_key_and_folds_thinking_away(server, tmp_path):
+    with browser_context(tmp_path) as context:
+        page = context.new_page()
+        page.goto(server.address)
+        for key, problem in (("wrong", "needs an API key"), ("none", "is wrong")):
+            expect(page.get_by_role("alert")).to_contain_text(problem)
+            page.get_by_label("API key").fill(key)
+            page.get_by_role("button", name="Use this key").click()
+        # The model then answers where it would call a tool.
+        call, answer = (server.complete(each, 1).choices[0].prompt_token_ids[-1] for each in ("<tool_call>", ANSWER[0]))
+        steering = {"logit_bias": {call: -100, answer: 1}, "temperature": 0}
+        page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | steering))
+        page.get_by_label("Message").fill("<b>Hi</b>")
+        page.get_by_role("button", name="Send").click()
+        for _ in range(2):
+            expect(page.locator(".assistant")).to_have_text("".join(ANSWER[:-1]), timeout=60_000)
+            expect(page.locator("details:not([open])")).to_have_text(f"Thinking{THOUGHT[2]}")
+            expect(page.get_by_role("button", name="Send")).to_be_enabled()
+            assert page.locator("b, result").count() == 0
+            expect(page.get_by_role("button", name="Picture")).to_be_hidden()
+            page.reload()
 
 
 def test_chat_completions(server):

@@ -8,6 +8,15 @@
 #include "torch/errors.h"
 
 namespace torchwick::backend {
+namespace {
+
+std::vector<std::string> programs_of(const TracedModule& module) {
+  std::vector<std::string> names;
+  for (const auto& [name, program] : module.loaded()->contents().programs) names.push_back(name);
+  return names;
+}
+
+}  // namespace
 
 void bind_modules(py::module_& module) {
   py::class_<engine::Options>(module, "CompileOptions", py::module_local())
@@ -28,11 +37,10 @@ void bind_modules(py::module_& module) {
              }
              return names;
            })
-      .def("programs", [](const TracedModule& self) {
-        std::vector<std::string> names;
-        for (const auto& [name, program] : self.loaded()->contents().programs) names.push_back(name);
-        return names;
-      });
+      .def("programs", &programs_of)
+      .def(
+          "build_shaders", [](const TracedModule& self) { self.loaded()->build_shaders(programs_of(self)); },
+          py::call_guard<py::gil_scoped_release>());
   // Other threads run while shaders compile. A traced function takes the interpreter's lock for itself.
   py::class_<TracedInstance>(module, "Instance", py::module_local())
       .def(py::init<std::shared_ptr<TracedModule>, c10::Device>())

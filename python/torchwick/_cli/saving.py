@@ -8,7 +8,7 @@ from _torchwick_startup.chat import cached
 from _torchwick_startup.chat.model import Facts
 from _torchwick_startup.chat.tokenizer import PlainTokenizer
 
-from torchwick._decoding.plans import named_tensors
+from torchwick._decoding.plans import fields_of, named_tensors
 from torchwick._decoding.state import State
 from torchwick._extension import core
 from torchwick._hf.conversation import Conversation
@@ -93,11 +93,6 @@ def _fitting(conversation: Conversation, max_memory: str | None) -> dict[str, An
                 kinds |= {f"{number} {name}": own_kinds[name]} if name in own_kinds else {}
     reserve = fitting.reserve_for(conversation.models[0])
     return {"sizes": sizes, "kinds": kinds, "reserve": reserve, "max_memory": fitting.bytes_in(max_memory)}
-
-
-def fields_of(config: core.Config) -> dict[str, Any]:
-    names = [name for name, each in vars(type(config)).items() if isinstance(each, property) and each.fset]
-    return {name: getattr(config, name) for name in names} | {"draft_method": config.draft_method.value}
 
 
 def entry_for(

@@ -1,12 +1,15 @@
 """`torchwick serve`: `vllm serve` on WebGPU, which keeps to this machine and suits agents unless told otherwise."""
 
 import argparse
+import copy
 import importlib
-import os
 import sys
+import warnings
 from typing import Any
 
 import transformers
+from _torchwick_startup import serving
+from _torchwick_startup.command import add_serve_options
 from _torchwick_startup.ports import DEFAULT_HOST
 
 from torchwick._cli import parsers
@@ -14,15 +17,33 @@ from torchwick._weights.checkpoint import Checkpoint
 
 # To vLLM, an empty list allows all. No host has a space in its name.
 _NO_DOMAINS = ["none without --allowed-media-domains"]
+_SPECULATION: dict[str, dict[str, Any] | None] = {
+    "none": None,
+    "mtp": {"method": "mtp", "num_speculative_tokens": 3},
+    "lookup": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 5},
+}
 
 
-def _add_our_flags(parser: Any) -> None:
-    """As the other commands have them."""
-    group = parser.add_argument_group("Torchwick")
-    group.add_argument("--max-memory", metavar="SIZE", help="the most that weights take on the GPU, such as 8GiB")
-    group.add_argument("--cache-dtype", choices=["q8_0"], type=str.lower, help="keep keys and values in 8 bits")
+def _add_our_flags(parser: Any, is_verbose: bool) -> None:
+    add_serve_options(parser.add_argument_group("Torchwick"))
     parser.set_defaults(host=DEFAULT_HOST, allowed_media_domains=_NO_DOMAINS)
     parser.set_defaults(reasoning_parser=None, enable_auto_tool_choice=None)
+    if not is_verbose:
+        parser.set_defaults(uvicorn_log_level="error")
+
+
+def _translate_our_flags(arguments: Any) -> None:
+    ours = {name: vars(arguments).pop(name) for name in ("max_memory", "cache_dtype", "quantize", "draft", "verbose")}
+    arguments.additional_config = arguments.additional_config | {
+        name: ours[name] for name in ("max_memory", "cache_dtype") if ours[name]
+    }
+    if ours["quantize"] and arguments.quantization not in (None, ours["quantize"]):
+        raise ValueError("--quantize and --quantization differ; give one of them")
+    arguments.quantization = ours["quantize"] or arguments.quantization
+    if ours["draft"]:
+        if arguments.speculative_config or arguments.spec_method or arguments.spec_model:
+            raise ValueError("--draft and vLLM's flags for speculation cannot be combined")
+        arguments.speculative_config = copy.copy(_SPECULATION[ours["draft"]])
 
 
 def _tokenizer(arguments: Any) -> Any:
@@ -55,13 +76,8 @@ def _choose_parsers(arguments: Any) -> None:
 
 
 def serve(options: argparse.Namespace) -> None:
-    os.environ["TORCHWICK_VLLM"] = "1"
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    # An allowed host could otherwise send the server on to any other.
-    os.environ.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if not (is_verbose := serving.is_verbose(options.flags)):
+        warnings.simplefilter("ignore", FutureWarning)
     # It says if this vLLM is another than ours, before vLLM's own imports can fail for that.
     importlib.import_module("torchwick._vllm")
     from vllm.entrypoints.cli.main import main
@@ -70,12 +86,11 @@ def serve(options: argparse.Namespace) -> None:
     usual_flags, usual_check = ServeSubcommand.subparser_init, ServeSubcommand.validate
 
     def flags(command: Any, commands: Any) -> Any:
-        _add_our_flags(parser := usual_flags(command, commands))
+        _add_our_flags(parser := usual_flags(command, commands), is_verbose)
         return parser
 
     def complete_and_check(command: Any, arguments: Any) -> None:
-        ours = {name: value for name in ("max_memory", "cache_dtype") if (value := vars(arguments).pop(name))}
-        arguments.additional_config = arguments.additional_config | ours
+        _translate_our_flags(arguments)
         if not arguments.skip_tokenizer_init:
             _choose_parsers(arguments)
         arguments.reasoning_parser = arguments.reasoning_parser or ""

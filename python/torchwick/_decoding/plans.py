@@ -29,6 +29,11 @@ def new_module(model: torch.nn.Module, saved: bytes = b"") -> native.Module:
     return native.Module(named_tensors(model), saved)
 
 
+def fields_of(config: core.Config) -> dict[str, Any]:
+    names = [name for name, each in vars(type(config)).items() if isinstance(each, property) and each.fset]
+    return {name: getattr(config, name) for name in names} | {"draft_method": config.draft_method.value}
+
+
 def serves_many_sizes(key: core.PlanKey) -> bool:
     """Such a plan keeps to kernels whose shaders can be built ahead."""
     return key.kind == "prefill" or (key.has_one_capacity and key.width == 1)
@@ -100,6 +105,11 @@ class Plans:
             self.parts[key.of_drafter].guard(key, trace)
         else:
             trace(False)
+
+    def build_shaders(self) -> None:
+        """A plan that has only been traced gets its shaders when it is first run."""
+        for part in self.parts:
+            part.module.build_shaders()
 
     def _core_instances(self) -> tuple[core.Instance, core.Instance | None]:
         return self.instances[0].core, self.instances[1].core if len(self.instances) > 1 else None

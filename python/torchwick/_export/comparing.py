@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchwick._export.scripts import web_folder
+from torchwick._web import web_folder
 from torchwick._weights import probes
 
 _NODE_SECONDS = 120

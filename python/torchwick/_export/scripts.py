@@ -5,22 +5,17 @@ import json
 import re
 from pathlib import Path
 
+from torchwick._web import CHAT_PAGE, web_folder
+
 _RUNTIME = ("torchwick.js", "torchwick.d.ts", "runtime/**/*.js")
-_CHAT_PAGE = ("index.html", "start.js", "chat.js", "chat.css")
 # In an import, or in a tag of the page. Comments have the same paths, where a query does no harm.
 _REFERENCE = re.compile(r"""(["']\.\.?/[\w/.]+\.(?:js|css))(["'])""")
-
-
-def web_folder() -> Path:
-    """A wheel has it inside the package, and the source tree at its top."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "web" if (package / "web").is_dir() else package.parents[1] / "web"
 
 
 def write_scripts(site: Path, with_chat_page: bool) -> None:
     """The files keep their names. Their references get a query, so that no HTTP cache answers with an older file."""
     web = web_folder()
-    patterns = _RUNTIME + (_CHAT_PAGE if with_chat_page else ())
+    patterns = _RUNTIME + (CHAT_PAGE if with_chat_page else ())
     texts = {file.relative_to(web): file.read_text("utf-8") for each in patterns for file in sorted(web.glob(each))}
     # package.json has the versions of the libraries, which are asked for with the same query.
     digest = hashlib.sha256("".join([*texts.values(), (web / "package.json").read_text()]).encode())

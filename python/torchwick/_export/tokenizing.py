@@ -10,7 +10,7 @@ from typing import Any
 
 from torchwick._export.comparing import differences
 from torchwick._export.folder import DataFiles
-from torchwick._export.scripts import web_folder
+from torchwick._web import web_folder
 from torchwick._weights.checkpoint import Checkpoint
 
 # Each is one ES module that imports nothing. web/package.json has their versions.

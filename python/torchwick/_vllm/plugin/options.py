@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import re
 from typing import Any
 
@@ -40,6 +41,8 @@ _WITHOUT_EFFECT = re.compile(
     r"|enable_flashinfer_autotune|jit_monitor_\w+|max_parallel_loading_workers|disable_nccl_for_dp_synchronization"
     r"|eplb_config"
 )
+# No plan depends on these.
+_BESIDE_THE_MODEL = re.compile(r"\w*log(ging|s)?_\w+|served_model_name|_api_process_\w+|mm_shm_cache_buffer_name")
 # `check_config` looks at their values.
 _CHECKED = re.compile(r"(compilation|attention|kernel)_config|distributed_executor_backend")
 _HONOURED_IN_SPECULATION = re.compile(
@@ -146,3 +149,12 @@ def check_request(params: Any) -> None:
     for name in _UNSUPPORTED_IN_REQUESTS:
         if getattr(params, name, None) is not None:
             raise VLLMValidationError(f"{name} is not supported on WebGPU", parameter=name)
+
+
+def note_arguments(arguments: Any) -> None:
+    """For the key of the cache of plans, before any of them is made to name a temporary folder."""
+    given = {each.name: getattr(arguments, each.name) for each in dataclasses.fields(arguments)}
+    described = repr({name: value for name, value in given.items() if not _BESIDE_THE_MODEL.fullmatch(name)})
+    arguments.additional_config = {
+        "arguments": hashlib.sha256(described.encode()).hexdigest()
+    } | arguments.additional_config

@@ -1,14 +1,15 @@
 """Changes to vLLM, which `registration.py` applies once Torchwick is its platform."""
 
+import asyncio
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
+from _torchwick_startup import serving
 from _torchwick_startup.paths import HUB_SOURCE
 
 from torchwick._patches.tools import around
-from torchwick._vllm.server import bodies, hosts, lifetime, system_turns
+from torchwick._vllm.server import announcing, bodies, hosts, lifetime, page, system_turns
 
 _ENGINE_DIED = "torchwick: the server stops because its engine has ended; the log above has the cause"
 
@@ -155,15 +156,34 @@ def check_hosts_and_bodies(registering: Any) -> None:
         app.add_middleware(hosts.OwnNamesOnly, host=None if arguments.uds else arguments.host)
 
 
+def add_the_chat_page(registering: Any) -> None:
+    @around(registering, "init_entrypoints_middleware")
+    def add_it_too(original: Any, arguments: Any, app: Any, supported_tasks: Any, *args: Any, **kwargs: Any) -> None:
+        original(arguments, app, supported_tasks, *args, **kwargs)
+        if "generate" in supported_tasks:
+            page.add_to(app)
+
+
+def say_when_serving_starts(launcher: Any) -> None:
+    @around(launcher, "serve_http")
+    async def serve(original: Any, app: Any, *args: Any, **kwargs: Any) -> Any:
+        saying = asyncio.create_task(announcing.say_once_started(app))
+        try:
+            return await original(app, *args, **kwargs)
+        finally:
+            saying.cancel()
+
+
 def end_processes_with_their_parents(system: Any) -> None:
     """An engine would otherwise outlive a server that is killed, and keep the GPU's memory."""
 
     @around(system, "get_mp_context")
     def get_context(original: Any) -> Any:
         usual = original()
+        starter = serving.engine_context() or usual
 
         def process(*, target: Any, **kwargs: Any) -> Any:
-            return usual.Process(target=functools.partial(lifetime.run_until_the_parent_ends, target), **kwargs)
+            return starter.Process(target=lifetime.Child(target), **kwargs)
 
         context = copy.copy(usual)
         context.Process = process

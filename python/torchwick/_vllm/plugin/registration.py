@@ -43,13 +43,17 @@ def register() -> None:
         ModelRegistry.register_model(stand_in.__name__, stand_in)
     register_config_parser(stand_ins.CONFIG_FORMAT)(stand_ins.ConfigParser)
     patches.add_adapters_before_their_requests(llm_engine, async_llm)
-    patches.before_making_the_config(arg_utils, options.choose_scheduling, sources.prepare, options.check_arguments)
+    patches.before_making_the_config(
+        arg_utils, options.choose_scheduling, options.note_arguments, sources.prepare, options.check_arguments
+    )
     apply(patches.leave_named_quantisations_to_us, arg_utils)
     apply(patches.fail_marked_requests, core)
     apply(patches.refuse_tokens_that_the_model_lacks, rendering)
     apply(patches.leave_mtp_heads_to_the_worker, mtp_config)
     for module, patch in _SERVER_PATCHES.items():
         apply_once_imported(patch, f"vllm.{module}")
+    apply_once_imported(patches.add_the_chat_page, "vllm.entrypoints.serve.middleware.register")
+    apply_once_imported(patches.say_when_serving_starts, "vllm.entrypoints.launchers.launcher")
     lifetime.end_an_api_server_with_its_parent()
     for config in (quantization.EightBits, quantization.FourBits):
         register_quantization_config(config.get_name())(config)

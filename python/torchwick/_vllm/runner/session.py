@@ -55,7 +55,10 @@ def sampler_bytes(config: core.Config) -> int:
     return config.samples * config.vocabulary * (2 * (config.sequences + 1) + 8 * config.projected_rows)
 
 
-def plans_for(config: core.Config, models: Sequence[Served], states: Sequence[State], dtype: torch.dtype) -> Plans:
+def plans_for(
+    config: core.Config, models: Sequence[Served], states: Sequence[State], dtype: torch.dtype, saved: Sequence[bytes]
+) -> Plans:
+    """`saved` has each model's module from an earlier process, or no bytes."""
     device, (target, *heads) = torch.device("webgpu"), models
     variables = Variables.of(config, device, config.projected_rows, keeps_logits=True, penalizes=True)
     variables.hidden = torch.zeros(config.batch_tokens + 1, target.width, dtype=dtype, device=device)
@@ -63,7 +66,8 @@ def plans_for(config: core.Config, models: Sequence[Served], states: Sequence[St
         variables.features = torch.zeros(config.batch_tokens + 1, head.width, dtype=dtype, device=device)
         variables.draft_features = torch.zeros(config.projected_rows, head.width, dtype=dtype, device=device)
     parts = [
-        Part(ranks.Stage(model), state, new_module(model.module)) for model, state in zip(models, states, strict=True)
+        Part(ranks.Stage(model), state, new_module(model.module, module))
+        for model, state, module in zip(models, states, saved, strict=True)
     ]
     agree = ranks.first_ranks_tokens if get_tp_group().world_size > 1 else None
     return Plans(config, variables, parts[0], parts[1] if heads else None, agree)

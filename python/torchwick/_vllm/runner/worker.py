@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from _torchwick_startup.memory import readable
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     ensure_model_parallel_initialized,
@@ -24,9 +25,11 @@ from torchwick._vllm.runner import cache_size, pooling, ranks, session
 from torchwick._vllm.runner.cache import Cache
 from torchwick._vllm.runner.generation import Runner
 from torchwick._vllm.runner.images import Images
+from torchwick._vllm.runner.kept_plans import KeptPlans
 from torchwick._vllm.runner.logprobs import Logprobs
 from torchwick._vllm.runner.requests import Requests
 from torchwick._vllm.server import lifetime
+from torchwick._weights.quantized import stored_bytes
 
 
 def _least_of_all_ranks(sequences: int) -> int:
@@ -112,7 +115,10 @@ class Worker(WorkerBase):
         own = self._config_for(self._sequences)
         own.tables = sum(not cache_groups.holds_snapshots(group) for group in groups)
         self._states = self._cache.allocate(groups, blocks, own.state_rows, self.device)
-        plans = self._plans = session.plans_for(own, self._models, self._states, self.model_config.dtype)
+        self._kept = KeptPlans(config, own, self._models, self._states)
+        plans = self._plans = session.plans_for(
+            own, self._models, self._states, self.model_config.dtype, self._kept.modules
+        )
         self._images = Images(self.get_model(), plans) if self.model_config.is_multimodal_model else None
         self._logprobs = Logprobs(plans, ranks.Stage(self._models[0])) if own.samples else None
         self._session = plans.session(
@@ -130,9 +136,13 @@ class Worker(WorkerBase):
     @torch.no_grad()
     def compile_or_warm_up_model(self) -> Any:
         start = time.perf_counter()
+        # Those of a saved module are built on all cores at once.
+        self._plans.build_shaders()
         self._session.warm_up()
         if self._logprobs is not None:
             self._logprobs.warm_up()
+            self._plans.build_shaders()
+        self._kept.keep(self._plans)
         return CompilationTimes(language_model=time.perf_counter() - start, encoder=0.0)
 
     @torch.no_grad()
@@ -148,6 +158,11 @@ class Worker(WorkerBase):
     def execute_dummy_batch(self) -> None:
         """For a replica without requests, whose experts the others need."""
         self._session.forward([], [], [])
+
+    def describe_memory(self) -> str:
+        caches = sum(stored_bytes(each) for state in self._states for each in state.cache_tensors().values())
+        whole, name = _device.memory_allocated(), _device.get_device_name()
+        return f"Memory: {readable(whole)} of {name}, with {readable(caches)} for the KV cache"
 
     def probe_forward(self) -> None:
         """For `/health_generate`. It raises if the device has been lost."""

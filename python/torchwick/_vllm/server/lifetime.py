@@ -23,9 +23,20 @@ def _end_with_parent() -> None:
         _end_after(parent.join)
 
 
-def run_until_the_parent_ends(target: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-    _end_with_parent()
-    target(*args, **kwargs)
+class Child:
+    """A process's target. It ends with its parent, and has its environment, which a fork server's lags behind."""
+
+    def __init__(self, target: Callable[..., object]) -> None:
+        self._target, self._environment = target, dict[str, str]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """This is called as the process starts."""
+        return vars(self) | {"_environment": dict(os.environ)}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        os.environ.update(self._environment)
+        _end_with_parent()
+        self._target(*args, **kwargs)
 
 
 def end_an_api_server_with_its_parent() -> None:
