@@ -4,9 +4,9 @@
 #include <array>
 #include <fstream>
 #include <limits>
-#include <random>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "kernels/codegen/wgsl_text.h"
 
 namespace torchwick::engine {
@@ -84,17 +84,11 @@ void Tuner::read_file() {
   for (size_t best = 0; lines >> name >> best;) best_[name] = best;
 }
 
-// Other processes see the old file or the new one. Without a writable folder, each process measures for itself.
+// Without a writable folder, each process measures for itself.
 void Tuner::write_file() const {
-  std::error_code ignored;
-  std::filesystem::create_directories(file_.parent_path(), ignored);
-  std::filesystem::path draft = file_;
-  draft += fmt::format(".{:x}", std::random_device()());
-  {
-    std::ofstream lines(draft);
-    for (const auto& [name, best] : best_) lines << fmt::format("{} {}\n", name, best);
-  }
-  std::filesystem::rename(draft, file_, ignored);
+  std::string lines;
+  for (const auto& [name, best] : best_) lines += fmt::format("{} {}\n", name, best);
+  try_to_replace(file_, lines);
 }
 
 }  // namespace torchwick::engine

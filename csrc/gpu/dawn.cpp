@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <new>
 #include <set>
 #include <span>
@@ -12,11 +13,13 @@
 
 #include "base/error.h"
 #include "gpu/library.h"
+#include "gpu/shader_cache.h"
 
 namespace torchwick::gpu {
 namespace {
 
 // The package ships no header, so Dawn's extensions are declared here. They hold for the version that we pin.
+constexpr auto kCacheType = static_cast<WGPUSType>(0x50007);
 constexpr auto kTogglesType = static_cast<WGPUSType>(0x5000a);
 constexpr auto kHostPointerType = static_cast<WGPUSType>(0x50012);
 constexpr auto kMatrixConfigsType = static_cast<WGPUSType>(0x5003b);
@@ -34,6 +37,37 @@ struct Toggles {
   const char* const* on;
   size_t off_count;
   const char* const* off;
+};
+
+// Dawn calls these from any thread, and cannot take an exception. It asks for a value's size, and then for its bytes.
+size_t load_shader(size_t key_size, const char* key, size_t room, char* to, ShaderCache* cache,
+                   void* /*unused*/) noexcept {
+  const std::string value = cache->load({key, key_size});
+  if (to != nullptr) value.copy(to, room);
+  return value.size();
+}
+
+void store_shader(size_t key_size, const char* key, size_t size, const char* value, ShaderCache* cache,
+                  void* /*unused*/) noexcept {
+  cache->store({key, key_size}, {value, size});
+}
+
+struct CacheHooks {
+  template <auto Function>
+  struct Hook {
+    WGPUChainedStruct* next = nullptr;
+    decltype(Function) function = Function;
+    ShaderCache* cache;
+    void* unused = nullptr;
+  };
+
+  CacheHooks(std::string_view build, ShaderCache& cache)
+      : isolation_key(view_of(build)), load{.cache = &cache}, store{.cache = &cache} {}
+
+  WGPUChainedStruct chain{nullptr, kCacheType};
+  WGPUStringView isolation_key;
+  Hook<&load_shader> load;
+  Hook<&store_shader> store;
 };
 
 // Of a host pointer, and of its buffer's size: the largest page of any system.
@@ -107,7 +141,10 @@ int merit_of(const std::optional<MatrixShape>& shape) {
 
 class Dawn : public Library {
  public:
-  explicit Dawn(const std::filesystem::path& path) : Library(path) {
+  Dawn(const std::filesystem::path& path, const std::filesystem::path& cache)
+      : Library(path),
+        build_(std::to_string(std::filesystem::file_size(path))),
+        cache_(cache.empty() ? nullptr : std::make_unique<ShaderCache>(cache)) {
     [[maybe_unused]] const SilencedStderr silenced;
     Toggles toggles(kUnlocking, {});
     const WGPUInstanceFeatureName waiting = WGPUInstanceFeatureName_TimedWaitAny;
@@ -190,6 +227,8 @@ class Dawn : public Library {
     const std::array off = {"timestamp_quantization"};
     Toggles toggles(on, off);
     descriptor.nextInChain = &toggles.chain;
+    std::optional<CacheHooks> hooks;
+    if (cache_) toggles.chain.next = &hooks.emplace(build_, *cache_).chain;
     settle(AdapterRequestDevice(adapter, &descriptor, callback));
   }
 
@@ -237,10 +276,15 @@ class Dawn : public Library {
   WGPUBool (*tick_)(WGPUDevice) = reinterpret_cast<decltype(tick_)>(find_function("wgpuDeviceTick"));
 
   WGPUInstance instance_ = nullptr;
+  // The package's Dawn may not know its own version, so its size tells one from another.
+  std::string build_;
+  std::unique_ptr<ShaderCache> cache_;
 };
 
 }  // namespace
 
-const Library* open_dawn(const std::filesystem::path& path) { return new Dawn(path); }
+const Library* open_dawn(const std::filesystem::path& path, const std::filesystem::path& shader_cache) {
+  return new Dawn(path, shader_cache);
+}
 
 }  // namespace torchwick::gpu

@@ -81,7 +81,7 @@ class Library : protected LoadedFile {
 
 // They are never destroyed: handles are released until the process ends.
 const Library* open_wgpu_native(const std::filesystem::path& path);
-const Library* open_dawn(const std::filesystem::path& path);
+const Library* open_dawn(const std::filesystem::path& path, const std::filesystem::path& shader_cache);
 
 // The one that devices use. It is chosen and loaded on first use.
 const Library& wgpu();

@@ -16,7 +16,8 @@ LibraryFiles& library_files() {
 }
 
 LibraryChoice choice_of(const std::string& name, std::string reason) {
-  const Library* library = name == "dawn" ? open_dawn(library_files().dawn) : open_wgpu_native(library_files().wgpu);
+  const Library* library = name == "dawn" ? open_dawn(library_files().dawn, library_files().shader_cache)
+                                          : open_wgpu_native(library_files().wgpu);
   return {.name = name, .reason = std::move(reason), .library = library, .adapters = list_adapters(*library)};
 }
 

@@ -14,6 +14,8 @@ struct LibraryFiles {
   // Each is empty if it is not installed.
   std::filesystem::path wgpu;
   std::filesystem::path dawn;
+  // Where Dawn keeps compiled shaders, if anywhere. wgpu-native cannot.
+  std::filesystem::path shader_cache;
 };
 
 // Must come before anything else here.

@@ -30,6 +30,12 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("TORCH_HOME", usual)), "torchwick")
 
 
+def plans_folder() -> Path | None:
+    """For compiled modules and shaders. None if that cache is turned off."""
+    given = os.environ.get("TORCHWICK_PLAN_CACHE")
+    return None if given == "0" else Path(os.path.expanduser(given)) if given else cache_folder() / "plans"
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Others see the old file or the whole new one, which only its owner can read."""

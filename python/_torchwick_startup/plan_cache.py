@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from _torchwick_startup.extension import core
-from _torchwick_startup.paths import cache_folder, replacing
+from _torchwick_startup.paths import plans_folder, replacing
 
 MOST_BYTES = 2**30
 _MANIFEST = "manifest.json"
@@ -35,12 +35,6 @@ class Origin(NamedTuple):
 class Entry(NamedTuple):
     manifest: dict[str, Any]
     files: dict[str, bytes]
-
-
-def folder() -> Path | None:
-    """None if the cache is turned off."""
-    given = os.environ.get("TORCHWICK_PLAN_CACHE")
-    return None if given == "0" else Path(os.path.expanduser(given)) if given else cache_folder() / "plans"
 
 
 def _stamp(path: Path) -> list[int] | None:
@@ -88,7 +82,7 @@ def key_for(options: Mapping[str, Any]) -> str:
 
 def read(key: str) -> Entry | None:
     """None if it is missing or damaged, or if a file that it was made from has changed."""
-    if (place := folder()) is None:
+    if (place := plans_folder()) is None:
         return None
     try:
         with zipfile.ZipFile(place / f"{key}.zip") as archive:
@@ -118,7 +112,7 @@ def is_current(entry: Entry) -> bool:
 
 
 def can_write() -> bool:
-    if (place := folder()) is None:
+    if (place := plans_folder()) is None:
         return False
     with contextlib.suppress(OSError):
         place.mkdir(parents=True, exist_ok=True)
@@ -136,7 +130,7 @@ def _make_room(place: Path) -> None:
 
 def write(key: str, stamps: dict[str, Any], commits: dict[str, str], entry: Entry) -> None:
     """`stamps` are from before the model was read. Raises OSError."""
-    if (place := folder()) is None:
+    if (place := plans_folder()) is None:
         return
     manifest = entry.manifest | {"key": key, "stamps": stamps, "commits": commits, "files": list(entry.files)}
     with replacing(place / f"{key}.zip") as file, zipfile.ZipFile(file, "w") as archive:

@@ -68,7 +68,7 @@ def test_a_warm_start_imports_neither_torch_nor_transformers(command, tmp_path, 
     cold = command(*arguments)
     warm = run_python(f"import sys; sys.modules.update(torch=None, transformers=None); {MAIN}", *arguments)
     assert (warm.returncode, warm.stdout) == (0, cold.out), warm.stderr
-    (entry,) = (each.read_bytes() for each in cache.iterdir())
+    (entry,) = (each.read_bytes() for each in cache.glob("*.zip"))
     assert b"secret" not in entry
     assert not any(each.read_bytes()[-512:] in entry for each in (tmp_path / "a model").glob("*.safetensors"))
 

@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import pytest
 import torch
+from _torchwick_startup.libraries import find_libraries
 from torchwick._extension import core, native
 
 from tests.support.helpers import run_python
@@ -119,3 +120,15 @@ def test_an_extensions_stub_names_what_it_has(extension):
     declared = {each.name for each in stub if isinstance(each, (ast.FunctionDef, ast.ClassDef))}
     declared |= {each.target.id for each in stub if isinstance(each, ast.AnnAssign)}
     assert declared == {name for name in dir(extension) if not name.startswith("_")}
+
+
+@pytest.mark.skipif(find_libraries()[2] is None, reason="needs Dawn")
+def test_dawn_keeps_its_shaders_for_the_next_process(tmp_path):
+    def run():
+        code = "import torch, torchwick; print(torch.arange(3, device='webgpu').exp2().tolist())"
+        done = run_python(code, TORCHWICK_WEBGPU_LIBRARY="dawn", TORCHWICK_PLAN_CACHE=str(tmp_path))
+        assert done.stdout == "[1.0, 2.0, 4.0]\n", done.stderr
+        return {each: each.stat().st_ino for each in (tmp_path / "shaders").iterdir()}
+
+    # One that was not found would have been written again.
+    assert (first := run()) and run() == first

@@ -11,7 +11,7 @@ from _torchwick_startup import memory, plan_cache
 from _torchwick_startup.chat.model import Facts, Turn
 from _torchwick_startup.chat.progress import Progress
 from _torchwick_startup.extension import core
-from _torchwick_startup.paths import local_path
+from _torchwick_startup.paths import local_path, plans_folder
 
 TOKENIZER = "tokenizer.json"
 NAMED_DRAFTS = ("mtp", "lookup", "none")
@@ -34,7 +34,7 @@ def key_for(options: argparse.Namespace, drafts: str) -> str:
 
 def entry_for(options: argparse.Namespace, drafts: str | None) -> plan_cache.Entry | None:
     """Without a choice of `drafts`, a model drafts with its head, if it has one."""
-    if plan_cache.folder() is None:
+    if plans_folder() is None:
         return None
     if entry := plan_cache.read(key_for(options, drafts or "mtp")):
         return entry

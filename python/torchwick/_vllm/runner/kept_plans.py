@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from _torchwick_startup import plan_cache
-from _torchwick_startup.paths import local_path
+from _torchwick_startup.paths import local_path, plans_folder
 
 from torchwick._decoding.plans import Plans, fields_of, named_tensors
 from torchwick._decoding.state import State
@@ -29,7 +29,7 @@ class KeptPlans:
 
     def __init__(self, config: Any, own: core.Config, models: Sequence[Served], states: Sequence[State]) -> None:
         self._models, self._key, self.modules = models, None, [b""] * len(models)
-        if config.parallel_config.world_size_across_dp > 1 or config.lora_config or plan_cache.folder() is None:
+        if config.parallel_config.world_size_across_dp > 1 or config.lora_config or plans_folder() is None:
             return
         source, speculation = Source.of(config), config.speculative_config
         configs = [config.model_config] + ([speculation.draft_model_config] if len(models) > 1 and not source else [])

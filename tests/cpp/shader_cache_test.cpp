@@ -1,0 +1,44 @@
+#include "gpu/shader_cache.h"
+
+#include <gtest/gtest.h>
+
+#include <fstream>
+
+namespace torchwick::gpu {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path empty_folder() {
+  const fs::path folder = fs::path(testing::TempDir()) / testing::UnitTest::GetInstance()->current_test_info()->name();
+  fs::remove_all(folder);
+  return folder;
+}
+
+TEST(ShaderCache, AnotherProcessGetsAValueUnlessItIsDamaged) {
+  const fs::path folder = empty_folder();
+  ShaderCache(folder).store("key", "a value");
+  const ShaderCache other(folder);
+  EXPECT_EQ(other.load("key"), "a value");
+  EXPECT_EQ(other.load("ke"), "");
+  const fs::path file = *fs::directory_iterator(folder);
+  for (uintmax_t size = fs::file_size(file); size-- > 0;) {
+    fs::resize_file(file, size);
+    ASSERT_EQ(other.load("key"), "") << size;
+  }
+}
+
+TEST(ShaderCache, ItStaysWithinItsSizeAndLeavesOtherFilesAlone) {
+  const fs::path folder = empty_folder();
+  ShaderCache cache(folder, 4000);
+  fs::create_directories(folder);
+  std::ofstream(folder / "notes") << "mine";
+  for (int number = 0; number < 100; ++number) {
+    cache.store(std::to_string(number), std::string(180, 'x'));
+    ASSERT_LE(std::distance(fs::directory_iterator(folder), {}), 1 + 4000 / 197);
+  }
+  EXPECT_TRUE(fs::exists(folder / "notes"));
+}
+
+}  // namespace
+}  // namespace torchwick::gpu
