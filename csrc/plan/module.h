@@ -1,38 +1,14 @@
 #pragma once
 
 #include <cstddef>
-#include <filesystem>
 #include <functional>
 #include <map>
 #include <span>
 
 #include "plan/plan.h"
+#include "plan/source.h"
 
 namespace torchwick::plan {
-
-// How a weight is read from the user's own files. Without any, it is a constant, or else the caller binds it.
-struct Source {
-  // An address is a file's number times this, plus an offset in that file.
-  static constexpr int64_t kFileSpan = int64_t{1} << 48;
-
-  // What undoes a converter's change to each number.
-  enum class Change : uint8_t { None, MinusOne, LogOfNegative };
-
-  std::vector<std::filesystem::path> files = {};
-  // It is made of equal pieces. They lie at each of `starts` in turn, and from there along `axes`: a count and a stride
-  // for each, with the outermost first.
-  int64_t piece_bytes = 0;
-  std::vector<int64_t> starts = {};
-  std::vector<std::pair<int64_t, int64_t>> axes = {};
-  // Floats may have another dtype in the files than on the device.
-  ir::DType stored = ir::DType::U8;
-  ir::DType kept = ir::DType::U8;
-  Change change = Change::None;
-  // A constant's bytes, or the code book of a block format.
-  std::string contents = {};
-
-  bool operator==(const Source&) const = default;
-};
 
 struct BufferType {
   ir::DType dtype = ir::DType::U8;

@@ -38,8 +38,12 @@ void visit(auto& archive, Program::HostCall& it) {
 void visit(auto& archive, Program::Stage& it) { archive(it.parts, it.calls, it.made, it.dropped, it.pauses); }
 void visit(auto& archive, Program& it) { archive(it.arguments, it.temporaries, it.stages, it.input_bytes); }
 void visit(auto& archive, std::pair<int64_t, int64_t>& it) { archive(it.first, it.second); }
+void visit(auto& archive, Grid& it) { archive(it.address, it.bits, it.rows, it.columns); }
+void visit(auto& archive, PackedMatrix& it) {
+  archive(it.rows, it.columns, it.levels, it.scales, it.zeros, it.scale_dtype, it.scales_divide, it.added_to_zeros);
+}
 void visit(auto& archive, Source& it) {
-  archive(it.files, it.piece_bytes, it.starts, it.axes, it.stored, it.kept, it.change, it.contents);
+  archive(it.files, it.piece_bytes, it.starts, it.axes, it.matrices, it.stored, it.kept, it.change, it.contents);
 }
 void visit(auto& archive, Buffer& it) {
   archive(it.type.dtype, it.type.blocks, it.type.bytes, it.type.may_grow, it.device, it.is_weight, it.source);

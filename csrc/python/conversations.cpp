@@ -8,6 +8,8 @@ namespace {
 
 using generate::Conversation;
 using generate::SavedModel;
+using plan::Grid;
+using plan::PackedMatrix;
 using plan::Source;
 
 // It owns its backend, which has to be made first.
@@ -34,9 +36,14 @@ void bind_sources(py::module_& module) {
       .value("MINUS_ONE", Source::Change::MinusOne)
       .value("LOG_OF_NEGATIVE", Source::Change::LogOfNegative);
   // clang-format off
+  record<Grid>(module, "Grid") FIELD(Grid, address) FIELD(Grid, bits) FIELD(Grid, rows) FIELD(Grid, columns);
+  record<PackedMatrix>(module, "PackedMatrix")
+      FIELD(PackedMatrix, rows) FIELD(PackedMatrix, columns) FIELD(PackedMatrix, levels) FIELD(PackedMatrix, scales)
+      FIELD(PackedMatrix, zeros) FIELD(PackedMatrix, scale_dtype) FIELD(PackedMatrix, scales_divide)
+      FIELD(PackedMatrix, added_to_zeros);
   record<Source>(module, "Source")
       FIELD(Source, files) FIELD(Source, piece_bytes) FIELD(Source, starts) FIELD(Source, axes) FIELD(Source, stored)
-      FIELD(Source, kept) FIELD(Source, change) FIELD(Source, contents);
+      FIELD(Source, kept) FIELD(Source, change) FIELD(Source, contents) FIELD(Source, matrices);
   // clang-format on
 }
 

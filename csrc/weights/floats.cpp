@@ -35,30 +35,30 @@ uint32_t to_half(float value) {
   return sign | std::min(rounded(magnitude - kBiasGap, 13), 0x7c00U);
 }
 
-float load(DType dtype, const std::byte* from) {
+}  // namespace
+
+float load_float(DType dtype, const std::byte* from) {
   uint32_t bits = 0;
   dtype == DType::F32 ? std::memcpy(&bits, from, 4) : std::memcpy(&bits, from, 2);
   return dtype == DType::F16 ? from_half(bits) : std::bit_cast<float>(dtype == DType::BF16 ? bits << 16 : bits);
 }
 
-void store(DType dtype, float value, std::byte* to) {
+void store_float(DType dtype, float value, std::byte* to) {
   auto bits = std::bit_cast<uint32_t>(value);
   if (dtype == DType::F16) bits = to_half(value);
   if (dtype == DType::BF16) bits = std::isnan(value) ? 0x7fc0 : rounded(bits, 16);
   dtype == DType::F32 ? std::memcpy(to, &bits, 4) : std::memcpy(to, &bits, 2);
 }
 
-}  // namespace
-
 void convert_floats(const plan::Source& source, std::span<const std::byte> from, std::span<std::byte> to) {
   using Change = plan::Source::Change;
   const int64_t stored_size = size_of(source.stored);
   const int64_t kept_size = size_of(source.kept);
   for (int64_t i = 0; i < std::ssize(from) / stored_size; ++i) {
-    float value = load(source.stored, &from[i * stored_size]);
+    float value = load_float(source.stored, &from[i * stored_size]);
     if (source.change == Change::MinusOne) value -= 1;
     if (source.change == Change::LogOfNegative) value = static_cast<float>(std::log(-static_cast<double>(value)));
-    store(source.kept, value, &to[i * kept_size]);
+    store_float(source.kept, value, &to[i * kept_size]);
   }
 }
 

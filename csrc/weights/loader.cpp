@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "runtime/devices.h"
 #include "weights/floats.h"
+#include "weights/packed.h"
 
 namespace torchwick::weights {
 namespace {
@@ -25,17 +26,19 @@ const ir::BlockFormat* format_of(const plan::Buffer& weight) {
 
 Bytes contents_of(const Source& source) { return std::as_bytes(std::span(source.contents)); }
 
+int64_t pieces_from_a_start(const Source& source) {
+  int64_t count = 1;
+  for (const auto& axis : source.axes) count *= axis.first;
+  return count;
+}
+
 int64_t stored_bytes(const Source& source) {
-  int64_t bytes = source.piece_bytes * std::ssize(source.starts);
-  for (const auto& [count, stride] : source.axes) bytes *= count;
-  return bytes;
+  return source.piece_bytes * std::ssize(source.starts) * pieces_from_a_start(source);
 }
 
 int64_t address_of(const Source& source, int64_t piece) {
-  int64_t address = 0;
-  for (size_t axis = source.axes.size(); axis-- > 0; piece /= source.axes[axis].first)
-    address += piece % source.axes[axis].first * source.axes[axis].second;
-  return address + source.starts[piece];
+  const int64_t count = pieces_from_a_start(source);
+  return source.starts[piece / count] + offset_along(source.axes, piece % count);
 }
 
 Read pieces_of(const Source& source, std::vector<Bytes> files) {
@@ -57,7 +60,7 @@ Read pieces_of(const Source& source, std::vector<Bytes> files) {
 Read converting(const Source& source, Read stored) {
   return [&source, stored = std::move(stored), size = stored_bytes(source)](int64_t from, std::span<std::byte> to) {
     const auto in_file = [&](int64_t bytes) { return bytes / size_of(source.kept) * size_of(source.stored); };
-    std::vector<std::byte> floats(std::min(in_file(std::ssize(to)), size - in_file(from)));
+    std::vector<std::byte> floats(std::min<int64_t>(in_file(std::ssize(to)), size - in_file(from)));
     stored(in_file(from), floats);
     convert_floats(source, floats, to);
   };
@@ -68,7 +71,8 @@ Read converting(const Source& source, Read stored) {
 Read Loader::reader_for(const plan::Buffer& weight) {
   const Source& source = weight.source;
   const ir::BlockFormat* format = format_of(weight);
-  const int64_t stored = stored_bytes(source);
+  const bool is_packed = format != nullptr && !source.matrices.empty();
+  const int64_t stored = is_packed ? unpacked_bytes(source.matrices, *format) : stored_bytes(source);
   const int64_t bytes = format != nullptr ? format->bytes_for(stored * format->group_elements() / format->group_bytes())
                                           : stored / size_of(source.stored) * size_of(source.kept);
   if (bytes != weight.type.bytes || std::ssize(source.contents) != (format != nullptr ? format->book_bytes : 0))
@@ -78,7 +82,7 @@ Read Loader::reader_for(const plan::Buffer& weight) {
   files.reserve(source.files.size());
   for (const std::filesystem::path& path : source.files)
     files.push_back(files_.try_emplace(path, path).first->second.bytes());
-  Read read = pieces_of(source, std::move(files));
+  Read read = is_packed ? unpacking(source.matrices, *format, std::move(files)) : pieces_of(source, std::move(files));
   if (format != nullptr) return regrouping(*format, std::move(read));
   return source.stored == source.kept && source.change == Source::Change::None ? read
                                                                                : converting(source, std::move(read));

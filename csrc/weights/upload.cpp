@@ -38,7 +38,8 @@ void upload(runtime::Runtime& runtime, runtime::Memory& memory, int64_t bytes, c
       const std::span<std::byte> rest = staged.subspan(book.size());
       in_parallel(ceil_div(std::ssize(rest), turn), [&](size_t part) {
         const int64_t first = static_cast<int64_t>(part) * turn;
-        read(start - number * std::ssize(book) + first, rest.subspan(first, std::min(turn, std::ssize(rest) - first)));
+        read(start - number * std::ssize(book) + first,
+             rest.subspan(first, std::min<int64_t>(turn, std::ssize(rest) - first)));
       });
     });
   }

@@ -16,10 +16,12 @@ from tests.support.chats import THINKING, drawn, replies_in, saved_with_processo
 from tests.support.checkpoints_on_disk import TEMPLATE, byte_tokenizer, saved
 from tests.support.families import TEXT, text_model
 from tests.support.gguf_models import MODELS, model_named, tokenizer  # noqa: F401 - a fixture.
+from tests.support.gptq import GPTQ, gptq, written
 from tests.support.helpers import run_python, small_sizes, stat, tiny_model
 from tests.support.hub import files_in, hub  # noqa: F401 - a fixture.
 from tests.support.llama_tools import needs_llama_cpp, run
 from tests.support.mtp_heads import add_to_checkpoint, checkpoint_tensors, with_head
+from tests.support.packed import as_fp8, repacked, saved_in_mxfp4
 
 SHORT = "--max-new-tokens", 12
 MAIN = "from _torchwick_startup.command import main; main()"
@@ -124,6 +126,20 @@ def test_a_file_in_shards_with_code_books(twice, tmp_path, tokenizer):
 def test_weights_are_cast_as_torch_casts_them(twice, tmp_path, stored, asked):
     folder = saved(tmp_path / "model", speaking_ascii(tiny_model("Llama", stored, vocab_size=256)))
     twice("generate", folder, "Hi", "--dtype", asked, *SHORT)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "gptq", "gptq in 8 bits"])
+def test_quantised_safetensors(twice, tmp_path, kind):
+    folder = tmp_path / "model"
+    if kind == "fp8":
+        settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+        repacked(folder, text_model("qwen3.5-moe", vocab_size=256), settings, as_fp8(32))
+    elif kind == "mxfp4":
+        saved_in_mxfp4(folder)
+    else:
+        bits, lowest_zero = (4, 1) if kind == "gptq" else (8, None)
+        written(folder, GPTQ | {"bits": bits}, gptq(bits, lowest_zero=lowest_zero))
+    twice("generate", folder, "Hi", *SHORT)
 
 
 def test_a_pickled_checkpoint(twice, tmp_path):

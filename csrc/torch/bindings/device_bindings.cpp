@@ -72,6 +72,7 @@ void bind_devices(py::module_& module) {
   });
   module.def("synchronize", &synchronize, WithoutGil());
   module.def("upload_blocks", &upload_blocks, WithoutGil());
+  module.def("unpack_blocks", &unpack_blocks, WithoutGil());
   module.def("default_generator", &default_generator);
   module.def("seed_default_generators", &seed_default_generators);
   bind_test_hooks(module);

@@ -1,12 +1,15 @@
 #include "torch/device/block_upload.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include <algorithm>
 #include <cstring>
 
+#include "base/parallel.h"
 #include "runtime/devices.h"
 #include "torch/device/storage.h"
 #include "torch/errors.h"
-#include "weights/upload.h"
+#include "weights/packed.h"
 
 namespace torchwick::backend {
 namespace {
@@ -73,6 +76,23 @@ void upload_blocks(const at::Tensor& memory, std::string_view format, const std:
     weights::upload(runtime::open_device(memory.device().index()), memory_of(memory), total, groups, &blocks,
                     book_bytes);
   });
+}
+
+at::Tensor unpack_blocks(const plan::PackedMatrix& matrix, std::string_view format,
+                         const std::vector<at::Tensor>& stored) {
+  constexpr int64_t kRowsATurn = 64;
+  const ir::BlockFormat& blocks = ir::block_format(format);
+  std::vector<Bytes> files;
+  std::ranges::transform(stored, std::back_inserter(files), bytes_of);
+  const weights::Read read = weights::unpacking({&matrix, 1}, blocks, std::move(files));
+  const int64_t size = weights::unpacked_bytes({&matrix, 1}, blocks) / std::max<int64_t>(matrix.rows, 1);
+  at::Tensor rows = at::detail::empty_cpu({matrix.rows, size}, at::kByte);
+  const std::span all(static_cast<std::byte*>(rows.mutable_data_ptr()), rows.nbytes());
+  in_parallel(ceil_div(matrix.rows, kRowsATurn), [&](size_t turn) {
+    const int64_t first = static_cast<int64_t>(turn) * kRowsATurn;
+    read(first * size, all.subspan(first * size, std::min(kRowsATurn, matrix.rows - first) * size));
+  });
+  return rows;
 }
 
 }  // namespace torchwick::backend

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchwick._extension import core, native
 from torchwick._weights import quantized
 
-_DTYPES = {torch.float32: core.DType.F32, torch.float16: core.DType.F16, torch.bfloat16: core.DType.BF16}
+DTYPES = {torch.float32: core.DType.F32, torch.float16: core.DType.F16, torch.bfloat16: core.DType.BF16}
 
 
 class Extent(NamedTuple):
@@ -48,7 +48,7 @@ def source_of(
     None if the loader has done more than move bytes and cast floats.
     """
     (kind, *others), block_type = {each.kind for each in extents}, native.block_format(tensor)
-    is_cast = kind in _DTYPES and tensor.dtype in _DTYPES and block_type is None
+    is_cast = kind in DTYPES and tensor.dtype in DTYPES and block_type is None
     if others or not (is_cast or kind == (block_type or tensor.dtype)):
         return None
     numbers, counts = order or (None, [each.size // math.gcd(*(one.size for one in extents)) for each in extents])
@@ -60,7 +60,7 @@ def source_of(
         piece *= axes.pop()[0]
     source = core.Source(files=[each.absolute() for each in files], piece_bytes=piece, starts=starts, axes=axes)
     if isinstance(kind, torch.dtype) and is_cast:
-        source.stored, source.kept, source.change = _DTYPES[kind], _DTYPES[tensor.dtype], change
+        source.stored, source.kept, source.change = DTYPES[kind], DTYPES[tensor.dtype], change
     if block_type and quantized.FORMATS[block_type].book_bytes:
         source.contents = quantized.code_book(block_type).numpy().tobytes()
     return source

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from torchwick._weights import quantized
+from torchwick._weights.grids import Grid, Matrix, numbers_in
+from torchwick._weights.grids import Tile as Tile
+from torchwick._weights.locating import DTYPES
 
 # Reads one of a weight's tensors, by what its name has in place of "weight". None if there is none.
 Read = Callable[[str], Tensor | None]
-# The rows and columns that share a scale. WHOLE stands for all of them.
-Tile = tuple[int, int]
+# In a tile, it stands for all rows or all columns.
 WHOLE = 2**31
 
-# AWQ packs eight levels into a word in this order.
-_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 _LONG_BLOCK, _SHORT_BLOCK = 128, 32
 _EIGHT_BIT_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _WORDS = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -62,20 +62,27 @@ def _needed(read: Read, part: str, dtypes: tuple[torch.dtype, ...] | None = None
     return tensor
 
 
-def _scales(read: Read, part: str) -> Tensor:
+def _scales(read: Read, part: str) -> Grid:
     """A byte is an exponent, as in the MX formats."""
     scales = _needed(read, part)
-    if scales.dtype == torch.uint8:
-        return (scales.float() - 127).exp2()
-    if not scales.is_floating_point():
+    if scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
+        scales = scales.view(torch.uint8)
+    elif not scales.is_floating_point():
         raise ValueError(f"its {part} has dtype {scales.dtype}, which is not supported")
-    return scales.float()
+    if scales.dim() > 2:
+        raise ValueError(f"its scales have shape {list(scales.shape)}, which is not that of a matrix")
+    is_usual = scales.dtype in (torch.uint8, *DTYPES)
+    return Grid.along_rows(part, scales) if is_usual else Grid.along_rows(None, scales.float())
 
 
-def _tile_of(scales: Tensor, rows: int, columns: int, tiles: frozenset[Tile]) -> Tile:
-    shape = (*scales.shape, 1, 1)[: max(scales.dim(), 2)]
+def _floats(scales: Grid) -> Tensor:
+    values = scales.values()
+    return (values.float() - 127).exp2() if values.dtype == torch.uint8 else values.float()
+
+
+def _tile_of(scales: Grid, rows: int, columns: int, tiles: frozenset[Tile]) -> Tile:
     clipped = {(min(height, rows), min(width, columns)) for height, width in tiles}
-    fitting = [each for each in clipped if shape == (-(-rows // each[0]), -(-columns // each[1]))]
+    fitting = [each for each in clipped if scales.shape == (-(-rows // each[0]), -(-columns // each[1]))]
     if len(fitting) != 1:
         sizes = " or ".join(str(list(each)) for each in sorted(clipped))
         raise ValueError(f"its scales have shape {list(scales.shape)}, for tiles of {sizes} in {[rows, columns]}")
@@ -86,47 +93,55 @@ def _block_length(columns: int, group: int) -> int | None:
     return next((each for each in (_LONG_BLOCK, _SHORT_BLOCK) if group % each == 0 and columns % each == 0), None)
 
 
-def _spread(values: Tensor, rows: int, columns: int, tile: Tile, block: int) -> Tensor:
-    """From one for each tile to one for each block of a row."""
-    by_row = values.reshape(-(-rows // tile[0]), -(-columns // tile[1]))[torch.arange(rows) // tile[0]]
-    return by_row[:, torch.arange(0, columns, block) // tile[1]]
+def _spread(values: Tensor, rows: int, columns: int, tile: Tile) -> Tensor:
+    """From one for each tile to one for each element."""
+    return values[torch.arange(rows) // tile[0]][:, torch.arange(columns) // tile[1]]
 
 
-def _joined(words: Tensor, levels: Tensor) -> Tensor:
-    return torch.cat([words.contiguous().unsqueeze(-1).view(torch.uint8), levels.view(*words.shape, -1)], -1).flatten(1)
-
-
-def _levels(words: Tensor, bits: int = 4) -> Tensor:
-    """Along the last dimension, the low bits of each byte first."""
+def _checked(bits: int) -> int:
     if bits not in (2, 4, 8):
         raise ValueError(f"it has {bits} bits, and only 2, 4 and 8 are supported")
-    stored = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
-    return torch.stack([stored >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-1).flatten(-2)
+    return bits
 
 
-def _halves_paired(levels: Tensor) -> Tensor:
-    """As GGUF has them: of each 32, the first 16 lie in the low bits."""
-    runs: Tensor = levels.unflatten(-1, (-1, 2, 16))
-    return (runs[..., 0, :] + 16 * runs[..., 1, :]).flatten(-2)
+class _Zeros(NamedTuple):
+    """Each zero point is a stored number, if there is any, plus `added`."""
+
+    stored: Grid | None
+    added: int = 0
+    # How many rows count, where the last word of a column is padded.
+    rows: int | None = None
+
+    def values(self, like: Grid, bits: int) -> Tensor:
+        stored = self.stored.values()[: self.rows].int() if self.stored else torch.zeros(like.shape, dtype=torch.int32)
+        return torch.remainder(stored + self.added, 2**bits)
 
 
-def _from_integers(levels: Tensor, bits: int, scales: Tensor, zeros: Tensor, tiles: frozenset[Tile]) -> Weight:
-    """Each has a row for each output. The last two have a column for each group of inputs."""
-    rows, columns = levels.shape
-    tile = _tile_of(scales, rows, columns, tiles)
-    if zeros.shape != scales.shape:
-        raise ValueError(f"its zero points have shape {list(zeros.shape)}, and its scales {list(scales.shape)}")
+def _from_integers(
+    levels: Grid, shape: tuple[int, int], scales: Grid, zeros: _Zeros, tiles: frozenset[Tile]
+) -> Matrix | Tensor:
+    """Each has a row for each output. Scales and zero points have a column for each group of inputs."""
+    (rows, columns), bits = shape, levels.bits
+    if levels.shape[0] != rows or levels.shape[1] < columns:
+        raise ValueError(f"its levels have shape {list(levels.shape)}, and not {list(shape)}")
+    tile, points = _tile_of(scales, rows, columns, tiles), zeros.values(scales, bits)
+    if points.shape != scales.shape:
+        raise ValueError(f"its zero points have shape {list(points.shape)}, and its scales {list(scales.shape)}")
     block = _block_length(columns, tile[1])
     if block and bits <= 4:
-        scales, zeros = (_spread(each, rows, columns, tile, block) for each in (scales, zeros.int()))
-        words = scales.view(torch.int32) & ~31 | zeros
-        return Weight(_joined(words, _halves_paired(levels).contiguous()), f"INT4/{block}")
+        return Matrix(
+            f"INT4/{block}",
+            [rows, columns],
+            levels,
+            scales.over(tile),
+            zeros.stored and zeros.stored.over(tile),
+            zeros.added,
+        )
     # Q8_0 has signed levels, and a scale in f16.
-    if block and bool((zeros == 128).all()) and scales.half().float().equal(scales):
-        halves = _spread(scales.half(), rows, columns, tile, _SHORT_BLOCK)
-        return Weight(_joined(halves, (levels ^ 128).contiguous()), "Q8_0")
-    scales, zeros = (_spread(each, rows, columns, tile, 1) for each in (scales, zeros.int()))
-    return Weight((levels - zeros) * scales, None)
+    floats = _floats(scales)
+    if block and bool((points == 128).all()) and floats.half().float().equal(floats):
+        return Matrix("Q8_0", [rows, columns], levels, scales.over(tile))
+    return (levels.values()[:, :columns] - _spread(points, rows, columns, tile)) * _spread(floats, rows, columns, tile)
 
 
 def _tiles_by_index(groups: Tensor | None, columns: int, otherwise: frozenset[Tile]) -> frozenset[Tile]:
@@ -139,54 +154,57 @@ def _tiles_by_index(groups: Tensor | None, columns: int, otherwise: frozenset[Ti
     return frozenset({(1, size)})
 
 
-def _awq(read: Read, scheme: Scheme) -> Weight:
-    levels, zeros = (
-        _levels(_needed(read, part, (torch.int32,))).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1).T
-        for part in ("qweight", "qzeros")
-    )
-    return _from_integers(levels, 4, _scales(read, "scales").T, zeros, scheme.tiles)
+def _awq(read: Read, scheme: Scheme) -> Matrix | Tensor:
+    def grid(part: str) -> Grid:
+        """A word has the even ones of eight outputs, and then the odd ones."""
+        words = _needed(read, part, (torch.int32,))
+        return Grid.along_rows(part, words, 4)._replace(columns=[(words.shape[1], 8), (4, 1), (2, 4)]).T
+
+    levels = grid("qweight")
+    return _from_integers(levels, levels.shape, _scales(read, "scales").T, _Zeros(grid("qzeros")), scheme.tiles)
 
 
-def _gptq_zeros(words: Tensor, bits: int, scheme: Scheme) -> Tensor:
+def _gptq_zeros(words: Tensor, bits: int, rows: int, scheme: Scheme) -> _Zeros:
     """For the first format, GPTQModel subtracts ones from a whole word, so a zero point of 0 borrows."""
-    each_alone = _levels(words, bits)
-    if not scheme.lowers_zeros:
-        return each_alone
+    each_alone = _Zeros(Grid.along_rows("qzeros", words, bits).T, int(scheme.lowers_zeros), rows)
     ones = torch.full([words.itemsize], 255 // (2**bits - 1), dtype=torch.uint8).view(words.dtype)
-    zeros = _levels(words + ones, bits)
-    if not scheme.borrows and not zeros.equal(each_alone + 1 & 2**bits - 1):
+    if not scheme.lowers_zeros or numbers_in(words + ones, bits).equal(numbers_in(words, bits) + 1 & 2**bits - 1):
+        return each_alone
+    if not scheme.borrows:
         raise ValueError(
             "it has zero points of 0, which programs store differently in GPTQ's first format, and its settings do "
             "not show that GPTQModel wrote it; use a checkpoint whose format is gptq_v2"
         )
-    return zeros
+    return _Zeros(Grid.along_rows(None, words + ones, bits).T, 0, rows)
 
 
-def _gptq(read: Read, scheme: Scheme) -> Weight:
-    words, zeros = _needed(read, "qweight", _WORDS).T, _needed(read, "qzeros", _WORDS)
-    scales, groups = _scales(read, "scales").T, read("g_idx")
+def _gptq(read: Read, scheme: Scheme) -> Matrix | Tensor:
+    words, zeros = _needed(read, "qweight", _WORDS), _needed(read, "qzeros", _WORDS)
+    scales, groups, rows = _scales(read, "scales").T, read("g_idx"), words.shape[1]
     # A layer may have bits of its own. The last word of a row may be padded.
-    bits = 8 * zeros.itemsize * zeros.shape[1] // len(words)
-    levels = _levels(words, bits)[:, : None if groups is None else len(groups)]
-    tiles = _tiles_by_index(groups, levels.shape[1], scheme.tiles)
-    return _from_integers(levels, bits, scales, _gptq_zeros(zeros, bits, scheme).T[: len(words)], tiles)
+    bits = _checked(8 * zeros.itemsize * zeros.shape[1] // rows)
+    levels = Grid.down_columns("qweight", words, bits).T
+    columns = levels.shape[1] if groups is None else min(len(groups), levels.shape[1])
+    tiles = _tiles_by_index(groups, columns, scheme.tiles)
+    return _from_integers(levels, (rows, columns), scales, _gptq_zeros(zeros, bits, rows, scheme), tiles)
 
 
-def _packed_integers(read: Read, scheme: Scheme) -> Weight:
+def _packed_integers(read: Read, scheme: Scheme) -> Matrix | Tensor:
     rows, columns = _needed(read, "weight_shape").tolist()
     words, scales = _needed(read, "weight_packed", (torch.int32,)), _scales(read, "weight_scale")
-    bits = 32 * words.shape[1] // columns
-    if read("weight_zero_point") is None and not scheme.needs_zeros:
-        zeros = torch.full_like(scales, 2 ** (bits - 1))
-    else:
-        zeros = _needed(read, "weight_zero_point", (torch.int32, torch.int8))
+    bits, part = _checked(32 * words.shape[1] // columns), "weight_zero_point"
+    if read(part) is None and not scheme.needs_zeros:
+        zeros = _Zeros(None, 2 ** (bits - 1))
+    elif (stored := _needed(read, part, (torch.int32, torch.int8))).dtype == torch.int8:
         # Older versions store them signed, and not packed.
-        zeros = zeros.int() + 2 ** (bits - 1) if zeros.dtype == torch.int8 else _levels(zeros.T, bits).T[:rows]
+        zeros = _Zeros(Grid.along_rows(part, stored), 2 ** (bits - 1))
+    else:
+        zeros = _Zeros(Grid.down_columns(part, stored, bits), 0, rows)
     tiles = _tiles_by_index(read("weight_g_idx"), columns, scheme.tiles)
-    return _from_integers(_levels(words, bits)[:, :columns], bits, scales, zeros, tiles)
+    return _from_integers(Grid.along_rows("weight_packed", words, bits), (rows, columns), scales, zeros, tiles)
 
 
-def _fp8(read: Read, scheme: Scheme) -> Weight:
+def _fp8(read: Read, scheme: Scheme) -> Matrix | Tensor:
     parts = [each for each in ("weight_scale_inv", "weight_scale") if read(each) is not None]
     if len(parts) != 1:
         raise ValueError("it must have either a weight_scale_inv or a weight_scale")
@@ -195,21 +213,30 @@ def _fp8(read: Read, scheme: Scheme) -> Weight:
         raise ValueError(f"it has {levels.dim()} dimensions, and is not an FP8 matrix")
     rows, columns = levels.shape
     tile = _tile_of(scales, rows, columns, scheme.tiles)
-    block = _block_length(columns, tile[1]) if levels.dtype == torch.float8_e4m3fn else None
-    scales = _spread(scales.reciprocal() if scheme.divides else scales, rows, columns, tile, block or 1)
-    if block is None:
-        return Weight(levels.float() * scales, None)
-    return Weight(_joined(scales, levels.view(torch.uint8)), f"FP8/{block}")
+    if levels.dtype == torch.float8_e4m3fn and (block := _block_length(columns, tile[1])):
+        grid = Grid.along_rows("weight", levels)
+        return Matrix(f"FP8/{block}", [rows, columns], grid, scales.over(tile), scales_divide=scheme.divides)
+    floats = _floats(scales)
+    return levels.float() * _spread(floats.reciprocal() if scheme.divides else floats, rows, columns, tile)
 
 
-def _mxfp4(read: Read, _: Scheme) -> Weight:
-    levels = _halves_paired(_levels(_needed(read, "blocks", (torch.uint8,))))
-    scales = _needed(read, "scales", (torch.uint8, torch.float8_e8m0fnu)).view(torch.uint8)
-    return Weight(torch.cat([scales[..., None], levels], dim=-1).flatten(-2), "MXFP4")
+def _mxfp4(read: Read, _: Scheme) -> Matrix:
+    blocks, scales = (
+        _needed(read, "blocks", (torch.uint8,)),
+        _needed(read, "scales", (torch.uint8, torch.float8_e8m0fnu)),
+    )
+    if blocks.shape != (*scales.shape, _SHORT_BLOCK // 2) or scales.dim() < 2:
+        raise ValueError(f"its blocks have shape {list(blocks.shape)}, and its scales {list(scales.shape)}")
+    levels, exponents = (
+        Grid.along_rows("blocks", blocks.flatten(-2), 4),
+        Grid.along_rows("scales", scales.view(torch.uint8)),
+    )
+    return Matrix("MXFP4", [*scales.shape[:-1], levels.shape[1]], levels, exponents.over((1, _SHORT_BLOCK)))
 
 
 class Format(NamedTuple):
-    unpack: Callable[[Read, Scheme], Weight]
+    # It gives floats where no block type holds the values.
+    describe: Callable[[Read, Scheme], Matrix | Tensor]
     # What the names of a weight's tensors end in, after the joint.
     parts: tuple[str, ...]
     joint: str = "."
@@ -236,10 +263,17 @@ class Packing:
         found = self._pattern.fullmatch(key)
         return found and (f"{found[1]}.weight" if self.format.joint == "." else found[1])
 
-    def unpack(self, name: str, read: Read) -> Weight:
+    def stem_of(self, name: str) -> str:
+        """How the names of a weight's tensors start."""
+        return name.removesuffix(".weight") + self.format.joint
+
+    def describe(self, name: str, read: Read) -> Matrix | Tensor:
         """`read` takes whole names."""
-        stem = name.removesuffix(".weight") + self.format.joint
         try:
-            return self.format.unpack(lambda part: read(stem + part), self.scheme)
+            return self.format.describe(lambda part: read(self.stem_of(name) + part), self.scheme)
         except (ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
             raise ValueError(f"{name}: {error}") from None
+
+    def unpack(self, name: str, read: Read) -> Weight:
+        found = self.describe(name, read)
+        return Weight(found.blocks(), found.block_type) if isinstance(found, Matrix) else Weight(found, None)

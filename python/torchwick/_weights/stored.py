@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from torchwick._extension import core
 from torchwick._weights import locating, quantized, quantizing
+from torchwick._weights.grids import Matrix
 from torchwick._weights.packed import Packing, Weight
 from torchwick._weights.shards import Shards
 
@@ -179,9 +181,26 @@ class Stored:
         tensor = quantized.from_blocks(_joined(name, shape, parts).rows, parts[0].block_type, shape, dtype, in_host)
         return tensor.mT if is_transposed else tensor
 
+    def _locate_packed(self, own: str) -> core.Source | None:
+        files, matrices = dict[Path, int](), []
+        for name in self.sources[own]:
+            matrix = self._packing.describe(name, self._shards.read) if self._packing and name in self._parts else None
+            if not (self._packing and isinstance(matrix, Matrix)):
+                return None
+            extents = [
+                each.part and self._shards.extent(self._packing.stem_of(name) + each.part) for each in matrix.grids
+            ]
+            addresses = [
+                files.setdefault(each.file, len(files)) * core.FILE_SPAN + each.offset for each in extents if each
+            ]
+            if len(addresses) < len(extents):
+                return None
+            matrices.append(matrix.at(addresses.__getitem__))
+        return core.Source(files=[each.absolute() for each in files], matrices=matrices)
+
     def locate(self) -> dict[str, core.Source | None]:
         """For a model that has its weights."""
-        located = {}
+        located = {name: self._locate_packed(name) for name in self.packed}
         for name in self.sources.keys() - self.packed:
             tensor, extents = self._empty[name], [self._shards.extent(each) for each in self.sources[name]]
             found = [each for each in extents if each and each.size]
