@@ -122,7 +122,7 @@ def test_a_paste_is_one_message_and_a_private_history_lasts(command, folder, tmp
         ) as chat:
             chat.logfile_read = screen = io.StringIO()
             for typed, answer in ((keys, "the first after"), ("/bye\r", pexpect.EOF)):
-                chat.expect_exact("\x1b[?2004h")
+                chat.expect(r"\x1b\[\?2004h.*> ")
                 chat.send(typed)
                 chat.expect(answer)
         assert screen.getvalue().count("the first after") == 1

@@ -57,6 +57,13 @@ def test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn(name):
     assert_same(logits[1], logits[0], 1e-3)
 
 
+def test_a_prompt_whose_last_chunk_is_one_end_token_is_answered(monkeypatch):
+    small_sizes(monkeypatch, chunk_tokens=8)
+    prompt, options = torch.arange(1, 10)[None], {"eos_token_id": 9, "return_dict_in_generate": True}
+    expected, actual = (generate(each, prompt, **options) for each in pair("qwen3.5"))
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+
+
 def test_rows_that_end_early_go_on_reading_padding_as_in_transformers():
     models, twins = pair("qwen3.5"), torch.tensor([[8, 3, 77, 21, 200, 6, 54], [8, 3, 77, 21, 200, 6, 31]])
     free = compare(models, twins)

@@ -32,7 +32,8 @@ def _line_reader() -> Callable[[str], str]:
 
     # It would wait for an answer from terminals that give none, and warn of them.
     os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")
-    return prompt_toolkit.PromptSession[str](history=_history()).prompt
+    session = prompt_toolkit.PromptSession[str](history=_history())
+    return lambda prompt: session.prompt([("ansicyan", prompt)])
 
 
 def message_reader() -> Callable[[], str]:

@@ -12,6 +12,7 @@ from _torchwick_startup import plan_cache
 from _torchwick_startup.chat import cached
 from _torchwick_startup.chat.model import Facts, Turn
 from _torchwick_startup.chat.pictures import Eyes, Picture
+from _torchwick_startup.chat.progress import Progress
 from _torchwick_startup.chat.prompts import Prompt
 from _torchwick_startup.paths import local_path
 
@@ -169,8 +170,9 @@ class LoadedModel:
             self._conversation and self._may_keep and self._count_plans() > self._kept_plans and plan_cache.can_write()
         ):
             return
+        progress = Progress(self._count_plans, bar_format="Keeping plans for the next start: {n} [{elapsed}]")
         try:
-            with torch.no_grad():
+            with progress, torch.no_grad():
                 entry = saving.entry_for(
                     self._conversation, self._checkpoints, self.tokenizer, self.facts, self._options.max_memory
                 )

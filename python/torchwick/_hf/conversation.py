@@ -31,6 +31,9 @@ def _check(model: Any) -> None:
         raise NeedsSlowLoopError("it has a generate() of its own")
     if reason := writable.refusal_of(model):
         raise NeedsSlowLoopError(reason)
+    config = model.generation_config
+    if config.max_time or config.remove_invalid_values or config.cache_implementation == "quantized":
+        raise NeedsSlowLoopError("its generation config has a setting that only generate() knows")
     if "position_ids" not in inspect.signature(model.forward).parameters or not takes_fast_path(model):
         raise NeedsSlowLoopError("it does not take the fast path")
 
