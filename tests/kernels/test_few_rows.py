@@ -111,13 +111,14 @@ def test_float_rows_of_every_count(gpu_kernels, rows):
 
 
 def model_of(kind, layers):
-    if kind == "hybrid":
-        return text_model("qwen3.5-moe", num_hidden_layers=2 * layers, layer_types=DELTA["layer_types"] * layers)
+    if kind.startswith("hybrid"):
+        dtype = torch.bfloat16 if kind.endswith("bf16") else torch.float32
+        return text_model("qwen3.5-moe", dtype, num_hidden_layers=2 * layers, layer_types=DELTA["layer_types"] * layers)
     return mixture("qwen3", num_hidden_layers=layers)
 
 
 # A check also joins a convolution's past with its inputs, and keeps those of the recurrence to run it again.
-@pytest.mark.parametrize(("kind", "added_by_a_check"), [("experts", 0), ("hybrid", 4)])
+@pytest.mark.parametrize(("kind", "added_by_a_check"), [("experts", 0), ("hybrid", 4), ("hybrid-bf16", 3)])
 def test_a_few_rows_keep_the_fusions_of_one(gpu_kernels, monkeypatch, kind, added_by_a_check):
     steps, prompt, trace = [], torch.randint(1, 200, (3, 6)), Plans.trace
 
@@ -136,11 +137,10 @@ def test_a_few_rows_keep_the_fusions_of_one(gpu_kernels, monkeypatch, kind, adde
         model = torchwick.optimize(copy.deepcopy(reference))
         for rows, options in ((1, {}), (3, {}), (1, {"prompt_lookup_num_tokens": 2})):
             with drafts.always_the_most():
-                assert (
-                    generate(model, prompt[:rows], max_new_tokens=8, **options)
-                    .cpu()
-                    .equal(generate(reference, prompt[:rows], max_new_tokens=8))
-                )
+                tokens = generate(model, prompt[:rows], max_new_tokens=8, **options).cpu()
+            # Rounding may decide between two tokens in 16 bits.
+            if reference.dtype == torch.float32:
+                assert tokens.equal(generate(reference, prompt[:rows], max_new_tokens=8))
     one, batch, check = (more - fewer for fewer, more in zip(steps[:3], steps[3:], strict=True))
     if fuses_whole_layers():
         assert batch == one

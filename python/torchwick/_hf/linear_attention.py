@@ -78,16 +78,20 @@ def _only_real(gates: Tensor) -> Tensor:
 def _recur(
     query: Tensor, key: Tensor, value: Tensor, share: Tensor, log_decay: Tensor, erasure: Tensor | None, *others: Any
 ) -> tuple[Tensor, Tensor]:
-    """Each head writes that `share` of its value. Both runs scale it themselves, which spares a dispatch."""
+    """Each head writes that `share` of its value. Both runs widen and apply it themselves, which spares dispatches."""
 
     def stopped_after(count: Tensor) -> Tensor:
         counts = (torch.arange(key.shape[1], device=key.device) < count)[..., None]
-        writes = value.where(counts[..., None], 0) * share.where(counts, 0)[..., None], log_decay.where(counts, 0)
-        erases = None if erasure is None else erasure.where(counts, 0)
+        writes = (
+            value.where(counts[..., None], 0) * share.float().where(counts, 0)[..., None],
+            log_decay.where(counts, 0),
+        )
+        erases = None if erasure is None else erasure.float().where(counts, 0)
         state: Tensor = torch.ops.torchwick.recur(query, key, *writes, erases, *others)[1]
         return state
 
-    outputs, final = torch.ops.torchwick.recur(query, key, value * share[..., None], log_decay, erasure, *others)
+    writes, erases = value * share.float()[..., None], None if erasure is None else erasure.float()
+    outputs, final = torch.ops.torchwick.recur(query, key, writes, log_decay, erases, *others)
     if (step := _recorded_step(key)) is not None:
         step.recurrences.append(Recurrence(final, stopped_after))
     return outputs, final
@@ -106,7 +110,7 @@ def _delta_rule(
     """transformers' state has a row for each element of a key, so it sees ours transposed."""
     if not _fits(key, value):
         return None
-    share = _only_real(beta.float())
+    share = _only_real(beta)
     outputs, final = _recur(
         *(query, key, value, share, _only_real(g), share),
         None if initial_state is None else initial_state.mT,
