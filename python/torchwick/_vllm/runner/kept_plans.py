@@ -38,6 +38,7 @@ class KeptPlans:
         described = {
             "arguments": config.additional_config.get("arguments"),
             "settings": [repr(each.hf_config.to_dict() | {"_name_or_path": ""}) for each in configs],
+            "commits": [getattr(each.hf_config, "_commit_hash", None) for each in configs],
             "session": fields_of(own),
             "models": [_described(*each) for each in zip(models, states, strict=True)],
             "sources": list(self._stamps),
