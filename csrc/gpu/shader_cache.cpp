@@ -37,7 +37,8 @@ std::string ShaderCache::load(std::string_view key) const {
 void ShaderCache::store(std::string_view key, std::string_view value) {
   const std::string contents = fmt::format("{}{}{}", key, hash_of(value), value);
   try_to_replace(file_for(key), contents);
-  if ((unchecked_bytes_ += std::ssize(contents)) < most_bytes_ / 4) return;
+  unchecked_bytes_ += std::ssize(contents);
+  if (unchecked_bytes_ < most_bytes_ / 4) return;
   unchecked_bytes_ = 0;
   make_room();
 }
@@ -54,7 +55,8 @@ void ShaderCache::make_room() const {
   }
   std::ranges::sort(files, std::greater());
   for (int64_t total = 0; const auto& [time, bytes, path] : files) {
-    if ((total += static_cast<int64_t>(bytes)) > most_bytes_ / 4 * 3) fs::remove(path, error);
+    total += static_cast<int64_t>(bytes);
+    if (total > most_bytes_ / 4 * 3) fs::remove(path, error);
   }
 }
 

@@ -69,10 +69,11 @@ std::string TracedModule::save(const std::map<std::string, plan::Source>& source
       buffer.source = source->second;
       if (!buffer.source.files.empty() && !loader.would_give(buffer, memory))
         fail("{} is not as its file has it", name);
-    } else if ((constant_bytes += buffer.type.bytes) <= kMostConstantBytes) {
-      buffer.source = {.contents = contents_of(memory, buffer)};
     } else {
-      fail("its constants, such as {}, take more than {}", name, format_bytes(kMostConstantBytes));
+      constant_bytes += buffer.type.bytes;
+      if (constant_bytes > kMostConstantBytes)
+        fail("its constants, such as {}, take more than {}", name, format_bytes(kMostConstantBytes));
+      buffer.source = {.contents = contents_of(memory, buffer)};
     }
   }
   return module.save();
