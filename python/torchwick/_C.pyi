@@ -65,7 +65,13 @@ class RandomStream:
     offset: int
 
 class Scoring:
-    def __init__(self, scale: float | None, soft_cap: float | None = None, sinks: Tensor | None = None) -> None: ...
+    def __init__(
+        self,
+        scale: float | None,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> None: ...
 
 def reserve_random(device: torch.device, count: int, /) -> RandomStream: ...
 def return_unused_random(device: torch.device, stream: RandomStream, reserved: int, used: int, /) -> None: ...

@@ -3,7 +3,7 @@ import torch
 from torchwick._extension import native
 
 from tests.support.attention import attend, heads
-from tests.support.helpers import DEVICE, FLOATS, assert_same, check, moved, sample, traced
+from tests.support.helpers import DEVICE, FLOATS, assert_same, check, moved, sample, traced, with_gradients
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -34,6 +34,16 @@ def test_masks_with_gaps_padding_and_empty_rows(queries, keys):
 def test_head_sizes_with_many_queries(depth, value_depth):
     query, key, _ = heads(70, 70, depth, query_heads=2, key_heads=1)
     check(lambda *qkv: attend(*qkv, is_causal=True), query, key, sample(2, 1, 70, value_depth))
+
+
+@pytest.mark.parametrize(("depth", "value_depth"), [(40, 40), (30, 260), (512, 512)])
+def test_any_head_takes_the_tiled_kernels_and_has_gradients(depth, value_depth):
+    query, key, _ = heads(70, 50, depth, query_heads=2, key_heads=1)
+    with torch.profiler.profile() as profile:
+        check(attend, query, key, sample(2, 1, 50, value_depth), sample(70, 50), tolerance=1e-4)
+    is_tiled = native.describe_kernels(0)["profile"] != "software"
+    assert any(each.name.startswith("attention_tiled") for each in profile.events()) == is_tiled
+    check(with_gradients(attend), query, key, sample(2, 1, 50, value_depth), tolerance=1e-4)
 
 
 def test_a_row_of_lowest_floats_attends_evenly():

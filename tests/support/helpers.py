@@ -43,6 +43,15 @@ def check(function, *inputs, tolerance=None, compiled=False):
     return dispatches
 
 
+def with_gradients(function):
+    def run(*inputs):
+        output = function(*(each.requires_grad_() for each in inputs))
+        slopes = torch.arange(output.numel()).cos().view(output.shape).to(output)
+        return output.detach(), *torch.autograd.grad(output, inputs, slopes)
+
+    return run
+
+
 def traced(function, *arguments, **options):
     """Compiles what `function` does as generation would. Returns what runs it, on these tensors or on others."""
     from torchwick._extension import native

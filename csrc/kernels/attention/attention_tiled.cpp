@@ -103,8 +103,8 @@ bool runs_as_tiles(const ir::Node& attention, const Target& target) {
   const Capabilities& capabilities = target.capabilities;
   const auto& dims = attention.dims;
   if (!target.profile.threads_cooperate || capabilities.max_workgroup_bytes < kShortStepBytes) return false;
-  return dims[kQueries] > 1 && row_class(dims[kQueries], target) > kRowClasses[1] && dims[kDepth] % 16 == 0 &&
-         dims[kValueDepth] <= 256;
+  return dims[kQueries] > 1 && row_class(dims[kQueries], target) > kRowClasses[1] &&
+         dims[kDepth] % kTiledDepthUnit == 0 && dims[kValueDepth] <= kMostTiledValueDepth;
 }
 
 void lower_attention_tiled(const ir::Node& node, Lowering& lowering) {

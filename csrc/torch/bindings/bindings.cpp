@@ -122,8 +122,10 @@ void bind_decoding(py::module_& module) {
   module.def("reserve_random", [](c10::Device device, int64_t count) { return reserve_random({}, device, count); });
   module.def("return_unused_random", &return_unused_random);
   py::class_<Scoring>(module, "Scoring", py::module_local())
-      .def(py::init<std::optional<double>, std::optional<double>, std::optional<at::Tensor>>(), py::arg("scale"),
-           py::arg("soft_cap") = py::none(), py::arg("sinks") = py::none());
+      .def(py::init<std::optional<double>, std::optional<double>, std::optional<at::Tensor>,
+                    std::optional<at::Tensor>>(),
+           py::arg("scale"), py::arg("soft_cap") = py::none(), py::arg("sinks") = py::none(),
+           py::arg("bias") = py::none());
   module.def("enter_experts", &enter_experts);
   module.def("leave_experts", &leave_experts);
   module.def("most_expert_tokens", &most_expert_tokens);

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_safe_softmax.h>
+#include <ATen/ops/constant_pad_nd.h>
 
 #include <cmath>
 #include <limits>
@@ -22,10 +23,10 @@ double scale_or_default(std::optional<double> scale, const Tensor& query) {
 }
 
 // Sizes may be symbolic here, and each comparison then becomes a guard of the compiled graph.
-bool kernel_takes(const Tensor& query, const Tensor& key, const Tensor& value) {
+bool kernel_takes(const Tensor& query, const Tensor& key, const Tensor& value, int64_t depth_unit = 4) {
   if (query.dim() != 4 || key.dim() != 4 || value.dim() != 4) return false;
   const std::optional<ir::DType> dtype = find_dtype(query.scalar_type());
-  const auto fits = [](const c10::SymInt& depth) { return depth % 4 == 0 && depth <= kMaxDepth; };
+  const auto fits = [&](const c10::SymInt& depth) { return depth % depth_unit == 0 && depth <= kMaxDepth; };
   return dtype && is_float(*dtype) && query.sym_numel() > 0 && key.sym_numel() > 0 && value.sym_numel() > 0 &&
          fits(query.sym_size(3)) && fits(value.sym_size(3)) && query.sym_size(3) == key.sym_size(3) &&
          query.sym_size(0) == key.sym_size(0) && key.sym_size(0) == value.sym_size(0) &&
@@ -35,7 +36,7 @@ bool kernel_takes(const Tensor& query, const Tensor& key, const Tensor& value) {
 
 int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
                        double dropout, bool /*causal*/, std::optional<double> /*scale*/, bool grouped) {
-  const bool fused = dropout == 0 && !(is_given(mask) && mask->requires_grad()) && kernel_takes(query, key, value) &&
+  const bool fused = dropout == 0 && !(is_given(mask) && mask->requires_grad()) && kernel_takes(query, key, value, 1) &&
                      (grouped || query.sym_size(1) == key.sym_size(1));
   return static_cast<int64_t>(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
@@ -99,6 +100,14 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const 
   const Tensor out = new_output(query, value);
   const Tensor log_sum_exp = new_tensor(query.sizes().slice(0, 3), {}, at::kFloat, query.device());
 
+  if (!kernel_takes(query, key, value) && kernel_takes(query, key, value, 1)) {
+    const auto padded = [](const Tensor& heads) {
+      return at::constant_pad_nd(heads, {0, round_up(heads.size(3), 4) - heads.size(3)});
+    };
+    const auto [wide, sums] =
+        attend(padded(query), padded(key), padded(value), 0, causal, mask, scale_or_default(scale, query));
+    return {out.copy_(wide.narrow(3, 0, value.size(3))), sums};
+  }
   if (!kernel_takes(query, key, value)) {
     const Unfused unfused(query, key, value, mask, causal, scale);
     return {out.copy_(unfused.weights.matmul(unfused.value)), log_sum_exp.copy_(unfused.scores.logsumexp(-1))};
@@ -177,6 +186,9 @@ void run_between(Recorder& recorder, ir::Node node, const Tensor& query, const T
   }
   if (scoring.sinks) {
     node.inputs[kSink] = widened(recorder.read(scoring.sinks->unsqueeze(-1), query.sizes().slice(0, 3)));
+  }
+  if (scoring.bias) {
+    node.inputs[kMask] = recorder.read(*scoring.bias, {query.size(0), query.size(1), query.size(2), node.dims[kKeys]});
   }
   node.inputs[kFirstKey] = cast(recorder.read(first, query.sizes().slice(0, 3)), ir::DType::I32);
   node.inputs[kEndKey] = cast(recorder.read(end, query.sizes().slice(0, 3)), ir::DType::I32);

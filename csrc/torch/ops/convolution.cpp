@@ -1,6 +1,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <numeric>
+#include <algorithm>
 
 #include "torch/dispatch/fallback.h"
 #include "torch/ops/matmul.h"
@@ -30,20 +30,41 @@ class Convolution {
 
   // Each is over the contiguous form of the tensor whose shape it is given.
   Expr forward(const Tensor& input, IntArrayRef output_shape) const {
-    return correlate(padded(input, output_shape), weight_.unflatten(0, {groups_, -1}), output_shape, strides_);
+    return correlate(padded(input, output_shape), weight_.unflatten(0, {groups_, -1}), output_shape, strides_,
+                     dilation_);
   }
 
+  // With a stride, the places that have the same remainder meet the same taps. Each such *phase* becomes channels of
+  // its own in a convolution without a stride, so that no zeros need lie between the gradient's elements.
   Expr to_input(const Tensor& gradient, IntArrayRef input_shape) const {
+    const Tensor filters = filters_by_phase();
+    Dims by_phase = {input_shape[0], groups_ * filters.size(1)};
+    Dims interleaved = {input_shape[0], input_shape[1]};
     Dims lengths;
     Dims before;
-    Dims spatial(window_.size());
+    Dims dilation;
     for (size_t d = 0; d < window_.size(); ++d) {
-      lengths.push_back(input_shape[d + 2] + span(d));
-      before.push_back(span(d) - padding_[d]);
+      by_phase.push_back(ceil_div(input_shape[d + 2] + skipped(d), strides_[d]));
+      interleaved.push_back(by_phase.back() * strides_[d]);
+      dilation.push_back(strides_[d] == 1 ? dilation_[d] : 1);
+      const int64_t reach = (filters.sizes()[d + 3] - 1) * dilation[d];
+      lengths.push_back(by_phase.back() + reach);
+      before.push_back(reach - padding_[d] / strides_[d]);
     }
-    std::iota(spatial.begin(), spatial.end(), 2);
-    const Tensor turned = weight_.flip(spatial).unflatten(0, {groups_, -1}).transpose(1, 2);
-    return correlate(spaced(gradient, lengths, before, strides_), turned, input_shape, Dims(window_.size(), 1));
+    const Expr phases =
+        correlate(with_border(gradient, lengths, before), filters, by_phase, Dims(window_.size(), 1), dilation);
+
+    const at::DimVector places = c10::contiguous_strides(by_phase);
+    const at::DimVector wanted = c10::contiguous_strides(interleaved);
+    int64_t phase_stride = wanted[1];
+    int64_t start = 0;
+    std::vector<ir::Axis> axes = {{input_shape[0] * input_shape[1], phase_stride}};
+    for (size_t d = 0; d < window_.size(); ++d) {
+      axes.push_back({by_phase[d + 2], places[d + 2]});
+      axes.push_back({strides_[d], phase_stride /= strides_[d]});
+      start += skipped(d) * wanted[d + 2];
+    }
+    return reindex(phases, ir::chain({ir::Layout::strided(input_shape, wanted, start)}, {ir::Layout(axes)}));
   }
 
   Expr to_weight(const Tensor& input, const Tensor& gradient) const {
@@ -80,19 +101,21 @@ class Convolution {
       lengths.push_back((output_shape[d + 2] - 1) * strides_[d] + span(d) + 1);
       fits = fits && padding_[d] == 0 && lengths[d] <= input.sizes()[d + 2];
     }
-    return fits ? input : spaced(input, lengths, padding_, Dims(window_.size(), 1));
+    return fits ? input : with_border(input, lengths, padding_);
   }
 
-  // Zeros, with element i of `source` at `before + i * steps` wherever that is inside.
-  Tensor spaced(Tensor source, IntArrayRef lengths, IntArrayRef before, IntArrayRef steps) const {
+  // Zeros, with element i of `source` at `before + i` wherever that is inside.
+  Tensor with_border(Tensor source, IntArrayRef lengths, IntArrayRef before) const {
     at::DimVector shape(source.sizes().slice(0, 2));
     shape.append(lengths.begin(), lengths.end());
+    const auto is_zero = [](int64_t each) { return each == 0; };
+    if (source.sizes() == IntArrayRef(shape) && std::ranges::all_of(before, is_zero)) return source;
     Tensor result = new_tensor(shape, {}, source.scalar_type(), source.device());
     call_.write(result, real(0));
     Tensor places = result;
     for (int64_t d = 0; d < std::ssize(lengths); ++d) {
-      const int64_t first = ceil_div(std::max<int64_t>(-before[d], 0), steps[d]);
-      places = places.slice(d + 2, before[d] + first * steps[d], std::nullopt, steps[d]);
+      const int64_t first = std::max<int64_t>(-before[d], 0);
+      places = places.slice(d + 2, before[d] + first);
       source = source.slice(d + 2, first, first + places.size(d + 2));
       places = places.slice(d + 2, 0, source.size(d + 2));
     }
@@ -100,16 +123,49 @@ class Convolution {
     return result;
   }
 
+  // The padding that is left after whole strides.
+  int64_t skipped(size_t d) const { return padding_[d] % strides_[d]; }
+
+  // Of the shape (groups, the input's channels and phases, the gradient's channels, taps in reverse).
+  Tensor filters_by_phase() const {
+    const auto dims = std::ssize(window_);
+    Dims shape(weight_.sizes().begin(), weight_.sizes().end());
+    for (int64_t d = 0; d < dims; ++d) {
+      if (strides_[d] > 1) shape[d + 2] = round_up(span(d) + 1, strides_[d]);
+    }
+    Tensor filters = weight_;
+    if (weight_.sizes() != IntArrayRef(shape)) {
+      Tensor taps = filters = weight_.new_zeros(shape);
+      for (int64_t d = 0; d < dims; ++d) {
+        if (strides_[d] > 1) taps = taps.slice(d + 2, 0, span(d) + 1, dilation_[d]);
+      }
+      taps.copy_(weight_);
+    }
+    filters = filters.unflatten(0, {groups_, -1});
+    Dims order = {0, 2};
+    Dims taps;
+    for (int64_t d = 0; d < dims; ++d) {
+      taps.push_back(2 * d + 3);
+      order.push_back(2 * d + 4);
+      filters = filters.unflatten(taps.back(), {-1, strides_[d]});
+    }
+    order.push_back(1);
+    order.insert(order.end(), taps.begin(), taps.end());
+    return filters.flip(taps).permute(order).flatten(1, dims + 1);
+  }
+
   // `filters` has the shape (groups, outputs, inputs, window).
-  Expr correlate(const Tensor& source, const Tensor& filters, IntArrayRef shape, IntArrayRef steps) const {
+  Expr correlate(const Tensor& source, const Tensor& filters, IntArrayRef shape, IntArrayRef steps,
+                 IntArrayRef dilation) const {
     const int64_t inputs = filters.size(2);
+    const IntArrayRef window = filters.sizes().slice(3);
     std::vector<ir::Axis> axes = {{shape[0], source.stride(0)}, {groups_, inputs * source.stride(1)}};
     add_axes(axes, source, shape.slice(2), steps);
     axes.push_back({inputs, source.stride(1)});
-    add_axes(axes, source, window_, dilation_);
+    add_axes(axes, source, window, dilation);
     return multiply(reindex(call_.read(filters), {ir::repeating(1, shape[0], filters.numel())}), view(source, axes),
                     {shape[0] * groups_, filters.size(1), c10::multiply_integers(shape.slice(2)),
-                     inputs * c10::multiply_integers(window_)});
+                     inputs * c10::multiply_integers(window)});
   }
 
   // A depthwise convolution would leave a tile all but empty.

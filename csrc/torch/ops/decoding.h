@@ -14,6 +14,8 @@ struct Scoring {
   std::optional<double> soft_cap;
   // For each head of queries, the score of one more key, whose value is zero.
   std::optional<at::Tensor> sinks;
+  // Is added to the scores, and broadcasts to (batch, heads, queries, keys).
+  std::optional<at::Tensor> bias;
 };
 
 // Attention in which each query sees the keys from `first` to before `end`. Those broadcast to (batch, heads, queries).
