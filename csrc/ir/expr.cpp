@@ -72,6 +72,7 @@ DType result_type(const OpInfo& op, DType argument) {
     case OpInfo::Yields::Bool: return DType::Bool;
     case OpInfo::Yields::I32: return DType::I32;
     case OpInfo::Yields::I64: return DType::I64;
+    case OpInfo::Yields::F32: return DType::F32;
     default: return op.op == Op::Where ? argument : compute_type(argument);
   }
 }

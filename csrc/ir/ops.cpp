@@ -74,6 +74,8 @@ constexpr OpInfo kOps[] = {
     {Op::Sigmoid, "sigmoid", Same, kCostly, "1.0 / (1.0 + exponential(-x))"},
     {Op::Silu, "silu", Same, kCostly, "x / (1.0 + exponential(-x))"},
 
+    {Op::Bits, "bits", I32, kCheap, "bitcast<i32>(x)"},
+    {Op::FromBits, "from_bits", F32, kCheap, "", "bitcast<f32>(x)"},
     // An integer that sorts as x does, with NaN last.
     {Op::OrderKey, "order_key", I32, kCheap, "select(order_key(x), 0x7fffffff, is_nan(x))", "x", "", "i32(x)"},
     // 64 random bits from the seed x and the counter y.

@@ -15,14 +15,14 @@ enum class Op : uint8_t {
   And, Or, Xor, Not, ShiftLeft, ShiftRight,
   Neg, Abs, Sign, Floor, Ceil, Round, Trunc,
   Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Tanh, Erf, Erfc, ErfInv, LogGamma, Digamma, Sigmoid, Silu,
-  OrderKey, Random, InRange, CheckIndex, Require,
+  Bits, FromBits, OrderKey, Random, InRange, CheckIndex, Require,
 };
 // clang-format on
 
 // A pointwise op. Its formulas are WGSL in x, y and z, one for each compute type of its last argument; they may call
 // the functions in kernels/codegen/lib. An empty formula means that the op has no meaning for the type.
 struct OpInfo {
-  enum class Yields : uint8_t { Same, Bool, I32, I64 };
+  enum class Yields : uint8_t { Same, Bool, I32, I64, F32 };
 
   Op op;
   std::string_view name;

@@ -10,7 +10,7 @@ from torch.utils import backend_registration
 
 from torchwick import _device, _patches
 from torchwick._extension import native
-from torchwick._ops import decompositions, experts, linear_attention
+from torchwick._ops import decompositions, experts, linear_attention, recurrent
 
 
 @functools.cache
@@ -27,6 +27,7 @@ def register() -> None:
     decompositions.register()
     experts.register()
     linear_attention.register()
+    recurrent.register()
     _patches.install()
 
     if sys.platform != "win32":

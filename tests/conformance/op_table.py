@@ -6,16 +6,14 @@ from fnmatch import fnmatchcase
 
 import torch
 
-COLUMNS = ["f32", "f16", "bf16", "i64", "i32", "u8", "bool", "backward", "inplace", "out"]
+COLUMNS = ["f32", "f16", "bf16", "i64", "i32", "u8", "bool", "c64", "backward", "inplace", "out"]
 NOT_COUNTED = {
-    "FFT": ["fft.*", "stft", "istft"],
     "factorisations": [
         *(f"linalg.{name}" for name in ("cholesky*", "cond", "det*", "eig*", "householder_product", "inv*", "ldl_*")),
         *(f"linalg.{name}" for name in ("lstsq*", "lu*", "matrix_rank*", "pinv*", "polar", "qr", "slogdet", "solve*")),
         *("linalg.svd*", "linalg.tensorinv", "linalg.tensorsolve", "cholesky*", "geqrf", "logdet", "lu*", "norm.nuc"),
         *("ormqr", "pca_lowrank", "pinverse", "qr", "svd*", "triangular_solve"),
     ],
-    "complex": ["complex", "polar", "chalf", "cfloat", "cdouble", "view_as_complex"],
     "sparse": ["sparse.*", "to_sparse"],
     "`special.*`": ["special.*"],
 }
@@ -36,10 +34,20 @@ Floats agree within 1e-4 in f32, 5e-3 in f16 and 2e-2 in bf16, relative plus abs
 or the next wider dtype. [`leeway.py`](../tests/conformance/leeway.py) lists every skip and looser comparison, with its
 reason.
 
+## Beyond the table
+
+- **Casts** between the table's dtypes and FP8 (`e4m3fn`, `e5m2` and their `fnuz` forms) run on the device. A cast to or
+  from any other, such as float64, is a fallback. Such tensors keep their precision, since the CPU computes with them.
+- **FFTs** take any length up to 2²². `linalg.solve` and `linalg.inv` take f32 matrices of up to 16 rows.
+- **torchvision's** `nms`, `roi_align` and `deform_conv2d` run on the device, with their gradients, and in f32 under
+  autocast. `nms` waits for the device at least once for every 2,048 boxes, and `roi_align` once if it has no
+  `sampling_ratio`.
+
 ## Differences from the CPU
 
 - Some kernels multiply an input by 0 where the CPU skips it, and 0 * NaN is NaN. So a NaN or an infinity can spoil more
-  outputs: in the image of `grid_sample` or of antialiased interpolation, and in the weight of a transposed convolution.
+  outputs: in the image of antialiased interpolation, and in the weight of a transposed convolution.
+- Complex functions of an infinity may give NaN, where the CPU gives an infinity or a zero.
 - An infinite input may give an infinity where the CPU's norms and `var_mean` give NaN.
 - Attention and `multi_margin_loss` pass on a NaN that the CPU sometimes drops.
 - Nearest interpolation always steps by the `scale_factor` that it is given. On small images the CPU ignores a factor

@@ -18,6 +18,7 @@ DTYPES = {
     "i32": torch.int32,
     "u8": torch.uint8,
     "bool": torch.bool,
+    "c64": torch.complex64,
 }
 # Each of these is in f32.
 RUNS = {"backward": comparison.backward, "inplace": comparison.in_place, "out": comparison.into_outputs}

@@ -4,16 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.helpers import DEVICE, FLOATS, check, sample
-
-
-def with_gradients(function):
-    def run(*inputs):
-        output = function(*(each.requires_grad_() for each in inputs))
-        slopes = torch.arange(output.numel(), device=output.device).cos().view(output.shape)
-        return output.detach(), *torch.autograd.grad(output, inputs, slopes)
-
-    return run
+from tests.support.helpers import DEVICE, FLOATS, check, sample, with_gradients
 
 
 @pytest.mark.parametrize(
@@ -24,6 +15,7 @@ def with_gradients(function):
         (F.conv2d, (1, 12, 9, 9), (12, 1, 3, 3), {"groups": 12, "stride": 2}),
         (F.conv3d, (1, 4, 5, 6, 7), (12, 4, 2, 3, 1), {"stride": (1, 2, 3)}),
         (F.conv_transpose2d, (2, 8, 5, 6), (8, 6, 3, 4), {"groups": 2, "stride": 2, "padding": 3, "output_padding": 1}),
+        (F.conv_transpose1d, (2, 8, 9), (8, 12, 7), {"stride": 3, "dilation": 2, "padding": 4}),
     ],
 )
 def test_convolution(kernels, convolve, shape, weight, options):
@@ -52,10 +44,39 @@ def test_layers_on_channels_last_images(layer):
     check(with_gradients(layer), sample(2, 4, 17, 23).to(memory_format=torch.channels_last), tolerance=2e-4)
 
 
+def with_weights(layer):
+    """A function of the input and the layer's weights, whose gradients are then compared too."""
+    names, weights = zip(*layer.named_parameters(), strict=True)
+
+    def run(x, *given):
+        output = torch.func.functional_call(layer, dict(zip(names, given, strict=True)), (x,))
+        return output[0] if isinstance(output, tuple) else output
+
+    return with_gradients(run), [each.detach() for each in weights]
+
+
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
 def test_recurrent_layers(kind):
-    layer = kind(6, 8, bidirectional=True)
-    check(with_gradients(lambda x: layer.to(x.device)(x)[0]), sample(4, 2, 6))
+    function, weights = with_weights(kind(6, 8, bidirectional=True))
+    check(function, sample(4, 2, 6), *weights)
+    layer = kind(6, 8)
+    with torch.no_grad():
+        assert check(lambda x: layer.to(x.device)(x)[0], sample(32, 2, 6)) <= 32 * 4 + 4
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_recurrent_cells_compile_and_keep_the_precision_of_float64(kind, allow_fallback):
+    cell = kind(6, 8, bias=False)
+    function, weights = with_weights(cell)
+    check(function, *(each.double() for each in (sample(2, 6), *weights)), tolerance=1e-12)
+    compiled = torch.compile(cell, backend="webgpu", fullgraph=True, dynamic=True)
+    check(with_gradients(lambda x: (compiled if x.is_webgpu else cell).to(x.device)(x)[0]), sample(3, 6))
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+def test_weight_norm(dim):
+    function, weights = with_weights(torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(4, 6, 3), dim=dim))
+    check(function, sample(2, 4, 9), *weights)
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int64, torch.uint8])
@@ -96,3 +117,13 @@ def test_a_float64_convolution_runs_on_the_cpu(allow_fallback):
     x, weight = sample(1, 2, 9).double(), sample(3, 2, 3).double()
     function = with_gradients(F.conv1d)
     torch.testing.assert_close(function(x.to(DEVICE), weight.to(DEVICE)), function(x, weight), check_device=False)
+
+
+def test_small_linear_systems():
+    def solve(matrices, sides):
+        inverses = torch.linalg.inv(matrices)
+        return torch.linalg.solve(matrices, sides), torch.linalg.solve(matrices[0], sides[0, :, 0]), inverses
+
+    check(solve, sample(3, 4, 4), sample(3, 4, 2), tolerance=1e-3)
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        torch.linalg.solve(torch.ones(2, 2, device=DEVICE), torch.ones(2, device=DEVICE))

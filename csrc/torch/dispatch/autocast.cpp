@@ -9,7 +9,8 @@
 namespace torchwick::backend {
 namespace {
 
-enum class Precision : uint8_t { Lower, Full, FullUnlessAsked, Widest };
+// `FullInside` gives its first result the dtype of its first argument.
+enum class Precision : uint8_t { Lower, Full, FullInside, FullUnlessAsked, Widest };
 
 bool is_castable(const c10::IValue& argument) {
   return argument.isTensor() && at::autocast::is_eligible(argument.toTensor(), kWebGpu);
@@ -28,7 +29,13 @@ template <Precision kPrecision>
 void call_cast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard inside(c10::DispatchKey::AutocastPrivateUse1);
   const std::span arguments = std::span(*stack).last(op.schema().arguments().size());
-  if constexpr (kPrecision == Precision::FullUnlessAsked) {
+  if constexpr (kPrecision == Precision::FullInside) {
+    const at::ScalarType dtype = arguments[0].toTensor().scalar_type();
+    call_cast<Precision::Full>(op, stack);
+    c10::IValue& result = torch::jit::peek(*stack, 0, op.schema().returns().size());
+    result = result.toTensor().to(dtype);
+    return;
+  } else if constexpr (kPrecision == Precision::FullUnlessAsked) {
     c10::IValue& dtype = arguments[op.schema().argumentIndexWithName("dtype").value()];
     if (dtype.isNone() && is_castable(arguments[0])) dtype = at::kFloat;
   } else {
@@ -70,6 +77,9 @@ void register_autocast() {
   cast_ops<Precision::FullUnlessAsked>(aten, {AT_FORALL_FP32_SET_OPT_DTYPE(TORCHWICK_ENTRY)});
   cast_ops<Precision::Widest>(aten, {AT_FORALL_PROMOTE(TORCHWICK_ENTRY)});
 #undef TORCHWICK_ENTRY
+  torch::Library& vision = *library_for("torchvision");
+  cast_ops<Precision::Full>(vision, {"nms"});
+  cast_ops<Precision::FullInside>(vision, {"deform_conv2d", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool"});
 }
 
 }  // namespace torchwick::backend

@@ -41,7 +41,7 @@ class Call : public Recorder {
 
   std::span<const c10::IValue> arguments_;
   Form form_ = Form::Functional;
-  std::array<at::Tensor, 3> outputs_;
+  std::array<at::Tensor, 5> outputs_;
 };
 
 template <class Meta, class SetOutput = decltype(&at::impl::MetaBase::set_output_raw_strided)>

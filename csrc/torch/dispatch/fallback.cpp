@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/native/Resize.h>
+#include <pybind11/pybind11.h>
 #include <torch/library.h>
 
 #include <set>
@@ -21,6 +22,12 @@ bool is_first_time(const std::string& name) {
   static auto* seen = new std::set<std::string>;
   const std::lock_guard lock(mutex);
   return seen->insert(name).second;
+}
+
+// TORCH_WARN only reaches Python's filters from torch's own bindings, and not from `torch.ops`.
+void warn(const std::string& message) {
+  const pybind11::gil_scoped_acquire python;
+  if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) != 0) throw pybind11::error_already_set();
 }
 
 // Copying everything to the CPU would otherwise hide a mix of devices.
@@ -69,20 +76,22 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) { run_on
 
 }  // namespace
 
-void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack, std::string_view reason) {
-  const c10::FunctionSchema& schema = op.schema();
-  const std::string missing =
-      fmt::format("{} has no kernel on webgpu{}{}", schema.name(), reason.empty() ? "" : " ", reason);
+void count_fallback(const std::string& op, std::string_view reason) {
+  const std::string missing = fmt::format("{} has no kernel on webgpu{}{}", op, reason.empty() ? "" : " ", reason);
   if (Trace::active() != nullptr) throw NotRecordable(missing);
-  // Indexing alone allows indices on the CPU, and takes those as a list.
-  const c10::Device device = common_device(torch::jit::last(stack, schema.arguments().size()));
   TORCH_CHECK_NOT_IMPLEMENTED(!environment_flag("TORCHWICK_STRICT"), missing,
                               ", and TORCHWICK_STRICT=1 forbids running it on the CPU");
-  if (is_first_time(schema.name())) {
-    TORCH_WARN(missing, ", so it runs on the CPU");
-  }
+  if (is_first_time(op)) warn(missing + ", so it runs on the CPU");
   ++runtime::counters().cpu_fallbacks;
+}
 
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack, std::string_view reason) {
+  const c10::FunctionSchema& schema = op.schema();
+  // Indexing alone allows indices on the CPU, and takes those as a list.
+  const c10::Device device = Trace::active() != nullptr
+                                 ? c10::Device(kWebGpu)
+                                 : common_device(torch::jit::last(stack, schema.arguments().size()));
+  count_fallback(schema.name(), reason);
   swap_in_cpu_generator(schema, stack, device);
   run_with_contiguous_outputs(op, stack);
 }

@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -61,17 +62,36 @@ class Registry {
 
   // `body` takes the call, and then as many of the op's arguments as it needs.
   template <class Function>
-  void define(const std::string& name, Function body) {
-    [&]<class... Parameters>(const std::function<void(Call&, Parameters...)>& typed) {
-      define_boxed(name, [typed](Call& call) {
+  static Body boxed(Function body) {
+    return []<class... Parameters>(const std::function<void(Call&, Parameters...)>& typed) {
+      return Body([typed](Call& call) {
         apply_arguments<Parameters...>(call, [&](const auto&... arguments) { typed(call, arguments...); });
       });
     }(std::function(std::move(body)));
   }
 
+  template <class Function>
+  void define(const std::string& name, Function body) {
+    define_boxed(name, boxed(std::move(body)));
+  }
+
+  // Gives an op that has been defined a second body, for the calls that have a complex argument.
+  void define_complex(const std::string& name, const Body& body) { bodies_.at(name)->complex = body; }
+  const Body& body_of(const std::string& name) const { return bodies_.at(name)->real; }
+  static const c10::FunctionSchema& schema_of(const std::string& name);
+
+  // A functional op of another library, which need not have been loaded yet.
+  static void define_in(torch::Library& library, const char* name, const Body& body);
+
+  struct Bodies {
+    Body real;
+    Body complex = {};
+  };
+
  private:
   torch::Library library_;
   std::unordered_multimap<std::string, c10::OperatorName> overloads_;
+  std::unordered_map<std::string, std::shared_ptr<Bodies>> bodies_;
 };
 
 void define_tensor_ops(Registry& ops);
@@ -101,5 +121,13 @@ void define_interpolation_ops(Registry& ops);
 void define_convolution_ops(Registry& ops);
 void define_optimizer_ops(Registry& ops);
 void define_recurrent_ops(Registry& ops);
+void define_grid_sample_ops(Registry& ops);
+void define_box_ops(Registry& ops);
+void define_deformable_convolution_ops(Registry& ops);
+void define_fft_ops(Registry& ops);
+void define_linear_system_ops(Registry& ops);
+// These come last, since they add to ops that have been defined.
+void define_complex_pointwise_ops(Registry& ops);
+void define_complex_linear_ops(Registry& ops);
 
 }  // namespace torchwick::backend

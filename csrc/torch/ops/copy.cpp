@@ -2,7 +2,6 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/view_as_real.h>
 
 #include <cstring>
 
@@ -10,8 +9,11 @@
 #include "torch/capture/traced_function.h"
 #include "torch/device/quantized.h"
 #include "torch/device/transfer.h"
+#include "torch/dispatch/fallback.h"
 #include "torch/dispatch/registry.h"
 #include "torch/errors.h"
+#include "torch/ops/complex/numbers.h"
+#include "torch/ops/float8.h"
 
 namespace torchwick::backend {
 namespace {
@@ -31,33 +33,54 @@ DType storable_type(const Tensor& tensor) {
   }
 }
 
-Tensor real_parts(const Tensor& complex) {
-  const Tensor plain = complex.alias();
-  plain._set_conj(false);
-  plain._set_neg(false);
-  return at::view_as_real(plain);
+bool is_convertible(const Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  return find_dtype(type) || type == at::kComplexFloat || is_float8(type);
+}
+
+void convert(Call& call, const Tensor& self, const Tensor& source) {
+  if (source.is_complex() && !self.is_complex() && self.scalar_type() != at::kBool) {
+    TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
+  }
+  Complex value{{}, real(0)};
+  if (source.is_complex()) {
+    value = read_complex(call, source, self.sizes());
+  } else {
+    value.re = is_float8(source.scalar_type())
+                   ? from_float8(call.read(source, self.sizes(), DType::U8), source.scalar_type())
+                   : call.read(source, self.sizes());
+    if (source.is_neg()) value.re = -value.re;
+  }
+  if (self.is_complex()) return write_complex(call, self, {cast(value.re, DType::F32), value.im});
+  if (self.is_neg()) value.re = -value.re;
+  if (is_float8(self.scalar_type())) {
+    call.store(call.read(self, self.sizes(), DType::U8), to_float8(cast(value.re, DType::F32), self.scalar_type()));
+  } else if (self.scalar_type() == at::kBool && source.is_complex()) {
+    call.write(self, cast(value.re, DType::Bool) | cast(value.im, DType::Bool));
+  } else {
+    call.write(self, value.re);
+  }
 }
 
 void copy_on_device(Call& call, const Tensor& self, const Tensor& source) {
-  if (self.is_conj() != source.is_conj() || self.is_neg() != source.is_neg()) {
-    // cpu() would first resolve the flags on the device, which leads back here.
-    return upload(self, Tensor(at::detail::empty_cpu(source.sizes(), source.scalar_type())).copy_(source));
-  }
   at::assert_no_partial_overlap(self, source);
-  if (self.scalar_type() != source.scalar_type()) {
-    // Conversions of storage-only dtypes are rare enough to be part of a transfer.
-    if (!find_dtype(self.scalar_type()) || !find_dtype(source.scalar_type())) return upload(self, source.cpu());
-    return call.write(self, call.read(source, self.sizes()));
+  if (self.dtype() == source.dtype() && self.is_conj() == source.is_conj() && self.is_neg() == source.is_neg()) {
+    if (self.is_complex()) return copy_on_device(call, real_parts(self), real_parts(source));
+    const DType dtype = storable_type(self);
+    return call.store(call.read(self, self.sizes(), dtype), call.read(source, self.sizes(), dtype));
   }
-  if (self.is_complex()) return copy_on_device(call, real_parts(self), real_parts(source));
-  const DType dtype = storable_type(self);
-  call.store(call.read(self, self.sizes(), dtype), call.read(source, self.sizes(), dtype));
+  if (is_convertible(self) && is_convertible(source)) return convert(call, self, source);
+  count_fallback("aten::copy_",
+                 fmt::format("from {} to {}", c10::toString(source.scalar_type()), c10::toString(self.scalar_type())));
+  // cpu() would first resolve the flags on the device, which leads back here.
+  upload(self, Tensor(at::detail::empty_cpu(source.sizes(), source.scalar_type())).copy_(source));
 }
 
 void fill(Call& call, const Tensor& self, const at::Scalar& value) {
-  if (self.is_complex()) return upload(self, at::scalar_tensor(value, self.scalar_type()));
   // The CPU's conversion refuses values that the dtype cannot hold.
   const Tensor converted = at::scalar_tensor(value, self.scalar_type());
+  if (self.scalar_type() == at::kComplexFloat) return write_complex(call, self, complex_of(value));
+  if (self.is_complex()) return upload(self, converted);
   const DType dtype = storable_type(self);
   if (find_dtype(self.scalar_type())) return call.write(self, scalar(converted.item(), dtype));
   int64_t bits = 0;

@@ -47,14 +47,6 @@ Expr inverse_cosh(In x) {
   return unless_far(x[0], unary(Op::Log1p, excess + unary(Op::Sqrt, excess) * unary(Op::Sqrt, excess + real(2))));
 }
 
-Expr hypotenuse(In x) {
-  const Expr a = magnitude(x[0]);
-  const Expr b = magnitude(x[1]);
-  const Expr longer = maximum(a, b);
-  const Expr ratio = where(equal(longer, real(0)), real(0), minimum(a, b) / longer);
-  return where(is_infinite(a), a, where(is_infinite(b), b, longer * unary(Op::Sqrt, real(1) + ratio * ratio)));
-}
-
 Formula skipping_nan(Op op) {
   return [op](In x) {
     return where(unary(Op::IsNan, x[0]), x[1], where(unary(Op::IsNan, x[1]), x[0], ir::apply(op, {x[0], x[1]})));
@@ -98,6 +90,14 @@ Expr log_add_exp(const Expr& x, const Expr& y) {
   return maximum(x, y) + unary(Op::Log1p, unary(Op::Exp, -gap));
 }
 
+Expr hypotenuse(const Expr& x, const Expr& y) {
+  const Expr a = magnitude(x);
+  const Expr b = magnitude(y);
+  const Expr longer = maximum(a, b);
+  const Expr ratio = where(equal(longer, real(0)), real(0), minimum(a, b) / longer);
+  return where(is_infinite(a), a, where(is_infinite(b), b, longer * unary(Op::Sqrt, real(1) + ratio * ratio)));
+}
+
 void define_function_ops(Registry& ops) {
   const auto define = [&](const char* name, const Formula& formula) {
     define_pointwise<UnaryFloatMeta>(ops, name, formula);
@@ -133,7 +133,7 @@ void define_function_ops(Registry& ops) {
     TORCH_CHECK(x.raw(0).toTensor().dtype() == x.raw(1).toTensor().dtype(), "heaviside takes tensors of one dtype");
     return where(equal(x[0], x.number(0)), x[1], where(less(x.number(0), x[0]), x.number(1), x.number(0)));
   });
-  define_for_floats<BinaryMeta>(ops, "hypot", hypotenuse);
+  define_for_floats<BinaryMeta>(ops, "hypot", [](In x) { return hypotenuse(x[0], x[1]); });
   define_for_floats<BinaryMeta>(ops, "logaddexp", [](In x) { return log_add_exp(x[0], x[1]); });
   define_for_floats<BinaryMeta>(ops, "logaddexp2",
                                 [](In x) { return log_add_exp(x[0] * real(ln2), x[1] * real(ln2)) / real(ln2); });

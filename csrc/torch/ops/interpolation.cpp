@@ -29,14 +29,6 @@ struct Stretch {
 
 Expr tent(const Expr& distance) { return maximum(real(1) - unary(Op::Abs, distance), real(0)); }
 
-// Keys's cubic convolution kernel.
-Expr cubic(const Expr& distance, double a) {
-  const Expr x = unary(Op::Abs, distance);
-  const Expr outer = (((x - real(5)) * x + real(8)) * x - real(4)) * real(a);
-  return where(less(x, real(1)), (real(a + 2) * x - real(a + 3)) * x * x + real(1),
-               where(less(x, real(2)), outer, real(0)));
-}
-
 Taps nearest_taps(const Stretch& stretch, bool exact) {
   Taps taps(stretch.outputs, 1);
   taps.source = stretch.clamped(cast(exact ? stretch.centre(taps) : stretch.start(taps), DType::I32));
@@ -51,7 +43,7 @@ Taps blending_taps(const Stretch& stretch, bool linear) {
   const Expr away = taps.tap() - ir::int32(linear ? 0 : 1);
   const Expr distance = cast(away, DType::F32) - minimum(at - whole, real(1));
   taps.source = stretch.clamped(cast(whole, DType::I32) + away);
-  taps.weight = linear ? tent(distance) : cubic(distance, -0.75);
+  taps.weight = linear ? tent(distance) : cubic_weight(distance, -0.75);
   return taps;
 }
 
@@ -65,8 +57,8 @@ Taps smoothing_taps(Call& call, const Stretch& stretch, bool linear) {
   const Expr at = maximum(edge(-reach), ir::int32(0)) + taps.tap();
   const Expr present = less(at, minimum(edge(reach), ir::int32(stretch.inputs)));
   const Expr distance = (cast(at, DType::F32) - centre + real(0.5)) / real(width);
-  const Expr weight =
-      call.stored(where(present, linear ? tent(distance) : cubic(distance, -0.5), real(0)), taps.outputs * taps.count);
+  const Expr weight = call.stored(where(present, linear ? tent(distance) : cubic_weight(distance, -0.5), real(0)),
+                                  taps.outputs * taps.count);
   const Rows rows(call, {taps.outputs, taps.count}, 1);
   taps.source = where(present, at, ir::int32(-1));
   taps.weight = weight / rows.spread(rows.reduce(Op::Add, weight));
@@ -111,6 +103,13 @@ void define_interpolation(Registry& ops, const std::string& name, Filter filter,
 }
 
 }  // namespace
+
+Expr cubic_weight(const Expr& distance, double a) {
+  const Expr x = unary(Op::Abs, distance);
+  const Expr outer = (((x - real(5)) * x + real(8)) * x - real(4)) * real(a);
+  return where(less(x, real(1)), (real(a + 2) * x - real(a + 3)) * x * x + real(1),
+               where(less(x, real(2)), outer, real(0)));
+}
 
 void define_interpolation_ops(Registry& ops) {
   for (const size_t dims : {1, 2, 3}) {

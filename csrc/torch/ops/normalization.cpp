@@ -179,9 +179,43 @@ void batch_norm_backward(Call& call, const Tensor& gradient, const Tensor& input
                 {channels}, wanted, !training);
 }
 
+// A row for each index along `dim`.
+Rows weight_rows(Call& call, const Tensor& direction, const Tensor& length, int64_t dim) {
+  require_float(direction, "weight_norm");
+  Dims others(direction.dim() + 1);
+  std::iota(others.begin(), others.end(), 0);
+  others.erase(others.begin() + at::maybe_wrap_dim(dim, direction.dim()));
+  const Rows rows(call, direction.unsqueeze(-1).sizes(), others);
+  TORCH_CHECK(length.numel() == rows.count(), "weight_norm expects ", rows.count(), " lengths, not ", length.numel());
+  return rows;
+}
+
+void weight_norm(Call& call, const Tensor& direction, const Tensor& length, int64_t dim) {
+  const Rows rows = weight_rows(call, direction, length, dim);
+  const Expr value = widened(rows.read(direction));
+  const Expr norm = unary(Op::Sqrt, rows.reduce(Op::Add, value * value));
+  call.store(rows.read(call.set_output(direction.sizes(), direction.options())),
+             value * rows.spread(widened(call.read(length)) / norm));
+  call.write(call.set_output(1, length.sizes(), {}, length.options().dtype(at::kFloat)), norm);
+}
+
+void weight_norm_backward(Call& call, const Tensor& gradient, const Tensor& direction, const Tensor& length,
+                          const Tensor& norms, int64_t dim) {
+  const Rows rows = weight_rows(call, direction, length, dim);
+  const Expr norm = widened(call.read(norms));
+  const Expr unit = widened(rows.read(direction)) / rows.spread(norm);
+  const Expr g = widened(rows.read(gradient));
+  const Expr along = rows.reduce(Op::Add, g * unit);
+  call.store(rows.read(call.set_output(direction.sizes(), direction.options())),
+             (g - unit * rows.spread(along)) * rows.spread(widened(call.read(length)) / norm));
+  call.write(call.set_output(1, length.sizes(), {}, length.options()), along);
+}
+
 }  // namespace
 
 void define_normalization_ops(Registry& ops) {
+  ops.define("_weight_norm_interface", &weight_norm);
+  ops.define("_weight_norm_interface_backward", &weight_norm_backward);
   ops.define("native_layer_norm", &layer_norm);
   ops.define("native_layer_norm_backward", &layer_norm_backward);
   ops.define("native_group_norm", &group_norm);

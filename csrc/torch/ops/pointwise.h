@@ -35,19 +35,27 @@ class Operands {
 
 using Formula = std::function<ir::Expr(const Operands&)>;
 
-template <class Meta>
-void define_pointwise(Registry& ops, const std::string& name, const Formula& formula) {
-  [&]<class... Parameters>(void (Meta::* /*signature*/)(Parameters...)) {
-    ops.define_boxed(name, [formula](Call& call) {
+// A body that has `Meta` check the arguments and make the output. `write` then gets the call and the common dtype.
+template <class Meta, class Write>
+Registry::Body checked_by(Write write) {
+  return [&]<class... Parameters>(void (Meta::* /*signature*/)(Parameters...)) {
+    return Registry::Body([write](Call& call) {
       Checked<Meta> checked(call);
       // The iterator borrows its operands, so they must outlive its last use.
       apply_arguments<Parameters...>(call, [&](const auto&... arguments) {
         checked.meta(arguments...);
-        const Operands operands(call, checked.common_dtype());
-        operands.write(formula(operands));
+        write(call, checked.common_dtype());
       });
     });
   }(&Meta::meta);
+}
+
+template <class Meta>
+void define_pointwise(Registry& ops, const std::string& name, const Formula& formula) {
+  ops.define_boxed(name, checked_by<Meta>([formula](Call& call, at::ScalarType common) {
+                     const Operands operands(call, common);
+                     operands.write(formula(operands));
+                   }));
 }
 
 // For the ops that PyTorch has not given a meta function.
@@ -83,6 +91,7 @@ void define_for_floats(Registry& ops, const std::string& name, const Formula& fo
 
 // log(exp(x) + exp(y))
 ir::Expr log_add_exp(const ir::Expr& x, const ir::Expr& y);
+ir::Expr hypotenuse(const ir::Expr& x, const ir::Expr& y);
 
 inline ir::Expr unary(ir::Op op, ir::Expr x) { return ir::apply(op, {std::move(x)}); }
 inline ir::Expr maximum(ir::Expr x, ir::Expr y) { return ir::apply(ir::Op::Maximum, {std::move(x), std::move(y)}); }

@@ -22,6 +22,9 @@ struct Taps {
   ir::Expr weight;
 };
 
+// Keys's cubic convolution kernel.
+ir::Expr cubic_weight(const ir::Expr& distance, double a);
+
 // The input has `dims` dimensions to work on, after the channels and perhaps a batch. Only a batch may be empty.
 void check_spatial(at::IntArrayRef shape, size_t dims, std::string_view op);
 
