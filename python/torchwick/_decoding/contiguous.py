@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from torchwick._decoding.cross_cache import CrossCache
 from torchwick._decoding.model import Model
 from torchwick._decoding.plans import Guard, Part, Plans
 from torchwick._decoding.state import Name, Shape, State, is_recurrent
@@ -23,6 +24,7 @@ class CausalModel(Model, Protocol):
 
     device: torch.device
     shapes: Mapping[Name, Shape]
+    cross_caches: Mapping[int, CrossCache]
     # Of each layer that has state. The steps themselves are on `device`.
     layer_devices: Mapping[int, torch.device]
     vocabulary: int
@@ -87,7 +89,9 @@ def _state_for(model: CausalModel, config: core.Config, copies: int, may_forget:
     """A ring has room for a chunk with its padding, and for the rounds that may run past the end."""
     spare_slots = max(config.widest_chunk, 3 * (config.most_drafts + 1)) if may_forget else None
     rows = config.sequences
-    return State.contiguous(model.shapes, model.layer_devices, rows, copies * rows, spare_slots, snapshots)
+    state = State.contiguous(model.shapes, model.layer_devices, rows, copies * rows, spare_slots, snapshots)
+    state.cross = model.cross_caches
+    return state
 
 
 def _drafter_state(model: CausalModel, config: core.Config, drafts: Drafts) -> State:
@@ -135,7 +139,13 @@ def plans_for(
 ) -> Plans:
     """`axes` are the leading sizes of the model's position ids."""
     sizes = config.sequences, config.vocabulary, config.batch_tokens, config.most_drafts, config.draft_method
-    shapes = (None if each is None else each.shape for each in (variables.features, variables.end_tokens))
+    optional = (
+        variables.features,
+        variables.end_tokens,
+        variables.timestamps,
+        *(each.keys for each in state.cross.values()),
+    )
+    shapes = (None if each is None else each.shape for each in optional)
     rings = tuple(each.layout.ring for each in state.caches.values())
     layout = (*sizes, *shapes, config.is_lockstep, config.snapshots, rings, axes)
     target, drafter = Part(model, state, *model.module_for(layout), axes), None

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchwick._decoding import contiguous
 from torchwick._decoding.contiguous import CausalModel, Drafts
 from torchwick._decoding.scoring import as_int64
+from torchwick._decoding.timestamps import Timestamps
 from torchwick._extension import core, native
 
 _SLOTS_AHEAD = 256
@@ -41,6 +42,8 @@ class Prompts:
     observer_ends_rows: bool = False
     # Whether layers with a window may forget what lies before it.
     may_forget: bool = True
+    # Only for a model that needs lockstep, and has no drafts.
+    timestamps: Timestamps | None = None
 
     def texts(self) -> Tensor:
         """A token for each slot, even if it came as an embedding."""
@@ -69,6 +72,7 @@ class Generation:
 
         ends = prompts.end_tokens if keeps_recurrence and not self._reviews else []
         self._variables = variables = contiguous.variables_for(config, model.device, drafts, first, ends)
+        variables.timestamps = prompts.timestamps.records(self._rows, model.device) if prompts.timestamps else None
         sources = variables.logits if first.keeps_scores else None, variables.kept_logits
         # The scores and the logits of each step, with a row for each token of its pass.
         self._seen = seen = list[Tensor](), list[Tensor]()

@@ -35,6 +35,8 @@ class KVShape:
     # How many of the latest slots it attends to, if not all.
     window: int | None
     is_quantized: bool = False
+    # Whether its scores get a bias, which is as long as the cache. A plan then serves only one capacity.
+    has_bias: bool = False
 
     def quantized(self) -> "KVShape":
         for depth in (self.key_depth, self.value_depth):
@@ -100,7 +102,7 @@ def _most_bound_slots(shape: KVShape, rows: int, device: torch.device) -> int:
     """Paged keys and values share their places, and each is one binding."""
     unit = rows * shape.heads * shape.key_depth * _RING_UNIT
     units = min(_largest_binding(device) // shape.bytes_for(unit), _MOST_ELEMENTS // unit)
-    return units * _RING_UNIT if shape.key_depth == shape.value_depth else 0
+    return units * _RING_UNIT if shape.key_depth == shape.value_depth and not shape.has_bias else 0
 
 
 class ContiguousCache(KVCache):

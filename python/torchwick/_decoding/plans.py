@@ -70,7 +70,8 @@ class Plans:
         ]
         self.instances = [native.Instance(part.module, variables.sequences.device) for part in self.parts]
         for part, instance in zip(self.parts, self.instances, strict=True):
-            named = {f"@{name}": tensor for name, tensor in part.state.recurrent_tensors().items()}
+            fixed = part.state.recurrent_tensors() | part.state.cross_tensors()
+            named = {f"@{name}": tensor for name, tensor in fixed.items()}
             for name, tensor in (variables.by_name() | named).items():
                 instance.bind(name, tensor)
             if config.block_size:

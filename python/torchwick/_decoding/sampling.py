@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchwick._decoding import scoring
+from torchwick._decoding import scoring, timestamps
 from torchwick._decoding.model import Model
 from torchwick._decoding.variables import ACCEPTED, LENGTH, TOKENS, choice_rows, decode_rows, own_rows
 from torchwick._extension import core
@@ -72,8 +72,12 @@ class Sampler:
         if key.draws:
             rows.counter = rows.counter + (self._own(rows)[:, LENGTH, None] + 1 + rows.number) * rows.stride
             draw = scoring.Draw(*(getattr(rows, name) for name in scoring.Draw._fields))
+        if (records := self._variables.timestamps) is not None:
+            scores.copy_(timestamps.constrained(scores, records))
         chosen, kept = scoring.choose(scores, key.reach, draw)
         tokens = chosen.int()
+        if records is not None:
+            timestamps.note(records, tokens)
         if key.keeps_scores:
             scores.copy_(kept)
         places = rows.sequence.long() * self._config.sequence_width + rows.column

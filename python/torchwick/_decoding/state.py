@@ -1,4 +1,4 @@
-"""What a model remembers of its texts, in all its layers: KV caches, and rows of recurrent state."""
+"""What a model remembers of its texts, in all its layers: KV caches, rows of recurrent state, and cross-attention."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchwick._decoding.cross_cache import CrossCache
 from torchwick._decoding.kv_cache import ContiguousCache, KVCache, KVShape
 from torchwick._decoding.recurrent import Convolution, ConvolutionShape, Recurrent, RecurrentShape
 from torchwick._extension import core
@@ -32,6 +33,8 @@ class State:
     recurrent: dict[Any, Convolution | Recurrent]
     # Of contiguous caches.
     capacity: int = 0
+    # By layer.
+    cross: Mapping[int, CrossCache] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def over(caches: Mapping[Any, KVCache], shapes: Mapping[Any, Shape], rows: int, device: torch.device) -> "State":
@@ -84,6 +87,10 @@ class State:
 
     def recurrent_tensors(self) -> dict[str, Tensor]:
         return {f"state.{number}": part.stored for number, part in enumerate(self.recurrent.values())}
+
+    def cross_tensors(self) -> dict[str, Tensor]:
+        distinct = dict.fromkeys(tensor for each in self.cross.values() for tensor in each)
+        return {f"cross.{number}": tensor for number, tensor in enumerate(distinct)}
 
     def parts(self, first_row: int, rows: int) -> dict[Any, Any]:
         """For one pass, which changes these rows in place."""

@@ -33,6 +33,8 @@ class Variables:
     draft_features: Tensor | None = None
     # Only where a step past the end of all replies must leave the recurrent state alone.
     end_tokens: Tensor | None = None
+    # The records of `timestamps.py`.
+    timestamps: Tensor | None = None
 
     @staticmethod
     def of(

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from torchwick._decoding.cross_cache import CrossCache
 from torchwick._decoding.kv_cache import KVShape
 from torchwick._decoding.model import Extras, Outputs
 from torchwick._decoding.plans import Guard
@@ -32,7 +33,7 @@ _CHUNK: int = core.NARROWEST_CHUNK
 
 
 @dataclass
-class _Facts:
+class Facts:
     """What is learned of a model once, and kept with its recordings."""
 
     long_frequencies: list[Tensor]
@@ -46,6 +47,8 @@ class _Facts:
     goes_by_one_length: bool = False
     # What the cache gives as its length, for a model that needs a number on the host and makes no use of it.
     claimed_length: int | None = None
+    # For an encoder-decoder model: whether its decoder goes by the mask of the encoder's input.
+    hides_source_padding: bool = False
 
 
 @contextlib.contextmanager
@@ -59,7 +62,7 @@ def _noting_hidden_states(model: Any, step: Step, noted: list[Tensor]) -> Iterat
         yield
 
 
-def _check_takes(forward: Callable[..., Any], arguments: dict[str, Any]) -> None:
+def check_takes(forward: Callable[..., Any], arguments: dict[str, Any]) -> None:
     try:
         inspect.signature(forward).bind(**arguments)
     except TypeError as mismatch:
@@ -69,12 +72,14 @@ def _check_takes(forward: Callable[..., Any], arguments: dict[str, Any]) -> None
 class Forward:
     """Raises NeedsSlowLoopError for a model that cannot be recorded."""
 
+    cross_caches: Mapping[int, CrossCache] = {}
+
     def __init__(self, model: Any, offsets: Tensor) -> None:
         self._model, self._recordings = model, recordings_of(model)
         self.device: torch.device = model.device
         if self._recordings.facts is None:
             self._recordings.facts = self._recordings.unless_refused(offsets.shape, lambda: self._learn(offsets))
-        self._facts: _Facts = self._recordings.facts
+        self._facts: Facts = self._recordings.facts
         self.vocabulary = self._facts.vocabulary
         self.keeps_plans: bool = self._recordings.guard.is_complete
         self.has_unknown_code: bool = self._recordings.guard.has_unknown_code
@@ -88,13 +93,13 @@ class Forward:
         self.restarts_after = long_rope.restarts_after(model, bool(self._facts.long_frequencies))
         self.needs_lockstep = self.has_unknown_code or self._facts.goes_by_one_length or bool(self.rope_changes_at)
 
-    def _learn(self, offsets: Tensor) -> _Facts:
+    def _learn(self, offsets: Tensor) -> Facts:
         if not self._model._supports_default_dynamic_cache():
             raise native.NotRecordableError("it has a kind of cache of its own")
         if any("dynamic" in str(getattr(each, "rope_type", "")) for each in self._model.modules()):
             raise native.NotRecordableError("its dynamic RoPE changes with the length of the text")
         models = [each for each in self._model.modules() if isinstance(each, transformers.PreTrainedModel)]
-        self._facts = _Facts(
+        self._facts = Facts(
             long_frequencies=long_rope.long_frequencies(self._model),
             shapes={},
             layer_devices={},
@@ -181,7 +186,7 @@ class Forward:
                 "logits_to_keep": step.tokens.shape[1] if keeps_all else extras.logits_at,
                 CACHE_ARGUMENT: cache,
             }
-            _check_takes(model.forward, arguments)
+            check_takes(model.forward, arguments)
             logits = model(**arguments).logits
         cache.check_complete()
         if logits.shape[1] != (step.tokens.shape[1] if keeps_all else 1):

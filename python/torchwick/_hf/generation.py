@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import transformers
 from torch.utils._pytree import tree_map_only
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from torchwick._decoding.generation import Generation, Observer
-from torchwick._hf import cache, cache_dtype, slow_loop
+from torchwick._hf import cache, cache_dtype, slow_loop, whisper
 from torchwick._hf.drafts import Assistance, Drafting
+from torchwick._hf.encoder_decoder import DecoderForward, Source
 from torchwick._hf.forward import Forward
-from torchwick._hf.processors import check_processors, sampling_for
+from torchwick._hf.processors import check_processors, force_scores, sampling_for
 from torchwick._hf.request import Call, read_call, with_eager_prefill
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT, is_known_cache
@@ -120,7 +121,7 @@ def _suited_to(forward: Forward, call: Call, config: Any) -> Call:
     """Unknown code may mix a prompt's tokens, or look at its last one. So it gets the shapes of transformers' loop."""
     if not config.use_cache and _outgrows(forward.rope_changes_at, 0, call.prompts.max_length - 1):
         raise NeedsSlowLoopError("its cache is turned off, so each step would turn all keys by its long RoPE")
-    return with_eager_prefill(call, config) if forward.has_unknown_code else call
+    return with_eager_prefill(call, config) if forward.has_unknown_code or forward.cross_caches else call
 
 
 def _start(
@@ -176,19 +177,27 @@ def _sample(
     """With `assistance`, it stands in for assisted decoding."""
     _check_prompt(model, input_ids, arguments)
     try:
+        has_encoder = model.config.is_encoder_decoder
+        if has_encoder and assistance:
+            raise NeedsSlowLoopError("it is an encoder-decoder model, and was asked for drafts")
         drafting = Drafting(model, generation_config, assistance) if assistance else None
         if synced_gpus:
             raise NeedsSlowLoopError("it was asked for `synced_gpus`")
         _check_methods(model)
-        check_processors(logits_processor, input_ids.shape[1])
-        call = read_call(model, input_ids, stopping_criteria, generation_config, arguments)
-        forward, uncounted = Forward(model, call.prompts.offsets), call.prompts.length - input_ids.shape[1]
+        source = Source(model, input_ids, generation_config, arguments) if has_encoder else None
+        processors, rules = whisper.split(logits_processor, input_ids) if source else (logits_processor, None)
+        check_processors(processors, input_ids.shape[1])
+        causal_arguments = source.as_causal_arguments() if source else arguments
+        call = read_call(model, input_ids, stopping_criteria, generation_config, causal_arguments)
+        offsets, uncounted = call.prompts.offsets, call.prompts.length - input_ids.shape[1]
+        forward = DecoderForward(model, offsets, source) if source else Forward(model, offsets)
         call.prompts.sampling = sampling_for(
-            logits_processor, generation_config, len(input_ids), uncounted, forward.vocabulary
+            processors, generation_config, len(input_ids), uncounted, forward.vocabulary
         )
+        call.prompts.timestamps = rules
         call = _suited_to(forward, call, generation_config)
         prefill_eagerly = functools.partial(_prefill_eagerly, model, input_ids, generation_config, arguments)
-        generation = _start(forward, call, drafting, prefill_eagerly)
+        generation = _start(forward, call, drafting, source.prefilled if source else prefill_eagerly)
     except NeedsSlowLoopError as error:
         reason = str(error)
         generation = None
@@ -198,6 +207,8 @@ def _sample(
             model, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **arguments
         )
 
+    if source:
+        whisper.detect_silence(logits_processor, input_ids, source.outputs.logits[:, -1])
     tokens = generation.run(_observer(call, streamer))
     sequences: Any = torch.cat([call.prompts.tokens, tokens], dim=1).to(input_ids.device)
     if call.keeps_cache:
@@ -212,4 +223,8 @@ def _sample(
     if not generation_config.return_dict_in_generate:
         return sequences
     scores, logits = tree_map_only(torch.Tensor, lambda each: each.to(input_ids.device), generation.scores())
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{CACHE_ARGUMENT: call.cache})
+    scores = scores and force_scores(processors, input_ids.shape[1], scores)
+    kind, kept = (
+        (GenerateEncoderDecoderOutput, source.finished_cache()) if source else (GenerateDecoderOnlyOutput, call.cache)
+    )
+    return kind(sequences=sequences, scores=scores, logits=logits, **{CACHE_ARGUMENT: kept})

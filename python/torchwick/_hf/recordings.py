@@ -27,8 +27,9 @@ _MOST_MODULES = 16
 _FILES_BESIDE = ("torch.nn.functional", "transformers.integrations.sdpa_attention")
 # No forward pass depends on these.
 _IGNORED = (transformers.GenerationMixin, transformers.GenerationConfig, logging.Logger)
-# A vision model keeps this between calls, for when it is given no positions. Recordings always give them.
-_IGNORED_NAMES = frozenset({"rope_deltas"})
+# A vision model keeps the first between calls, for when it is given no positions. Recordings always give them. The
+# second is a module's compiled form, which they pass by.
+_IGNORED_NAMES = frozenset({"rope_deltas", "_compiled_call_impl"})
 _lock = threading.RLock()
 
 _Result = TypeVar("_Result")
@@ -48,7 +49,9 @@ def _functions_beside(model: Any) -> list[Any]:
         ALL_MASK_ATTENTION_FUNCTIONS.get(config._attn_implementation),
         ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation),
     ]
-    return registered + [value for file in files for value in vars(file).values() if type(value) is types.FunctionType]
+    # Dynamo leaves what it compiles among a file's globals, under names with two underscores.
+    named = [value for file in files for name, value in vars(file).items() if not name.startswith("__")]
+    return registered + [value for value in named if type(value) is types.FunctionType]
 
 
 def _guard_of(model: Any) -> Any:

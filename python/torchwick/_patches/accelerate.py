@@ -13,6 +13,12 @@ def is_the_only_gpu() -> bool:
     return _presence.is_named() and not torch.cuda.is_available() and _device.is_available()
 
 
+def default_gpu() -> torch.device | None:
+    """For a library that would take CUDA unasked. A software adapter is slower than the CPU itself."""
+    is_real = is_the_only_gpu() and _device.get_device_properties(_device.current_device()).kind != "software"
+    return torch.device("webgpu", _device.current_device()) if is_real else None
+
+
 @patches("accelerate.utils.modeling")
 def _budget_the_devices_memory(modeling: Any) -> None:
     """`max_memory` may name the device. Without it, a real GPU is offered, and a software adapter is not."""

@@ -12,7 +12,7 @@ import torch
 from torchwick import _device
 from torchwick._decoding.step import recorded_step
 from torchwick._extension import native
-from torchwick._patches.accelerate import is_the_only_gpu
+from torchwick._patches.accelerate import default_gpu, is_the_only_gpu
 from torchwick._patches.tools import around, patches
 
 _ASSISTED_ARGUMENTS = ("inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer")
@@ -112,6 +112,31 @@ def _run_layers_that_were_saved_without_hub_kernels(modeling: Any) -> None:
             functions = inspect.getclosurevars(vars(layer)["__init__"]).nonlocals.get("decorator_args", ())
             wrappers = {getattr(each, "__name__", None) or each.kernel_layer_name: type(each)() for each in functions}
             layer._kernel_funcs = wrappers  # type: ignore[attr-defined]
+
+
+@patches("transformers.models.*.modeling_*")
+def _make_tables_of_positions_on_the_cpu(modeling: Any) -> None:
+    """RT-DETR and its relatives compute these constants in float64, on any device but Apple's."""
+    if "build_2d_sinusoidal_position_embedding" in vars(modeling):
+
+        @around(modeling, "build_2d_sinusoidal_position_embedding")
+        def build(original: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+            if str(device).startswith("webgpu"):
+                return original(*args, device=torch.device("cpu"), **kwargs).to(device)
+            return original(*args, **kwargs, **({} if device is None else {"device": device}))
+
+
+@patches("transformers.models.whisper.generation_whisper")
+def _cut_transcripts_on_the_cpu(whisper: Any) -> None:
+    """It reads single tokens, and computes their times in float64."""
+    original = whisper.WhisperGenerationMixin._retrieve_segment
+
+    def retrieve_segment(seek_sequence: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        device = seek_sequence.device
+        segments, offset = original(seek_sequence.cpu() if device.type == "webgpu" else seek_sequence, *args, **kwargs)
+        return [each | {"tokens": each["tokens"].to(device)} for each in segments], offset
+
+    whisper.WhisperGenerationMixin._retrieve_segment = staticmethod(retrieve_segment)
 
 
 @patches("transformers.generation.utils")
@@ -225,16 +250,16 @@ def _name_the_device_in_device_maps(integration: Any) -> None:
 
 
 @patches("transformers.pipelines.base")
-def _leave_a_pipelines_model_on_the_device(pipelines: Any) -> None:
+def _run_a_pipeline_on_the_device(pipelines: Any) -> None:
     """Its default is "the first GPU", and it moves the model to the CPU when it knows of none."""
 
     @around(pipelines.Pipeline, "__init__")
     def initialize(original: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         model, asked = call.arguments["model"], call.arguments.get("device")
-        is_ours = str(getattr(model, "device", "")).startswith("webgpu") and not getattr(model, "hf_device_map", None)
-        if is_ours and asked is None:
-            call.arguments["device"] = model.device
+        if asked is None and not getattr(model, "hf_device_map", None):
+            is_ours = str(getattr(model, "device", "")).startswith("webgpu")
+            call.arguments["device"] = model.device if is_ours else default_gpu()
         elif type(asked) is int and asked >= 0 and is_the_only_gpu():
             call.arguments["device"] = torch.device("webgpu", asked)
         original(*call.args, **call.kwargs)

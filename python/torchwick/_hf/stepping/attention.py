@@ -15,7 +15,7 @@ from transformers import masking_utils
 from torchwick._decoding.step import Step, current_step
 from torchwick._extension import native
 from torchwick._hf.stepping.known_code import is_known, is_transformers_own
-from torchwick._hf.stepping.placeholders import CachedKeys, Mask, PaddingMask
+from torchwick._hf.stepping.placeholders import Mask, PaddingMask
 from torchwick._hf.stepping.step_cache import StepCache
 
 # transformers' own attention functions take the window from the mask.
@@ -37,18 +37,15 @@ def _attend(
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     is_causal: bool | None = None,
+    position_bias: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     for name, argument in (others | {"dropout": dropout or None}).items():
         if name not in _WITHOUT_EFFECT and argument is not None and argument is not False:
             raise native.NotRecordableError(f"its attention takes `{name}`")
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        raise native.NotRecordableError("its attention is not causal")
-    if not isinstance(attention_mask, Mask) or not attention_mask.is_causal:
-        raise native.NotRecordableError("its attention mask is not transformers' causal or sliding-window one")
-    key, value = (each.latest if isinstance(each, CachedKeys) else each for each in (key, value))
-    scoring = native.Scoring(scale=scaling, soft_cap=softcap or None, sinks=s_aux)
-    return _current.get().attend(query, key, value, scoring, attention_mask.window).transpose(1, 2), None
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    scoring = {"scale": scaling, "soft_cap": softcap or None, "sinks": s_aux, "bias": position_bias}
+    return _current.get().attention(query, key, value, attention_mask, is_causal, **scoring).transpose(1, 2), None
 
 
 def _is_same_rule(one: Any, other: Any) -> bool:
@@ -69,7 +66,8 @@ def _mask(mask_function: Any, attention_mask: Any = None, local_size: int | None
     # The models that need a claimed length make a padding mask of ones from it.
     hides_tokens = not isinstance(attention_mask, PaddingMask | None) and _current.get().claimed_length is None
     is_causal = any(_is_same_rule(mask_function, each) for each in (usual, with_pictures))
-    return Mask.of(is_causal and not hides_tokens, local_size)
+    sees_all = mask_function is masking_utils.bidirectional_mask_function
+    return Mask.of(is_causal and not hides_tokens, local_size, sees_all and isinstance(attention_mask, PaddingMask))
 
 
 def _in_place_of(usual: Callable[..., Any], ours: Callable[..., Any], kind: str) -> Callable[..., Any]:

@@ -33,11 +33,13 @@ class Mask(_Placeholder):
     # Whether it hides nothing but later tokens, padding, and what lies before `window`.
     is_causal: bool
     window: int | None
+    # Or nothing but what a `PaddingMask` does.
+    hides_only_padding: bool
 
     @staticmethod
-    def of(is_causal: bool, window: int | None) -> "Mask":
+    def of(is_causal: bool, window: int | None, hides_only_padding: bool = False) -> "Mask":
         mask = torch.empty(1, 1, 1, 1, dtype=torch.bool, device="cpu").as_subclass(Mask)
-        mask.is_causal, mask.window = is_causal, window
+        mask.is_causal, mask.window, mask.hides_only_padding = is_causal, window, hides_only_padding
         return mask
 
     def __getitem__(self, index: Any) -> "Mask":
@@ -61,6 +63,16 @@ class PaddingMask(_Placeholder):
     @staticmethod
     def make() -> "PaddingMask":
         return torch.empty(1, 1, dtype=torch.bool, device="cpu").as_subclass(PaddingMask)
+
+
+class EncoderStates(_Placeholder):
+    """A step has only the keys and values that were made of them."""
+
+    refusal = "it reads its encoder's output outside cross-attention"
+
+    @staticmethod
+    def like(states: Tensor, slots: int) -> "EncoderStates":
+        return states[:, :1].expand(-1, slots, -1).as_subclass(EncoderStates)
 
 
 class CachedKeys(_Placeholder):

@@ -15,7 +15,7 @@ from torchwick._decoding.step import Step
 from torchwick._extension import native
 from torchwick._hf.stepping.known_caches import is_known_cache
 from torchwick._hf.stepping.known_code import calling_module, is_known_module
-from torchwick._hf.stepping.placeholders import CachedKeys
+from torchwick._hf.stepping.placeholders import CachedKeys, Mask
 
 _MASK_BUILDER = "transformers.masking_utils"
 
@@ -81,13 +81,30 @@ class StepCache(transformers.DynamicCache):
             return key_states, value_states
         return CachedKeys.ending_in(key_states), CachedKeys.ending_in(value_states)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Any, window: int | None) -> Tensor:
-        name, is_new = self._name_of(key, value)
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool, **scoring: Any
+    ) -> Tensor:
+        """Takes what a model gives its attention function."""
+        if scoring["bias"] is not None:
+            raise native.NotRecordableError("its attention takes `position_bias`")
+        return self._causal_attention(query, key, value, mask, is_causal, scoring)
+
+    def _causal_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool, options: dict[str, Any]
+    ) -> Tensor:
+        if not is_causal:
+            raise native.NotRecordableError("its attention is not causal")
+        if not isinstance(mask, Mask) or not mask.is_causal:
+            raise native.NotRecordableError("its attention mask is not transformers' causal or sliding-window one")
+        key, value = (each.latest if isinstance(each, CachedKeys) else each for each in (key, value))
+        (name, is_new), window, scoring = self._name_of(key, value), mask.window, native.Scoring(**options)
         if window != getattr(self.layers[name.layer], "sliding_window", None):
             raise native.NotRecordableError("its attention layers are not those of its cache")
         if torch.is_autocast_enabled("webgpu"):
             query, key, value = (each.to(torch.get_autocast_dtype("webgpu")) for each in (query, key, value))
-        self.shapes[name] = KVShape(key.shape[1], key.shape[3], value.shape[3], key.dtype, window)
+        self.shapes[name] = KVShape(
+            key.shape[1], key.shape[3], value.shape[3], key.dtype, window, has_bias=options["bias"] is not None
+        )
         step = self._step_for(name.layer, key)
         if self._parts is None:
             return native.attend_between(query, key, value, *step.slots.visible(window), scoring)
