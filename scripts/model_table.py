@@ -1,4 +1,4 @@
-"""Generates with a tiny random model of each of transformers' causal LMs, and writes the results as docs/models.md."""
+"""Generates with a tiny random model of each of transformers' language models, and writes docs/models.md."""
 
 import argparse
 import copy
@@ -16,6 +16,7 @@ import torch
 import torchwick
 import transformers
 from tiny_configs import shrunk
+from torchwick._weights.pretrained import loader_for
 from transformers.models.auto import modeling_auto
 
 PROMPT = torch.tensor([[0, 0, 0, 5, 17, 101, 42, 9, 63], [8, 3, 77, 21, 200, 6, 54, 11, 90]])
@@ -37,8 +38,9 @@ def _generate(model: Any) -> list[list[int]]:
 
 def _reference(kind: str) -> Any:
     config = shrunk(transformers.AutoConfig.for_model(kind))
-    is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    loader: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    loader = loader_for(config, vision=False)
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 0
     with torch.device("meta"):
         if (size := loader.from_config(config).num_parameters()) > _MOST_PARAMETERS:
             raise ValueError(f"{size} parameters")
@@ -80,10 +82,10 @@ def _page(results: dict[str, tuple[str, str]]) -> str:
     lines = [
         "# Models",
         "",
-        f"`make models` writes this page. It tries each causal LM and each vision-language model of transformers "
-        f"{transformers.__version__}, by its `model_type`: a tiny one with random f32 weights, on a padded batch "
-        "of text, against the CPU's greedy tokens. A real checkpoint may turn on a feature that the default config "
-        "lacks.",
+        f"`make models` writes this page. It tries each causal, encoder-decoder and vision-language model of "
+        f"transformers {transformers.__version__}, by its `model_type`: a tiny one with random f32 weights, on a "
+        "padded batch of text, against the CPU's greedy tokens. A real checkpoint may turn on a feature that "
+        "the default config lacks.",
     ]
     for outcome, meaning in _MEANINGS.items():
         by_reason = defaultdict(list)
@@ -106,7 +108,7 @@ def main() -> None:
     mappings = (
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     )
-    kinds, results = chosen or sorted(mappings), {}
+    kinds, results = chosen or sorted(mappings | modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES), {}
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 12), multiprocessing.get_context("spawn")) as pool:
         for kind, result in zip(kinds, pool.map(try_model, kinds), strict=True):
             print(kind, *result, sep="\t", flush=True)

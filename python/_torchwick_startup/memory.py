@@ -5,16 +5,16 @@ from collections.abc import Mapping
 
 from _torchwick_startup.extension import core
 
-# In the order in which they leave the GPU. A token reads little of the first two.
-KINDS = ("embeddings", "the vision tower", "experts", "other matrices")
+# In the order in which they leave the GPU. The first three are read rarely, or only in part.
+KINDS = ("embeddings", "the vision tower", "encoders", "experts", "other matrices")
 
 
-def limit_for(device: int, max_memory: int | None, reserve: int) -> int:
-    """The most that weights may take."""
+def limit_for(device: int, max_memory: int | None, reserve: int, most_share: float = 0.25) -> int:
+    """The most that weights may take. The `reserve` gets at most that share of what is free."""
     if max_memory is not None:
         return max_memory
     free = core.free_memory(device)
-    return sys.maxsize if free is None else free - min(reserve, free // 4)
+    return sys.maxsize if free is None else free - min(reserve, int(free * most_share))
 
 
 def readable(size: int) -> str:

@@ -19,7 +19,7 @@ __all__ = [
     "save_gguf",
 ]
 
-_Model = TypeVar("_Model", bound=torch.nn.Module)
+_Model = TypeVar("_Model")
 
 _registration.register()
 # After autoload this file runs a second time, and Python does not bind again the submodules that it already has.
@@ -35,18 +35,22 @@ class SlowLoopWarning(UserWarning):
 def optimize(
     model: _Model, *, quantize: str | None = None, max_memory: int | str | None = None, cache_dtype: str | None = None
 ) -> _Model:
-    """Moves a transformers causal LM, or a PEFT model of one, to the device and makes its `generate()` fast.
+    """Moves any module, or a diffusers pipeline, to the device and makes it fast.
 
-    `quantize` is "q8_0", "q6_k", "q4_k" or "q4_0". Weights take at most `max_memory` of the GPU, in bytes or as text
-    such as "8GiB", and the rest go into host memory. The default is what is free, less room for the cache. With
-    `cache_dtype="q8_0"`, that cache holds keys and values in 8 bits.
+    A language model gets a fast `generate()`, and any other model's repeated blocks are compiled. `quantize` is "q8_0",
+    "q6_k", "q4_k" or "q4_0". Weights take at most `max_memory` of the GPU, in bytes or as text such as "8GiB", and the
+    rest go into host memory. The default is what is free, less room to work in. With `cache_dtype="q8_0"`, a causal
+    LM's KV cache is in 8 bits.
     """
-    from torchwick._hf import cache_dtype as caching
-    from torchwick._weights import fitting, placement
+    from torchwick._weights import fitting, placement, structure
 
-    caching.check(cache_dtype)
-    placement.optimize(model, quantize, fitting.budget_for(max_memory))
-    return _with_cache_dtype(model, cache_dtype)
+    module = structure.as_module(model)
+    _check_cache_dtype(cache_dtype)
+    if cache_dtype is not None:
+        placement.generating_model(module, "cache_dtype")
+    placement.optimize(module, quantize, fitting.budget_for(max_memory))
+    _finish(module, cache_dtype)
+    return model
 
 
 def load(
@@ -59,27 +63,41 @@ def load(
     cache_dtype: str | None = None,
     device_map: str | None = None,
 ) -> Any:
-    """Loads and optimizes a causal LM, in the checkpoint's dtype unless one is given.
+    """Loads and optimizes a causal LM or an encoder-decoder model, in the checkpoint's dtype unless one is given.
 
     `source` is a hub name, a folder, a GGUF file, a hub repository of GGUF files such as "owner/name:Q4_K_M", or a PEFT
     adapter for any of those. With `vision`, the model keeps its vision tower, and so takes images. With
     `device_map="auto"`, its layers are split over the GPUs, and `max_memory` is for each of them.
     """
-    from torchwick._hf import cache_dtype as caching
     from torchwick._weights import fitting
     from torchwick._weights.checkpoint import Checkpoint
 
-    caching.check(cache_dtype)
+    _check_cache_dtype(cache_dtype)
     budget = fitting.budget_for(max_memory, device_map)
-    return _with_cache_dtype(Checkpoint(source).model(dtype, quantize, vision, budget), cache_dtype)
+    model = Checkpoint(source, takes_encoder=cache_dtype is None).model(dtype, quantize, vision, budget)
+    _finish(model, cache_dtype)
+    return model
 
 
-def _with_cache_dtype(model: _Model, cache_dtype: str | None) -> _Model:
+def _check_cache_dtype(cache_dtype: str | None) -> None:
+    if cache_dtype is not None:
+        from torchwick._hf import cache_dtype as caching
+
+        caching.check(cache_dtype)
+
+
+def _finish(model: torch.nn.Module, cache_dtype: str | None) -> None:
+    """For a model that is on the device."""
+    from torchwick._weights import structure
+
     if cache_dtype is not None:
         from torchwick._hf import generation
 
         generation.quantize_cache(model)
-    return model
+    if blocks := structure.blocks_to_compile(model):
+        from torchwick._compiler.blocks import compile_each
+
+        compile_each(blocks)
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:
@@ -90,7 +108,7 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Any:
 
 
 def load_processor(source: str | os.PathLike[str]) -> Any:
-    """What turns text and images into the inputs of `load(source, vision=True)`."""
+    """What turns images or sound into the inputs of a model from `load`."""
     from torchwick._weights.checkpoint import Checkpoint
 
     return Checkpoint(source).processor()

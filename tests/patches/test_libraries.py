@@ -115,3 +115,14 @@ def test_fabric_uses_the_device():
     with fabric.autocast():
         x = fabric.to_device(torch.ones(2, 2))
         assert ((x @ x).device.type, (x @ x).dtype) == (DEVICE, torch.float16)
+
+
+@without_cuda
+@pytest.mark.parametrize(("kind", "place"), [("discrete", DEVICE), ("software", "cpu")])
+def test_libraries_choose_a_real_gpu_by_default(folder, monkeypatch, kind, place):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
+    properties = dataclasses.replace(torch.webgpu.get_device_properties(), kind=kind)
+    monkeypatch.setattr(torch.webgpu, "get_device_properties", lambda _: properties)
+    assert transformers.pipeline("text-generation", str(folder)).device.type == place
+    assert transformers.pipeline("text-generation", str(folder), device="cpu").device.type == "cpu"
+    assert sentence_transformers.SentenceTransformer(str(folder)).device.type == place

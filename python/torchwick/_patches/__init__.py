@@ -3,17 +3,30 @@
 Each is applied once its target has been imported. None changes what a program does that never names the device.
 """
 
-from torchwick._patches import accelerate, distributed, lightning, lm_eval, peft, safetensors, torch, transformers
+from torchwick._patches import (
+    accelerate,
+    diffusers,
+    distributed,
+    lightning,
+    lm_eval,
+    peft,
+    safetensors,
+    sentence_transformers,
+    torch,
+    transformers,
+)
 from torchwick._patches.tools import install
 
 __all__ = [
     "accelerate",
+    "diffusers",
     "distributed",
     "install",
     "lightning",
     "lm_eval",
     "peft",
     "safetensors",
+    "sentence_transformers",
     "torch",
     "transformers",
 ]

@@ -21,7 +21,10 @@ _PROCESSOR = ("*processor_config.json",)
 
 
 class Checkpoint:
-    """A GGUF file's header is read once for both the model and its tokenizer. `revision` is a version on the hub."""
+    """A GGUF file's header is read once for both the model and its tokenizer. `revision` is a version on the hub.
+
+    An encoder-decoder model is refused, unless the caller `takes_encoder`.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,9 @@ class Checkpoint:
         may_be_adapter: bool = True,
         for_model: bool = True,
         revision: str | None = None,
+        takes_encoder: bool = False,
     ) -> None:
+        self._takes_encoder = takes_encoder
         self._source = local_path(source) or os.fspath(source)
         self.gguf_file = gguf.open_if_gguf(self._source, for_model)
         self.is_adapter = False
@@ -47,7 +52,9 @@ class Checkpoint:
         if self.is_adapter and not has_weights:
             base = adapters.base_of(folder)
             try:
-                self._base = Checkpoint(base.name, may_be_adapter=False, revision=base.revision)
+                self._base = Checkpoint(
+                    base.name, may_be_adapter=False, revision=base.revision, takes_encoder=takes_encoder
+                )
             except OSError as error:
                 raise OSError(f"{source} is an adapter, and needs its base: {error}") from None
             self.gguf_file = self._base.gguf_file
@@ -136,9 +143,8 @@ class Checkpoint:
         try:
             if self.gguf_file is None:
                 options: dict[str, Any] = {"dtype": dtype, "block_type": block_type, "vision": vision, "budget": budget}
-                model = self._files.read(
-                    functools.partial(pretrained.load_model, **options), _CONFIG, with_weights=True
-                )
+                load = functools.partial(pretrained.load_model, **options, takes_encoder=self._takes_encoder)
+                model = self._files.read(load, _CONFIG, with_weights=True)
             else:
                 sight = self._sight(self.gguf_file) if vision else None
                 model = gguf.load_model(self.gguf_file, dtype, block_type, sight, budget)
@@ -188,7 +194,7 @@ class Checkpoint:
         return self._files.read(functools.partial(pretrained.load_tokenizer, self._source), hub.VOCABULARIES)
 
     def processor(self) -> Any:
-        """What turns text and images into a model's inputs."""
+        """What turns text, images or sound into a model's inputs."""
         if self._base is not None:
             processor = self._base.processor()
             if self._has_tokenizer():

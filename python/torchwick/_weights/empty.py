@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from torchwick._extension import native
@@ -11,6 +10,9 @@ from torchwick._extension import native
 
 def _compute_buffers(module: Any, owner: Any, device: torch.device | str) -> None:
     """A model inside another, such as a vision tower, knows its own modules."""
+    # Placing other models needs no transformers.
+    import transformers
+
     owner = module if isinstance(module, transformers.PreTrainedModel) else owner
     names = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
     for name in names:

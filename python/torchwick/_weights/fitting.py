@@ -1,5 +1,6 @@
 """Chooses each weight's GPU, and those that go into host memory for lack of room. Kernels read them there in place."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from torchwick import _device
 from torchwick._extension import native
-from torchwick._weights import empty, quantized, spreading
-from torchwick._weights.structure import has_tower
+from torchwick._weights import diffusers, empty, quantized, spreading
+from torchwick._weights.structure import Pipeline, can_generate, has_tower, is_causal_lm
 
 # By default, the weights leave room for a cache of this many tokens, and room to work in.
 _CACHED_TOKENS = 8192
 # For the temporaries of the largest forward pass, and the sampler's logits.
 WORKING_BYTES = 2**29
+# The largest block of FLUX's autoencoder takes 2.25 GiB for a picture of 1024 x 1024 in 16 bits.
+_PIPELINE_WORKING_BYTES = 11 * 2**28
 _MOST_ROUNDING = 2**16
 # It is saved with the model.
 _LIMIT = "_torchwick_max_memory"
@@ -82,10 +85,12 @@ def _cache_bytes(model: Any) -> int:
 
 def reserve_for(model: Any, devices: int = 1) -> int:
     """What the weights leave free on each device, by default."""
-    return _cache_bytes(model) // devices + WORKING_BYTES
+    return (_cache_bytes(model) // devices if can_generate(model) else 0) + WORKING_BYTES
 
 
 def _limit(model: Any, budget: MemoryBudget, device: int) -> int:
+    if isinstance(model, Pipeline):
+        return memory.limit_for(device, budget.max_memory, _PIPELINE_WORKING_BYTES, most_share=0.5)
     return memory.limit_for(device, budget.max_memory, reserve_for(model, len(budget.devices)))
 
 
@@ -93,8 +98,11 @@ def sizes_of(model: Any, block_types: Mapping[str, str]) -> dict[str, int]:
     """The most that each weight will take on the device, where a buffer is a little larger than its tensor."""
 
     def size_of(name: str, tensor: Tensor) -> int:
-        block_type = block_types.get(name)
-        size = quantized.FORMATS[block_type].bytes_for(tensor.numel()) if block_type else quantized.stored_bytes(tensor)
+        block_type, count = block_types.get(name), math.prod(diffusers.shape_of(tensor))
+        if block_type:
+            size = quantized.FORMATS[block_type].bytes_for(count)
+        else:
+            size = count * torch.float32.itemsize if diffusers.is_packed(tensor) else quantized.stored_bytes(tensor)
         return size + min(max(size // 4, 512), _MOST_ROUNDING)
 
     return {name: size_of(name, tensor) for name, tensor in empty.tensors_in(model).items()}
@@ -104,14 +112,21 @@ def fits_one_device(model: Any, sizes: Mapping[str, int], budget: MemoryBudget) 
     return sum(sizes.values()) <= _limit(model, budget, budget.devices[0])
 
 
+def _encoders_in(model: Any) -> set[Tensor]:
+    """The weights of a pipeline's models from transformers, which read a prompt once for all of its steps."""
+    parts = model.values() if isinstance(model, Pipeline) else ()
+    return {weight for each in parts if hasattr(each, "get_input_embeddings") for weight in each.parameters()}
+
+
 def kinds_of(model: Any) -> dict[str, str]:
     """For those weights that may leave."""
-    output, kinds = model.get_output_embeddings().weight, {}
-    tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)} - {output}
-    text = {output, *(model.get_decoder() if has_tower(model) else model).parameters()}
+    output = {model.get_output_embeddings().weight} if can_generate(model) else set()
+    tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)} - output
+    text = {*output, *(model.get_decoder() if is_causal_lm(model) and has_tower(model) else model).parameters()}
+    encoders, kinds = _encoders_in(model), {}
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1:
-            is_kind = parameter in tables, parameter not in text, ".experts." in name, True
+            is_kind = parameter in tables, parameter not in text, parameter in encoders, ".experts." in name, True
             kinds[name] = memory.KINDS[is_kind.index(True)]
     return kinds
 

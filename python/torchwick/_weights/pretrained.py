@@ -51,11 +51,15 @@ def _check_generation_config(folder: str) -> None:
         raise ValueError(f"its {file.name} is damaged: {error}") from None
 
 
-def loader_for(kind: str | None, vision: bool) -> Any:
-    """Some models have no class without their tower."""
+def loader_for(config: Any, vision: bool) -> Any:
+    """Some models have no class without their tower. The causal class of an encoder-decoder would drop its encoder."""
+    kind = config.model_type
     has_tower = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     if vision and not has_tower:
         raise ValueError(f"it is a {kind} model, which has no vision tower")
+    if config.is_encoder_decoder and not has_tower:
+        hears = kind in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
+        return transformers.AutoModelForSpeechSeq2Seq if hears else transformers.AutoModelForSeq2SeqLM
     needs_tower = has_tower and kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     return transformers.AutoModelForImageTextToText if vision or needs_tower else transformers.AutoModelForCausalLM
 
@@ -168,7 +172,12 @@ def _load(
 
 
 def load_model(
-    source: Path, dtype: torch.dtype | None, block_type: str | None, vision: bool, budget: fitting.MemoryBudget
+    source: Path,
+    dtype: torch.dtype | None,
+    block_type: str | None,
+    vision: bool,
+    budget: fitting.MemoryBudget,
+    takes_encoder: bool,
 ) -> Any:
     # A missing GPU is not the checkpoint's fault.
     for number in budget.devices:
@@ -178,7 +187,12 @@ def load_model(
         settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
         _check_settings(settings)
         _check_generation_config(folder)
-        loader, shards = loader_for(settings.get("model_type"), vision), Shards(folder)
+        config = _plain_config(folder)
+        if config.is_encoder_decoder and not (takes_encoder and len(budget.devices) == 1):
+            raise ValueError(
+                "it is an encoder-decoder model, which only torchwick.load takes, with no cache_dtype or device_map"
+            )
+        loader, shards = loader_for(config, vision), Shards(folder)
         quantization = schemes.settings_in(folder, settings, shards.files)
         packing = schemes.packing_of(quantization)
         if quantization and block_type:
@@ -215,8 +229,10 @@ def load_tokenizer(source: Path | str, folder: Path) -> Any:
 
 def load_processor(source: Path | str, folder: Path) -> Any:
     with refusing(source, "its processor is damaged"), _named(source, folder) as (name, options):
-        loader_for(transformers.PreTrainedConfig.get_config_dict(name, **options)[0].get("model_type"), vision=True)
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+        hears = config.model_type in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
+        loader_for(config, vision=not hears)
         processor = transformers.AutoProcessor.from_pretrained(name, **options)
-        if not hasattr(processor, "image_processor"):
+        if not hears and not hasattr(processor, "image_processor"):
             raise ValueError("it has no settings for processing images")
         return processor

@@ -3,12 +3,15 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchwick._extension import native
 from torchwick._weights import quantized
+from torchwick._weights.structure import adapter_parameters, blocks_in, can_generate, is_causal_lm
 
 # Where a row is no whole number of long blocks. llama.cpp chooses the same.
 _FOR_SHORT_ROWS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
+_SMALL_TABLE = 2**22
 
 
 def block_type_named(quantize: str | None) -> str | None:
@@ -56,25 +59,30 @@ def block_type_for(asked: str, path: str, inputs: int, is_output_layer: bool) ->
     return _FOR_SHORT_ROWS[asked] if inputs % quantized.FORMATS[asked].elements else asked
 
 
-def block_types(model: Any, block_type: str) -> dict[str, str]:
-    """By parameter name."""
+def _output_layers(model: Any) -> list[Any]:
+    if not can_generate(model):
+        return []
     heads = [model.get_output_embeddings()]
     if getattr(model.config, "tie_word_embeddings", False):
         heads.append(model.get_input_embeddings())
-    # PEFT wraps a layer. What it adds beside the original is to be trained.
-    heads = [getattr(head, "base_layer", head) for head in heads]
-    wrappers = [module for module in model.modules() if hasattr(module, "adapter_layer_names")]
-    adapters = {
-        parameter
-        for wrapper in wrappers
-        for name, parameter in wrapper.named_parameters()
-        if not name.startswith(("base_layer.", "original_module."))
-    }
+    return [getattr(head, "base_layer", head) for head in heads]
+
+
+def _is_spared(model: Any, module: nn.Module) -> bool:
+    """A small table, such as that of T5's position biases, would save nothing and lose much."""
+    return not is_causal_lm(model) and isinstance(module, nn.Embedding) and module.weight.numel() < _SMALL_TABLE
+
+
+def block_types(model: Any, block_type: str) -> dict[str, str]:
+    """By parameter name. In a model that does not generate, all layers outside its blocks count as output layers."""
+    heads, adapters = _output_layers(model), adapter_parameters(model)
+    if not can_generate(model) and (blocks := blocks_in(model)):
+        heads = list(set(model.modules()).difference(*(block.modules() for block in blocks)))
     chosen = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         path, _, last = name.rpartition(".")
         module = model.get_submodule(path)
-        matrix = last == "weight" and isinstance(module, (torch.nn.Linear, torch.nn.Embedding))
+        matrix = last == "weight" and isinstance(module, (nn.Linear, nn.Embedding)) and not _is_spared(model, module)
         experts = _is_experts(name, parameter)
         if (matrix or experts) and parameter.numel() > 0 and parameter.dim() > 1 and parameter not in adapters:
             inputs = parameter.shape[-2 if experts and is_transposed(model, name) else -1]
@@ -83,7 +91,7 @@ def block_types(model: Any, block_type: str) -> dict[str, str]:
     return chosen
 
 
-def wanted_types(model: Any, block_type: str | None) -> dict[torch.nn.Parameter, str]:
+def wanted_types(model: Any, block_type: str | None) -> dict[nn.Parameter, str]:
     """By parameter, which stays the same when PEFT wraps its layer."""
     types = block_types(model, block_type) if block_type else {}
     return {model.get_parameter(name): each for name, each in types.items()}

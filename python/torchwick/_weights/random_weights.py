@@ -30,9 +30,7 @@ def _fill(model: Any, names: Iterable[str], types: dict[str, str], budget: fitti
 def random_model(source: str, dtype: torch.dtype | None, quantize: str | None, budget: fitting.MemoryBudget) -> Any:
     """Filled a tensor at a time, so that a quantised model never needs the room of the plain one."""
     config = transformers.AutoConfig.from_pretrained(source)
-    model = empty.empty_model(
-        pretrained.loader_for(config.model_type, vision=False), config, dtype or config.dtype, "cpu"
-    )
+    model = empty.empty_model(pretrained.loader_for(config, vision=False), config, dtype or config.dtype, "cpu")
     types = quantizing.block_types(model, quantize.upper()) if quantize else {}
     _fill(model, empty.tensors_in(model), types, budget)
     fitting.remember(model, budget)
