@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torchwick._extension import native
 
-from tests.support.helpers import DEVICE, assert_same, run_python, sample, stat
+from tests.support.helpers import DEVICE, assert_same, run_python, sample, stat, tiny_model
 from tests.support.host_memory import in_host
 
 
@@ -50,6 +51,19 @@ def test_a_model_without_blocks_is_compiled_whole():
     x = sample(4, 32)
     assert dispatches_of(torchwick.optimize(Block()), x) < dispatches_of(Block().to(DEVICE), x)
     assert_same(torchwick.optimize(nn.ReLU())(x.to(DEVICE)), x.relu())
+
+
+def test_torchs_own_layers_are_compiled_also_inside_a_compiled_function_and_a_deleted_model_is_freed():
+    def layers():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)) for _ in range(2)))
+
+    model, x = torchwick.optimize(layers()), sample(4, 32)
+    assert dispatches_of(model, x) < dispatches_of(layers().to(DEVICE), x)
+    assert_same(torch.compile(model, backend="webgpu", fullgraph=True)(x.to(DEVICE)), layers()(x))
+    for each in (layers, lambda: tiny_model("Llama")):
+        weight = weakref.ref(list(torchwick.optimize(each()).parameters())[-1])
+        assert weight() is None
 
 
 def test_gradients_pass_through_quantised_weights_in_host_memory():

@@ -111,7 +111,7 @@ class Calling(nn.Module):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (torch.special.i0, "aten::special_i0 cannot be part of a plan"),
+        (torch.special.i0, "aten::i0 cannot be part of a plan"),
         (lambda x: x.nonzero(), "aten::nonzero cannot be part of a plan"),
         (lambda x: x + torch.rand_like(x), "aten::rand_like cannot be part of a plan"),
         (lambda x: x if x.sum() > 0 else -x, "aten::_local_scalar_dense cannot be part of a plan"),

@@ -5,6 +5,7 @@ that each head can see, so one lost or overwritten slot changes the reply.
 """
 
 import random
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ class Summing:
     vocabulary = VOCABULARY
     context = rope_changes_at = restarts_after = None
     keeps_plans = needs_lockstep = False
+    cross_caches = MappingProxyType({})
 
     def __init__(self, windows, module=None):
         self.module = module or native.Module({})

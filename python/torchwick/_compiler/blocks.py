@@ -1,5 +1,6 @@
 """Compiles a model a block at a time. Dynamo then traces equal blocks once, however deep the model is."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -18,34 +19,42 @@ _enter_settings = torch._dynamo.config._make_closure_patcher(
 )
 
 
+def _is_elsewhere(block: nn.Module) -> bool:
+    weight = next(block.parameters(), None)
+    return weight is not None and weight.device.type != "webgpu"
+
+
+def _call(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return block._call_impl(*args, **kwargs)
+
+
 class _CompiledCall:
     """Takes the place that `Module.compile` fills, which copies and pickles leave out."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._block = block
-        self._compiled = torch.compile(block._call_impl, backend=webgpu_backend)
-        self._weight = next(block.parameters(), None)
+        # A cycle would keep the weights of a deleted model on the GPU.
+        self._block: Any = weakref.ref(block)
+        # Dynamo starts at the first frame outside torch. Each class's own `forward` has a cache of its own.
+        is_torchs = type(block).forward.__module__.startswith("torch.")
+        self._compiled = torch.compile(_call if is_torchs else nn.Module._call_impl, backend=webgpu_backend)
         # Known once it has been given a list.
         self._changes_lists: bool | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_elsewhere = self._weight is not None and self._weight.device.type != "webgpu"
-        if torch.compiler.is_compiling() or is_elsewhere or self._changes_lists:
-            return self._block._call_impl(*args, **kwargs)
+        block = self._block()
+        if torch.compiler.is_compiling() or self._changes_lists or _is_elsewhere(block):
+            return _call(block, *args, **kwargs)
         if self._changes_lists is None and (lists := [x for x in (*args, *kwargs.values()) if type(x) is list]):
-            return self._watching(lists, args, kwargs)
+            # A video's autoencoder keeps its past frames in one. Dynamo would compile again for each place in that.
+            before = [list(each) for each in lists]
+            result = _call(block, *args, **kwargs)
+            self._changes_lists = [[*map(id, each)] for each in lists] != [[*map(id, each)] for each in before]
+            return result
         restore_settings = _enter_settings()
         try:
-            return self._compiled(*args, **kwargs)
+            return self._compiled(block, *args, **kwargs)
         finally:
             restore_settings()
-
-    def _watching(self, lists: list[list[Any]], args: Any, kwargs: dict[str, Any]) -> Any:
-        """A video's autoencoder keeps its past frames in a list. Dynamo would compile again for each place in that."""
-        before = [list(each) for each in lists]
-        result = self._block._call_impl(*args, **kwargs)
-        self._changes_lists = any([*map(id, now)] != [*map(id, then)] for now, then in zip(lists, before, strict=True))
-        return result
 
 
 def compile_each(blocks: list[nn.Module]) -> None:
