@@ -1,9 +1,12 @@
+import contextlib
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 from torchwick._extension import native
 
 from tests.support.attention import attend, heads
-from tests.support.helpers import DEVICE, FLOATS, assert_same, check, moved, sample, traced, with_gradients
+from tests.support.helpers import DEVICE, FLOATS, TOLERANCES, assert_same, check, moved, sample, traced, with_gradients
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -112,3 +115,20 @@ def test_paged_keys_with_an_append(kernels, batch, queries, pages, dtype):
     keys, values = (cache[table].flatten(2, 3).float() for cache in caches)
     expected = torch.nn.functional.scaled_dot_product_attention(query.float(), keys, values, visible, enable_gqa=True)
     assert_same(tensors[:3], [expected.to(dtype), *caches])
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1), (torch.bfloat16, 1e-9), (torch.float16, 1)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_gradients_across_chunks_keep_their_precision_at_any_size(dtype, size, masked):
+    """One masked row sees no key, and one sees all of them evenly."""
+    inputs, slopes = heads(270, 270, 16, dtype=dtype), sample(2, 6, 270, 16, dtype=dtype) * size
+    mask = torch.zeros(270, 270).masked_fill(sample(270, 270, dtype=torch.bool), float("-inf"))
+    mask[3], mask[260] = float("-inf"), torch.finfo(dtype).min if dtype == torch.float32 else 0
+
+    def gradients(device, dtype):
+        qkv = [each.detach().to(device, dtype).requires_grad_() for each in inputs]
+        with torch.nn.attention.sdpa_kernel(SDPBackend.MATH) if device == "cpu" else contextlib.nullcontext():
+            output = attend(*qkv, mask.to(device, dtype)) if masked else attend(*qkv, is_causal=True)
+        return [each.float() / size for each in torch.autograd.grad(output, qkv, slopes.to(device, dtype))]
+
+    assert_same(gradients(DEVICE, dtype), gradients("cpu", torch.float32), 3 * TOLERANCES[dtype])

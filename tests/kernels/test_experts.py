@@ -6,6 +6,7 @@ import pytest
 import torch
 import torchwick
 from torchwick._extension import native
+from torchwick._weights import quantized
 
 from tests.support.experts import MIXTURES, by_loop, by_op, mixture, problem
 from tests.support.helpers import DEVICE, FLOATS, assert_same, fuses_whole_layers, moved, stat, tiny_model
@@ -210,3 +211,18 @@ def test_a_sparse_layer_decodes_in_at_most_eight_dispatches(gpu_kernels, name, q
 
     a_step = [dispatches(layers, 3) - dispatches(layers, 2) for layers in (2, 3)]
     assert 0 < a_step[1] - a_step[0] <= 8
+
+
+@pytest.mark.parametrize(("tokens", "block_type"), [(1, None), (150, None), (40, "Q4_0")])
+def test_frozen_experts_pass_gradients_back_without_a_readback(kernels, tokens, block_type):
+    def gradients(function, tensors):
+        inputs = [tensors[0].requires_grad_(), tensors[2].requires_grad_()]
+        return torch.autograd.grad(function(*tensors).square().sum(), inputs)
+
+    tensors = moved(list(problem(tokens, inner=32 if block_type else 7)), DEVICE)
+    tensors[3:] = (quantized.quantize(each, block_type) if block_type else each for each in tensors[3:])
+    expected = gradients(by_loop, moved(tensors, "cpu"))
+    torch.webgpu.reset_stats()
+    actual = gradients(by_op, tensors)
+    assert stat("readbacks") == 0
+    assert_same(actual, expected, 1e-4)

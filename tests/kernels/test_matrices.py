@@ -68,6 +68,17 @@ def test_f32_is_rounded_only_when_allowed(matrices):
     assert 1e-4 < (rounded - a @ b.t()).abs().max() < 5e-3
 
 
+@pytest.mark.parametrize("block_type", ["Q4_0", "Q4_K"])
+def test_a_gradient_passes_back_through_quantised_weights(matrices, block_type):
+    gradient, weight = sample(136, 72, dtype=torch.bfloat16), sample(72, 256, dtype=torch.bfloat16)
+    gradient[131] *= 1e-9
+    weight = quantized.quantize(weight.to(DEVICE), block_type)
+    expected, gradient = gradient.float() @ weight.cpu().float(), gradient.to(DEVICE)
+    with torch.profiler.profile() as profile:
+        assert_rows_match(gradient @ weight, expected)
+    assert any(each.name.startswith("matmul_matrices") for each in profile.events())
+
+
 def test_quantised_experts(matrices):
     hidden, weights = sample(40, 64, dtype=torch.bfloat16), torch.rand(40, 2)
     chosen = torch.rand(40, 4).argsort()[:, :2]

@@ -2,8 +2,20 @@
 
 namespace torchwick::kernels {
 
+namespace {
+
+int64_t distance_to(int64_t element, const ir::Expr& operand) {
+  return position_of(element, operand->index) - position_of(0, operand->index);
+}
+
+}  // namespace
+
+bool is_transposed(const ir::Expr& indexed, int64_t depth) {
+  return distance_to(1, indexed) > 1 && distance_to(depth, indexed) == 1;
+}
+
 IndexedOperand::IndexedOperand(const ir::Expr& operand, int64_t batch, int64_t depth)
-    : column_stride(position_of(depth, operand->index) - position_of(0, operand->index)) {
+    : column_stride(distance_to(depth, operand)), depth_stride(distance_to(1, operand)) {
   const ir::Layout& last = operand->index.back();
   const int64_t span = operand->end_element() - operand->first_element();
   table = ir::load(operand->buffer, operand->dtype, ir::Layout::contiguous(span, last.offset()));

@@ -12,7 +12,11 @@ struct IndexedOperand {
 
   ir::Expr place;
   int64_t column_stride;
+  int64_t depth_stride;
   ir::Expr table;
 };
+
+// Whether its columns lie side by side in memory, as in a backward pass. Only the tiled kernels take that.
+bool is_transposed(const ir::Expr& indexed, int64_t depth);
 
 }  // namespace torchwick::kernels

@@ -25,12 +25,12 @@ fn slot_$side(at: vec2u) -> u32 {
   return ${side}u * SIZE_0 + at.x * STRIDE_$side + at.y / ITEM;
 }
 
-// The largest magnitudes that the thread has staged: of one line, or of eight.
+// The largest magnitudes that the thread has staged: of one line, or of each line in a packet.
 #for l in LOADS_$side
 #if ALONG_DEPTH_$side
 var<private> largest_${side}_$l: f32;
 #else
-var<private> largest_${side}_$l: array<vec4f, 2>;
+var<private> largest_${side}_$l: array<vec4f, QUADS_$side>;
 #end
 #end
 #end
@@ -57,7 +57,8 @@ fn stage(k: u32, thread: u32) {
 #if ALONG_DEPTH_$side
     largest_${side}_$l = max(largest_${side}_$l, max(largest_of(low_$i), largest_of(high_$i)));
 #else
-    largest_${side}_$l = array(max(largest_${side}_$l[0], abs(low_$i)), max(largest_${side}_$l[1], abs(high_$i)));
+    largest_${side}_$l[2 * $i] = max(largest_${side}_$l[2 * $i], abs(low_$i));
+    largest_${side}_$l[2 * $i + 1] = max(largest_${side}_$l[2 * $i + 1], abs(high_$i));
 #end
 #end
 #end
@@ -75,7 +76,9 @@ fn has_escaped(group: u32, thread: u32) -> bool {
 #if ALONG_DEPTH_$side
   seen |= escapes_f16(vec4f(largest_${side}_$l));
 #else
-  seen |= escapes_f16(largest_${side}_$l[0]) || escapes_f16(largest_${side}_$l[1]);
+#for q in QUADS_$side
+  seen |= escapes_f16(largest_${side}_$l[$q]);
+#end
 #end
 #end
 #end

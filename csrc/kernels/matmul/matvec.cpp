@@ -48,7 +48,8 @@ bool can_share_kernel(const ir::Node& one, const ir::Node& other, const ir::Grap
 
 bool runs_as_matvec(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {
   const ir::Expr& right = matmul.inputs[kRight];
-  if (!is_indexed(right) && !runs_along_inner(right, matmul.dims[kDepth])) return false;
+  const int64_t depth = matmul.dims[kDepth];
+  if (is_indexed(right) ? is_transposed(right, depth) : !runs_along_inner(right, depth)) return false;
   if (matmul.dims[kRows] == 1 || !target.profile.threads_cooperate) return true;
   const int64_t rows = target.variants.rows.value_or(matmul.dims[kRows]);
   if (is_indexed(right)) return rows <= kRowClasses[0];

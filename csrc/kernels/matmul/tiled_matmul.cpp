@@ -42,7 +42,8 @@ TiledMatmul::Operand TiledMatmul::operand(int side) const {
   const ir::Expr& expr = node_.inputs[side == 0 ? kLeft : kRight];
   const int64_t lines = node_.dims[side == 0 ? kRows : kColumns];
   const int64_t depth = node_.dims[kDepth];
-  if ((side == 1 && is_indexed(expr)) || runs_along_inner(expr, depth)) return {expr, true, depth};
+  if (side == 1 && is_indexed(expr) ? !is_transposed(expr, depth) : runs_along_inner(expr, depth))
+    return {expr, true, depth};
   return {reindex(expr, {ir::Layout({{node_.dims[kBatch], lines * depth}, {depth, 1}, {lines, depth}})}), false, lines};
 }
 
@@ -66,9 +67,9 @@ void TiledMatmul::add_operand(Hooks& hooks, int side, int packet, int height) co
   Operand parts = operand(side);
   const bool indexed = side == 1 && is_indexed(parts.expr);
   if (indexed) {
-    const IndexedOperand matrices(parts.expr, node_.dims[kBatch], node_.dims[kDepth]);
+    const IndexedOperand matrices(node_.inputs[kRight], node_.dims[kBatch], node_.dims[kDepth]);
     hooks.add_value("place", matrices.place);
-    hooks.add_parameter("stride", matrices.column_stride);
+    hooks.add_parameter("stride", parts.along_depth ? matrices.column_stride : matrices.depth_stride);
     parts.expr = matrices.table;
   }
   const auto define = [&](std::string_view name, int64_t value) {
@@ -147,8 +148,7 @@ void TiledMatmul::add_plain(const Tile& tile) {
 
 bool TiledMatmul::suits_matrices() const {
   const auto whole = [&](const Operand& parts) {
-    const bool eights = parts.inner % 8 == 0 && (!is_indexed(parts.expr) || is_packed(*parts.expr, 8));
-    return eights && (parts.along_depth || widest_packet(parts) <= 8);
+    return parts.inner % 8 == 0 && (!is_indexed(parts.expr) || is_packed(*parts.expr, 8));
   };
   // At worst each load has a binding, beside the result, the faults and the skipped tiles.
   int bindings = 3;

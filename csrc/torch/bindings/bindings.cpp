@@ -16,6 +16,7 @@
 #include "torch/device/quantized.h"
 #include "torch/device/transfer.h"
 #include "torch/errors.h"
+#include "torch/ops/cross_entropy.h"
 #include "torch/ops/decoding.h"
 
 namespace torchwick::backend {
@@ -133,6 +134,7 @@ void bind_decoding(py::module_& module) {
   module.def("attend_paged", &attend_paged);
   module.def("write_slots", &write_slots);
   module.def("grown", &grown);
+  module.def("cross_entropy", &cross_entropy);
   module.def("gumbel_noise", &gumbel_noise);
 }
 

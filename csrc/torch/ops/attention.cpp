@@ -10,6 +10,7 @@
 
 #include "torch/dispatch/registry.h"
 #include "torch/errors.h"
+#include "torch/ops/attention_gradients.h"
 #include "torch/ops/decoding.h"
 
 namespace torchwick::backend {
@@ -66,31 +67,20 @@ ir::Node attention_node(Recorder& recorder, const Tensor& query, const Tensor& k
   return node;
 }
 
-// The unfused form, in f32, for the backward pass and for head sizes that the kernel does not take. `first` is the
-// position of the first query.
-struct Unfused {
-  Unfused(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask, bool causal,
-          std::optional<double> chosen, int64_t first = 0)
-      : scale(scale_or_default(chosen, q)),
-        query(q.to(at::kFloat)),
-        key(for_each_query_head(k)),
-        value(for_each_query_head(v)) {
-    scores = query.matmul(key.mT()) * scale;
-    if (is_given(mask)) scores = scores + mask.value();
-    if (causal) {
-      const Tensor future = q.new_ones({q.size(2), k.size(2)}, at::kBool).triu(first + 1);
-      scores = scores.masked_fill(future, -std::numeric_limits<float>::infinity());
-    }
-    weights = at::_safe_softmax(scores, -1);
-  }
-
-  Tensor for_each_query_head(const Tensor& shared) const {
+// In f32, for the sizes that the kernel does not take.
+std::tuple<Tensor, Tensor> attend_unfused(const Tensor& query, const Tensor& key, const Tensor& value, bool causal,
+                                          const OptionalTensor& mask, double scale) {
+  const auto for_each_query_head = [&](const Tensor& shared) {
     return shared.to(at::kFloat).unsqueeze(2).expand({-1, -1, query.size(1) / shared.size(1), -1, -1}).flatten(1, 2);
+  };
+  Tensor scores = query.to(at::kFloat).matmul(for_each_query_head(key).mT()) * scale;
+  if (is_given(mask)) scores = scores + mask.value();
+  if (causal) {
+    const Tensor future = query.new_ones({query.size(2), key.size(2)}, at::kBool).triu(1);
+    scores = scores.masked_fill(future, -std::numeric_limits<float>::infinity());
   }
-
-  double scale;
-  Tensor query, key, value, scores, weights;
-};
+  return {at::_safe_softmax(scores, -1).matmul(for_each_query_head(value)), scores.logsumexp(-1)};
+}
 
 std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const Tensor& value, double dropout,
                                   bool causal, const OptionalTensor& mask, std::optional<double> scale) {
@@ -109,8 +99,8 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const 
     return {out.copy_(wide.narrow(3, 0, value.size(3))), sums};
   }
   if (!kernel_takes(query, key, value)) {
-    const Unfused unfused(query, key, value, mask, causal, scale);
-    return {out.copy_(unfused.weights.matmul(unfused.value)), log_sum_exp.copy_(unfused.scores.logsumexp(-1))};
+    const auto [values, sums] = attend_unfused(query, key, value, causal, mask, scale_or_default(scale, query));
+    return {out.copy_(values), log_sum_exp.copy_(sums)};
   }
   Recorder recorder;
   ir::Node node = attention_node(recorder, query, key, value, out, scale);
@@ -126,40 +116,14 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const 
 }
 
 std::tuple<Tensor, Tensor, Tensor> attend_backward(const Tensor& gradient, const Tensor& query, const Tensor& key,
-                                                   const Tensor& value, const Tensor& /*out*/,
-                                                   const Tensor& /*log_sum_exp*/, double /*dropout*/, bool causal,
-                                                   const OptionalTensor& mask, std::optional<double> scale) {
-  const auto zeros_like = [](const Tensor& input) {
-    return input.new_empty_strided(input.sizes(), at::infer_dense_strides(input.sizes(), input.strides()), at::kFloat)
-        .zero_();
-  };
-  const auto summed_over_groups = [&](const Tensor& by_query_head) {
-    return by_query_head.unflatten(1, {key.size(1), -1}).sum(2);
-  };
-  const Tensor to_query = zeros_like(query);
-  const Tensor to_key = zeros_like(key);
-  const Tensor to_value = zeros_like(value);
-
-  // Some queries at a time, so that memory is linear in the length.
-  constexpr int64_t kStep = 256;
-  const int64_t queries = query.size(2);
-  for (int64_t first = 0; first < queries; first += kStep) {
-    const auto asking = [&](const Tensor& tensor) { return tensor.slice(2, first, first + kStep); };
-    const auto seen = [&](const Tensor& tensor, int64_t dim = 2) {
-      return causal ? tensor.slice(dim, 0, first + kStep) : tensor;
-    };
-    const Tensor part_of_mask =
-        is_given(mask) ? seen(asking(mask->expand({query.size(0), query.size(1), queries, key.size(2)})), 3) : Tensor();
-    const Unfused forward(asking(query), seen(key), seen(value), part_of_mask, causal, scale, first);
-    const Tensor to_output = asking(gradient).to(at::kFloat);
-    const Tensor to_weights = to_output.matmul(forward.value.mT());
-    const Tensor to_scores =
-        forward.weights * (to_weights - (to_weights * forward.weights).sum(-1, true)) * forward.scale;
-    asking(to_query).copy_(to_scores.matmul(forward.key));
-    seen(to_key).add_(summed_over_groups(to_scores.mT().matmul(forward.query)));
-    seen(to_value).add_(summed_over_groups(forward.weights.mT().matmul(to_output)));
-  }
-  return {to_query.to(query.dtype()), to_key.to(key.dtype()), to_value.to(value.dtype())};
+                                                   const Tensor& value, const Tensor& out, const Tensor& log_sum_exp,
+                                                   double /*dropout*/, bool causal, const OptionalTensor& mask,
+                                                   std::optional<double> scale) {
+  return with_torch_errors([&] {
+    return attention_gradients(
+        {query, key, value, mask.value_or(Tensor()), causal, scale_or_default(scale, query), out, log_sum_exp},
+        gradient);
+  });
 }
 
 auto overrideable(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,

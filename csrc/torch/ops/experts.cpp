@@ -40,15 +40,12 @@ void check_arguments(const Tensor& hidden, const Tensor& chosen, const Tensor& w
               " experts from number ", first, " on are not among ", total);
 }
 
-Tensor experts(const Tensor& hidden, const Tensor& chosen, const Tensor& weights, const Tensor& gate_up,
-               const Tensor& down, int64_t first, int64_t total) {
-  check_arguments(hidden, chosen, weights, gate_up, down, first, total);
-  Tensor out = new_tensor(hidden.sizes(), {}, hidden.scalar_type(), hidden.device());
-  const int64_t width = hidden.size(-1);
-  const int64_t inner = down.size(2);
-  const int64_t all_tokens = hidden.numel() / width;
-  const int64_t chunk = most_expert_tokens(chosen.size(-1), width);
-
+// Calls `work` for each chunk of the tokens, with its pairs, and with what gives its part of a tensor.
+template <class Work>
+void for_each_chunk(const Tensor& chosen, const Tensor& down, int64_t first, int64_t total, bool needs_tiles,
+                    const Work& work) {
+  const int64_t all_tokens = chosen.numel() / chosen.size(-1);
+  const int64_t chunk = most_expert_tokens(chosen.size(-1), down.size(1));
   with_torch_errors([&] {
     Recorder recorder;
     for (int64_t start = 0; start < all_tokens; start += chunk) {
@@ -62,15 +59,55 @@ Tensor experts(const Tensor& hidden, const Tensor& chosen, const Tensor& weights
                              .first = first,
                              .held = down.size(0),
                              .total = total,
-                             .are_quantized = format_of(down) != nullptr});
-      const Expr rows = pairs.lay_out_tokens(part(hidden), width);
-      const Expr gate = pairs.project(rows, gate_up.narrow(1, 0, inner));
-      const Expr up = pairs.project(rows, gate_up.narrow(1, inner, inner));
-      pairs.project_and_sum(unary(ir::Op::Silu, gate) * up, down, widened(part(weights)), part(out));
+                             .are_quantized = format_of(down) != nullptr,
+                             .needs_tiles = needs_tiles});
+      work(recorder, pairs, part);
     }
     recorder.run();
   });
+}
+
+std::pair<Expr, Expr> gate_and_up(Pairs& pairs, const Expr& hidden, const Tensor& gate_up) {
+  const int64_t inner = gate_up.size(1) / 2;
+  const Expr rows = pairs.lay_out_tokens(hidden, gate_up.size(2));
+  return {pairs.project(rows, gate_up.narrow(1, 0, inner)), pairs.project(rows, gate_up.narrow(1, inner, inner))};
+}
+
+Tensor experts(const Tensor& hidden, const Tensor& chosen, const Tensor& weights, const Tensor& gate_up,
+               const Tensor& down, int64_t first, int64_t total) {
+  check_arguments(hidden, chosen, weights, gate_up, down, first, total);
+  Tensor out = new_tensor(hidden.sizes(), {}, hidden.scalar_type(), hidden.device());
+  for_each_chunk(chosen, down, first, total, false, [&](Recorder& /*recorder*/, Pairs& pairs, const auto& part) {
+    const auto [gate, up] = gate_and_up(pairs, part(hidden), gate_up);
+    pairs.project_and_sum(unary(ir::Op::Silu, gate) * up, down, widened(part(weights)), part(out));
+  });
   return out;
+}
+
+// The gradients of the tokens and of their choices' weights.
+std::tuple<Tensor, Tensor> frozen_experts_backward(const Tensor& gradient, const Tensor& hidden, const Tensor& chosen,
+                                                   const Tensor& weights, const Tensor& gate_up, const Tensor& down,
+                                                   int64_t first, int64_t total) {
+  check_arguments(hidden, chosen, weights, gate_up, down, first, total);
+  TORCH_CHECK(gradient.sizes() == hidden.sizes(), "experts: the gradient has shape ", gradient.sizes(), ", not ",
+              hidden.sizes());
+  Tensor to_hidden = new_tensor(hidden.sizes(), {}, hidden.scalar_type(), hidden.device());
+  Tensor to_weights = new_tensor(weights.sizes(), {}, weights.scalar_type(), hidden.device());
+  const int64_t inner = down.size(2);
+  for_each_chunk(chosen, down, first, total, true, [&](Recorder& recorder, Pairs& pairs, const auto& part) {
+    const auto [gate, up] = gate_and_up(pairs, part(hidden), gate_up);
+    const Expr to_active = pairs.project(pairs.lay_out_tokens(part(gradient), down.size(1)), down.mT());
+    const int64_t rows = gate->count() / inner;
+    const Expr share = unary(ir::Op::Sigmoid, gate);
+    recorder.store(part(to_weights),
+                   pairs.in_order(recorder.reduce(ir::Op::Add, to_active * gate * share * up, rows, inner), 1));
+    const Expr to_both = recorder.temporary(dtype_of(hidden), 2 * rows * inner);
+    const auto half = [&](int64_t which) { return reindex(to_both, {ir::narrowing(rows, 2, inner, which, 1)}); };
+    recorder.store(half(0), to_active * up * share * (real(1) + gate * (real(1) - share)));
+    recorder.store(half(1), to_active * gate * share);
+    pairs.project_and_sum(to_both, gate_up.mT(), widened(part(weights)), part(to_hidden));
+  });
+  return {to_hidden, to_weights};
 }
 
 Pairs pairs_for(Recorder& recorder, const Tensor& rows, int64_t row_count, const Tensor& chosen, const Tensor& stack) {
@@ -125,6 +162,11 @@ void define_expert_ops(Registry& /*ops*/) {
       "experts(Tensor hidden, Tensor chosen, Tensor weights, Tensor gate_up, Tensor down, int first, int total) -> "
       "Tensor");
   library->impl("experts", torch::dispatch(c10::DispatchKey::PrivateUse1, &experts));
+  library->def(
+      "frozen_experts_backward(Tensor gradient, Tensor hidden, Tensor chosen, Tensor weights, Tensor gate_up, Tensor "
+      "down, "
+      "int first, int total) -> (Tensor, Tensor)");
+  library->impl("frozen_experts_backward", torch::dispatch(c10::DispatchKey::PrivateUse1, &frozen_experts_backward));
 }
 
 }  // namespace torchwick::backend

@@ -12,6 +12,7 @@ using ir::Layout;
 using ir::repeating;
 
 constexpr int64_t kFewestGroupedTokens = 8;
+constexpr int64_t kShortestTile = 32;
 
 // Grouping takes a dozen small dispatches, and saves reading an expert again. Quantised ones cost little to read.
 bool pays_to_group(const Pairs::Choices& choices) {
@@ -24,7 +25,7 @@ bool pays_to_group(const Pairs::Choices& choices) {
 // idle.
 int64_t tile_rows(int64_t pairs, int64_t experts) {
   if (pairs <= 7 * experts) return pairs <= 2 * experts ? 2 : 4;
-  return pairs <= 128 * experts ? 32 : 128;
+  return pairs <= 128 * experts ? kShortestTile : 128;
 }
 
 // Each element of `table` at `places`, which are counted in rows of `width`.
@@ -43,11 +44,11 @@ Pairs::Pairs(Recorder& recorder, const Choices& choices)
   experts_ = recorder.temporary(DType::I32, count_);
   recorder.store(experts_, where(less_equal(int32(0), number) & less(number, int32(held_)), number, int32(-1)));
   tile_experts_ = experts_;
-  if (pays_to_group(choices)) assign_slots();
+  if (choices.needs_tiles || pays_to_group(choices)) assign_slots(choices.needs_tiles ? kShortestTile : 1);
 }
 
-void Pairs::assign_slots() {
-  tile_rows_ = tile_rows(count_, held_);
+void Pairs::assign_slots(int64_t least_tile_rows) {
+  tile_rows_ = std::max(tile_rows(count_, held_), least_tile_rows);
   const int64_t tiles = std::min(count_, count_ / tile_rows_ + held_);
   const Expr takes = equal(reindex(experts_, {repeating(1, held_, count_)}), coordinate({held_, count_}, 0));
   const Expr ranks = running_sums(cast(takes, DType::I32), held_, count_);
@@ -103,7 +104,7 @@ Expr Pairs::project(const Expr& laid_out, const at::Tensor& stack) {
   const int64_t tiles = tile_experts_->count();
   const int64_t columns = stack.size(1);
   const int64_t depth = stack.size(2);
-  const Expr first = recorder_.view(stack, {tiles, columns, depth}, {0, stack.stride(1), 1});
+  const Expr first = recorder_.view(stack, {tiles, columns, depth}, {0, stack.stride(1), stack.stride(2)});
   const Expr which = reindex(tile_experts_, {repeating(tiles, columns * depth, 1)});
   return multiply(laid_out, matrices(stack, first, which), {tiles, tile_rows_, columns, depth},
                   recorder_.temporary(DType::F32, tiles * tile_rows_ * columns));

@@ -18,6 +18,8 @@ class Pairs {
     int64_t held;
     int64_t total;
     bool are_quantized;
+    // For transposed matrices, which only the tiled kernels take.
+    bool needs_tiles = false;
   };
 
   Pairs(Recorder& recorder, const Choices& choices);
@@ -34,7 +36,7 @@ class Pairs {
 
  private:
   bool is_grouped() const { return static_cast<bool>(slots_); }
-  void assign_slots();
+  void assign_slots(int64_t least_tile_rows);
   ir::Expr running_sums(const ir::Expr& values, int64_t rows, int64_t length);
   // `source` has, for each pair, the number of its row in `table`.
   ir::Expr gather(const ir::Expr& table, const ir::Expr& source, int64_t width);

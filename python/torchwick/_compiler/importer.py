@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchwick._extension import native
 
 # Those that are written in C++.
-_OWN_OPS = {f"torchwick::{name}" for name in ("experts", "recur", "causal_conv", "causal_conv_step")}
+_OWN_OPS = {
+    f"torchwick::{name}" for name in ("experts", "frozen_experts_backward", "recur", "causal_conv", "causal_conv_step")
+}
 
 
 def _arguments(node: Node, op: OpOverload) -> list[Any]:
