@@ -7,7 +7,6 @@ import inspect
 import pytest
 import torch
 import torchwick
-import transformers
 from torch import nn
 from torchwick._decoding.paging import Slots
 from torchwick._hf import linear_attention
@@ -262,19 +261,6 @@ def test_one_declined_shape_leaves_the_others_fast(models, monkeypatch, is_first
         assert_fast(models)
     assert_declined(models, "contents of a tensor", PADDED)
     assert_fast(models)
-
-
-@pytest.mark.parametrize(
-    ("name", "by_positions"),
-    [("qwen3.5", False), ("granite-4", False), ("lfm2", False), ("qwen3.5", True), ("lfm2", True)],
-)
-def test_a_recurrence_refuses_packed_sequences(name, by_positions):
-    """To Granite, position ids mark no sequences, for its attention either."""
-    collate = transformers.DataCollatorWithFlattening(return_position_ids=by_positions, return_seq_idx=not by_positions)
-    batch = collate([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
-    batch = {key: each.to(DEVICE) if torch.is_tensor(each) else each for key, each in batch.items()}
-    with pytest.raises(ValueError, match="packed sequences"):
-        text_model(name).to(DEVICE)(**batch, use_cache=False)
 
 
 def test_a_stand_in_leaves_a_new_argument_to_its_original_and_checks_the_old_ones():

@@ -13,18 +13,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers.activations import ACT2FN
-from transformers.cache_utils import Cache, DynamicCache, LinearAttentionLayer
 
 from torchwick._decoding.step import Recurrence, Step, recorded_step
 from torchwick._extension import native
+from torchwick._hf import packing
 from torchwick._hf.targets import runs_on_device
 
 # The limits of csrc/ir/families.h.
 _MOST_TAPS = 16
 _LARGEST_DEPTH = 512
 _NORM_EPSILON = 1e-6
-# These mark where packed sequences start. Some versions of transformers pass over them.
-_PACKING_KEYWORDS = ("seq_idx", "cu_seqlens", "cu_seq_lens_q")
+# A state that decays by this is 0, so a packed sequence starts afresh.
+_FORGETTING = -1e4
+# For the functions that take several steps: the dimension of those.
+_STEP_DIMS = {
+    "causal_conv1d_fn": 2,
+    "torch_chunk_gated_delta_rule": 1,
+    "torch_recurrent_gated_delta_rule": 1,
+    "mamba2_chunk_scan": 1,
+}
 
 
 def _recorded_step(beside: Tensor) -> Step | None:
@@ -75,6 +82,10 @@ def _only_real(gates: Tensor) -> Tensor:
     return gates if step is None or step.has_drafts else gates.where(step.is_real[..., None], 0)
 
 
+def _restarting(log_decay: Tensor, starts: Tensor | None) -> Tensor:
+    return log_decay if starts is None else log_decay.masked_fill(starts[..., None], _FORGETTING)
+
+
 def _recur(
     query: Tensor, key: Tensor, value: Tensor, share: Tensor, log_decay: Tensor, erasure: Tensor | None, *others: Any
 ) -> tuple[Tensor, Tensor]:
@@ -106,13 +117,14 @@ def _delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
+    starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None] | None:
     """transformers' state has a row for each element of a key, so it sees ours transposed."""
     if not _fits(key, value):
         return None
     share = _only_real(beta)
     outputs, final = _recur(
-        *(query, key, value, share, _only_real(g), share),
+        *(query, key, value, share, _restarting(_only_real(g), starts), share),
         None if initial_state is None else initial_state.mT,
         key.shape[-1] ** -0.5,
         _NORM_EPSILON if use_qk_l2norm_in_kernel else None,
@@ -130,8 +142,9 @@ def _delta_rule_in_chunks(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
+    starts: Tensor | None = None,
 ) -> Any:
-    return _delta_rule(query, key, value, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel)
+    return _delta_rule(query, key, value, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel, starts)
 
 
 def _time_steps(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
@@ -152,12 +165,15 @@ def _mamba2_scan(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
+    starts: Tensor | None = None,
 ) -> Any:
     """Mamba-2 is linear attention without an erasure, whose queries are C and whose keys are B."""
     if not _fits(B, hidden_states):
         return None
     dt = _only_real(_time_steps(dt, dt_bias, dt_softplus).clamp(*dt_limit))
-    outputs, final = _recur(C, B, hidden_states, dt, A.float() * dt, None, initial_states, 1.0, None)
+    outputs, final = _recur(
+        C, B, hidden_states, dt, _restarting(A.float() * dt, starts), None, initial_states, 1.0, None
+    )
     if D is not None:
         outputs = outputs + D[..., None] * hidden_states.float()
     return (outputs, final) if return_final_states else outputs
@@ -199,47 +215,64 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _packing_error(mark: str) -> ValueError:
-    return ValueError(
-        f"`{mark}` marks packed sequences, which this model's recurrent layers cannot keep apart on webgpu; "
-        "pad the batch instead of packing it"
-    )
+def _convolve_apart(
+    sequences: Tensor,
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+) -> Tensor:
+    """A tap reads nothing from an earlier sequence."""
+    inputs, total = hidden_states.mT, torch.zeros((), device=weight.device) if bias is None else bias.float()
+    for tap, factor in enumerate(weight.float().unbind(1)):
+        back = (weight.shape[1] - 1 - tap) * dilation
+        is_own = functional.pad(sequences, (back, 0), value=-1)[:, : sequences.shape[1]] == sequences
+        earlier = functional.pad(inputs, (0, 0, back, 0))[:, : sequences.shape[1]]
+        total = total + earlier.where(is_own[..., None], 0) * factor
+    return _activated(total.to(inputs.dtype), activation)
 
 
-def check_not_packed(
-    config: Any, inputs_embeds: Tensor, attention_mask: Any = None, position_ids: Any = None, **others: Any
-) -> None:
-    """Takes a mask builder's arguments. Attention then keeps sequences apart where their positions start again."""
-    has_cache = any(isinstance(each, Cache) for each in others.values())
-    if inputs_embeds.device.type != "webgpu" or position_ids is None or attention_mask is not None or has_cache:
-        return
-    is_recurrent = any(isinstance(layer, LinearAttentionLayer) for layer in DynamicCache(config=config).layers)
-    if is_recurrent and (position_ids.diff() != 1).any():
-        raise _packing_error("position_ids")
+def _run_packed(ours: Callable[..., Any], sequences: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if ours is _convolve:
+        return _convolve_apart(sequences, *args, **kwargs)
+    starts = sequences.diff(prepend=sequences[:, :1]) != 0
+    if (result := ours(*args, **kwargs, starts=starts)) is None:
+        raise packing.refusal("its heads have a size that the kernels do not take")
+    return result
+
+
+def _first_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()))
 
 
 def ours_or(usual: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Layers hand down all of the model's keywords. Those that `usual` does not name have no effect there either."""
     ours = STAND_INS[name]
-    known = tuple(inspect.signature(ours).parameters)
+    known = tuple(each for each in inspect.signature(ours).parameters if each != "starts")
     # The `kernels` package wraps a function in a module.
     parameters = inspect.signature(getattr(usual, "forward", usual)).parameters.values()
     named = tuple(each.name for each in parameters if each.kind is not each.VAR_KEYWORD)
     if named[: len(known)] != known[: len(named)]:
         raise TypeError(f"{name} takes {named}, where its stand-in takes {known}")
-    unknown = named[len(known) :]
+    unknown = tuple(each for each in named[len(known) :] if each not in packing.KEYWORDS)
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if marks := [each for each in _PACKING_KEYWORDS if kwargs.get(each) is not None]:
-            raise _packing_error(marks[0])
         given = [*unknown[: max(len(args) - len(known), 0)], *(each for each in unknown if each in kwargs)]
         if given and recorded_step() is not None:
             raise native.NotRecordableError(f"its {name} takes `{given[0]}`")
-        return None if given else ours(*args, **{key: value for key, value in kwargs.items() if key in known})
+        own, first = {key: value for key, value in kwargs.items() if key in known}, _first_of(args, kwargs)
+        if name in _STEP_DIMS and recorded_step() is None:
+            sequences = packing.sequences_in(kwargs, len(first), first.shape[_STEP_DIMS[name]], first.device)
+            if sequences is not None and given:
+                raise packing.refusal(f"its {name} takes `{given[0]}`")
+            if sequences is not None:
+                return _run_packed(ours, sequences, args, own)
+        return None if given else ours(*args, **own)
 
     @functools.wraps(usual)
     def choose(*args: Any, **kwargs: Any) -> Any:
-        first = args[0] if args else next(iter(kwargs.values()))
+        first = _first_of(args, kwargs)
         takes_it = runs_on_device(first) and first.dtype != torch.float64 and first.numel() > 0
         result = run(args, kwargs) if takes_it else None
         return usual(*args, **kwargs) if result is None else result
