@@ -15,7 +15,6 @@ parser.add_argument("output", help="the folder for the adapter")
 parser.add_argument("--quantize", choices=["q8_0", "q4_0"])
 options = parser.parse_args()
 
-torchwick.enable_trainer()
 model = torchwick.load(options.model, torch.float32, quantize=options.quantize)
 tokenizer = torchwick.load_tokenizer(options.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

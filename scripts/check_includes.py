@@ -30,8 +30,9 @@ MAY_IMPORT = {
     "_hf": {"_decoding", "_weights", "transformers"},
     "_vllm": {"_decoding", "_hf", "_weights", "_patches", "transformers", "vllm"},
     "_patches": {"_compiler", "_decoding", "_weights", "_hf", "transformers"},
+    "_training": {"transformers"},
     "_export": {"_decoding", "_weights", "_hf"},
-    "_cli": {"_decoding", "_weights", "_hf", "_export", "transformers", "vllm"},
+    "_cli": {"_decoding", "_weights", "_hf", "_training", "_export", "transformers", "vllm"},
 }
 # These are where users and torch come in.
 ENTRANCES = {"__init__.py", "_registration.py", "vllm.py"}

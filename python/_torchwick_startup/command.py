@@ -17,6 +17,7 @@ from _torchwick_startup.paths import local_path
 _DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
 # By the module that is missing.
 _PACKAGES: dict[str | None, str] = {"peft": "peft", "PIL": "pillow torchvision", "prompt_toolkit": "prompt_toolkit"}
+_PACKAGES |= dict.fromkeys(("trl", "datasets"), "trl peft")
 
 
 def _number(kind: type[int | float], allows: Callable[[float], bool], description: str) -> Callable[[str], float]:
@@ -52,10 +53,12 @@ def _add_reply_options(parser: argparse.ArgumentParser) -> None:
     sampling.add_argument("--seed", type=_WHOLE, metavar="N")
 
 
+def _add_quantize_option(parser: Any, effect: str = "quantise while loading") -> None:
+    parser.add_argument("--quantize", choices=["q8_0", "q6_k", "q4_k", "q4_0"], type=str.lower, help=effect)
+
+
 def _add_quantizing_options(parser: Any) -> None:
-    parser.add_argument(
-        "--quantize", choices=["q8_0", "q6_k", "q4_k", "q4_0"], type=str.lower, help="quantise while loading"
-    )
+    _add_quantize_option(parser)
     parser.add_argument("--cache-dtype", choices=["q8_0"], type=str.lower, help="keep the KV cache in 8 bits")
 
 
@@ -64,8 +67,25 @@ def _add_memory_option(parser: Any) -> None:
         "--max-memory",
         metavar="SIZE",
         help="such as 8GiB: the most that weights take on the GPU, with the rest in host memory; "
-        "default: what is free, less room for the cache",
+        "default: what is free, less room to work in",
     )
+
+
+def _add_finetune_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", metavar="DATA", help="chats, prompts and completions, or texts: a file, a folder or a hub name"
+    )
+    parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder, for the adapter")
+    _add_quantize_option(parser)
+    _add_memory_option(parser)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=_COUNT, metavar="N", help="of 8 examples each")
+    length.add_argument("--epochs", type=_FACTOR, metavar="N", help="default: 1")
+    parser.add_argument("--learning-rate", type=_FACTOR, default=2e-4, metavar="R", help="default: %(default)s")
+    parser.add_argument("--rank", type=_COUNT, default=16, metavar="N", help="default: %(default)s")
+    parser.add_argument("--max-length", type=_COUNT, metavar="N", help="longer examples are cut short; default: 2048")
+    parser.add_argument("--eval-data", metavar="DATA", help="examples whose loss is shown, before and after")
+    parser.add_argument("--resume", action="store_true", help="go on with the run in FOLDER")
 
 
 def add_serve_options(parser: Any) -> None:
@@ -90,6 +110,8 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help="write one reply to stdout")
     bench = commands.add_parser("bench", help="measure a model's speed")
     export = commands.add_parser("export", help="write a web page that runs a model on the visitor's GPU")
+    finetune = commands.add_parser("finetune", help="train a LoRA adapter on chats or texts")
+    convert = commands.add_parser("convert", help="write a model, or an adapter with its base, as a GGUF file")
     serve = commands.add_parser(
         "serve",
         help="serve a model with vLLM, behind OpenAI's API and a chat page",
@@ -102,13 +124,17 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument(
         "model", metavar="MODEL", nargs="?", default=_DEFAULT_MODEL, help=f"{source}; default: %(default)s"
     )
-    for command in (generate, bench, export, serve):
+    for command in (generate, bench, export, serve, finetune, convert):
         command.add_argument("model", metavar="MODEL", help=source)
     serve.add_argument("flags", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     add_serve_options(serve)
-    for command in (chat, generate, bench, export):
+    for command in (chat, generate, bench, export, finetune, convert):
         command.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
+    for command in (chat, generate, bench, export):
         _add_quantizing_options(command)
+    _add_finetune_options(finetune)
+    convert.add_argument("file", metavar="FILE.gguf")
+    _add_quantize_option(convert, "round the weights that are floats; default: as an adapter's base is rounded")
     for command in (chat, generate, bench):
         _add_memory_option(command)
         command.add_argument(

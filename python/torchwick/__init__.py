@@ -94,6 +94,10 @@ def _finish(model: torch.nn.Module, cache_dtype: str | None) -> None:
         from torchwick._hf import generation
 
         generation.quantize_cache(model)
+    if structure.is_causal_lm(inner := structure.without_peft(model)):
+        from torchwick._training.logits import defer_logits
+
+        defer_logits(inner)
     if blocks := structure.blocks_to_compile(model):
         from torchwick._compiler.blocks import compile_each
 

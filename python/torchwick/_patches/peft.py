@@ -1,10 +1,12 @@
 """PEFT takes quantised weights for the ordinary float tensors that they seem to be."""
 
 import contextlib
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from torchwick import _presence
 from torchwick._extension import native
 from torchwick._patches.tools import around, patches
 
@@ -109,3 +111,22 @@ def _keep_weights_quantized_for_training(utilities: Any) -> None:
             return original(model, *args, **kwargs)
         finally:
             del model.is_loaded_in_4bit
+
+
+def save_recipe(model: Any, folder: Any) -> None:
+    """Beside each adapter that has been saved. Those with other names than "default" have folders of their own."""
+    from torchwick._weights import recipes
+    from torchwick._weights.structure import without_peft
+
+    for each in (Path(folder), *(Path(folder, name) for name in model.peft_config)):
+        if (each / "adapter_config.json").is_file():
+            recipes.save(without_peft(model), each)
+
+
+@patches("peft.peft_model")
+def _save_how_the_base_was_loaded(peft_model: Any) -> None:
+    @around(peft_model.PeftModel, "save_pretrained")
+    def save(original: Any, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        original(model, save_directory, *args, **kwargs)
+        if _presence.is_named():
+            save_recipe(model, save_directory)

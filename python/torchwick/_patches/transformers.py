@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import os
+import sys
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchwick import _device
 from torchwick._decoding.step import recorded_step
 from torchwick._extension import native
 from torchwick._patches.accelerate import default_gpu, is_the_only_gpu
+from torchwick._patches.peft import save_recipe
 from torchwick._patches.tools import around, patches
 
 _ASSISTED_ARGUMENTS = ("inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer")
@@ -191,18 +193,19 @@ def _build_no_mask_while_recording(masking: Any) -> None:
 
 
 @patches("transformers.masking_utils")
-def _refuse_packed_sequences_to_recurrent_layers(masking: Any) -> None:
+def _mark_packed_sequences_for_recurrent_layers(masking: Any) -> None:
     """Those layers never see the position ids, and would carry their state from one sequence into the next."""
 
     @around(masking, "create_recurrent_attention_mask")
-    def check_first(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def mark_first(original: Any, *args: Any, **kwargs: Any) -> Any:
         # A step masks a recurrent layer's padding itself.
         if recorded_step() is not None:
             return None
-        if not torch.compiler.is_compiling() and kwargs.get("position_ids") is not None and native.is_initialized():
-            from torchwick._hf import linear_attention
+        if not torch.compiler.is_compiling() and native.is_initialized():
+            from torchwick._hf import packing
 
-            linear_attention.check_not_packed(*args, **kwargs)
+            # The model's `forward` is two frames up. Its keywords reach a checkpoint's second run too.
+            packing.mark(sys._getframe(2).f_locals.get("kwargs"), *args, **kwargs)
         return original(*args, **kwargs)
 
 
@@ -223,6 +226,16 @@ def _look_for_no_padding_while_recording(modeling: Any) -> None:
     @around(modeling.PreTrainedModel, "warn_if_padding_and_no_attention_mask")
     def warn(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         return None if recorded_step() else original(model, *args, **kwargs)
+
+
+@patches("transformers.modeling_utils")
+def _save_how_an_adapters_base_was_loaded(modeling: Any) -> None:
+    @around(modeling.PreTrainedModel, "save_pretrained")
+    def save(original: Any, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(model, save_directory, *args, **kwargs)
+        if getattr(model, "_hf_peft_config_loaded", False) and vars(model).get("_torchwick_optimized"):
+            save_recipe(model, save_directory)
+        return result
 
 
 @patches("transformers.modeling_utils")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from torchwick._extension import native
-from torchwick._weights import fitting, placement, quantizing
+from torchwick._weights import fitting, placement, quantizing, recipes
 from torchwick._weights.files import readable, refusing
 from torchwick._weights.hub import ADAPTER_FILES
 
@@ -64,6 +64,7 @@ class Adapter:
             if not any((folder / each).is_file() for each in ADAPTER_FILES):
                 raise ValueError(f"its {ADAPTER_FILES[0]} is missing")
             self._config: Any = peft.PeftConfig.from_pretrained(name)
+            self.recipe = recipes.stored_in(folder)
             self._tensors: dict[str, Tensor] = peft.load_peft_weights(name, device="cpu")
             if self._config.task_type in _OTHER_TASKS:
                 raise ValueError(f"its task_type is {self._config.task_type}, and only CAUSAL_LM generates text")

@@ -11,7 +11,7 @@ from _torchwick_startup import plan_cache
 from _torchwick_startup.paths import local_path
 
 from torchwick._extension import core
-from torchwick._weights import adapters, fitting, gguf, heads, hub, pretrained, quantizing, schemes
+from torchwick._weights import adapters, fitting, gguf, heads, hub, pretrained, quantizing, recipes, schemes
 from torchwick._weights.placement import optimize
 from torchwick._weights.shards import first_file
 from torchwick._weights.stored import Stored
@@ -129,10 +129,14 @@ class Checkpoint:
         if not self.is_adapter:
             model = self._own_model(dtype, block_type, vision, budget)
             optimize(model)
+            recipes.note(model, recipes.Recipe(dtype, quantize))
             return model
         # An adapter is merged into whole weights.
         adapter, budget = self._adapter(), budget._replace(places=None)
+        dtype, quantize = dtype or adapter.recipe.dtype, quantize or adapter.recipe.quantize
+        block_type = quantizing.block_type_named(quantize)
         model = (self._base or self)._own_model(dtype, None if adapter.reads_base else block_type, vision, budget)
+        recipes.note(model, recipes.Recipe(dtype, quantize))
         # `name_or_path` stays the base's, and an adapter may have a tokenizer of its own.
         vars(model)["_torchwick_source"] = self._name
         return adapter.attach(model, block_type, budget)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchwick import _device
 from torchwick._extension import native
-from torchwick._weights import diffusers, fitting, quantizing, spreading
+from torchwick._weights import diffusers, fitting, quantizing, recipes, spreading
 from torchwick._weights.structure import Pipeline, can_generate, is_autoencoder, is_causal_lm, models_in, without_peft
 
 # For each parameter, what makes its tensor, if that is to be quantised, in host memory, or on one of several devices.
@@ -143,4 +143,7 @@ def optimize(model: Any, quantize: str | None = None, budget: fitting.MemoryBudg
     wanted = {weight: own for part in parts for weight, own in quantizing.wanted_types(part, block_type).items()}
     if any(map(diffusers.is_packed, wanted)):
         raise ValueError("the model is already quantised, so it takes no `quantize`")
+    has_blocks = any(map(native.block_format, inner.parameters()))
     place(model, wanted, budget or fitting.budget_for(None))
+    if can_generate(inner) and not has_blocks:
+        recipes.note(inner, recipes.Recipe(quantize=quantize))

@@ -67,6 +67,9 @@ class TextModel:
         """A merge gives floats."""
         return None if name.rpartition(".")[0] in self._calls else native.block_format(self._plain[name])
 
+    def base_format(self, name: str) -> str | None:
+        return native.block_format(self._plain[name])
+
     def tensor(self, name: str) -> Tensor:
         path, _, last = name.rpartition(".")
         if path not in self._calls:

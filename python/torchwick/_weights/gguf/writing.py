@@ -35,6 +35,7 @@ from torchwick._weights.gguf.sources import open_if_gguf
 from torchwick._weights.gguf.text_model import TextModel
 from torchwick._weights.gguf.vocabulary import name_for, tokenizer_keys
 from torchwick._weights.placement import generating_model
+from torchwick._weights.rounding import ROUNDINGS
 
 # llama.cpp's kernels need these as F32.
 _SMALL = ("gate_inp", "conv", ".bias")
@@ -108,11 +109,20 @@ def _announce(writer: gguf.GGUFWriter, entries: list[_Entry]) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
 
-def _entries(layout: Layout, text: TextModel, block_type: str | None) -> list[_Entry]:
+def _nearest_rounding(block_type: str | None) -> str | None:
+    """The smallest type that we can round to, and that has no fewer bits."""
+    bits = {name: each.block_bytes / each.elements for name, each in quantized.FORMATS.items()}
+    if block_type is None or block_type in ROUNDINGS:
+        return block_type
+    return min((each for each in ROUNDINGS if bits[each] >= bits[block_type]), key=bits.__getitem__, default="Q8_0")
+
+
+def _entries(layout: Layout, text: TextModel, block_type: str | None, keeps_size: bool) -> list[_Entry]:
     wanted = text.by_own_names(quantizing.block_types(text.model, block_type)) if block_type else {}
     entries = []
     for name, source in layout.sources(text.shapes, text.modules).items():
-        kind = _block_type(source, text.block_format(name), wanted.get(name), text.model.dtype)
+        own = wanted.get(name) or (_nearest_rounding(text.base_format(name)) if keeps_size else None)
+        kind = _block_type(source, text.block_format(name), own, text.model.dtype)
         entries.append(_Entry(source, kind, functools.partial(text.tensor, name)))
     return entries
 
@@ -204,8 +214,10 @@ def _checked_target(path: str | os.PathLike[str], model: Any) -> Path:
     return target
 
 
-def save(model: Any, path: str | os.PathLike[str], tokenizer: Any, quantize: str | None) -> None:
-    """The file takes its place only once it is whole and checked."""
+def save(
+    model: Any, path: str | os.PathLike[str], tokenizer: Any, quantize: str | None, keeps_size: bool = False
+) -> Path:
+    """The file takes its place once it is whole and checked. `keeps_size` rounds merged layers as their bases were."""
     inner, block_type = generating_model(model, "save_gguf"), quantizing.block_type_named(quantize)
     if reason := writable.refusal_of(model):
         raise ValueError(f"this model cannot be written as GGUF: {reason}")
@@ -214,7 +226,8 @@ def save(model: Any, path: str | os.PathLike[str], tokenizer: Any, quantize: str
     keys = {"general.name": name_for(target.stem, tokenizer)} | tokenizer_keys(tokenizer, inner, architecture.name)
     text, layout = TextModel(inner), Layout(architecture, config, ())
     head_entries = _head_entries(layout, architecture, inner, block_type)
-    entries = _entries(layout, text, block_type) + head_entries
+    entries = _entries(layout, text, block_type, keeps_size) + head_entries
     with writing_file(target) as unchecked:
         _write(unchecked, architecture, _model_keys(architecture, text, bool(head_entries)) | keys, entries)
         checking.check(unchecked, text, tokenizer, [(entry.source, entry.tensor) for entry in entries])
+    return target

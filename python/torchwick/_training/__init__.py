@@ -1,0 +1,1 @@
+"""What makes a training step small, and the parts of `torchwick finetune`."""
