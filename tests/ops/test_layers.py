@@ -61,7 +61,7 @@ def test_recurrent_layers(kind):
     check(function, sample(4, 2, 6), *weights)
     layer = kind(6, 8)
     with torch.no_grad():
-        assert check(lambda x: layer.to(x.device)(x)[0], sample(32, 2, 6)) <= 32 * 4 + 4
+        assert check(lambda x: layer.to(x.device)(x)[0], sample(32, 2, 6)) <= 32 * 4
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])

@@ -16,14 +16,17 @@ using namespace at::meta;
 using at::Tensor;
 using ir::Expr;
 
+// Each has a binding.
+constexpr size_t kMostJoinedParts = 4;
+
 // One expression fuses with its neighbours, but reads every part for each element and cannot be cut into windows.
-bool suits_one_expression(const std::vector<Tensor>& parts, const Tensor& out) {
+bool suits_one_expression(std::span<const Tensor> parts, const Tensor& out) {
   const Capabilities& capabilities = runtime::open_device(out.device().index()).capabilities();
   const size_t largest = std::min(32 * kMiB, capabilities.segment_overlap() / 2);
   const auto small = [&](const Tensor& part) {
     return at::detail::computeStorageNbytes(part.sizes(), part.strides(), part.itemsize()) <= largest;
   };
-  return parts.size() <= 4 && small(out) && std::ranges::all_of(parts, small);
+  return small(out) && std::ranges::all_of(parts, small);
 }
 
 void cat(Call& call, const std::vector<Tensor>& tensors, int64_t dim) {
@@ -35,19 +38,19 @@ void cat(Call& call, const std::vector<Tensor>& tensors, int64_t dim) {
   if (parts.empty()) return;
 
   const int64_t rows = c10::multiply_integers(out.sizes().slice(0, dim));
-  if (suits_one_expression(parts, out)) {
+  const size_t step = suits_one_expression(parts, out) ? kMostJoinedParts : 1;
+  int64_t start = 0;
+  for (size_t first = 0; first < parts.size(); first += step) {
     std::vector<Expr> values;
     std::vector<int64_t> extents;
-    for (const Tensor& part : parts) {
+    int64_t length = 0;
+    for (const Tensor& part : std::span(parts).subspan(first, std::min(step, parts.size() - first))) {
       values.push_back(cast(call.read(part), dtype));
       extents.push_back(part.numel() / rows);
+      length += part.size(dim);
     }
-    return call.write(out, ir::concat(std::move(values), std::move(extents), rows));
-  }
-  int64_t start = 0;
-  for (const Tensor& part : parts) {
-    call.write(out.narrow(dim, start, part.size(dim)), call.read(part));
-    start += part.size(dim);
+    call.write(out.narrow(dim, start, length), ir::concat(std::move(values), std::move(extents), rows));
+    start += length;
   }
 }
 
