@@ -96,6 +96,14 @@ def traced_safely(model: Any, record: Callable[[], _Result]) -> _Result:
     """Has `record` trace the model. If that is refused or fails, the model is as it was."""
     modules = set(model.modules()).difference(long_rope.modules_of(model))
     tables = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
+
+    def record_and_check() -> _Result:
+        """Before another run could read such a tensor."""
+        recording = record()
+        if any(torch.is_tensor(table.get(name)) for table, before in tables for name in _changes(table, before)):
+            raise native.NotRecordableError("its forward pass stores tensors in the model")
+        return recording
+
     # Tensors made while recording have no contents, so none may stay behind: not in autocast's cache either.
     caches_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
@@ -103,10 +111,7 @@ def traced_safely(model: Any, record: Callable[[], _Result]) -> _Result:
         _check_hooks(model)
         # A recording fuses all that torch.compile would.
         with torch.compiler.set_stance("force_eager"):
-            recording = _record_until_settled(model, record)
-        if any(torch.is_tensor(table.get(name)) for table, before in tables for name in _changes(table, before)):
-            raise native.NotRecordableError("its forward pass stores tensors in the model")
-        return recording
+            return _record_until_settled(model, record_and_check)
     except BaseException:
         # A name at a time, since other threads may be reading these.
         for table, before in tables:
