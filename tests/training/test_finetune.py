@@ -162,6 +162,7 @@ def test_only_the_assistants_turns_are_learned_as_a_chat_would_prompt_them():
         ("a.jsonl", '{"prompt": "1,", "completion": "x\\ny"}\n\n{"prompt": "2", "completion": "é"}\n\n'),
         ("a.json", '[{"prompt": "1,", "completion": "x\\ny"},\n{"prompt": "2", "completion": "é"}]'),
         ("a.CSV", 'prompt,completion\n"1,","x\ny"\n\n2,é\n,\n'),
+        ("a.csv", 'Prompt; Completion\n1,; "x\ny"\n2; é\n'),
         ("a.parquet", None),
     ],
 )
@@ -184,6 +185,7 @@ def test_files_as_people_save_them(tmp_path, name, text):
         ('{"text": 5}', "is not text"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "no message from the assistant"),
         ('{"messages": [{"role": "assistant"}]}', "message 1 needs"),
+        ('{"messages": [{"role": "bot", "content": "a"}]}', "message 1 needs"),
     ],
 )
 def test_a_bad_record_is_named_before_the_model_loads(command, base, tmp_path, line, message):

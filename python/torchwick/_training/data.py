@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 IGNORED = -100
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool", "ipython")}
+# As ShareGPT has them.
+_ROLES |= {"human": "user", "gpt": "assistant"}
 _LONGEST_FIELD = 2**31 - 1
 
 
@@ -54,13 +55,19 @@ def _json_records(path: Path) -> Iterator[Record]:
 def _table_records(path: Path) -> Iterator[Record]:
     csv.field_size_limit(_LONGEST_FIELD)
     with path.open(encoding="utf-8-sig") as file:
-        rows = csv.DictReader(file, delimiter=_SEPARATORS[path.suffix.lower()], strict=True)
+        # The header shows how the table was saved.
+        header = next(filter(str.strip, file), "")
+        separator = max(",;\t", key=header.count)
+        style: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in header, "strict": True}
+        file.seek(0)
+        rows = csv.reader(file, **style)
+        filled = (row for row in rows if "".join(row).strip())
         try:
-            for row in rows:
-                if None in row:
+            names = [name.strip().lower() for name in next(filled, [])]
+            for row in filled:
+                if len(row) > len(names):
                     raise csv.Error("it has more fields than the first line names")
-                if any(each and each.strip() for each in row.values()):
-                    yield Record(f"{path}, line {rows.line_num}", row)
+                yield Record(f"{path}, line {rows.line_num}", dict(zip(names, row, strict=False)))
         except csv.Error as error:
             raise ValueError(f"{path}, line {rows.line_num}: {error}") from None
 
@@ -88,7 +95,7 @@ def read(source: str) -> list[Record]:
     try:
         if suffix in (".json", ".jsonl", ".ndjson"):
             records = list(_json_records(path))
-        elif suffix in _SEPARATORS:
+        elif suffix in (".csv", ".tsv"):
             records = list(_table_records(path))
         elif suffix == ".txt":
             records = [Record(place, {"text": text}) for place, text in _lines_of(path)]
@@ -107,14 +114,15 @@ def _chat_of(messages: Any) -> list[dict[str, Any]]:
     chat: list[dict[str, Any]] = []
     for each in messages:
         if "from" in each:
-            each = {"role": _SHAREGPT_ROLES.get(each["from"], each["from"]), "content": each.get("value")}
+            each = {"role": each["from"], "content": each.get("value")}
         # A table gives each message the fields of all others.
         message = {name: value for name, value in each.items() if value is not None}
-        if not isinstance(message.get("role"), str) or not (
-            isinstance(message.get("content"), str) or "tool_calls" in message
-        ):
-            raise ValueError(f"its message {len(chat) + 1} needs a role and a content that are text")
-        chat.append({"content": ""} | message)
+        role = _ROLES.get(str(message.get("role")).strip().lower())
+        if role is None or not (isinstance(message.get("content"), str) or "tool_calls" in message):
+            raise ValueError(
+                f"its message {len(chat) + 1} needs a text as its content, and a role such as user or assistant"
+            )
+        chat.append({"content": ""} | message | {"role": role})
     return chat
 
 
