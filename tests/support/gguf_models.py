@@ -1,9 +1,13 @@
 """Tiny models of each GGUF architecture."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
+import transformers
 
-from tests.support.families import EXPERTS, GEMMA_4, LONG_ROPE, SHARED_EXPERT, TEXT
+from tests.support.families import EXPERTS, GEMMA_4, LONG_ROPE, MAMBA, SHARED_EXPERT, TEXT
 from tests.support.gguf_files import ROPES
 from tests.support.helpers import tiny_model
 from tests.support.llama_tools import small_tokenizer
@@ -20,6 +24,16 @@ DEEPSEEK = {
 GEMMA_3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e2},
+}
+MISTRAL_4 = {transformers.Mistral4Config: transformers.Mistral4ForCausalLM}
+HALF_ROPE = {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5}
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
+GRANITE_4 = GRANITE | MAMBA | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32}
+NEMOTRON = {
+    **{"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
+    **{"num_hidden_layers": 3, "layer_norm_epsilon": 1e-3, "rescale_prenorm_residual": False},
+    # Older versions of transformers allow no smaller step than this.
+    **{"time_step_min": 1e-6, "time_step_max": 1.0},
 }
 MODELS = {
     "llama": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **ROPES["llama3"]}}),
@@ -54,6 +68,55 @@ MODELS = {
         | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
     ),
     "deepseek_v2": ("DeepseekV2", DEEPSEEK | {"q_lora_rank": 32}),
+    "smollm3": ("SmolLM3", {"num_hidden_layers": 4}),
+    "gemma2": (
+        "Gemma2",
+        TEXT["gemma-2"][1]
+        | {"query_pre_attn_scalar": 16, "tie_word_embeddings": True}
+        | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    ),
+    "olmo2": ("Olmo2", {"tie_word_embeddings": True}),
+    "olmo3": (
+        "Olmo3",
+        {"num_hidden_layers": 4, "sliding_window": 5}
+        | {"rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_theta": 1e4}}},
+    ),
+    "glm4": ("Glm4", {"eos_token_id": 0, "rope_parameters": HALF_ROPE}),
+    "glm4_moe": (
+        "Glm4Moe",
+        ROUTED
+        | {"n_group": 2, "topk_group": 1, "use_qk_norm": True, "attention_bias": True}
+        | {"rope_parameters": HALF_ROPE, "num_nextn_predict_layers": 0},
+    ),
+    "minimax_m2": ("MiniMaxM2", LOCAL_EXPERTS | {"rope_parameters": HALF_ROPE}),
+    "lfm2_moe": ("Lfm2Moe", TEXT["lfm2"][1] | EXPERTS | {"num_dense_layers": 1}),
+    "granitemoehybrid": ("GraniteMoeHybrid", GRANITE_4 | LOCAL_EXPERTS),
+    "granitemoehybrid without experts": (
+        "GraniteMoeHybrid",
+        GRANITE_4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96},
+    ),
+    "nemotron_h": ("NemotronH", NEMOTRON | {"hybrid_override_pattern": "M*-"}),
+    "nemotron_h with experts": (
+        "NemotronH",
+        NEMOTRON
+        | ROUTED
+        | {"hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32},
+    ),
+}
+# These have a weight that is more than a file's bytes in another order, so the command line cannot start warm.
+EVERY_MODEL = MODELS | {
+    "mistral4": (
+        "Mistral4",
+        DEEPSEEK
+        | {"q_lora_rank": 32, "head_dim": 48}
+        | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
+    ),
+    "kimi_linear": (
+        "KimiLinear",
+        {name: value for name, value in DEEPSEEK.items() if name != "n_routed_experts"}
+        | {"num_local_experts": 8, "layer_types": ["linear_attention", "full_attention"], "rms_norm_eps": 1e-6}
+        | {"linear_num_heads": 4, "linear_head_dim": 32},
+    ),
 }
 
 
@@ -63,11 +126,15 @@ def tokenizer():
 
 
 def model_named(name, **overrides):
-    family, settings = MODELS[name]
+    family, settings = EVERY_MODEL[name]
+    if not hasattr(transformers, f"{family}Config"):
+        pytest.skip(f"this version of transformers has no {family}")
     sizes = {"vocab_size": 512, "intermediate_size": 96, "max_position_embeddings": 256, "tie_word_embeddings": False}
-    model = tiny_model(family, **sizes | settings | overrides)
+    # transformers has Mistral 4's class in another table.
+    with mock.patch.dict(transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content, MISTRAL_4):
+        model = tiny_model(family, **copy.deepcopy(sizes | settings | overrides))
     for buffer_name, buffer in model.named_buffers():
-        if buffer_name.endswith(("layer_scalar", "correction_bias")):
+        if buffer_name.endswith(("layer_scalar", "correction_bias", "expert_bias")):
             buffer += 0.2 * torch.rand_like(buffer)
     for bias_name, bias in model.named_parameters():
         if bias_name.endswith("proj_bias"):

@@ -13,20 +13,27 @@ from torchwick._weights.gguf.architectures import ARCHITECTURES
 from tests.support.families import vision_model
 from tests.support.gguf_files import PROMPT, compare
 from tests.support.gguf_models import (
-    MODELS,
+    EVERY_MODEL,
     model_named,
     tokenizer,  # noqa: F401 - a fixture.
 )
 from tests.support.helpers import DEVICE, assert_same
 from tests.support.llama_tools import llama_cpp_perplexity, needs_llama_cpp, perplexity, run
 
+# Other rows have all their parts, or nearly.
+LIKE_OTHERS = (
+    *("smollm3", "olmo2", "glm4", "minimax_m2", "lfm2_moe", "mistral4", "nemotron_h"),
+    "granitemoehybrid without experts",
+)
+
 
 def test_every_row_has_a_model_here():
-    assert {row.model_type for row in ARCHITECTURES} == {name.split()[0] for name in MODELS}
+    assert {row.model_type for row in ARCHITECTURES} == {name.split()[0] for name in EVERY_MODEL}
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
+@pytest.mark.slow_except(*(name for name in EVERY_MODEL if name not in LIKE_OTHERS))
 def test_llama_cpp_and_load_find_the_model_in_its_file(name, tokenizer, tmp_path):
     original, path = model_named(name), tmp_path / "a.gguf"
     torchwick.save_gguf(original, path, tokenizer=tokenizer)
@@ -69,7 +76,9 @@ def blocks_in(path):
     [
         ("gpt_oss", ["MXFP4_MOE"], {"MXFP4", "Q8_0"}),
         ("qwen3_moe", ["--tensor-type", "ffn_up_exps=q5_1", "Q4_0"], {"Q4_0", "Q5_1", "Q8_0"}),
-        ("gemma4_text", ["--pure", "Q8_0"], {"Q8_0"}),
+        *((name, ["--pure", "Q8_0"], {"Q8_0"}) for name in ("gemma4_text", "gemma2", "olmo3", "smollm3", "lfm2_moe")),
+        *((name, ["--pure", "Q4_0"], {"Q4_0"}) for name in ("glm4", "glm4_moe", "minimax_m2", "granitemoehybrid")),
+        *((name, ["--pure", "Q5_1"], {"Q5_1"}) for name in ("nemotron_h", "nemotron_h with experts")),
     ],
 )
 @pytest.mark.slow_except("gpt_oss-*")
@@ -90,8 +99,15 @@ def test_quantised_files_take_the_fast_path_and_are_written_back_as_they_were(
 
 
 @needs_llama_cpp
-def test_a_quantised_latent(tokenizer, tmp_path):
-    compare(*quantised_by_llama_cpp(model_named("deepseek_v3"), tokenizer, tmp_path, "--pure", "Q8_0"))
+@pytest.mark.parametrize("name", ["deepseek_v3", "mistral4", "kimi_linear"])
+@pytest.mark.slow_except("deepseek_v3")
+def test_a_quantised_latent(name, tokenizer, tmp_path):
+    model, reference = quantised_by_llama_cpp(model_named(name), tokenizer, tmp_path, "--pure", "Q8_0")
+    matrices = {key: each for key, each in model.named_parameters() if key.endswith(("proj", "proj.weight"))}
+    assert {key.split(".")[-2] for key, each in matrices.items() if not native.block_format(each)} == {"kv_b_proj"}
+    assert_same(model(PROMPT.to(DEVICE)).logits, reference(PROMPT).logits, 1e-4)
+    if name != "kimi_linear":
+        compare(model, reference)
 
 
 @needs_llama_cpp

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import safetensors.torch
+import sentencepiece
 import tokenizers
 import torch
 import torchwick
@@ -21,9 +22,10 @@ from torchwick._weights.gguf.header import Header
 
 from tests.support.families import EXPERTS, QWEN_3_5, SHARED_EXPERT, VISION, image_inputs, vision_model
 from tests.support.gguf_files import compare
-from tests.support.gguf_models import DEEPSEEK, DELTA, MODELS, YARN, model_named
+from tests.support.gguf_models import DEEPSEEK, DELTA, EVERY_MODEL, YARN, model_named
 from tests.support.helpers import DEVICE, assert_same, tiny_model
-from tests.support.llama_tools import SOURCE, needs_llama_cpps_source, run, small_tokenizer
+from tests.support.llama_tools import SOURCE, TEXT, needs_llama_cpps_source, run, small_tokenizer
+from tests.support.mmproj import QWEN_2_VL
 from tests.support.mtp_heads import add_to_checkpoint, checkpoint_tensors, head_for
 
 pytestmark = [pytest.mark.slow, needs_llama_cpps_source]
@@ -35,11 +37,26 @@ AS_RELEASED = {
     "gemma3_text": {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]},
     "gpt_oss": {"rope_parameters": YARN | {"truncate": False}},
     "lfm2": {"block_multiple_of": 16},
+    "lfm2_moe": {"tie_word_embeddings": True},
+}
+# What the makers' own configs have, and transformers no longer saves.
+RELEASED_CONFIGS = {
+    "lfm2": lambda config: {"block_ff_dim": config.intermediate_size},
+    "minimax_m2": lambda config: {"rotary_dim": config.head_dim // 2, "scoring_func": "sigmoid"},
+    "granitemoehybrid": lambda _: {"layer_types": ["mamba", "attention"]},
+    "mistral4": lambda _: {"architectures": ["Mistral3ForConditionalGeneration"]},
+    "kimi_linear": lambda config: {
+        "linear_attn_config": {"full_attn_layers": [2], "kda_layers": [1], "short_conv_kernel_size": 4}
+        | {"head_dim": config.linear_head_dim},
+        "moe_router_activation_func": "sigmoid",
+    },
 }
 # Those whose experts the converter can fuse too.
 FUSES_EXPERTS = "qwen3_next", "qwen3_5_moe_text", "gemma4_text with experts"
 TOWERS = {
     "qwen3.5": DELTA,
+    "qwen2-vl": {},
+    "qwen2.5-vl": {},
     "qwen3-vl": {},
     "qwen3-vl-moe": {},
     "gemma-3": {"query_pre_attn_scalar": 16, **AS_RELEASED["gemma3_text"]},
@@ -66,7 +83,10 @@ def with_tower(name):
     kind, (_, text), *rest = VISION["qwen3-vl"]
     moe = f"{kind}Moe", (f"{kind}MoeText", text | EXPERTS), *rest
     # The converter takes for granted that Gemma 4 pools three by three patches.
-    with mock.patch.dict(VISION, {"qwen3-vl-moe": moe}), mock.patch.dict(VISION["gemma-4"][2], pooling_kernel_size=3):
+    with (
+        mock.patch.dict(VISION, QWEN_2_VL | {"qwen3-vl-moe": moe}),
+        mock.patch.dict(VISION["gemma-4"][2], pooling_kernel_size=3),
+    ):
         model = vision_model(name, vocab_size=512, max_position_embeddings=256, **TOWERS[name])
     if name == "gemma-3":
         # The converter keeps 16 bits of it.
@@ -79,7 +99,7 @@ def with_tower(name):
 
 def variants():
     """Each model, with the converter's flags."""
-    for name in MODELS:
+    for name in EVERY_MODEL:
         model = model_named(name, **AS_RELEASED.get(name, {}))
         flags = ["--no-mtp"] if hasattr(model.config, "linear_num_key_heads") else []
         yield name, model, flags
@@ -90,8 +110,8 @@ def variants():
     yield "split", model_named("qwen3"), ["--split-max-tensors", "9", "--no-tensor-first-split"]
 
 
-TEXT_NAMES = [*MODELS, *(f"{name}, fused" for name in MODELS), "mistral", "glm-4.7-flash", "split"]
-TEXT_NAMES += ["yarn with its own factor", "yarn with its own bands"]
+TEXT_NAMES = [*EVERY_MODEL, *(f"{name}, fused" for name in EVERY_MODEL), "mistral", "glm-4.7-flash", "split"]
+TEXT_NAMES += ["yarn with its own factor", "yarn with its own bands", "nemotron_h with its own config"]
 
 
 def tokenizer_for(model):
@@ -113,10 +133,22 @@ def as_released(model_type, tensors):
     """transformers now saves these otherwise than their makers did."""
     if model_type == "qwen3_vl_moe":
         return {name: each.mT.contiguous() if ".experts." in name else each for name, each in tensors.items()}
+    if model_type == "kimi_linear":
+        return {name.replace("0.block_sparse_moe.", "0.mlp."): each for name, each in tensors.items()}
     if model_type == "gemma3":
         tower = r"vision_tower\.(vision_model\.)?"
         return {re.sub(tower, "vision_tower.vision_model.", name): each for name, each in tensors.items()}
     return {name: each for name, each in tensors.items() if (model_type, name) != ("gemma4", "lm_head.weight")}
+
+
+def sentence_piece(folder):
+    """The converter reads Gemma 2's vocabulary only in this form."""
+    with (folder / "tokenizer.model").open("wb") as file:
+        options = {"vocab_size": 512, "model_type": "bpe", "byte_fallback": True, "add_dummy_prefix": False}
+        options |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(input=TEXT, model_writer=file, **options)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
 
 
 def save(model, folder):
@@ -127,9 +159,18 @@ def save(model, folder):
     if model.config.model_type == "phi3":
         # As Phi-4 has it. The converter otherwise wants a SentencePiece model.
         edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
-    if model.config.model_type == "lfm2":
-        edit_json(folder / "config.json", block_ff_dim=model.config.intermediate_size)
+    if model.config.model_type == "gemma2":
+        sentence_piece(folder)
+    if change := RELEASED_CONFIGS.get(model.config.model_type):
+        edit_json(folder / "config.json", **change(model.config))
     return folder
+
+
+def as_remote_code(folder):
+    """transformers' config gives every Nemotron-H the sizes of experts, so the converter then names them all alike."""
+    config = json.loads((path := folder / "config.json").read_text())
+    own = {key: value for key, value in config.items() if not re.search("expert|^n_group$|topk|block_type", key)}
+    path.write_text(json.dumps(own | {"model_type": "own", "hybrid_override_pattern": "M*-", "num_hidden_layers": 3}))
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +197,7 @@ def converted(tmp_path_factory):
     folder = add("glm-4.7-flash", glm_4_7_flash())
     edit_json(folder / "config.json", num_nextn_predict_layers=1)
     add_to_checkpoint(folder, glms_head(safetensors.torch.load_file(folder / "model.safetensors")))
+    as_remote_code(add("nemotron_h with its own config", model_named("nemotron_h")))
     for name in TOWERS:
         folder = add(f"{name} with a tower", with_tower(name), *["--no-mtp"] * (name == "qwen3.5"))
         colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -190,9 +232,15 @@ def test_every_architecture_is_among_these(converted):
 @pytest.mark.parametrize("name", TEXT_NAMES)
 def test_a_converted_model_has_the_originals_logits_and_tokens(converted, name):
     original, folder, path = converted(name)
-    assert_same(logits_of(torchwick.load(path, torch.float32).cpu()), logits_of(original), 2e-4)
-    text, own = "about a License<|user|>", transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    if not name.startswith("gemma4"):
+    model, text = torchwick.load(path, torch.float32).cpu(), "about a License<|user|>"
+    assert_same(logits_of(model), logits_of(original), 2e-4)
+    # Without RoPE, the logits would not show queries and keys in the wrong order. An adapter would.
+    assert_same([model.state_dict()[key] for key in original.state_dict()], [*original.state_dict().values()], 1e-5)
+    if name.startswith("gemma2"):
+        own = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+        assert torchwick.load_tokenizer(path).encode(text) == own.encode(text, add_bos=True)
+    elif not name.startswith("gemma4"):
+        own = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         assert torchwick.load_tokenizer(path).encode(text) == own.encode(text)
 
 

@@ -21,7 +21,7 @@ from torchwick._weights.gguf.writing import add_key
 from tests.support.families import text_model
 from tests.support.gguf_files import PROMPT
 from tests.support.gguf_headers import changed
-from tests.support.gguf_models import DELTA, MODELS, YARN, model_named
+from tests.support.gguf_models import DELTA, EVERY_MODEL, YARN, model_named
 from tests.support.helpers import DEVICE, assert_same, tiny_model
 from tests.support.llama_tools import SOURCE, needs_llama_cpps_source, small_tokenizer
 
@@ -221,12 +221,20 @@ WITHOUT_EFFECT = re.compile(
     r"|n_deepstack_layers|deepstack_mapping|[\w.]+_token_id|tensor_data_layout|use_parallel_residual"
 )
 # DeepSeek has one latent for all heads, whose sizes other keys give.
-ALSO_WITHOUT_EFFECT = {"deepseek2": ["attention.head_count_kv", "attention.key_length", "attention.value_length"]}
+OF_A_LATENT = ["attention.head_count_kv", "attention.key_length", "attention.value_length"]
+ALSO_WITHOUT_EFFECT = {
+    **dict.fromkeys(("deepseek2", "mistral4"), OF_A_LATENT),
+    # These have no RoPE.
+    "kimi-linear": [*OF_A_LATENT, "rope.freq_base"],
+    **{name: ["rope.dimension_count", "rope.freq_base"] for name in ("nemotron_h", "nemotron_h_moe")},
+    # Only pictures need them.
+    "glm4moe": ["rope.dimension_sections"],
+}
 
 
 @pytest.mark.slow
 @needs_llama_cpps_source
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_no_key_in_llama_cpps_table_is_passed_over(name, tmp_path):
     table = re.findall(r'"\{arch\}\.([^"]+)"', (SOURCE / "gguf-py/gguf/constants.py").read_text())
     table += re.findall(r'"%s\.([^"]+)"', (SOURCE / "src/llama-arch.cpp").read_text())

@@ -31,6 +31,7 @@ def inputs_for(name, processor, picture):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.slow_except("qwen3*", "gemma*")
 def test_llama_cpp_and_load_see_what_the_original_sees(name, tmp_path, monkeypatch):
     files, picture = two_files(tmp_path, name), drawn(tmp_path / "red.png", "red", (16, 16))
     inputs = inputs_for(name, torchwick.load_processor(files.path), picture)
@@ -55,7 +56,8 @@ def test_llama_cpp_and_load_see_what_the_original_sees(name, tmp_path, monkeypat
     assert len(theirs) == 20
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma-3", "gemma-4"])
+@pytest.mark.parametrize("name", ["qwen2-vl", "qwen2.5-vl", "qwen3.5", "gemma-3", "gemma-4"])
+@pytest.mark.slow_except("qwen3*", "gemma*")
 def test_the_command_line_takes_a_picture_on_the_fast_path(name, command, tmp_path):
     files = two_files(tmp_path, name)
     replies = [

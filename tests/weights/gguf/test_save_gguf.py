@@ -104,7 +104,7 @@ def test_a_model_whose_rope_was_rounded_by_a_cast_is_written(dtype, tokenizer, t
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        ("Olmo2", {}, "olmo2 model cannot be written"),
+        ("Olmo", {}, "olmo model cannot be written"),
         ("Llama", {"hidden_act": "gelu"}, "a setting that such a file cannot hold"),
         ("Llama", {"mlp_bias": True}, "cannot be written"),
         ("Mistral", {"sliding_window": 64}, "no such sliding window"),
@@ -288,5 +288,5 @@ def test_an_mtp_head_goes_with_its_model(name, quantize, tokenizer, tmp_path):
 
 def test_a_head_that_llama_cpp_has_no_place_for_is_named(tokenizer, tmp_path):
     model = torchwick.load(with_stored_head("qwen3", tmp_path / "model", tokenizer))
-    with pytest.warns(UserWarning, match="MTP head is left out.*qwen3 has none"):
+    with pytest.warns(UserWarning, match="MTP head is left out.*qwen3 file is written without"):
         torchwick.save_gguf(model.cpu(), tmp_path / "a.gguf")

@@ -78,7 +78,8 @@ def check_model_keys(header: Header, settings: Mapping[str, Any], config: Any) -
     for name in rope.TENSORS:
         if name in header.tensors and name not in header.read:
             raise header.refusal(f"RoPE scaling by tensor {name} is not supported for this architecture")
-    activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu")
+    names = "hidden_activation", "mlp_hidden_act", "hidden_act"
+    activation = next(filter(None, (getattr(config, name, None) for name in names)), "silu")
     _refuse_the_rest(header, _DESCRIPTIVE, _neutral_values(Header(header.file), settings, activation))
 
 

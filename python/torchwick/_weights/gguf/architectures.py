@@ -2,10 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from torchwick._weights.gguf import rope
-from torchwick._weights.gguf import setting_groups as groups
-from torchwick._weights.gguf.header import Header, SettingGroup, factor, fixed, sizes
+from torchwick._extension import core
+from torchwick._weights.gguf import attention, experts, recurrent, rope
+from torchwick._weights.gguf import tensor_rules as tensors
+from torchwick._weights.gguf.header import (
+    Header,
+    SettingGroup,
+    expected,
+    factor,
+    fixed,
+    optional_size,
+    shown_by,
+    sizes,
+    unused,
+)
 
 
 @dataclass(frozen=True)
@@ -17,48 +29,131 @@ class Architecture:
     relatives: tuple[str, ...] = ()
     # Where rows share their name, a file belongs to the first that claims it.
     claims: Callable[[Header], bool] = lambda header: True
+    # Where rows share their model type, a config is written by the first that it suits.
+    suits: Callable[[Any], bool] = lambda config: True
     # llama.cpp's RoPE for this one turns neighbouring features together, and transformers' turns a head's two halves.
     turns_neighbours: bool = False
     # The model adds 1 to a norm's weights as it runs, and the converter has done that for it.
     shifts_norms: bool = False
-    # The names within a layer that the `gguf` package's table lacks.
-    renamed: Mapping[str, str] = field(default_factory=dict)
+    # What llama.cpp demands of the output layer, if anything: that the file has one, or that it is the embedding.
+    output_layer: Literal["stored", "tied"] | None = None
+    # Whether a file's MTP head is read and written.
+    holds_head: bool = False
+    # For the tensors that the `gguf` package's table lacks, or that the converter changes. A key is the name of a
+    # parameter or of its module, within its layer if it has one.
+    rules: Mapping[str, tensors.Rule] = field(default_factory=dict)
+    # The architecture whose table of names serves, if the `gguf` package lacks this one.
+    named_as: str | None = None
 
 
-_ATTENTION = groups.HEADS, rope.WHOLE_HEAD
+_ATTENTION = attention.HEADS, rope.WHOLE_HEAD
 _WIDTH = sizes(intermediate_size="feed_forward_length")
 _DENSE = *_ATTENTION, _WIDTH
-_EXPERTS = groups.EXPERTS, sizes(moe_intermediate_size="expert_feed_forward_length")
+_EXPERT_WIDTH = sizes(moe_intermediate_size="expert_feed_forward_length")
+_EXPERTS = experts.PLAIN, _EXPERT_WIDTH
 _QWEN_3_EXPERTS = *_EXPERTS, fixed(norm_topk_prob=True)
 _SHARED_EXPERT = sizes(shared_expert_intermediate_size="expert_shared_feed_forward_length")
-_HYBRID = groups.HEADS, rope.PART_OF_A_HEAD, groups.DELTA_RULE
+_HYBRID = attention.HEADS, rope.PART_OF_A_HEAD, recurrent.layers_with("ssm_conv1d"), recurrent.DELTA_RULE
+_QWEN_3_5 = *_HYBRID, rope.INTERLEAVED_SECTIONS
 _SOFT_CAP = factor("final_logit_softcapping", "final_logit_softcapping", None)
-_GRANITE = (
-    *_DENSE,
-    groups.GRANITE,
+_SIGMOID, _SOFTMAX = experts.gating(experts.SIGMOID), experts.gating(experts.SOFTMAX)
+_HEAD_LAYERS = SettingGroup(optional_size("num_nextn_predict_layers", "nextn_predict_layers", 0).read, lambda _: {})
+# DeepSeek's router, which many others have taken over.
+_ROUTING = (
+    *(_EXPERT_WIDTH, experts.GROUPS, sizes(n_shared_experts="expert_shared_count")),
+    factor("routed_scaling_factor", "expert_weights_scale", 1.0),
+)
+_DEEPSEEK_EXPERTS = *_ROUTING, experts.ROUTED, experts.leading_dense("first_k_dense_replace"), _WIDTH
+_DEEPSEEK = attention.LATENT, rope.DEEPSEEK, *_DEEPSEEK_EXPERTS
+_GLM = attention.HEADS, rope.PART_OF_A_HEAD, shown_by("attention_bias", "attn_q.bias", "attn_qkv.bias")
+_LFM2 = (
+    attention.HYBRID_HEADS,
+    rope.WHOLE_HEAD,
+    recurrent.layers_with("shortconv.conv", "conv"),
+    recurrent.SHORT_CONVOLUTION,
+)
+
+_GRANITE_SCALES = (
+    attention.GRANITE,
     factor("embedding_multiplier", "embedding_scale", 1.0),
     factor("residual_multiplier", "residual_scale", 1.0),
     factor("logits_scaling", "logit_scale", 1.0),
 )
-_DEEPSEEK = (
-    *(groups.DEEPSEEK, rope.DEEPSEEK, groups.ROUTED_EXPERTS, _WIDTH),
-    sizes(kv_lora_rank="attention.kv_lora_rank", n_shared_experts="expert_shared_count"),
-    sizes(moe_intermediate_size="expert_feed_forward_length"),
-    factor("routed_scaling_factor", "expert_weights_scale", 1.0),
+_GRANITE = *_DENSE, *_GRANITE_SCALES, expected("rope.scaling.finetuned", True)
+_GRANITE_ROUTER = {"block_sparse_moe.router": tensors.named("ffn_gate_inp")}
+_GRANITE_HYBRID = (
+    *(attention.HYBRID_HEADS, rope.WHOLE_HEAD, rope.SWITCH, *_GRANITE_SCALES, _WIDTH, experts.GRANITE),
+    recurrent.layers_with("ssm_in"),
+    recurrent.mamba_2(
+        heads="mamba_n_heads",
+        head="mamba_d_head",
+        groups="mamba_n_groups",
+        state="mamba_d_state",
+        kernel="mamba_d_conv",
+    ),
+    *(recurrent.EXPANSION, shown_by("mamba_conv_bias", "ssm_conv1d.bias")),
 )
+_GRANITE_HYBRID_RULES = {
+    **_GRANITE_ROUTER,
+    **tensors.mamba_2("mamba", "mamba_n_groups"),
+    "shared_mlp.input_linear": tensors.beside_experts(
+        tensors.halves("ffn_gate_shexp", "ffn_up_shexp"), tensors.halves("ffn_gate", "ffn_up")
+    ),
+    "shared_mlp.output_linear": tensors.beside_experts(tensors.named("ffn_down_shexp"), tensors.named("ffn_down")),
+}
+
+_NEMOTRON = (
+    *(attention.HYBRID_HEADS, recurrent.NEMOTRON, unused("rope.dimension_count", "rope.freq_base")),
+    recurrent.mamba_2(
+        heads="mamba_num_heads", head="mamba_head_dim", groups="n_groups", state="ssm_state_size", kernel="conv_kernel"
+    ),
+    *(shown_by("use_conv_bias", "ssm_conv1d.bias"), shown_by("mlp_bias", "ffn_up.bias")),
+)
+_NEMOTRON_EXPERTS = (
+    *(*_ROUTING, experts.ROUTED, experts.NORMALISING, _SIGMOID),
+    sizes(moe_shared_expert_intermediate_size="expert_shared_feed_forward_length"),
+    optional_size("moe_latent_size", "moe_latent_size", None),
+)
+_NEMOTRON_RULES = {
+    **tensors.mamba_2("mixer", "n_groups"),
+    "model.embeddings": tensors.named("token_embd"),
+    "model.norm_f": tensors.named("output_norm"),
+    "norm": tensors.named("attn_norm"),
+    "mixer.o_proj": tensors.named("attn_output"),
+    "mixer.gate.weight": tensors.named("ffn_gate_inp"),
+    **{f"mixer.{part}_proj": tensors.named(f"ffn_{part}") for part in ("up", "down")},
+    **{f"mixer.shared_experts.{part}_proj": tensors.named(f"ffn_{part}_shexp") for part in ("up", "down")},
+    "mixer.fc1_latent_proj": tensors.named("ffn_latent_down"),
+    "mixer.fc2_latent_proj": tensors.named("ffn_latent_up"),
+}
+
+_KIMI = (
+    *(attention.LATENT, unused("rope.freq_base"), recurrent.layers_with("ssm_conv1d_q"), recurrent.KIMI),
+    *(*_ROUTING, experts.LOCAL, experts.SPARSE_LAYERS, _SIGMOID, fixed(norm_topk_prob=True), _WIDTH),
+)
+_KIMI_RULES = {
+    "self_attn.conv1d": tensors.convolution(
+        *(f"ssm_conv1d_{part}" for part in "qkv"), shape=lambda channels, taps: [channels, 1, taps]
+    ),
+    **{f"self_attn.forget_gate.f_{part}_proj": tensors.named(f"ssm_f_{part}") for part in "ab"},
+    "self_attn.forget_gate.dt_bias": tensors.exact("ssm_dt.bias"),
+    "self_attn.forget_gate.A_log": tensors.exact("ssm_a", change=core.Change.LOG_OF_NEGATIVE),
+}
 
 ARCHITECTURES = [
-    Architecture(
-        "llama",
-        "mixtral",
-        (*_DENSE, groups.LOCAL_EXPERTS),
-        claims=lambda header: header.value("expert_count", int, 0) > 0,
-        turns_neighbours=True,
-    ),
+    Architecture("llama", "mixtral", (*_DENSE, experts.LOCAL), claims=experts.has_experts, turns_neighbours=True),
     Architecture("llama", "llama", _DENSE, relatives=("mistral",), turns_neighbours=True),
+    Architecture("smollm3", "smollm3", (*_DENSE, attention.ROPE_PATTERN), turns_neighbours=True),
     Architecture("mistral3", "ministral3", (*_DENSE, rope.MISTRAL_3), turns_neighbours=True),
+    Architecture("mistral4", "mistral4", (*_DEEPSEEK, rope.MISTRAL_4, experts.NORMALISING, _SOFTMAX)),
     Architecture("qwen2", "qwen2", _DENSE),
-    Architecture("qwen2moe", "qwen2_moe", (*_ATTENTION, *_EXPERTS, _SHARED_EXPERT, fixed(norm_topk_prob=False))),
+    Architecture(
+        "qwen2moe",
+        "qwen2_moe",
+        (*_ATTENTION, *_EXPERTS, _SHARED_EXPERT, fixed(norm_topk_prob=False)),
+        output_layer="stored",
+    ),
+    Architecture("qwen2vl", "qwen2", (*_DENSE, rope.UNUSED_SECTIONS), relatives=("qwen2_vl_text", "qwen2_5_vl_text")),
     Architecture("qwen3", "qwen3", _DENSE),
     Architecture("qwen3moe", "qwen3_moe", (*_ATTENTION, *_QWEN_3_EXPERTS)),
     Architecture("qwen3vl", "qwen3", (*_DENSE, rope.UNUSED_SECTIONS), relatives=("qwen3_vl_text",)),
@@ -68,53 +163,104 @@ ARCHITECTURES = [
         (*_ATTENTION, *_QWEN_3_EXPERTS, rope.UNUSED_SECTIONS),
         relatives=("qwen3_vl_moe_text",),
     ),
-    Architecture("qwen3next", "qwen3_next", (*_HYBRID, *_QWEN_3_EXPERTS, _SHARED_EXPERT), shifts_norms=True),
-    Architecture("qwen35", "qwen3_5_text", (*_HYBRID, rope.SECTIONS, _WIDTH), shifts_norms=True),
+    Architecture(
+        "qwen3next", "qwen3_next", (*_HYBRID, *_QWEN_3_EXPERTS, _SHARED_EXPERT), shifts_norms=True, holds_head=True
+    ),
+    Architecture("qwen35", "qwen3_5_text", (*_QWEN_3_5, _WIDTH), shifts_norms=True, holds_head=True),
     Architecture(
         "qwen35moe",
         "qwen3_5_moe_text",
-        (*_HYBRID, rope.SECTIONS, *_QWEN_3_EXPERTS, _SHARED_EXPERT),
+        (*_QWEN_3_5, *_QWEN_3_EXPERTS, _SHARED_EXPERT),
         shifts_norms=True,
+        holds_head=True,
     ),
     Architecture(
         "gpt-oss",
         "gpt_oss",
         (
-            *(*_ATTENTION, rope.EXACT_BANDS, groups.windows(2), groups.LOCAL_EXPERTS),
+            *(*_ATTENTION, rope.EXACT_BANDS, attention.windows(2), experts.LOCAL),
             sizes(intermediate_size="expert_feed_forward_length"),
         ),
-        renamed={"mlp.experts.down_proj_bias": "ffn_down_exps.bias"},
+        output_layer="stored",
+        rules={"mlp.experts.down_proj_bias": tensors.whole_name("ffn_down_exps.bias")},
+    ),
+    Architecture(
+        "gemma2",
+        "gemma2",
+        (*_DENSE, attention.windows(2, usual_window=4096), attention.gemmas_scale(46), attention.SOFT_CAPS),
+        shifts_norms=True,
+        output_layer="tied",
     ),
     Architecture(
         "gemma3",
         "gemma3_text",
-        (groups.HEADS, rope.GEMMA, groups.windows(6), groups.GEMMA_3_SCALE, _WIDTH, _SOFT_CAP),
+        (attention.HEADS, rope.GEMMA, attention.windows(6), attention.gemmas_scale(62), _WIDTH, _SOFT_CAP),
         shifts_norms=True,
     ),
     Architecture(
         "gemma4",
         "gemma4_text",
-        (groups.GEMMA_4, rope.GEMMA, _SOFT_CAP),
-        renamed={"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"},
+        (attention.GEMMA_4, rope.GEMMA, _SOFT_CAP),
+        rules={
+            "router.scale": tensors.whole_name("ffn_gate_inp.scale"),
+            "router.per_expert_scale": tensors.whole_name("ffn_down_exps.scale"),
+        },
     ),
-    Architecture("phi3", "phi3", (groups.HEADS, rope.LONG, groups.ONE_WINDOW, _WIDTH)),
-    Architecture("granite", "granite", _GRANITE, turns_neighbours=True),
+    Architecture("phi3", "phi3", (attention.HEADS, rope.LONG, attention.ONE_WINDOW, _WIDTH)),
     Architecture(
-        "granitemoe",
-        "granitemoe",
-        (*_GRANITE, groups.LOCAL_EXPERTS),
-        turns_neighbours=True,
-        renamed={"block_sparse_moe.router.weight": "ffn_gate_inp.weight"},
+        "olmo2",
+        "olmo3",
+        (attention.HEADS, rope.OLMO_3, attention.windows(4), _WIDTH),
+        claims=attention.has_window,
+        output_layer="stored",
     ),
-    Architecture("lfm2", "lfm2", (groups.LFM2, rope.WHOLE_HEAD)),
+    Architecture("olmo2", "olmo2", _DENSE, output_layer="stored"),
+    Architecture("granite", "granite", _GRANITE, turns_neighbours=True),
+    Architecture("granitemoe", "granitemoe", (*_GRANITE, experts.LOCAL), turns_neighbours=True, rules=_GRANITE_ROUTER),
+    Architecture(
+        "granitehybrid", "granitemoehybrid", _GRANITE_HYBRID, turns_neighbours=True, rules=_GRANITE_HYBRID_RULES
+    ),
+    Architecture(
+        "nemotron_h_moe",
+        "nemotron_h",
+        (*_NEMOTRON, *_NEMOTRON_EXPERTS),
+        suits=lambda config: "moe" in config.layer_types,
+        turns_neighbours=True,
+        rules=_NEMOTRON_RULES,
+    ),
+    Architecture("nemotron_h", "nemotron_h", _NEMOTRON, turns_neighbours=True, rules=_NEMOTRON_RULES),
+    Architecture("lfm2", "lfm2", (*_LFM2, recurrent.LFM2_WIDTH)),
+    Architecture(
+        "lfm2moe", "lfm2_moe", (*_LFM2, _WIDTH, *_EXPERTS, experts.leading_dense("num_dense_layers"), _SIGMOID)
+    ),
+    Architecture("glm4", "glm4", (*_GLM, _WIDTH)),
+    Architecture(
+        "glm4moe",
+        "glm4_moe",
+        (
+            *(*_GLM, *_DEEPSEEK_EXPERTS, experts.NORMALISING, _SIGMOID, _HEAD_LAYERS),
+            *(shown_by("use_qk_norm", "attn_q_norm.weight"), unused("rope.dimension_sections")),
+        ),
+        holds_head=True,
+    ),
+    Architecture(
+        "minimax-m2",
+        "minimax_m2",
+        (
+            *(attention.HEADS, rope.PART_OF_A_HEAD, experts.LOCAL, _SIGMOID, _WIDTH),
+            sizes(intermediate_size="expert_feed_forward_length"),
+        ),
+        output_layer="stored",
+    ),
     Architecture(
         "deepseek2",
         "deepseek_v3",
-        _DEEPSEEK,
-        claims=groups.routes_by_sigmoid,
-        renamed={"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"},
+        (*_DEEPSEEK, experts.NORMALISING, _SIGMOID, _HEAD_LAYERS),
+        claims=experts.routes_by_sigmoid,
+        holds_head=True,
     ),
-    Architecture("deepseek2", "deepseek_v2", _DEEPSEEK),
+    Architecture("deepseek2", "deepseek_v2", (*_DEEPSEEK, experts.DEEPSEEK_2, _SOFTMAX, _HEAD_LAYERS), holds_head=True),
+    Architecture("kimi-linear", "kimi_linear", _KIMI, output_layer="stored", rules=_KIMI_RULES),
 ]
 
 
@@ -132,8 +278,10 @@ def architecture_in(header: Header) -> Architecture:
     return found
 
 
-def architecture_for(model_type: str) -> Architecture:
-    found = next((each for each in ARCHITECTURES if model_type in (each.model_type, *each.relatives)), None)
+def architecture_for(model_type: str, config: Any = None) -> Architecture:
+    """`config` chooses among the rows of one model type."""
+    rows = (each for each in ARCHITECTURES if model_type in (each.model_type, *each.relatives))
+    found = next((each for each in rows if config is None or each.suits(config)), None)
     if found is None:
         raise ValueError(f"a {model_type} model cannot be written as GGUF; the supported architectures are {_names()}")
     return found

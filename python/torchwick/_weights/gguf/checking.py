@@ -12,7 +12,7 @@ from torch import Tensor
 from torchwick._extension import native
 from torchwick._weights import probes, quantized
 from torchwick._weights.gguf.file import FLOATS, GgufFile
-from torchwick._weights.gguf.layouts import Source
+from torchwick._weights.gguf.tensor_rules import Source
 from torchwick._weights.gguf.text_model import TextModel
 from torchwick._weights.gguf.tokenizer import load_tokenizer
 from torchwick._weights.gguf.weights import plan_loading

@@ -15,6 +15,13 @@ from torchwick._weights.gguf.tokenizer import end_tokens, token_for
 _POOLINGS = (None, "mean", "cls", "last")
 
 
+def _epsilon(header: Header) -> float:
+    """Nemotron-H's config names it as if its norms were LayerNorms, and so its files may have only that key."""
+    key, other = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+    has_only_other = header.value(key, object, None) is None and header.value(other, object, None) is not None
+    return float(header.real(other if has_only_other else key, most=1))
+
+
 def _shared_settings(header: Header) -> Settings:
     file = header.file
     if "token_embd.weight" not in file.tensors:
@@ -32,7 +39,7 @@ def _shared_settings(header: Header) -> Settings:
         "num_hidden_layers": blocks - header.size("nextn_predict_layers", 0, least=0, most=blocks - 1),
         "num_attention_heads": header.size("attention.head_count"),
         "max_position_embeddings": header.size("context_length", most=2**31 - 1),
-        "rms_norm_eps": header.real("attention.layer_norm_rms_epsilon", most=1),
+        "rms_norm_eps": _epsilon(header),
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
         "bos_token_id": token_for(file, "bos"),
@@ -45,6 +52,9 @@ def _shared_settings(header: Header) -> Settings:
 def model_config(file: GgufFile) -> tuple[Architecture, Any]:
     header = Header(file)
     architecture, settings = architecture_in(header), _shared_settings(header)
+    if architecture.model_type not in transformers.CONFIG_MAPPING:
+        version, kind = transformers.__version__, architecture.model_type
+        raise file.refusal(f"it is a {kind} model, which transformers {version} lacks; upgrade transformers")
     for group in architecture.groups:
         settings |= group.read(header, settings)
     try:
@@ -57,13 +67,14 @@ def model_config(file: GgufFile) -> tuple[Architecture, Any]:
 
 def header_keys(architecture: Architecture, config: Any) -> Settings:
     """Without the architecture's name. A value that is an array is a tensor."""
+    epsilon = next((name for name in ("norm_eps", "layer_norm_epsilon") if hasattr(type(config), name)), "rms_norm_eps")
     keys = {
         "vocab_size": config.vocab_size,
         "embedding_length": config.hidden_size,
         "block_count": config.num_hidden_layers,
         "attention.head_count": config.num_attention_heads,
         "context_length": config.max_position_embeddings,
-        "attention.layer_norm_rms_epsilon": float(getattr(config, "norm_eps", None) or config.rms_norm_eps),
+        "attention.layer_norm_rms_epsilon": float(getattr(config, epsilon)),
     }
     if (pooling := getattr(config, "pooling_type", None)) in _POOLINGS[1:]:
         keys["pooling_type"] = _POOLINGS.index(pooling)

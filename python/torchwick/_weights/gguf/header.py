@@ -70,3 +70,36 @@ def factor(name: str, key: str, default: float | None) -> SettingGroup:
 def fixed(**settings: Any) -> SettingGroup:
     """What llama.cpp takes for granted of an architecture."""
     return SettingGroup(lambda *_: settings, lambda _: {})
+
+
+def optional_size(name: str, key: str, default: int | None) -> SettingGroup:
+    """A header may leave it out, or give 0, for its default."""
+    return SettingGroup(
+        lambda header, _: {name: header.size(key, 0, least=0) or default},
+        lambda config: {key: value} if (value := getattr(config, name)) else {},
+    )
+
+
+def shown_by(name: str, *endings: str) -> SettingGroup:
+    """A flag that has no key. It is set if a tensor's name has one of these endings."""
+    return SettingGroup(lambda header, _: {name: any(each.endswith(endings) for each in header.tensors)}, lambda _: {})
+
+
+def expected(key: str, *allowed: Any) -> SettingGroup:
+    """A key whose other values transformers' model cannot follow."""
+
+    def read(header: Header, _: Settings) -> Settings:
+        header.expect(key, *allowed)
+        return {}
+
+    return SettingGroup(read, lambda _: {})
+
+
+def unused(*keys: str) -> SettingGroup:
+    """Keys that the converter writes for a part that the model lacks."""
+
+    def read(header: Header, _: Settings) -> Settings:
+        header.read.update(keys)
+        return {}
+
+    return SettingGroup(read, lambda _: {})

@@ -1,8 +1,7 @@
 """Where a GGUF file keeps each parameter of a transformers model, and how llama.cpp's converter has changed it."""
 
-import math
+import re
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import gguf
@@ -12,47 +11,10 @@ from torch import Tensor
 from torchwick._extension import core
 from torchwick._weights.gguf.architectures import Architecture
 from torchwick._weights.gguf.rope import head_of
+from torchwick._weights.gguf.tensor_rules import Source, Wanted, rows_of
 
-# From a file's values, and back. The first gives the very bits that csrc/weights does.
-_CHANGES: dict[core.Change, tuple[Callable[[Tensor], Tensor] | None, ...]] = {
-    core.Change.NONE: (None, None),
-    core.Change.MINUS_ONE: (lambda weights: weights - 1, lambda weights: weights + 1),
-    core.Change.LOG_OF_NEGATIVE: (
-        lambda rates: rates.cpu().double().neg().log().to(rates),
-        lambda logarithms: logarithms.exp().neg(),
-    ),
-}
-
-
-@dataclass
-class Source:
-    # The shape of each tensor in the file, by its name.
-    shapes: dict[str, list[int]]
-    # Puts the tensors' bytes in the parameter's order. It moves whole rows, or this many equal parts of each.
-    arrange: Callable[..., Tensor] = lambda stored: stored
-    row_parts: int = 1
-    # If so, `arrange` moves single weights, and so gets floats.
-    expands: bool = False
-    # The parameter has its inputs before its outputs, and `arrange` gives them the other way round.
-    is_transposed: bool = False
-    # For small parameters, whose values are changed too.
-    change: core.Change = core.Change.NONE
-    keeps_f32: bool = False
-
-    @property
-    def convert(self) -> Callable[[Tensor], Tensor] | None:
-        return _CHANGES[self.change][0]
-
-    @property
-    def revert(self) -> Callable[[Tensor], Tensor] | None:
-        return _CHANGES[self.change][1]
-
-    def order_in_file(self) -> tuple[Tensor, list[int]]:
-        """Numbers the pieces that `arrange` moves. Returns those of the parameter, and how many each tensor has."""
-        grids = [shape if self.expands else [*(shape[:-1] or shape), self.row_parts] for shape in self.shapes.values()]
-        counts = [math.prod(grid) for grid in grids]
-        numbers = torch.arange(sum(counts), device="cpu").split(counts)
-        return self.arrange(*(each.view(grid) for each, grid in zip(numbers, grids, strict=True))).flatten(), counts
+# A router adds one of these to its scores before it chooses.
+_ROUTERS_BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 def regrouped(heads: Tensor, dim: int, outer: int, inner: int) -> Tensor:
@@ -74,10 +36,6 @@ def by_head_of_keys(config: Any, queries_keys_values: Tensor, gates: Tensor, dim
     )
 
 
-def _rows_of(stored: str, shape: list[int], first: int, total: int) -> Source:
-    return Source({stored: [total, *shape[1:]]}, lambda rows: rows[first : first + shape[0]])
-
-
 def _delta_rule_source(present: Container[str], config: Any, block: str, part: str, shape: list[int]) -> Source:
     key_heads, values = config.linear_num_key_heads, config.linear_num_value_heads * config.linear_value_head_dim
     sharing = 1 if config.model_type == "qwen3_next" else config.linear_num_value_heads // key_heads
@@ -95,7 +53,7 @@ def _delta_rule_source(present: Container[str], config: Any, block: str, part: s
         """Newer converters merge the two projections of each pair into one tensor."""
         if f"{block}.{merged}.weight" not in present:
             return Source({f"{block}.{alone}.weight": shape}, arrange)
-        own = _rows_of(f"{block}.{merged}.weight", shape, first, total)
+        own = rows_of(f"{block}.{merged}.weight", shape, first, total)
         return Source(own.shapes, lambda stored: arrange(own.arrange(stored)))
 
     convolved, value_heads = 2 * key_heads * config.linear_key_head_dim + values, config.linear_num_value_heads
@@ -165,7 +123,9 @@ class Layout:
     def __init__(self, architecture: Architecture, config: Any, present: Container[str]) -> None:
         self._architecture, self._config, self._present = architecture, config, present
         numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-        self._names = gguf.get_tensor_name_map(numbers[architecture.name], config.num_hidden_layers + 1)
+        self._names = gguf.get_tensor_name_map(
+            numbers[architecture.named_as or architecture.name], config.num_hidden_layers + 1
+        )
 
     def sources(self, shapes: Mapping[str, list[int]], modules: Mapping[str, Any]) -> dict[str, Source]:
         """For the parameters that have these `shapes`. `modules` may hold some of those in modules.py."""
@@ -175,7 +135,7 @@ class Layout:
             whole, _, number = path.rpartition(".parts.")
             if table := modules.get(whole) if whole else None:
                 stored = self._stored_name(f"{whole}.weight")
-                sources[name] = _rows_of(stored, shape, int(number) * table.rows_of_a_part, table.num_embeddings)
+                sources[name] = rows_of(stored, shape, int(number) * table.rows_of_a_part, table.num_embeddings)
             elif getattr(modules.get(path), "regroups_its_inputs", False):
                 sources[name] = Source(self._source(name, shape).shapes)
             else:
@@ -195,17 +155,21 @@ class Layout:
 
     def _stored_name(self, name: str) -> str:
         suffixes = ".weight", ".bias"
+        if name == "lm_head.weight":
+            # The package's table lacks it for architectures whose released models are all tied.
+            return "output.weight"
         if name.endswith(suffixes):
             return str(self._names.get_name(name, suffixes) or name)
         return f"{self._names.get_name(name) or name}.weight"
 
     def _source(self, name: str, shape: list[int]) -> Source:
-        if not name.startswith("model.layers."):
-            return self._plain_source(self._stored_name(name), name, shape)
-        _, _, number, part = name.split(".", 3)
+        in_layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
+        number, part = in_layer.groups() if in_layer else ("", name)
         block, module, last = f"blk.{number}", *part.rpartition(".")[::2]
-        if renamed := self._architecture.renamed.get(part):
-            return Source({f"{block}.{renamed}": shape}, keeps_f32=last == "e_score_correction_bias")
+        if rule := self._architecture.rules.get(part) or self._architecture.rules.get(module):
+            return rule(Wanted(self._config, self._present, f"{block}." if in_layer else "", last, shape))
+        if last in _ROUTERS_BIASES:
+            return Source({f"{block}.exp_probs_b.bias": shape}, keeps_f32=True)
         if part.startswith("linear_attn."):
             part = part.removeprefix("linear_attn.").removesuffix(".weight")
             return _delta_rule_source(self._present, self._config, block, part, shape)
@@ -216,7 +180,7 @@ class Layout:
             return _gate_and_up_source(self._present, block, shape) if last == "gate_up_proj" else alone
         if module.endswith("kv_b_proj") and f"{block}.attn_kv_b.weight" not in self._present:
             return _latent_source(self._config, block)
-        if module in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"):
+        if re.fullmatch(r"(self_attn|mixer)\.[qkv]_proj", module):
             return self._projection_source(int(number), module[-6], last, shape)
         return self._plain_source(self._stored_name(name), name, shape)
 
@@ -227,7 +191,7 @@ class Layout:
             heads = config.num_attention_heads * (2 if hasattr(config, "linear_num_key_heads") else 1)
             counts = {"q": heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
             head, before = shape[0] // counts[kind], sum(list(counts.values())[: "qkv".index(kind)])
-            source = _rows_of(fused, shape, before * head, sum(counts.values()) * head)
+            source = rows_of(fused, shape, before * head, sum(counts.values()) * head)
         if self._architecture.turns_neighbours and kind != "v":
             pick, half = source.arrange, head_of(self._config) // 2
             source.arrange = lambda rows: pick(rows).unflatten(0, (-1, half, 2)).transpose(1, 2)

@@ -10,7 +10,6 @@ import gguf
 import torch
 from torch import Tensor, nn
 
-from torchwick._extension import native
 from torchwick._weights import quantized
 from torchwick._weights.gguf.file import GgufFile
 from torchwick._weights.gguf.layouts import by_head_of_keys, regrouped
@@ -86,16 +85,12 @@ class SplitExperts(StandIn):
         self.down_proj, self.act_fn = whole.down_proj, whole.act_fn
 
     def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        learns = torch.is_grad_enabled() and (hidden.requires_grad or shares.requires_grad)
-        if hidden.device.type != "webgpu" or learns or torch.compiler.is_compiling() or not len(hidden):
+        if hidden.device.type != "webgpu":
             return self._one_by_one(hidden, chosen, shares)
-        step = native.most_expert_tokens(chosen.shape[1], max(self.down_proj.shape[1:]))
-        pieces = zip(*(each.split(step) for each in (hidden.to(self.down_proj.dtype), chosen, shares)), strict=True)
-        return torch.cat([self._as_indexed_matmuls(*piece) for piece in pieces]).to(hidden.dtype)
-
-    def _as_indexed_matmuls(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Any:
-        gates, ups = (native.enter_experts(hidden, chosen, each) for each in (self.gate_proj, self.up_proj))
-        return native.leave_experts(self.act_fn(gates) * ups, chosen, shares, self.down_proj)
+        ops, rows = torch.ops.torchwick, hidden.to(self.down_proj.dtype)
+        gates, ups = (ops.enter_experts(rows, chosen, each) for each in (self.gate_proj, self.up_proj))
+        output: Tensor = ops.leave_experts(self.act_fn(gates) * ups, chosen, shares, self.down_proj)
+        return output.to(hidden.dtype)
 
     def _one_by_one(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         output = torch.zeros_like(hidden)

@@ -1,5 +1,6 @@
 """RoPE's settings. Some of them are small tensors in a GGUF file."""
 
+import functools
 import math
 from typing import Any
 
@@ -14,10 +15,12 @@ _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL_CONTEXT: 8192}
 # A frequency that is divided by this turns nothing.
 _NO_TURN = 1e30
+# As the model was trained. llama.cpp's converter leaves it out.
+_MISTRAL_4_TEMPERATURE = 0.1
 
 
-def _theta(header: Header, key: str = "rope.freq_base") -> Settings:
-    return {"rope_theta": header.real(key, 10000.0, least=1.001, most=1e30), "rope_type": "default"}
+def _theta(header: Header, key: str = "rope.freq_base", usual: float = 10000.0) -> Settings:
+    return {"rope_theta": header.real(key, usual, least=1.001, most=1e30), "rope_type": "default"}
 
 
 def _divisors(header: Header, name: str, turned: int) -> Any:
@@ -132,7 +135,11 @@ def _read_sections(header: Header, settings: Settings) -> Settings:
     sections = header.value("rope.dimension_sections", list)[:3]
     if len(sections) < 3 or not all(isinstance(each, int) and each >= 0 for each in sections):
         raise header.refusal("its rope.dimension_sections are damaged")
-    return _adding(settings, mrope_section=sections, mrope_interleaved=True)
+    return _adding(settings, mrope_section=sections)
+
+
+def _read_interleaved_sections(header: Header, settings: Settings) -> Settings:
+    return _adding(_read_sections(header, settings), mrope_interleaved=True)
 
 
 def _check_sections(header: Header, _: Settings) -> Settings:
@@ -193,19 +200,52 @@ def _write_gemma(config: Any) -> Settings:
     return keys | _write_scaling(full | {"rope_type": "default"}, head) | {_DIVISORS: divisors}
 
 
-def _read_mistral_3(header: Header, settings: Settings) -> Settings:
-    scale, context = header.real("attention.temperature_scale", 0.0), _original_context(header)
+def _read_olmo_3(header: Header, settings: Settings) -> Settings:
+    """Layers with a window have the same frequencies, without their scaling."""
+    full = _read_whole(header, settings)["rope_parameters"]
+    sliding = _theta(header, "rope.freq_base_swa", full["rope_theta"])
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+
+def _write_olmo_3(config: Any) -> Settings:
+    if len({each["rope_theta"] for each in config.rope_parameters.values() if isinstance(each, dict)}) > 1:
+        raise ValueError("a GGUF file of this architecture needs one rope_theta for all layers")
+    return _write_gemma(config)
+
+
+def _read_temperature(header: Header, settings: Settings, usual: float) -> Settings:
+    """Queries grow with their position, in steps of the original context."""
+    scale, context = header.real("attention.temperature_scale", usual), _original_context(header)
     header.expect("attention.temperature_length", context)
     return _adding(settings, llama_4_scaling_beta=scale, original_max_position_embeddings=context)
 
 
-def _write_mistral_3(config: Any) -> Settings:
+def _write_temperature(config: Any) -> Settings:
     rope = config.rope_parameters
     return {
         "attention.temperature_scale": float(rope["llama_4_scaling_beta"]),
-        "rope.scaling.yarn_log_multiplier": float(rope.get("mscale_all_dim") or 0),
         "rope.scaling.original_context_length": rope[_ORIGINAL_CONTEXT],
     }
+
+
+def _write_mistral_3(config: Any) -> Settings:
+    multiplier = float(config.rope_parameters.get("mscale_all_dim") or 0)
+    return _write_temperature(config) | {"rope.scaling.yarn_log_multiplier": multiplier}
+
+
+def _read_mistral_4(header: Header, settings: Settings) -> Settings:
+    if settings["rope_parameters"]["rope_type"] == "default":
+        # transformers' model would then turn whole heads, and fail.
+        raise header.refusal("a Mistral 4 without rope.scaling.type and rope.scaling.factor is not supported")
+    return _read_temperature(header, settings, _MISTRAL_4_TEMPERATURE)
+
+
+def _write_mistral_4(config: Any) -> Settings:
+    return _write_temperature(config) | {"attention.temperature_length": config.rope_parameters[_ORIGINAL_CONTEXT]}
+
+
+def _read_switch(header: Header, _: Settings) -> Settings:
+    return {"position_embedding_type": "rope" if header.value("rope.scaling.finetuned", bool, True) else "nope"}
 
 
 def _read_deepseek(header: Header, settings: Settings) -> Settings:
@@ -230,10 +270,15 @@ WHOLE_HEAD = SettingGroup(_read_whole, _write)
 PART_OF_A_HEAD = SettingGroup(_read_part, _write)
 LONG = SettingGroup(_read_long, _write_long)
 GEMMA = SettingGroup(_read_gemma, _write_gemma)
+OLMO_3 = SettingGroup(_read_olmo_3, _write_olmo_3)
 DEEPSEEK = SettingGroup(_read_deepseek, _write_deepseek)
 # These add to one of the above. Sections share the frequencies among a picture's positions, which text does not need.
 SECTIONS = SettingGroup(_read_sections, _write_sections)
+INTERLEAVED_SECTIONS = SettingGroup(_read_interleaved_sections, _write_sections)
 UNUSED_SECTIONS = SettingGroup(_check_sections, _write_sections)
-MISTRAL_3 = SettingGroup(_read_mistral_3, _write_mistral_3)
+MISTRAL_3 = SettingGroup(functools.partial(_read_temperature, usual=0.0), _write_mistral_3)
+MISTRAL_4 = SettingGroup(_read_mistral_4, _write_mistral_4)
+# For Granite, this key says whether the model has RoPE at all.
+SWITCH = SettingGroup(_read_switch, lambda config: {"rope.scaling.finetuned": config.position_embedding_type == "rope"})
 # gpt-oss was trained with YaRN's bands where they fall, and not rounded to whole frequencies.
 EXACT_BANDS = SettingGroup(_read_exact_bands, lambda _: {})

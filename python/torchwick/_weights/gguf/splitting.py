@@ -32,12 +32,20 @@ _DEEPSEEK_3 = (
 )
 
 
-def _by_case(ending: str, digits: str) -> str:
-    """A capital after a small letter starts a new word."""
-    lead, large, small = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    words = [f"{lead}{large}*{small}+{ending}", f"{lead}{large}+{small}*{ending}"]
-    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 
+
+def _by_case(ending: str, digits: str, after_signs: str = r"\r\n/", unless: str = "") -> str:
+    """A capital after a small letter starts a new word. `unless` looks ahead for letters that belong in no word."""
+    large, small = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    if unless:
+        large, small = f"(?:{unless}{large})", f"(?:{unless}{small})"
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    words = [f"{lead}{large}*{small}+{ending}", f"{lead}{large}+{small}*{ending}"]
+    return "|".join([*words, digits, rf" ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*", _SPACES])
+
+
+_KIMI = r"\p{Han}+|" + _by_case(_CONTRACTION, r"\p{N}{1,3}", r"\r\n", r"(?!\p{Han})")
 
 SPLITTINGS = {
     name: splitting
@@ -45,12 +53,13 @@ SPLITTINGS = {
         "qwen2 deepseek-r1-qwen": Splitting((_QWEN,), composes_accents=True),
         "qwen35": Splitting((_QWEN_3_5,), composes_accents=True),
         "llama-bpe llama3 llama-v3 falcon3 lfm2": Splitting((_LLAMA_3,), keeps_words=True, adds_start=True),
-        "dbrx smaug-bpe": Splitting((_LLAMA_3,)),
+        "dbrx smaug-bpe chatglm-bpe": Splitting((_LLAMA_3,)),
         "glm4": Splitting((_LLAMA_3,), keeps_words=True),
         "gpt-2 granite-docling": Splitting((_GPT_2,)),
         "smollm refact starcoder": Splitting((r"\p{N}", _GPT_2)),
         "tekken pixtral": Splitting((_by_case("", r"\p{N}"),), keeps_words=True, adds_start=True),
-        "gpt-4o": Splitting((_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),)),
+        "gpt-4o minimax-m2": Splitting((_by_case(_CONTRACTION, r"\p{N}{1,3}"),)),
+        "kimi-k2": Splitting((_KIMI,), keeps_words=True),
         "deepseek-v3": Splitting(_DEEPSEEK_3),
     }.items()
     for name in names.split()

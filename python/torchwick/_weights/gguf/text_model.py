@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from torchwick._extension import native
@@ -13,6 +12,7 @@ from torchwick._weights.adapter_layers import is_adapter_layer, settle_adapters
 from torchwick._weights.empty import empty_model, own_tensors
 from torchwick._weights.gguf import merging
 from torchwick._weights.gguf.modules import StandIn
+from torchwick._weights.pretrained import loader_for
 
 _PROBED_TOKENS = 8
 
@@ -41,7 +41,8 @@ def _tensors_of(modules: dict[str, Any]) -> dict[str, Tensor]:
 class TextModel:
     """Its names are those of the plain causal LM."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, repeats_embedding: bool = False) -> None:
+        """With `repeats_embedding`, an output layer that is the embedding counts as a tensor of its own."""
         settle_adapters(model)
         self.model, self.config = model, model.config.get_text_config()
         self.modules = self._modules(merging.in_use)
@@ -50,9 +51,10 @@ class TextModel:
         # A model may read a layer's weight and never call the layer. Its adapter then does nothing.
         self._calls = {path: calls[module] for path, module in self.modules.items() if module in calls}
         self._plain = _tensors_of(self.modules)
-        is_shared = self._plain["lm_head.weight"] is self._plain.get("model.embed_tokens.weight")
+        output = self._plain["lm_head.weight"]
+        tied = {name.removesuffix(".weight") for name, tensor in self._plain.items() if tensor is output}
         # An adapter for one of two tied layers leaves the other as it was.
-        if is_shared and not self._calls.keys() & {"lm_head", "model.embed_tokens"}:
+        if len(tied) > 1 and not self._calls.keys() & tied and not repeats_embedding:
             del self._plain["lm_head.weight"]
         self.shapes = {name: list(tensor.shape) for name, tensor in self._plain.items()}
         self._merged = functools.lru_cache(maxsize=1)(
@@ -85,7 +87,9 @@ class TextModel:
 
     def twin(self, config: Any) -> Any:
         """Another config's model, with these very weights."""
-        twin = empty_model(transformers.AutoModelForCausalLM, config, self.model.dtype, self.model.device)
+        # That choice is no part of a file, and decides whether Gemma 2 caps its scores.
+        config._attn_implementation = self.config._attn_implementation
+        twin = empty_model(loader_for(config, vision=False), config, self.model.dtype, self.model.device)
         for path, module in self.modules.items():
             if is_adapter_layer(module) or isinstance(module, StandIn):
                 twin.set_submodule(path, module)

@@ -1,6 +1,7 @@
 """Fills a transformers model from a GGUF file's tensors, once all of them are known to fit it."""
 
 import functools
+import itertools
 import math
 import re
 import warnings
@@ -14,14 +15,16 @@ from torch import Tensor
 
 from torchwick import _device
 from torchwick._extension import core
-from torchwick._weights import empty, fitting, heads, locating, quantized, quantizing, spreading
+from torchwick._weights import empty, fitting, heads, locating, pretrained, quantized, quantizing, spreading
 from torchwick._weights.gguf import rope
-from torchwick._weights.gguf.architectures import architecture_for
+from torchwick._weights.gguf.architectures import architecture_in
 from torchwick._weights.gguf.config import model_config
 from torchwick._weights.gguf.file import FLOATS, GgufFile
-from torchwick._weights.gguf.layouts import Layout, Source
+from torchwick._weights.gguf.header import Header
+from torchwick._weights.gguf.layouts import Layout
 from torchwick._weights.gguf.modules import fit_layers_to_blocks
 from torchwick._weights.gguf.sampling import sampling_settings
+from torchwick._weights.gguf.tensor_rules import Source
 from torchwick._weights.gguf.tokenizer import suppressed_tokens
 from torchwick._weights.gguf.towers import Sight
 
@@ -44,14 +47,18 @@ class _Target(NamedTuple):
     taken: Container[str]
 
 
+def _without_leading_ones(shape: list[int]) -> list[int]:
+    """llama.cpp's tools drop them, so a matrix of one row may be stored as a vector."""
+    return list(itertools.dropwhile(lambda size: size == 1, shape))
+
+
 def _check_tensors(file: GgufFile, sources: dict[str, Source]) -> None:
     for source in sources.values():
         for name, shape in source.shapes.items():
             if name not in file.tensors:
                 raise file.refusal(f"tensor {name} is missing")
             found, kind = file.tensors[name].shape.tolist()[::-1], file.tensors[name].tensor_type.name
-            # A matrix of one row may be stored as a vector.
-            if shape not in (found, [1, *found]):
+            if _without_leading_ones(shape) != _without_leading_ones(found):
                 raise file.refusal(f"tensor {name} has shape {found}, and the header asks for {shape}")
             if (source.convert or source.keeps_f32) and kind not in FLOATS:
                 raise file.refusal(f"tensor {name} is quantised, as {kind}, and must hold floats")
@@ -109,9 +116,9 @@ def _text_sources(model: Any, layout: Layout) -> dict[str, Source]:
 def plan_loading(file: GgufFile, dtype: torch.dtype = torch.float32, sight: Sight | None = None) -> Loading:
     """Needs only the header, and refuses all that can be refused."""
     architecture, config = model_config(file)
-    loader = transformers.AutoModelForImageTextToText if sight else transformers.AutoModelForCausalLM
     try:
-        model = empty.empty_model(loader, sight.config(config) if sight else config, dtype, "cpu")
+        whole = sight.config(config) if sight else config
+        model = empty.empty_model(pretrained.loader_for(whole, bool(sight)), whole, dtype, "cpu")
     except (ValueError, RuntimeError, LookupError, ArithmeticError) as error:
         raise file.refusal(f"its header describes no valid model: {error}") from None
     fit_layers_to_blocks(file, _text_part(model), 0)
@@ -222,7 +229,8 @@ def load_model(
 
 
 def has_head(file: GgufFile, model: Any) -> bool:
-    return f"blk.{model.config.get_text_config().num_hidden_layers}.nextn.eh_proj.weight" in file.tensors
+    joiner = f"blk.{model.config.get_text_config().num_hidden_layers}.nextn.eh_proj.weight"
+    return joiner in file.tensors and architecture_in(Header(file)).holds_head
 
 
 def load_head(file: GgufFile, model: Any) -> Any:
@@ -232,7 +240,7 @@ def load_head(file: GgufFile, model: Any) -> Any:
         return None
     head = heads.empty_head(model)
     fit_layers_to_blocks(file, head, config.num_hidden_layers)
-    layout = Layout(architecture_for(config.model_type), config, file.tensors)
+    layout = Layout(architecture_in(Header(file)), config, file.tensors)
     loading = Loading(head, model.dtype, file, layout.head_sources(heads.own_shapes(head)))
     _check_tensors(file, loading.sources)
     wanted = heads.block_types(head, model)
@@ -246,7 +254,7 @@ def load_head(file: GgufFile, model: Any) -> Any:
 def locate(file: GgufFile, model: Any, head: Any = None) -> dict[str, core.Source | None]:
     """The weights of a model that came from this file, or else its head's own."""
     config = model.config.get_text_config()
-    layout = Layout(architecture_for(config.model_type), config, file.tensors)
+    layout = Layout(architecture_in(Header(file)), config, file.tensors)
     sources = _text_sources(model, layout) if head is None else layout.head_sources(heads.own_shapes(head))
     tensors = empty.tensors_in(model if head is None else head)
 

@@ -29,19 +29,18 @@ from torchwick._weights.gguf.architectures import Architecture, architecture_for
 from torchwick._weights.gguf.config import header_keys
 from torchwick._weights.gguf.file import FLOATS, shard_names
 from torchwick._weights.gguf.header import Settings
-from torchwick._weights.gguf.layouts import Layout, Source
+from torchwick._weights.gguf.layouts import Layout
 from torchwick._weights.gguf.sampling import sampling_keys
 from torchwick._weights.gguf.sources import open_if_gguf
+from torchwick._weights.gguf.tensor_rules import Source
 from torchwick._weights.gguf.text_model import TextModel
 from torchwick._weights.gguf.vocabulary import name_for, tokenizer_keys
 from torchwick._weights.placement import generating_model
 from torchwick._weights.rounding import ROUNDINGS
 
 # llama.cpp's kernels need these as F32.
-_SMALL = ("gate_inp", "conv", ".bias")
+_SMALL = ("gate_inp", "conv1d", ".conv.", "_norm.", ".bias")
 _FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
-# Of our architectures, llama.cpp opens a file with an MTP head only for these.
-_WITH_HEADS = ("qwen35", "qwen35moe", "qwen3next", "deepseek2")
 
 
 @dataclass
@@ -54,7 +53,7 @@ class _Entry:
 
 def _block_type(source: Source, present: str | None, wanted: str | None, dtype: torch.dtype) -> str:
     name, shape = next(iter(source.shapes.items()))
-    if len(shape) == 1 or source.convert or any(part in name for part in _SMALL):
+    if len(shape) == 1 or source.convert or source.keeps_f32 or any(part in name for part in _SMALL):
         return "F32"
     block_type = present or wanted
     if block_type is None or source.expands:
@@ -130,8 +129,8 @@ def _entries(layout: Layout, text: TextModel, block_type: str | None, keeps_size
 def _head_entries(layout: Layout, architecture: Architecture, model: Any, block_type: str | None) -> list[_Entry]:
     if (head := writable.head_of(model)) is None:
         return []
-    if architecture.name not in _WITH_HEADS:
-        reason = f"llama.cpp's {architecture.name} has none"
+    if not architecture.holds_head:
+        reason = f"a {architecture.name} file is written without one"
         warnings.warn(f"the model's MTP head is left out, which changes no reply: {reason}", stacklevel=2)
         return []
     wanted = quantizing.block_types(head, block_type) if block_type else {}
@@ -222,9 +221,12 @@ def save(
     if reason := writable.refusal_of(model):
         raise ValueError(f"this model cannot be written as GGUF: {reason}")
     target, config = _checked_target(path, inner), inner.config.get_text_config()
-    architecture, tokenizer = architecture_for(config.model_type), _tokenizer_for(inner, tokenizer)
+    architecture, tokenizer = architecture_for(config.model_type, config), _tokenizer_for(inner, tokenizer)
     keys = {"general.name": name_for(target.stem, tokenizer)} | tokenizer_keys(tokenizer, inner, architecture.name)
-    text, layout = TextModel(inner), Layout(architecture, config, ())
+    text, layout = TextModel(inner, architecture.output_layer == "stored"), Layout(architecture, config, ())
+    if architecture.output_layer == "tied" and "lm_head.weight" in text.shapes:
+        reason = f"llama.cpp's {architecture.name} has no output layer but its embedding, and this model has its own"
+        raise ValueError(f"this model cannot be written as GGUF: {reason}")
     head_entries = _head_entries(layout, architecture, inner, block_type)
     entries = _entries(layout, text, block_type, keeps_size) + head_entries
     with writing_file(target) as unchecked:
