@@ -90,6 +90,12 @@ void add_bounds(Node& attention, ir::Graph& graph, std::vector<Node>& nodes) {
   add(kEndKey, ir::Op::Maximum, where(hidden, ir::int32(0), key + ir::int32(1)), ir::Op::Minimum);
 }
 
+// Pages list only keys that are there. Other bounds of its own must do where two more bindings may be too many.
+bool is_bounded_well_enough(const Node& attention, const Target& target) {
+  const bool has_few_bindings = target.capabilities.max_storage_buffers <= Capabilities().max_storage_buffers;
+  return attention.inputs[kFirstKey] && (is_paged(attention.inputs[kKey]) || has_few_bindings);
+}
+
 }  // namespace
 
 void group_repeated_heads(Dataflow& flow) {
@@ -121,7 +127,8 @@ void bound_attention_keys(ir::Graph& graph, const Target& target) {
   std::vector<Node> nodes;
   nodes.reserve(graph.nodes.size());
   for (Node& node : graph.nodes) {
-    if (is_attention(node) && node.inputs[kMask] && kernels::benefits_from_key_bounds(node, target)) {
+    if (is_attention(node) && node.inputs[kMask] && kernels::benefits_from_key_bounds(node, target) &&
+        !is_bounded_well_enough(node, target)) {
       add_bounds(node, graph, nodes);
     }
     nodes.push_back(std::move(node));
@@ -134,7 +141,8 @@ void fuse_cache_appends(Dataflow& flow, const Target& target) {
     if (!is_attention(flow.node(reader))) continue;
     const std::optional<size_t> key = find_append(flow, reader, kKey);
     const std::optional<size_t> value = find_append(flow, reader, kValue);
-    if (!key || !value) continue;
+    // A latent is both, and a dispatch cannot bind what it writes twice.
+    if (!key || !value || key == value) continue;
 
     Node fused = flow.node(reader);
     const auto take = [&](size_t writer, Input input, Output output) {

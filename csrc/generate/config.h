@@ -45,6 +45,8 @@ struct Config {
   int32_t few_keys = 512;
   // Past this capacity a contiguous cache exceeds a binding, and each size has plans of its own.
   int32_t most_bound_slots = kNoLimit;
+  // A pass works on all slots within its reach, used or not, as an indexer does. Each doubling then has its own plans.
+  bool costs_its_reach = false;
   // An encoder has no KV cache, and takes each text in one pass.
   bool is_encoder = false;
   bool is_recurrent = false;

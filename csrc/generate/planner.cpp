@@ -36,6 +36,8 @@ Planner::Planner(const Config& config, const std::vector<Sequence>& sequences, b
   const auto whole_blocks = [&](int32_t slots) { return blocks_for(slots) * block_size_; };
   std::set<int32_t> reaches = {whole_blocks(config.context), whole_blocks(std::min(config.few_keys, config.context))};
   for (const int32_t keys : kMoreKeys) reaches.insert(whole_blocks(std::min(keys, config.context)));
+  for (int64_t keys = config.few_keys; config.costs_its_reach && keys < config.context; keys *= 2)
+    reaches.insert(whole_blocks(static_cast<int32_t>(keys)));
   reaches_.assign(reaches.begin(), reaches.end());
   packed_reaches_ = {whole_blocks(kMoreKeys[0])};
   for (const int32_t reach : reaches_) {
@@ -68,6 +70,11 @@ Pass Planner::decode(PlanKind kind, std::vector<Span> spans, int32_t width, int3
 
 void Planner::fit(PlanKey& key, int32_t capacity) const {
   key.has_one_capacity = capacity > config_.most_bound_slots;
+  if (config_.costs_its_reach && !key.has_one_capacity) {
+    const int64_t reach = std::max<int64_t>(next_power_of_two(key.reach), config_.few_keys);
+    key.reach = static_cast<int32_t>(std::min<int64_t>(reach, config_.most_bound_slots));
+    return;
+  }
   const bool has_one_reach = config_.has_few_buckets && key.kind == PlanKind::Prefill;
   if (key.has_one_capacity || (key.reach <= config_.few_keys && !has_one_reach)) {
     key.reach = key.has_one_capacity ? capacity : config_.few_keys;

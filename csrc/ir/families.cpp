@@ -60,6 +60,7 @@ FamilyRules recurrence_rules() {
                     .stores_have_roles = true,
                     .whole = {kSteps, kDepth, kValueDepth}};
   rules.inputs[kQuery] = rules.inputs[kKey] = {{kBatch, kSteps, kHeads, kDepth}, Budget::Cheap};
+  rules.inputs[kColumnLogDecay] = rules.inputs[kKey];
   rules.inputs[kValue] = {values, Budget::Repeated};
   rules.inputs[kOutputTerm] = {values, Budget::Any};
   rules.inputs[kLogDecay] = rules.inputs[kErasure] = rules.inputs[kNormEpsilon] = {steps, Budget::Any};

@@ -54,10 +54,22 @@ constexpr int64_t kMaxDepth = 512;
 //   S *= exp(log_decay);  S += (value - erasure * (S key)) key^T;  output = scale * (S query)
 // The erasure makes it the delta rule. Without a kState, S starts at zero. With a kNormEpsilon, which is a constant,
 // each query and key is first scaled to length 1. A node of few steps may have a kOutputTerm, in result 0, the output.
-// kOutput may then use result 1, its head's sum of that term.
+// kOutput may then use result 1, its head's sum of that term. kColumnLogDecay takes the place of kLogDecay where each
+// column of S has a decay of its own.
 namespace recurrence {
 enum Dim : uint8_t { kBatch, kSteps, kHeads, kDepth, kValueDepth };
-enum Input : uint8_t { kQuery, kKey, kValue, kLogDecay, kErasure, kState, kNormEpsilon, kOutputTerm, kInputCount };
+enum Input : uint8_t {
+  kQuery,
+  kKey,
+  kValue,
+  kLogDecay,
+  kErasure,
+  kState,
+  kNormEpsilon,
+  kOutputTerm,
+  kColumnLogDecay,
+  kInputCount
+};
 enum Output : uint8_t { kOutput, kFinalState };
 // The depth is a multiple of 4. The steps keep a thread's loops within lavapipe's limit.
 constexpr int64_t kMaxDepth = 512;

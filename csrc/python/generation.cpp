@@ -42,6 +42,7 @@ void bind_config(py::module_& module) {
       FIELD(Config, drafter_is_recurrent) FIELD(Config, drafter_context) FIELD(Config, shortest_match)
       FIELD(Config, longest_match) FIELD(Config, thought_start) FIELD(Config, thought_end)
       FIELD(Config, natural_thought_end) FIELD(Config, has_few_buckets) FIELD(Config, rings)
+      FIELD(Config, costs_its_reach)
       .def_property_readonly("widest_chunk", &generate::widest_chunk)
       .def_property_readonly("table_width", &generate::table_width)
       .def_property_readonly("tally_width", &generate::tally_width)

@@ -22,6 +22,7 @@ from tests.support.hub import files_in, hub  # noqa: F401 - a fixture.
 from tests.support.llama_tools import needs_llama_cpp, run
 from tests.support.mtp_heads import add_to_checkpoint, checkpoint_tensors, with_head
 from tests.support.packed import as_fp8, repacked, saved_in_mxfp4
+from tests.support.sparse_models import NEWER, sparse_model
 
 SHORT = "--max-new-tokens", 12
 MAIN = "from _torchwick_startup.command import main; main()"
@@ -90,6 +91,25 @@ def test_one_cold_start_serves_every_length_and_sampling_flag(command, start, tm
             patch.setenv("TORCHWICK_PLAN_CACHE", "0")
             expected = command(*arguments).out
         assert start("warm", *arguments).out == expected
+
+
+@NEWER
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["flash-next", "glm-5", "kimi-linear"])
+def test_chats_with_an_indexer_or_a_latent(twice, command, tmp_path, monkeypatch, name):
+    small_sizes(monkeypatch, chunk_tokens=16, few_keys=64)
+    model = speaking_ascii(sparse_model(name, vocab_size=256))
+    arguments = "chat", saved(tmp_path / "model", model, byte_tokenizer(template=THINKING)), "--max-new-tokens", 70
+    ours = twice(*arguments, stdin="One\nTwo\n/clear\nSix").out
+    if name == "flash-next":
+        monkeypatch.setenv("TORCHWICK_PLAN_CACHE", str(tmp_path / "other plans"))
+        monkeypatch.setattr("torchwick._weights.tables.LARGE", 1)
+        assert command(*arguments, stdin="One\nTwo\n/clear\nSix").out == ours
+    # Each turn then goes through generate(), from the whole text.
+    monkeypatch.setenv("TORCHWICK_PLAN_CACHE", "0")
+    monkeypatch.setattr("torchwick._hf.conversation.takes_fast_path", lambda _: False)
+    monkeypatch.setattr("torchwick._cli.generating.can_keep_cache", lambda _: False)
+    assert command(*arguments, stdin="One\nTwo\n/clear\nSix").out == ours
 
 
 @pytest.mark.parametrize("name", TEXT)

@@ -13,6 +13,7 @@ from torchwick._export import variants
 from tests.support import families
 from tests.support.exports import Error, cpu_tokens, manifest_of, needs_chromium, sites  # noqa: F401
 from tests.support.helpers import tiny_model
+from tests.support.sparse_models import NEWER, sparse_model
 
 pytestmark = needs_chromium
 
@@ -211,6 +212,14 @@ def test_every_family(sites, name):
     assert tab.tokens(PROMPT[:9], 8) == cpu_tokens(model, PROMPT[:9], 8)
     check_two_turns(tab, model, count=7)
     assert tab.tokens(PROMPT[:5], 3) == cpu_tokens(model, PROMPT[:5], 3)
+
+
+@NEWER
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["flash-next", "glm-5", "kimi-linear"])
+def test_an_indexer_or_a_latent(sites, name):
+    model = sparse_model(name)
+    check_two_turns(sites.loaded(sites.export(model, max_length=32)), model, count=7)
 
 
 @pytest.mark.slow

@@ -55,6 +55,18 @@ def test_the_delta_rule_at_several_sizes(steps, key_depth, value_depth):
     check(delta_rule, *inputs[:-1], tolerance=1e-4)
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(("steps", "key_depth", "value_depth"), [(1, 128, 128), (37, 20, 12), (3, 252, 12)])
+def test_the_delta_rule_with_a_decay_for_each_channel(steps, key_depth, value_depth):
+    kimi = pytest.importorskip("transformers.models.kimi_linear.modeling_kimi_linear")
+    query, key, value, _, beta, state = delta_inputs(steps, key_depth=key_depth, value_depth=value_depth)
+
+    def rule(*inputs):
+        return kimi.recurrent_kimi_delta_attention(*inputs, output_final_state=True, use_qk_l2norm_in_kernel=True)
+
+    assert check(rule, query, key, value, -torch.rand(key.shape) / 4, beta, state, tolerance=1e-4) <= 3
+
+
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 def test_16_bit_inputs_keep_an_f32_state(dtype):
     inputs = delta_inputs(20, dtype=dtype)

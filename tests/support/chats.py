@@ -24,7 +24,7 @@ def replies_in(output):
     return [line for line in output.out.replace("\n> ", "\n").split("\n") if line]
 
 
-def saved_with_processor(folder, name):
+def saved_with_processor(folder, name, model=None):
     if name == "gemma-3":
         roles = {"image_token": "<soft>", "boi_token": "<start>", "eoi_token": "<end>"}
         template, ids = SEEING.replace("PLACEHOLDER", "'<start>'"), {"image_token_index": 256}
@@ -39,7 +39,7 @@ def saved_with_processor(folder, name):
         images = transformers.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
         videos = transformers.Qwen3VLVideoProcessor()
         processor = transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=template)
-    model = speaking_ascii(vision_model(name, vocab_size=260))
+    model = speaking_ascii(model or vision_model(name, vocab_size=260))
     model.config.update(ids)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

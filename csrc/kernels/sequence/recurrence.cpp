@@ -22,13 +22,15 @@ struct Tiling {
   int threads;
   int64_t lanes;
   int64_t quads;
+  // That are staged for each step.
+  int64_t vectors;
   int64_t rows = 1;
   int64_t passes = 1;
   int64_t staged = 1;
 
   bool loops() const { return quads > kMostUnrolledQuads; }
   int64_t width() const { return passes * rows * threads / lanes; }
-  int64_t workgroup_bytes() const { return staged * (32 * (quads * lanes + 1) + 12 * width() + 16); }
+  int64_t workgroup_bytes() const { return staged * (16 * vectors * (quads * lanes + 1) + 12 * width() + 16); }
 };
 
 Tiling choose_tiling(const ir::Node& node, bool sums_outputs, const Target& target) {
@@ -37,7 +39,10 @@ Tiling choose_tiling(const ir::Node& node, bool sums_outputs, const Target& targ
       std::min({kMostLanes, int64_t{target.capabilities.min_subgroup_size}, next_power_of_two(depth_quads)});
   const int64_t most_threads = target.profile.threads_cooperate ? 256 : 64;
   const int64_t threads = std::clamp<int64_t>(next_power_of_two(node.dims[kValueDepth] * lanes), 32, most_threads);
-  Tiling tiling{.threads = static_cast<int>(threads), .lanes = lanes, .quads = ceil_div(depth_quads, lanes)};
+  Tiling tiling{.threads = static_cast<int>(threads),
+                .lanes = lanes,
+                .quads = ceil_div(depth_quads, lanes),
+                .vectors = node.inputs[kColumnLogDecay] ? 3 : 2};
 
   if (sums_outputs) {
     tiling.staged = node.dims[kSteps];
@@ -72,6 +77,7 @@ void add_stores(Hooks& hooks, const ir::Node& node) {
 void add_inputs(Hooks& hooks, const ir::Node& node) {
   const auto or_zero = [&](Input input) { return node.inputs[input] ? node.inputs[input] : ir::constant(0.0F); };
   hooks.define("ERASES", static_cast<bool>(node.inputs[kErasure]));
+  hooks.define("COLUMN_DECAYS", static_cast<bool>(node.inputs[kColumnLogDecay]));
   hooks.define("NORMALIZES", static_cast<bool>(node.inputs[kNormEpsilon]));
   hooks.define("OUTPUT_SUM", static_cast<bool>(node.inputs[kOutputTerm]));
   hooks.add_packet("initial_state", or_zero(kState), 4);
@@ -80,7 +86,12 @@ void add_inputs(Hooks& hooks, const ir::Node& node) {
   hooks.add_value("value", node.inputs[kValue]);
   hooks.add_packet("query", node.inputs[kQuery], 4);
   hooks.add_packet("key", node.inputs[kKey], 4);
-  hooks.add_value("decay", ir::apply(ir::Op::Exp, {node.inputs[kLogDecay]}));
+  if (const ir::Expr& of_columns = node.inputs[kColumnLogDecay]) {
+    hooks.add_packet("column_decay", ir::apply(ir::Op::Exp, {of_columns}), 4);
+    hooks.add_value("decay", ir::constant(1.0F));
+  } else {
+    hooks.add_value("decay", ir::apply(ir::Op::Exp, {node.inputs[kLogDecay]}));
+  }
   hooks.add_value("erasure", or_zero(kErasure));
   hooks.add_value("norm_epsilon", or_zero(kNormEpsilon));
   hooks.add_value("output_term", or_zero(kOutputTerm), {ir::result(0, DType::F32)});

@@ -9,10 +9,12 @@
 //   ROWS, PASSES               a team takes ROWS rows at once, PASSES times; more than one only with OUTPUT_SUM
 //   STAGED                     the steps whose inputs are in workgroup memory at once
 //   ERASES, NORMALIZES         whether the node has an erasure, and a norm's epsilon
+//   COLUMN_DECAYS              whether each column of the state has its own decay; `decay` is then 1
 //   OUTPUT_SUM                 whether outputs need their head's sum; the workgroup then has a whole head and all steps
 //   OUTPUT, FINAL_STATE        whether those stores exist
 //   STATE_IN_QUADS             whether store_state takes a quad
-// Hooks: query, key, value, decay, erasure, norm_epsilon, initial_state, output_term, store_output, store_state
+// Hooks: query, key, value, decay, column_decay, erasure, norm_epsilon, initial_state, output_term, store_output,
+// store_state
 
 const TEAMS = THREADS / LANES;
 // The rows that the workgroup takes.
@@ -28,6 +30,9 @@ var<workgroup> vectors: array<vec4f, 2u * STAGED * STRIDE>;
 var<workgroup> factors: array<f32, 2u * STAGED>;
 // Each step's decay and erasure.
 var<workgroup> gates: array<vec2f, STAGED>;
+#if COLUMN_DECAYS
+var<workgroup> column_decays: array<vec4f, STAGED * STRIDE>;
+#end
 var<workgroup> values: array<f32, STAGED * WIDTH>;
 var<workgroup> outputs: array<f32, STAGED * WIDTH>;
 #if OUTPUT_SUM
@@ -59,6 +64,9 @@ fn stage(work: Work, first: u32, thread: u32) {
     let at = step_number(work, first + s) * DEPTH + min(4u * quad, DEPTH - 4u);
     vectors[2u * s * STRIDE + quad] = select(vec4f(), query(at)[0], 4u * quad < DEPTH);
     vectors[(2u * s + 1u) * STRIDE + quad] = select(vec4f(), key(at)[0], 4u * quad < DEPTH);
+#if COLUMN_DECAYS
+    column_decays[s * STRIDE + quad] = column_decay(at)[0];
+#end
   }
   // Counting down gives this work to other threads than the above, where there are enough.
   let from_last = THREADS - 1u - thread;
@@ -102,6 +110,11 @@ fn advance(state: ptr<function, array<vec4f, QUADS>>, s: u32, lane: u32, row_val
   let key_factor = factors[2u * s + 1u];
   let queries = 2u * s * STRIDE + lane;
   let keys = queries + STRIDE;
+#if COLUMN_DECAYS
+  for (var q = 0u; q < QUADS; q++) {
+    (*state)[q] *= column_decays[s * STRIDE + q * LANES + lane];
+  }
+#end
   var written = row_value;
 #if ERASES
   var recalled = vec4f();
@@ -195,6 +208,11 @@ fn run(group: u32, thread: u32) {
         let key_$q = vectors[(2u * s + 1u) * STRIDE + ${q}u * LANES + lane];
 #end
 #for r in ROWS
+#if COLUMN_DECAYS
+#for q in QUADS
+        state_${r}_$q *= column_decays[s * STRIDE + ${q}u * LANES + lane];
+#end
+#end
         var written_$r = values[s * WIDTH + row_$r];
 #if ERASES
         var recalled_$r = vec4f();

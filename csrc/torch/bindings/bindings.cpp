@@ -133,6 +133,7 @@ void bind_decoding(py::module_& module) {
   module.def("attend_between", &attend_between);
   module.def("attend_paged", &attend_paged);
   module.def("write_slots", &write_slots);
+  module.def("read_slots", &read_slots);
   module.def("grown", &grown);
   module.def("cross_entropy", &cross_entropy);
   module.def("gumbel_noise", &gumbel_noise);

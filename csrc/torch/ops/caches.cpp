@@ -5,16 +5,33 @@
 #include "torch/ops/decoding.h"
 
 namespace torchwick::backend {
+namespace {
 
-void write_slots(const at::Tensor& cache, const at::Tensor& slots, const at::Tensor& rows) {
-  TORCH_CHECK(cache.dim() == 2 && cache.is_contiguous() && slots.scalar_type() == at::kInt &&
-                  rows.numel() == slots.numel() * cache.size(1),
-              "write_slots takes a contiguous cache of (slots, depth), and an int32 slot for each row");
+ir::Expr rows_at(Recorder& recorder, const at::Tensor& cache, const at::Tensor& slots) {
+  TORCH_CHECK(cache.dim() == 2 && cache.is_contiguous() && slots.scalar_type() == at::kInt,
+              "expected a contiguous cache of (slots, depth), and int32 slots");
   const int64_t depth = cache.size(1);
-  Recorder recorder;
   const ir::Expr offsets = reindex(recorder.read(slots), {ir::repeating(slots.numel(), depth, 1)}) * ir::int32(depth);
   const ir::Expr first_slot = recorder.view(cache, {slots.numel(), depth}, {0, 1});
-  const ir::Expr place = offset_by(first_slot, offsets, depth, cache.numel() - depth);
+  return offset_by(first_slot, offsets, depth, cache.numel() - depth);
+}
+
+}  // namespace
+
+at::Tensor read_slots(const at::Tensor& cache, const at::Tensor& slots) {
+  at::DimVector sizes(slots.sizes());
+  sizes.push_back(cache.size(-1));
+  at::Tensor rows = new_tensor(sizes, {}, cache.scalar_type(), cache.device());
+  Recorder recorder;
+  recorder.write(rows, rows_at(recorder, cache, slots));
+  with_torch_errors([&] { recorder.run(); });
+  return rows;
+}
+
+void write_slots(const at::Tensor& cache, const at::Tensor& slots, const at::Tensor& rows) {
+  TORCH_CHECK(rows.numel() == slots.numel() * cache.size(-1), "write_slots takes a slot for each row");
+  Recorder recorder;
+  const ir::Expr place = rows_at(recorder, cache, slots);
   if (format_of(cache) != nullptr) {
     recorder.store_blocks(place, recorder.read(rows));
   } else {

@@ -26,13 +26,13 @@ at::Tensor attend_between(const at::Tensor& query, const at::Tensor& key, const 
 // each of its pages. A write just before, of a key for each query, may become part of it. So those keys must be in the
 // order (rows, heads, queries), and no row may see one that was written for another.
 //
-// This and `write_slots` check no slot, and nothing in their plans depends on the size of a cache that fits one
-// binding.
+// This and the next two check no slot, and nothing in their plans depends on the size of a cache that fits one binding.
 at::Tensor attend_paged(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
                         const at::Tensor& pages, int64_t page_length, const at::Tensor& first, const at::Tensor& end,
                         const Scoring& scoring);
 // `slots` is an int32 for each of the `rows`. A Q8_0 cache rounds them.
 void write_slots(const at::Tensor& cache, const at::Tensor& slots, const at::Tensor& rows);
+at::Tensor read_slots(const at::Tensor& cache, const at::Tensor& slots);
 
 // A contiguous cache of (rows, heads, slots, depth), with more slots. It keeps the first `kept`, and makes no plan.
 at::Tensor grown(const at::Tensor& cache, int64_t slots, int64_t kept);

@@ -18,8 +18,10 @@ void check_recurrence_shapes(const at::Tensor& query, const at::Tensor& key, con
   TORCH_CHECK(query.size(3) % 4 == 0 && query.size(3) <= ir::recurrence::kMaxDepth, "recur: keys have depth ",
               query.size(3), ", and it must be a multiple of 4, up to ", ir::recurrence::kMaxDepth);
   const at::IntArrayRef gates = value.sizes().slice(0, 3);
-  TORCH_CHECK(log_decay.sizes() == gates && (!is_given(erasure) || erasure->sizes() == gates),
-              "recur: expected the decay and the erasure to have shape ", gates);
+  const at::DimVector columns = {value.size(0), value.size(1), value.size(2), key.size(3)};
+  TORCH_CHECK(log_decay.sizes() == gates || log_decay.sizes() == at::IntArrayRef(columns),
+              "recur: expected the decay to have shape ", gates, " or ", at::IntArrayRef(columns));
+  TORCH_CHECK(!is_given(erasure) || erasure->sizes() == gates, "recur: expected the erasure to have shape ", gates);
   const at::DimVector matrices = {value.size(0), value.size(2), value.size(3), key.size(3)};
   TORCH_CHECK(!is_given(state) || state->sizes() == at::IntArrayRef(matrices), "recur: expected a state of shape ",
               at::IntArrayRef(matrices), ", but got ", state->sizes());
@@ -50,10 +52,11 @@ std::tuple<at::Tensor, at::Tensor> recur(const at::Tensor& query, const at::Tens
       const ir::Expr result = ir::result(0, ir::DType::F32);
       ir::Node node{.family = ir::Family::Recurrence,
                     .dims = {batch, steps, heads, key.size(3), value.size(3)},
-                    .inputs = {for_each_head(query), for_each_head(key), piece(value), piece(log_decay)},
+                    .inputs = {for_each_head(query), for_each_head(key), piece(value)},
                     .stores = {{recorder.read(out.narrow(1, first, steps)), result}, {recorder.read(next), result}},
                     .scale = static_cast<float>(scale)};
       node.inputs.resize(family::kInputCount);
+      node.inputs[log_decay.dim() == 4 ? family::kColumnLogDecay : family::kLogDecay] = piece(log_decay);
       if (is_given(erasure)) node.inputs[family::kErasure] = piece(erasure.value());
       if (state.defined()) node.inputs[family::kState] = floats(state);
       if (norm_epsilon) node.inputs[family::kNormEpsilon] = real(*norm_epsilon);

@@ -12,7 +12,7 @@ from torchwick._decoding.plans import fields_of, named_tensors
 from torchwick._decoding.state import State
 from torchwick._extension import core
 from torchwick._hf.conversation import Conversation
-from torchwick._weights import empty, fitting, probes
+from torchwick._weights import empty, fitting, probes, tables
 from torchwick._weights.checkpoint import Checkpoint
 
 # A subclass that overrides one of these does more than its tokenizer.json says.
@@ -99,6 +99,8 @@ def entry_for(
     conversation: Conversation, checkpoints: list[Checkpoint], tokenizer: Any, facts: Facts, max_memory: str | None
 ) -> plan_cache.Entry:
     """Raises ValueError or RuntimeError for a model that cannot do without torch."""
+    if any(map(tables.has_host_table, conversation.models)):
+        raise ValueError("its table of n-grams is read through torch")
     plans, sources = conversation.plans, _sources(conversation, checkpoints)
     pairs = list(zip(conversation.models, (part.module for part in plans.parts), strict=True))
     # What may be refused is tried before the other plans are traced.

@@ -9,7 +9,7 @@ import torch
 from torchwick._decoding.cross_cache import CrossCache
 from torchwick._decoding.model import Model
 from torchwick._decoding.plans import Guard, Part, Plans
-from torchwick._decoding.state import Name, Shape, State, is_recurrent
+from torchwick._decoding.state import Name, Shape, State, costs_its_reach, is_recurrent
 from torchwick._decoding.variables import Variables
 from torchwick._extension import core, native
 
@@ -72,6 +72,7 @@ def config_for(model: CausalModel, rows: int, drafts: Drafts | None) -> core.Con
         vocabulary=model.vocabulary,
         context=model.context or 0,
         is_recurrent=is_recurrent(model.shapes),
+        costs_its_reach=costs_its_reach(model.shapes, drafts.model.shapes if drafts and drafts.model else {}),
         **SETTINGS,
     )
     if drafts:

@@ -37,9 +37,21 @@ class KVShape:
     is_quantized: bool = False
     # Whether its scores get a bias, which is as long as the cache. A plan then serves only one capacity.
     has_bias: bool = False
+    # Whether its keys are a latent, and its values the part of a key that all heads share.
+    is_latent: bool = False
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """Of each of its tensors."""
+        return (self.key_depth, self.value_depth) if self.value_depth else (self.key_depth,)
+
+    @property
+    def costs_its_reach(self) -> bool:
+        """Whether a pass works on all slots within its reach, used or not."""
+        return self.is_latent
 
     def quantized(self) -> "KVShape":
-        for depth in (self.key_depth, self.value_depth):
+        for depth in self.depths:
             if depth % quantized_cache.BLOCK_ELEMENTS:
                 raise ValueError(
                     f"cache_dtype='q8_0' needs heads whose size is a multiple of {quantized_cache.BLOCK_ELEMENTS}, "
@@ -82,27 +94,39 @@ class KVCache:
             else:
                 tensor[:rows].index_copy_(2, slots.long(), values)
 
+    def append(self, step: Step, new: Sequence[Tensor], columns: slice = slice(None)) -> None:
+        """Stores those `columns` of a step's own keys and values, which are (rows, heads, width, depth)."""
+        new = [each[:, :, columns] for each in new]
+        if (pages := step.slots.pages(self.layout)) is None:
+            return self.store(step.slots.own[0, columns], new)
+        for tensor, rows in zip(
+            self.tensors, self._kept_apart(*new) if isinstance(self.layout, Paged) else new, strict=True
+        ):
+            native.write_slots(tensor.flatten(0, -2), pages.new_places[:, :, columns], rows)
+
+    def within_reach(self, step: Step, number: int) -> Tensor:
+        """One of its tensors, as (rows, heads, reach, depth). Not for a ring."""
+        if (pages := step.slots.pages(self.layout)) is None:
+            return self.tensors[number]
+        return native.read_slots(self.tensors[number].flatten(0, -2), pages.places(step.slots.within_reach()))
+
     def attend(self, step: Step, query: Tensor, new: tuple[Tensor, Tensor] | None, scoring: native.Scoring) -> Tensor:
         """Takes (rows, heads, width, depth). First stores the `new` keys and values, unless an earlier layer has."""
         pages, (first, end) = step.slots.pages(self.layout), step.slots.visible(self.shape.window)
+        if new:
+            self.append(step, new)
         if pages is None:
-            if new:
-                self.store(step.slots.own[0], new)
             return native.attend_between(query, self.tensors[0], self.tensors[1], first, end, scoring)
-        if new and isinstance(self.layout, Paged):
-            new = self._kept_apart(*new)
         keys, values = (tensor.flatten(0, -2) for tensor in self.tensors)
-        for cache, rows in zip((keys, values), new or (), strict=False):
-            native.write_slots(cache, pages.new_places, rows)
         bounds = first + pages.shift, end + pages.shift
         return native.attend_paged(query, keys, values, pages.starts, pages.length, *bounds, scoring)
 
 
 def _most_bound_slots(shape: KVShape, rows: int, device: torch.device) -> int:
     """Paged keys and values share their places, and each is one binding."""
-    unit = rows * shape.heads * shape.key_depth * _RING_UNIT
+    unit = rows * shape.heads * max(shape.depths) * _RING_UNIT
     units = min(_largest_binding(device) // shape.bytes_for(unit), _MOST_ELEMENTS // unit)
-    return units * _RING_UNIT if shape.key_depth == shape.value_depth and not shape.has_bias else 0
+    return units * _RING_UNIT if shape.is_latent or (len(set(shape.depths)) == 1 and not shape.has_bias) else 0
 
 
 class ContiguousCache(KVCache):
@@ -123,8 +147,7 @@ class ContiguousCache(KVCache):
             if ring <= _most_bound_slots(shape, rows + snapshots, device):
                 layout, rows = Contiguous(shape.heads, ring, shape.window), rows + snapshots
                 self.most_bound_slots = _MOST_ELEMENTS
-        depths = shape.key_depth, shape.value_depth
-        tensors = [torch.empty(rows, shape.heads, 0, each, dtype=shape.dtype, device=device) for each in depths]
+        tensors = [torch.empty(rows, shape.heads, 0, each, dtype=shape.dtype, device=device) for each in shape.depths]
         super().__init__(shape, layout, tensors)
         self.shared_slots = 0
         self._tell_owner: Callable[..., None] | None = None
@@ -172,13 +195,13 @@ class ContiguousCache(KVCache):
         parts = [[tensor[: self._sequences, :, place] for place in self._places(first, end)] for tensor in self.tensors]
         return [each[0] if len(each) == 1 else torch.cat(each, dim=2) for each in parts]
 
-    def write(self, end: int, key: Tensor, value: Tensor) -> None:
-        """Takes the slots up to before `end`."""
+    def write(self, end: int, *given: Tensor) -> None:
+        """Takes the slots up to before `end`, for each of its tensors."""
+        first = end - given[0].shape[2]
         if self.shape.is_quantized:
             device, size = self.tensors[0].device, self.tensors[0].shape[2]
-            slots = torch.arange(end - key.shape[2], end, device=device) % size
-            return self.store(slots, (key.to(device), value.to(device)))
-        places = self._places(end - key.shape[2], end)
-        for tensor, new in zip(self.tensors, (key, value), strict=True):
+            return self.store(torch.arange(first, end, device=device) % size, [each.to(device) for each in given])
+        places = self._places(first, end)
+        for tensor, new in zip(self.tensors, given, strict=True):
             for place, part in zip(places, new.split([each.stop - each.start for each in places], 2), strict=True):
                 tensor[: self._sequences, :, place] = part

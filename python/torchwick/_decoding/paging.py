@@ -22,6 +22,14 @@ class Pages(NamedTuple):
     # A slot lies this much further on among a row's pages.
     shift: Tensor | int
 
+    def places(self, slots: Tensor) -> Tensor:
+        """(rows, heads, count), from (rows, count). Not for a ring."""
+        slots = slots[:, None]
+        if self.starts.shape[2] == 1:
+            return self.starts + slots
+        numbers = (slots // self.length).long().expand(*self.starts.shape[:2], -1)
+        return self.starts.gather(2, numbers) + slots % self.length
+
 
 @dataclass
 class Slots:
@@ -55,6 +63,11 @@ class Slots:
             first = self.starts.maximum(self.ends - window) if window else self.starts
             self._bounds[window] = (first + self.bases)[:, None], (self.ends + self.bases)[:, None]
         return self._bounds[window]
+
+    def within_reach(self, stride: int = 1) -> Tensor:
+        """(rows, count): the slots up to the reach. Those past a row's last are that one, since they may not exist."""
+        last = (self.visible(None)[1].amax(2) - 1).clamp(min=0)
+        return (_numbers(self.reach // stride, last).mT * stride).minimum(last)
 
     def pages(self, layout: "Layout") -> Pages | None:
         if layout not in self._pages:

@@ -36,6 +36,9 @@ class Convolution:
     def tensor(self) -> Tensor:
         return self.stored
 
+    def write(self, values: Tensor) -> None:
+        self.stored.copy_(values)
+
     def extend(self, step: Step, inputs: Tensor) -> Tensor:
         """Returns a chunk's inputs with the earlier ones ahead of them, and keeps those up to its last token."""
         new = inputs.mT if step.has_drafts else inputs.mT.where(step.is_real[..., None], 0)
@@ -43,12 +46,43 @@ class Convolution:
         if step.has_drafts:
             step.commits.append(functools.partial(self._keep, joined))
         else:
-            self._keep(joined, step.counts)
+            self._keep(joined, step.counts if inputs.shape[2] > 1 else step.is_real.int())
         return joined.mT
 
     def _keep(self, joined: Tensor, counts: Tensor) -> None:
         steps = counts[..., None] + torch.arange(self.shape.steps, device=joined.device)
         self.stored.copy_(joined.mT.gather(2, steps.expand_as(self.stored)))
+
+
+@dataclass(frozen=True)
+class TokensShape(ConvolutionShape):
+    # What lies before the start of a text.
+    filler: int
+
+    def make(self, rows: int, device: torch.device) -> "Tokens":
+        return Tokens(self, super().make(rows, device).stored)
+
+
+class Tokens(Convolution):
+    """A text's latest tokens, as (rows, steps), for n-grams. Each is stored less the filler, so zeros start a text."""
+
+    shape: TokensShape
+
+    def _encoded(self, tokens: Tensor) -> Tensor:
+        return (tokens - self.shape.filler).float()[:, None]
+
+    def _decoded(self, stored: Tensor) -> Tensor:
+        return stored[:, 0].to(self.shape.dtype) + self.shape.filler
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._decoded(self.stored)
+
+    def write(self, values: Tensor) -> None:
+        super().write(self._encoded(values))
+
+    def extend(self, step: Step, inputs: Tensor) -> Tensor:
+        return self._decoded(super().extend(step, self._encoded(inputs)))
 
 
 @dataclass(frozen=True)
@@ -70,7 +104,7 @@ class RecurrentShape:
 
 @dataclass(eq=False)
 class Recurrent:
-    """The matrices of linear attention."""
+    """The matrices of linear attention, or an indexer's tail."""
 
     shape: RecurrentShape
     stored: Tensor
@@ -79,6 +113,9 @@ class Recurrent:
     def tensor(self) -> Tensor:
         """As the model sees it."""
         return self.stored.mT if self.shape.is_transposed else self.stored
+
+    def write(self, values: Tensor) -> None:
+        self.tensor.copy_(values)
 
     def update(self, step: Step, new: Tensor) -> Tensor:
         """`new` is what the step's latest recurrence gave, as the model sees it."""

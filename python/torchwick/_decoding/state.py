@@ -27,6 +27,10 @@ def is_recurrent(shapes: Mapping[Any, Shape]) -> bool:
     return not all(isinstance(each, KVShape) for each in shapes.values())
 
 
+def costs_its_reach(*shapes: Mapping[Any, Shape]) -> bool:
+    return any(isinstance(each, KVShape) and each.costs_its_reach for own in shapes for each in own.values())
+
+
 @dataclasses.dataclass(eq=False)
 class State:
     caches: dict[Any, Any]

@@ -21,7 +21,7 @@ from torchwick._hf.generation import takes_fast_path
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from torchwick._hf.traits import sampling_of
-from torchwick._weights import writable
+from torchwick._weights import tables, writable
 from torchwick._weights.adapter_layers import adapters_applied_by, is_adapter_layer
 from torchwick._weights.placement import generating_model, optimize
 
@@ -38,6 +38,8 @@ def check(model: Any, max_length: int) -> None:
         raise TypeError(f"{error}; any other module needs `example_inputs`") from None
     if reason := writable.refusal_of(model):
         raise ValueError(f"cannot export {type(inner).__name__}: {reason}")
+    if tables.has_host_table(inner):
+        raise ValueError(f"cannot export {type(inner).__name__}: it has a table that is too large for a GPU")
     if type(max_length) is not int or not 2 <= max_length <= _LONGEST:
         raise ValueError(f"max_length is {max_length!r}; it must be a whole number from 2 to {_LONGEST}")
     if writable.head_of(inner) is not None:

@@ -11,15 +11,21 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
+from torchwick._decoding.indexer import IndexShape, TailShape
 from torchwick._decoding.kv_cache import KVShape
-from torchwick._decoding.recurrent import ConvolutionShape, Recurrent, RecurrentShape
+from torchwick._decoding.recurrent import RecurrentShape, TokensShape
 from torchwick._decoding.state import Name, Shape, State
 from torchwick._hf.slow_loop import NeedsSlowLoopError
-from torchwick._hf.stepping.known_caches import is_known_cache
+from torchwick._hf.stepping.known_caches import INDEXER, is_known_cache
+
+
+def _has_indexer(layer: Any) -> bool:
+    return hasattr(layer, "compressed_states")
 
 
 def holds_only_keys(cache: Any) -> bool:
-    return is_known_cache(cache) and not any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers)
+    has_more = (isinstance(layer, LinearAttentionLayer) or _has_indexer(layer) for layer in cache.layers)
+    return is_known_cache(cache) and not any(has_more)
 
 
 def was_passed_in(cache: Any) -> bool:
@@ -37,6 +43,9 @@ def _copy_of_layer(layer: Any) -> Any:
     for name, value in vars(layer).items() if isinstance(layer, LinearAttentionLayer) else ():
         if name not in ("keys", "values"):
             setattr(twin, name, copy.deepcopy(value))
+    # An indexer overwrites only the keys of incomplete groups, which are never read.
+    if _has_indexer(layer):
+        twin.compressed_states, twin.compression_tails = dict(layer.compressed_states), dict(layer.compression_tails)
     return twin
 
 
@@ -87,14 +96,23 @@ def keeps_only_windows(cache: Any, shapes: Mapping[Name, Shape]) -> bool:
 
 
 def _stored(layer: Any, name: Name) -> Any:
-    return (layer.conv_states if name.kind is ConvolutionShape else layer.recurrent_states).get(name.number)
+    if name.kind in (IndexShape, TailShape):
+        return (layer.compressed_states if name.kind is IndexShape else layer.compression_tails).get(INDEXER)
+    return (layer.recurrent_states if name.kind is RecurrentShape else layer.conv_states).get(name.number)
+
+
+def _groups_in(length: int, shape: IndexShape) -> int:
+    return -(-length // shape.group)
 
 
 def _holds(layer: Any, name: Name, shape: Shape, rows: int, length: int) -> bool:
     """Whether the layer is of the state's kind, and has its shape unless it is empty."""
     kind: type = DynamicLayer if isinstance(shape, KVShape) else LinearAttentionLayer
-    if not issubclass(type(layer), kind):
+    if not (_has_indexer(layer) if name.kind in (IndexShape, TailShape) else issubclass(type(layer), kind)):
         return False
+    if isinstance(shape, IndexShape):
+        keys, groups = _stored(layer, name), _groups_in(length, shape)
+        return length == 0 if keys is None else keys[:, :groups].shape == (rows, groups, shape.depth)
     if isinstance(shape, KVShape):
         if length == 0 or layer.get_seq_length() != length:
             return bool(layer.get_seq_length() == length)
@@ -102,7 +120,9 @@ def _holds(layer: Any, name: Name, shape: Shape, rows: int, length: int) -> bool
         return [layer.keys.shape, layer.values.shape] == expected
     sizes = shape.sizes if isinstance(shape, RecurrentShape) else (shape.channels, shape.steps)
     stored = _stored(layer, name)
-    return length == 0 if stored is None else stored.shape == (rows, *sizes)
+    return (
+        length == 0 if stored is None else stored.shape == (rows, *(sizes[1:] if name.kind is TokensShape else sizes))
+    )
 
 
 def check_fit(cache: Any, shapes: Mapping[Name, Shape], rows: int) -> None:
@@ -120,7 +140,7 @@ def check_fit(cache: Any, shapes: Mapping[Name, Shape], rows: int) -> None:
             "the cache was made for another model or batch; pass none, or a DynamicCache(config=model.config)"
         )
     for name, shape in shapes.items():
-        if isinstance(shape, KVShape):
+        if isinstance(shape, KVShape) and name.kind is KVShape:
             layer, window = layers[name.layer], shape.window or math.inf
             if _window_of(layer) < window or (length and layer.keys.shape[2] < min(length, window - 1)):
                 raise NeedsSlowLoopError("its cache was made for a shorter window")
@@ -134,7 +154,7 @@ def share_keys(cache: Any, state: State) -> None:
     """Spares a second copy of the layers that only ever add keys, which are most of a long text's cache."""
     for name, part in state.caches.items():
         layer = cache.layers[name.layer]
-        only_adds = part.layout.ring is None and _window_of(layer) == math.inf
+        only_adds = name.kind is KVShape and part.layout.ring is None and _window_of(layer) == math.inf
         if only_adds and part.can_share(layer.keys) and part.can_share(layer.values):
             part.share(layer.keys, layer.values, functools.partial(_replace_keys, layer))
 
@@ -143,9 +163,12 @@ def read_from(cache: Any, state: State, may_forget: bool) -> None:
     if not (length := length_of(cache)):
         return
     for name, part in state.recurrent.items():
-        part.tensor.copy_(_stored(cache.layers[name.layer], name))
+        part.write(_stored(cache.layers[name.layer], name))
     for name, own in state.caches.items():
-        if own.shared_slots < length:
+        if name.kind is IndexShape:
+            keys = _stored(cache.layers[name.layer], name)[:, : _groups_in(length, own.shape)]
+            own.write(keys.shape[1] * own.shape.group, keys.reshape(len(keys), 1, -1, own.shape.key_depth))
+        elif own.shared_slots < length:
             layer, kept = cache.layers[name.layer], own.shape.window if own.shape.window and may_forget else length
             own.write(length, layer.keys[:, :, -kept:], layer.values[:, :, -kept:])
 
@@ -169,7 +192,13 @@ def move_into(cache: Any, state: State, length: int) -> None:
     for name in sorted([*state.recurrent, *state.caches], key=lambda name: name.layer):
         if name.kind is KVShape:
             _add_keys(cache, name.layer, state.caches.pop(name), known, length)
-        elif isinstance(part := state.recurrent.pop(name), Recurrent):
+        elif name.kind is IndexShape:
+            index = state.caches.pop(name)
+            (keys,) = index.read(0, _groups_in(length, index.shape) * index.shape.group)
+            cache.layers[name.layer].compressed_states[INDEXER] = keys.reshape(len(keys), -1, index.shape.depth)
+        elif isinstance((part := state.recurrent.pop(name)).shape, TailShape):
+            cache.layers[name.layer].compression_tails[INDEXER] = part.tensor.to(part.shape.dtype, copy=True)
+        elif isinstance(part.shape, RecurrentShape):
             cache.update_recurrent_state(part.tensor, name.layer, name.number)
         else:
             inputs = part.tensor.to(part.shape.dtype)

@@ -98,10 +98,10 @@ def transformers_can_draft(model: Any, config: Any) -> bool:
 
 
 class _HeadForward(Forward):
+    _follows_indexer = False
+
     def _inputs(self, step: Step, extras: Extras) -> dict[str, Tensor]:
-        embeddings = self._model.get_input_embeddings()(step.tokens)
-        hidden = embeddings if extras.features is None else extras.features
-        return {"inputs_embeds": self._model.joiner(embeddings, hidden)}
+        return {"inputs_embeds": heads.inputs_for(self._model, step.tokens, extras.features)}
 
 
 class _AssistantForward(Forward):
@@ -191,7 +191,7 @@ class Drafting:
                 drafts.model = (_HeadForward if self._is_head else _AssistantForward)(self.model, _ONE_ROW)
             except NeedsSlowLoopError as error:
                 raise NeedsSlowLoopError(f"its drafter cannot take the fast path: {error}") from None
-            drafts.features = self.model.config.hidden_size if self._is_head else 0
+            drafts.features = self.model.joiner.features if self._is_head else 0
         return drafts
 
     def start(self, target: Forward, call: Call, known: int) -> Drafts:

@@ -25,7 +25,7 @@ from torchwick._hf.stepping.known_code import is_known
 from torchwick._hf.stepping.placeholders import PaddingMask
 from torchwick._hf.stepping.step_cache import StepCache
 from torchwick._hf.traits import context_length, prepares_its_own_inputs
-from torchwick._weights import spreading
+from torchwick._weights import heads, spreading
 
 # Long enough for any model that treats long texts differently.
 _LONG_TEXT = 2**17
@@ -52,13 +52,16 @@ class Facts:
 
 
 @contextlib.contextmanager
-def _noting_hidden_states(model: Any, step: Step, noted: list[Tensor]) -> Iterator[None]:
-    def note(_module: Any, _inputs: Any, outputs: Any) -> None:
+def noting_features(model: Any, step: Step, noted: list[Tensor]) -> Iterator[None]:
+    """What an MTP head reads: the last hidden states, or all residual streams before they are mixed."""
+    mixer = heads.mixer_of(model)
+
+    def note(_module: Any, inputs: Any, outputs: Any) -> None:
         # Another thread may be running the model too.
         if recorded_step() is step:
-            noted.append(outputs[0])
+            noted.append(outputs[0] if mixer is None else inputs[0])
 
-    with model.get_decoder().register_forward_hook(note):
+    with (model.get_decoder() if mixer is None else mixer).register_forward_hook(note):
         yield
 
 
@@ -73,6 +76,7 @@ class Forward:
     """Raises NeedsSlowLoopError for a model that cannot be recorded."""
 
     cross_caches: Mapping[int, CrossCache] = {}
+    _follows_indexer = True
 
     def __init__(self, model: Any, offsets: Tensor) -> None:
         self._model, self._recordings = model, recordings_of(model)
@@ -169,12 +173,12 @@ class Forward:
 
     def _run(self, step: Step, parts: Mapping[Name, Any] | None, extras: Extras) -> tuple[Outputs, StepCache]:
         model, hidden = self._model, list[Tensor]()
-        cache = StepCache(model.config, step, parts, self._facts.claimed_length)
+        cache = StepCache(model.config, step, parts, self._facts.claimed_length, follows_indexer=self._follows_indexer)
         keeps_all = extras.logits_at is None or step.tokens.shape[1] == 1
         with (
             running_as_step(step, cache),
             long_rope.chosen_on_device(model, self._facts.long_frequencies, step),
-            _noting_hidden_states(model, step, hidden) if extras.leaves_features else contextlib.nullcontext(),
+            noting_features(model, step, hidden) if extras.leaves_features else contextlib.nullcontext(),
             spreading.copying_each_tensor_once(),
         ):
             arguments: dict[str, Any] = {

@@ -105,7 +105,7 @@ def _prefill_eagerly(model: Any, input_ids: torch.Tensor, config: Any, arguments
 
 
 def _check_cache(forward: Forward, call: Call) -> None:
-    """A model that caches a latent gets its keys cached in full. Only our loop can go on from those."""
+    """A latent that we cannot expand ourselves is cached as full keys. Only our loop can go on from those."""
     refusal = NeedsSlowLoopError("its cache holds something else than the keys that it attends to")
     if not forward.caches_its_keys and not call.is_plain_text:
         raise refusal

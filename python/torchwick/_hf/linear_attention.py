@@ -30,6 +30,8 @@ _STEP_DIMS = {
     "causal_conv1d_fn": 2,
     "torch_chunk_gated_delta_rule": 1,
     "torch_recurrent_gated_delta_rule": 1,
+    "chunk_kimi_delta_attention": 1,
+    "recurrent_kimi_delta_attention": 1,
     "mamba2_chunk_scan": 1,
 }
 
@@ -52,8 +54,10 @@ def _convolve(
     activation: str | None = None,
     dilation: int = 1,
 ) -> Tensor | None:
-    if dilation != 1 or weight.shape[1] > _MOST_TAPS:
+    if weight.shape[1] > _MOST_TAPS:
         return None
+    if dilation != 1:
+        return _convolve_by_taps(None, hidden_states, weight, bias, activation, dilation)
     return _activated(torch.ops.torchwick.causal_conv(hidden_states.mT, weight, bias), activation)
 
 
@@ -76,14 +80,19 @@ def _fits(key: Tensor, value: Tensor) -> bool:
     return all(each.shape[-1] % 4 == 0 and each.shape[-1] <= _LARGEST_DEPTH for each in (key, value))
 
 
+def _for_each(tokens: Tensor, gates: Tensor) -> Tensor:
+    """Makes (rows, steps) broadcast to the gates, of which a head has one, or one for each element of its key."""
+    return tokens.view(*tokens.shape, *[1] * (gates.dim() - 2))
+
+
 def _only_real(gates: Tensor) -> Tensor:
     """A token that neither decays the state nor writes to it leaves no trace."""
     step = _recorded_step(gates)
-    return gates if step is None or step.has_drafts else gates.where(step.is_real[..., None], 0)
+    return gates if step is None or step.has_drafts else gates.where(_for_each(step.is_real, gates), 0)
 
 
 def _restarting(log_decay: Tensor, starts: Tensor | None) -> Tensor:
-    return log_decay if starts is None else log_decay.masked_fill(starts[..., None], _FORGETTING)
+    return log_decay if starts is None else log_decay.masked_fill(_for_each(starts, log_decay), _FORGETTING)
 
 
 def _recur(
@@ -95,7 +104,7 @@ def _recur(
         counts = (torch.arange(key.shape[1], device=key.device) < count)[..., None]
         writes = (
             value.where(counts[..., None], 0) * share.float().where(counts, 0)[..., None],
-            log_decay.where(counts, 0),
+            log_decay.where(counts if log_decay.dim() == 3 else counts[..., None], 0),
         )
         erases = None if erasure is None else erasure.float().where(counts, 0)
         state: Tensor = torch.ops.torchwick.recur(query, key, *writes, erases, *others)[1]
@@ -120,6 +129,12 @@ def _delta_rule(
     starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None] | None:
     """transformers' state has a row for each element of a key, so it sees ours transposed."""
+    given = query, key, value, g, beta, initial_state
+    # Only a decay for a whole head has a backward pass.
+    if g.dim() == 4 and torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in given):
+        if starts is not None:
+            raise packing.refusal("its delta rule has a decay for each channel, which is trained by transformers' code")
+        return None
     if not _fits(key, value):
         return None
     share = _only_real(beta)
@@ -210,32 +225,36 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_update": _convolve_one_step,
     "torch_chunk_gated_delta_rule": _delta_rule_in_chunks,
     "torch_recurrent_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule_in_chunks,
+    "recurrent_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _mamba2_scan,
     "mamba2_selective_state_update": _mamba2_step,
 }
 
 
-def _convolve_apart(
-    sequences: Tensor,
+def _convolve_by_taps(
+    sequences: Tensor | None,
     hidden_states: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
 ) -> Tensor:
-    """A tap reads nothing from an earlier sequence."""
+    """For what the kernel lacks: dilation, and packed `sequences`, where a tap reads nothing from an earlier one."""
     inputs, total = hidden_states.mT, torch.zeros((), device=weight.device) if bias is None else bias.float()
     for tap, factor in enumerate(weight.float().unbind(1)):
         back = (weight.shape[1] - 1 - tap) * dilation
-        is_own = functional.pad(sequences, (back, 0), value=-1)[:, : sequences.shape[1]] == sequences
-        earlier = functional.pad(inputs, (0, 0, back, 0))[:, : sequences.shape[1]]
-        total = total + earlier.where(is_own[..., None], 0) * factor
+        earlier = functional.pad(inputs, (0, 0, back, 0))[:, : inputs.shape[1]]
+        if sequences is not None:
+            is_own = functional.pad(sequences, (back, 0), value=-1)[:, : inputs.shape[1]] == sequences
+            earlier = earlier.where(is_own[..., None], 0)
+        total = total + earlier * factor
     return _activated(total.to(inputs.dtype), activation)
 
 
 def _run_packed(ours: Callable[..., Any], sequences: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if ours is _convolve:
-        return _convolve_apart(sequences, *args, **kwargs)
+        return _convolve_by_taps(sequences, *args, **kwargs)
     starts = sequences.diff(prepend=sequences[:, :1]) != 0
     if (result := ours(*args, **kwargs, starts=starts)) is None:
         raise packing.refusal("its heads have a size that the kernels do not take")

@@ -22,11 +22,12 @@ from torchwick._extension import native
 from torchwick._hf import long_rope
 from torchwick._hf.slow_loop import NeedsSlowLoopError
 from torchwick._hf.stepping.known_code import KNOWN_PACKAGES, is_known_module
+from torchwick._weights import tables
 
 _MOST_MODULES = 16
 _FILES_BESIDE = ("torch.nn.functional", "transformers.integrations.sdpa_attention")
-# No forward pass depends on these.
-_IGNORED = (transformers.GenerationMixin, transformers.GenerationConfig, logging.Logger)
+# No recording depends on these. A table's rows are read as a step runs.
+_IGNORED = (transformers.GenerationMixin, transformers.GenerationConfig, logging.Logger, tables.Rows)
 # A vision model keeps the first between calls, for when it is given no positions. Recordings always give them. The
 # second is a module's compiled form, which they pass by.
 _IGNORED_NAMES = frozenset({"rope_deltas", "_compiled_call_impl"})

@@ -82,6 +82,8 @@ def _save_recurrence(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Te
 
 def _differentiate_recurrence(ctx: Any, to_outputs: Tensor, to_final: Tensor) -> tuple[Tensor | None, ...]:
     *given, outputs, final = ctx.saved_tensors
+    if given[3].dim() == 4:
+        raise NotImplementedError("recur: a decay for each element of a key has no backward pass")
     query, key, value, log_decay = (each.float() for each in given[:4])
     erasure, initial = (each if each is None else each.float() for each in given[4:])
     sharing = value.shape[2] // key.shape[2]

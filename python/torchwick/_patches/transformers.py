@@ -105,6 +105,33 @@ def _run_linear_attention_as_kernels(modeling: Any) -> None:
 
 
 @patches("transformers.models.*.modeling_*")
+def _choose_keys_by_a_steps_bounds(modeling: Any) -> None:
+    if "select_topk_indices" in vars(modeling):
+        from torchwick._hf.stepping import indexing
+
+        for name in indexing.STAND_INS.keys() & vars(modeling).keys():
+            setattr(modeling, name, indexing.ours_in_a_step(getattr(modeling, name), name))
+
+
+@patches("transformers.models.*.modeling_*")
+def _show_a_step_how_latents_are_expanded(modeling: Any) -> None:
+    def expand(original: Any, layer: Any, kv_nope: torch.Tensor, k_rot: torch.Tensor) -> Any:
+        key, value = original(layer, kv_nope, k_rot)
+        if recorded_step() is not None:
+            from torchwick._hf.stepping import attention
+
+            attention.current_cache().note_expansion(
+                layer, functools.partial(original, layer), (kv_nope, k_rot), key, value
+            )
+        return key, value
+
+    for layer in list(vars(modeling).values()):
+        own = vars(layer) if isinstance(layer, type) and layer.__module__ == modeling.__name__ else {}
+        if "expand_kv" in own and list(inspect.signature(own["expand_kv"]).parameters)[1:] == ["kv_nope", "k_rot"]:
+            around(layer, "expand_kv")(expand)
+
+
+@patches("transformers.models.*.modeling_*")
 def _run_layers_that_were_saved_without_hub_kernels(modeling: Any) -> None:
     """The `kernels` package has `__init__` make wrappers that `forward` then needs. An older pickle has none."""
     for layer in vars(modeling).values():
@@ -193,14 +220,29 @@ def _build_no_mask_while_recording(masking: Any) -> None:
 
 
 @patches("transformers.masking_utils")
+def _build_no_sparse_mask_while_recording(masking: Any) -> None:
+    def build(stand_in: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorded_step() is None:
+            return original(*args, **kwargs)
+        from torchwick._hf.stepping import attention
+
+        return getattr(attention, stand_in)(*args, **kwargs)
+
+    stand_ins = {"create_compression_mask": "token_counts", "build_attention_mask_from_topk": "mask_of_chosen"}
+    for name in stand_ins.keys() & vars(masking).keys():
+        around(masking, name)(functools.partial(build, stand_ins[name]))
+
+
+@patches("transformers.masking_utils")
 def _mark_packed_sequences_for_recurrent_layers(masking: Any) -> None:
     """Those layers never see the position ids, and would carry their state from one sequence into the next."""
 
     @around(masking, "create_recurrent_attention_mask")
     def mark_first(original: Any, *args: Any, **kwargs: Any) -> Any:
-        # A step masks a recurrent layer's padding itself.
         if recorded_step() is not None:
-            return None
+            from torchwick._hf.stepping import attention
+
+            return attention.current_cache().padding_of_chunk()
         if not torch.compiler.is_compiling() and native.is_initialized():
             from torchwick._hf import packing
 

@@ -29,6 +29,9 @@ _LAYOUTS = (
         "joiner.enorm.": "mtp.pre_fc_norm_embedding.",
         "joiner.hnorm.": "mtp.pre_fc_norm_hidden.",
         "joiner.eh_proj.": "mtp.fc.",
+        "joiner.e_proj.": "mtp.fc_embedding.",
+        "joiner.h_proj.": "mtp.fc_hidden.",
+        "model.hyper_connection_mixer.": "mtp.hyper_connection_mixer.",
     },
     {
         "model.layers.0.": "model.layers.{layers}.",
@@ -43,11 +46,39 @@ class Joiner(nn.Module):
 
     def __init__(self, norm: nn.Module, features: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.enorm, self.hnorm = copy.deepcopy(norm), copy.deepcopy(norm)
+        self.features, self.enorm, self.hnorm = features, copy.deepcopy(norm), copy.deepcopy(norm)
         self.eh_proj = nn.Linear(2 * features, features, bias=False, dtype=dtype)
 
     def forward(self, embeddings: Tensor, hidden: Tensor) -> Any:
         return self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(hidden.to(embeddings.dtype))], dim=-1))
+
+
+class StreamJoiner(nn.Module):
+    """The same for a model with several residual streams. It adds the embedding to each, and they stay apart."""
+
+    def __init__(self, norm: Any, width: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.features, self.hnorm = len(norm.weight), copy.deepcopy(norm)
+        self.enorm = type(norm)(width, eps=norm.eps).to(dtype)
+        self.e_proj, self.h_proj = (nn.Linear(width, width, bias=False, dtype=dtype) for _ in range(2))
+
+    def forward(self, embeddings: Tensor, hidden: Tensor) -> Any:
+        streams = self.hnorm(hidden.to(embeddings.dtype)).unflatten(-1, (-1, embeddings.shape[-1]))
+        return (self.h_proj(streams) + self.e_proj(self.enorm(embeddings))[..., None, :]).flatten(-2)
+
+
+def mixer_of(model: Any) -> Any:
+    """What joins its residual streams after the last layer, if it has several."""
+    return getattr(model.get_decoder(), "hyper_connection_mixer", None)
+
+
+def inputs_for(head: Any, tokens: Tensor, features: Tensor | None) -> Tensor:
+    """Without `features`, only their shape is right."""
+    embeddings = head.get_input_embeddings()(tokens)
+    if features is None:
+        features = embeddings.repeat(1, 1, head.joiner.features // embeddings.shape[-1])
+    inputs: Tensor = head.joiner(embeddings, features)
+    return inputs
 
 
 def empty_head(model: Any) -> Any:
@@ -57,9 +88,16 @@ def empty_head(model: Any) -> Any:
     config.num_hidden_layers = 1
     if getattr(config, "layer_types", None):
         config.layer_types = ["full_attention"]
+    if getattr(config, "ple_layer_ids", None):
+        config.ple_layer_ids = []
     with torch.device("meta"):
         head: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype)
-        head.joiner = Joiner(head.model.norm, config.hidden_size, model.dtype)
+        if (mixer := mixer_of(head)) is None:
+            head.joiner = Joiner(head.model.norm, config.hidden_size, model.dtype)
+        else:
+            head.joiner = StreamJoiner(mixer.hc_norm, config.hidden_size, model.dtype)
+            # Its `forward` repeats its input this many times, and that has all the streams already.
+            head.config.hc_count = 1
     return head.eval()
 
 
@@ -74,7 +112,7 @@ def borrow(head: Any, model: Any) -> None:
 
 def fits(head: Any, model: Any) -> bool:
     """The model may have been moved or cast since."""
-    weight = head.joiner.eh_proj.weight
+    weight = next(each for each in head.joiner.parameters() if each.dim() > 1)
     return bool(weight.device == model.device and weight.dtype == model.dtype)
 
 
@@ -112,7 +150,7 @@ def _fill(head: Any, stored: Stored, model: Any) -> None:
 def _stored_names(shards: Shards, packing: Packing | None, model: Any) -> dict[str, str] | None:
     stored = weights_in(shards, packing)
     by_layout = (_own_names(stored, layout, model) for layout in _LAYOUTS)
-    return next((each for each in by_layout if "joiner.eh_proj.weight" in each.values()), None)
+    return next((each for each in by_layout if "joiner.enorm.weight" in each.values()), None)
 
 
 def has_head(source: Path, model: Any) -> bool:

@@ -1,7 +1,8 @@
 """Gets a model that is in memory onto the device."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from torchwick import _device
 from torchwick._extension import native
-from torchwick._weights import diffusers, fitting, quantizing, recipes, spreading
+from torchwick._weights import diffusers, fitting, quantizing, recipes, spreading, tables
 from torchwick._weights.structure import Pipeline, can_generate, is_autoencoder, is_causal_lm, models_in, without_peft
 
 # For each parameter, what makes its tensor, if that is to be quantised, in host memory, or on one of several devices.
@@ -107,6 +108,19 @@ def _move(model: Any, pending: _Pending, devices: tuple[int, ...]) -> None:
         diffusers.stop_expanding(model)
 
 
+@contextlib.contextmanager
+def _leaving_tables(model: Any) -> Iterator[None]:
+    embeddings = {path: each for path, each in tables.large_tables(model).items() if each.weight.is_cpu}
+    try:
+        for path, each in embeddings.items():
+            tables.keep_on_host(model, path, tables.Rows({"weight": each.weight.detach()}))
+        yield
+    except BaseException:
+        for path, each in embeddings.items():
+            model.set_submodule(path, each)
+        raise
+
+
 def generating_model(model: Any, caller: str) -> Any:
     inner = without_peft(model)
     if not is_causal_lm(inner) or not isinstance(model, nn.Module):
@@ -121,7 +135,8 @@ def place(model: Any, wanted: Mapping[nn.Parameter, str], budget: fitting.Memory
         # Loading may have swapped in kernels for the device that the model is on now.
         if getattr(each, "use_kernels", False) and hasattr(each, "reset_kernels"):
             each.reset_kernels()  # type: ignore[operator]
-    _move(model, _pending(inner, wanted, budget), budget.devices)
+    with _leaving_tables(inner):
+        _move(model, _pending(inner, wanted, budget), budget.devices)
     for each in filter(can_generate, models_in(inner)):
         fitting.remember(each, budget)
         _turn_experts(each)

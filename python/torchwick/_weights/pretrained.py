@@ -17,7 +17,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from torchwick import _device
-from torchwick._weights import fitting, placement, quantizing, schemes, spreading
+from torchwick._weights import fitting, placement, quantizing, schemes, spreading, tables
 from torchwick._weights.arrivals import Arrivals
 from torchwick._weights.files import readable, refusing
 from torchwick._weights.packed import Packing
@@ -153,16 +153,21 @@ def _load(
     stored = Stored(empty, shards, packing)
     is_untied = _untie_stored_output_layer(empty, stored)
     wanted = quantizing.block_types(empty, block_type) if block_type else {}
-    places = fitting.places_for(empty, fitting.sizes_of(empty, wanted | stored.block_types()), budget)
+    mapped, sizes = stored.mapped_tables(), fitting.sizes_of(empty, wanted | stored.block_types())
+    unread = {f"{path}.weight" for path in mapped}
+    places = fitting.places_for(empty, {name: size for name, size in sizes.items() if name not in unread}, budget)
     # A model without its tower takes the text's config.
     config = config if isinstance(config, type(empty.config)) else config.get_text_config()
     options: dict[str, Any] = {"config": config, "dtype": dtype, "generation_config": _generation_config(folder)}
     # transformers would apply an adapter that lies in the folder, which `Checkpoint` does itself.
-    if packing or Path(folder, "adapter_config.json").is_file():
-        options["state_dict"] = stored.state_dict()
+    if packing or unread or Path(folder, "adapter_config.json").is_file():
+        options["state_dict"] = stored.state_dict(unread)
     load = functools.partial(_from_pretrained, None if "state_dict" in options else folder, type(empty), **options)
-    if packing or wanted or len(budget.devices) > 1 or any(each.in_host for each in places.values()):
-        model = spreading.settle(Arrivals(stored, wanted, places).load(load), budget.devices)
+    if packing or wanted or unread or len(budget.devices) > 1 or any(each.in_host for each in places.values()):
+        model = Arrivals(stored, wanted, {name: places[name] for name in places if name not in unread}).load(load)
+        for path, rows in mapped.items():
+            tables.keep_on_host(model, path, rows)
+        spreading.settle(model, budget.devices)
     else:
         model = load(device_map=torch.device("webgpu", budget.devices[0]))
     if is_untied:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from torchwick._weights import empty, fitting, heads, placement, pretrained, quantizing
+from torchwick._weights import empty, fitting, heads, placement, pretrained, quantizing, tables
 
 
 def _random_values(name: str, like: torch.Tensor) -> torch.Tensor:
@@ -31,6 +31,9 @@ def random_model(source: str, dtype: torch.dtype | None, quantize: str | None, b
     """Filled a tensor at a time, so that a quantised model never needs the room of the plain one."""
     config = transformers.AutoConfig.from_pretrained(source)
     model = empty.empty_model(pretrained.loader_for(config, vision=False), config, dtype or config.dtype, "cpu")
+    for path, table in tables.large_tables(model).items():
+        row = 0.02 * torch.randn(table.embedding_dim, device="cpu")
+        tables.keep_on_host(model, path, tables.Rows({"weight": row.expand(table.weight.shape)}))
     types = quantizing.block_types(model, quantize.upper()) if quantize else {}
     _fill(model, empty.tensors_in(model), types, budget)
     fitting.remember(model, budget)

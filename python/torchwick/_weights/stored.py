@@ -11,7 +11,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from torchwick._extension import core
-from torchwick._weights import locating, quantized, quantizing
+from torchwick._weights import locating, quantized, quantizing, tables
 from torchwick._weights.grids import Matrix
 from torchwick._weights.packed import Packing, Weight
 from torchwick._weights.shards import Shards
@@ -39,6 +39,11 @@ def _joined(name: str, shape: list[int], parts: list[Weight]) -> Weight:
     if whole.shape not in (shape, [torch.Size(shape[:-1]).numel(), *shape[-1:]] if len(parts) > 1 else None):
         raise ValueError(f"{name} has shape {whole.shape}, and its config asks for {shape}")
     return whole
+
+
+def _order_of(name: str) -> Any:
+    """Among the tensors that are joined. A convolution's come in the order of q, k and v."""
+    return loading.dot_natural_key(_UP.sub(".~.", name).replace(".q_conv1d.", ".!."))
 
 
 def _stems_of(name: str) -> Iterable[str]:
@@ -83,7 +88,7 @@ class Stored:
         converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
         reshaping = [each for each in converters if any(type(step) not in _JOINS for step in each.operations)]
         reshaped = {pattern for each in reshaping for pattern in each.source_patterns}
-        for name in sorted(names, key=lambda name: loading.dot_natural_key(_UP.sub(".~.", name))):
+        for name in sorted(names, key=_order_of):
             own, pattern = loading.rename_source_key(names[name], renamings, converters, prefix, self._empty)
             if own not in self._empty and names[name] in self._empty:
                 own, pattern = names[name], None
@@ -144,12 +149,22 @@ class Stored:
             return True
         return not self._shards[self.sources[first][0]].equal(self._shards[self.sources[second][0]])
 
-    def state_dict(self) -> dict[str, Any]:
-        """For transformers' loader. A quantised weight has a placeholder, which takes no memory."""
-        ours = self._harmless | {name for own in self.packed for name in self.sources[own]}
+    def mapped_tables(self) -> dict[str, tables.Rows]:
+        """By their modules' paths: the large tables that can stay in their files."""
+        found = {}
+        for path in tables.large_tables(self._model):
+            if (own := f"{path}.weight") in self.sources.keys() - self.packed:
+                start = f"{path.rpartition('.')[2]}."
+                found[path] = tables.Rows({name.rpartition(start)[2]: self._shards[name] for name in self.sources[own]})
+        return found
+
+    def state_dict(self, unread: Iterable[str] = ()) -> dict[str, Any]:
+        """For transformers' loader. A quantised or `unread` weight has a placeholder, which takes no memory."""
+        unread = self.packed.union(unread)
+        ours = self._harmless | {name for own in unread for name in self.sources[own]}
         names = weights_in(self._shards, self._packing) - ours
         state: dict[str, Any] = {name: _Unread(self._shards, name) for name in names}
-        for own in self.packed:
+        for own in unread:
             state[own] = torch.zeros((), dtype=self._empty[own].dtype, device="cpu").expand(self._empty[own].shape)
         return state
 

@@ -15,7 +15,7 @@ from transformers import masking_utils
 from torchwick._decoding.step import Step, current_step
 from torchwick._extension import native
 from torchwick._hf.stepping.known_code import is_known, is_transformers_own
-from torchwick._hf.stepping.placeholders import Mask, PaddingMask
+from torchwick._hf.stepping.placeholders import ChosenKeys, Mask, PaddingMask, TokenCounts
 from torchwick._hf.stepping.step_cache import StepCache
 
 # transformers' own attention functions take the window from the mask.
@@ -40,6 +40,8 @@ def _attend(
     position_bias: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
+    if isinstance(attention_mask, Mask) and others.get("indices") is attention_mask.chosen:
+        others.pop("indices", None)
     for name, argument in (others | {"dropout": dropout or None}).items():
         if name not in _WITHOUT_EFFECT and argument is not None and argument is not False:
             raise native.NotRecordableError(f"its attention takes `{name}`")
@@ -68,6 +70,24 @@ def _mask(mask_function: Any, attention_mask: Any = None, local_size: int | None
     is_causal = any(_is_same_rule(mask_function, each) for each in (usual, with_pictures))
     sees_all = mask_function is masking_utils.bidirectional_mask_function
     return Mask.of(is_causal and not hides_tokens, local_size, sees_all and isinstance(attention_mask, PaddingMask))
+
+
+def token_counts(config: Any, inputs_embeds: torch.Tensor, attention_mask: Any, *_: Any, **__: Any) -> TokenCounts:
+    """Takes the arguments of `create_compression_mask`."""
+    if not isinstance(attention_mask, PaddingMask | None):
+        raise native.NotRecordableError("its indexer has a mask of the model's own")
+    return TokenCounts.make()
+
+
+def mask_of_chosen(config: Any, topk_indices: Any, *_: Any, **__: Any) -> Mask:
+    """Takes the arguments of `build_attention_mask_from_topk`."""
+    if not isinstance(topk_indices, ChosenKeys):
+        raise native.NotRecordableError(TokenCounts.refusal)
+    return topk_indices.as_mask()
+
+
+def current_cache() -> StepCache:
+    return _current.get()
 
 
 def _in_place_of(usual: Callable[..., Any], ours: Callable[..., Any], kind: str) -> Callable[..., Any]:

@@ -9,11 +9,15 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 # What transformers calls the cache, in `generate()` and in its result.
 CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
+# What a layer calls its indexer's state.
+INDEXER = "indexer"
+
 # Not every version has all of these.
 _KNOWN_LAYERS = tuple(
     getattr(cache_utils, name, None)
     for name in (
         *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
+        "DynamicCompressedLayer",
         *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
     )
 )

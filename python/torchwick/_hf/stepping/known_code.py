@@ -25,6 +25,11 @@ def calling_module() -> str:
     return str(sys._getframe(2).f_globals.get("__name__", ""))
 
 
+def calling_object() -> Any:
+    """The object whose method called the function that asks, or None."""
+    return sys._getframe(2).f_locals.get("self")
+
+
 def _modules_of(function: Any) -> list[str]:
     """Of its code and of what that decorates. Decorators copy `__module__`, so the globals decide."""
     layers = (getattr(function, "__func__", function), inspect.unwrap(function))

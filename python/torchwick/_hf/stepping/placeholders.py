@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torchwick._decoding.indexer import Choice
 from torchwick._decoding.step import recorded_step
 from torchwick._extension import native
 from torchwick._hf.stepping.known_code import calling_module, is_known_module
@@ -35,6 +36,8 @@ class Mask(_Placeholder):
     window: int | None
     # Or nothing but what a `PaddingMask` does.
     hides_only_padding: bool
+    # If it also hides the keys that an indexer has not chosen.
+    chosen: "ChosenKeys | None" = None
 
     @staticmethod
     def of(is_causal: bool, window: int | None, hides_only_padding: bool = False) -> "Mask":
@@ -63,6 +66,40 @@ class PaddingMask(_Placeholder):
     @staticmethod
     def make() -> "PaddingMask":
         return torch.empty(1, 1, dtype=torch.bool, device="cpu").as_subclass(PaddingMask)
+
+
+class TokenCounts(_Placeholder):
+    """An indexer's mask, which counts the tokens up to each slot. A step has each row's start instead."""
+
+    refusal = "its indexer does not group and choose keys in transformers' usual way"
+
+    @staticmethod
+    def make() -> "TokenCounts":
+        return torch.empty(1, 1, dtype=torch.long, device="cpu").as_subclass(TokenCounts)
+
+    @classmethod
+    def check(cls, mask: Any) -> None:
+        if not isinstance(mask, cls):
+            raise native.NotRecordableError(cls.refusal)
+
+
+class ChosenKeys(_Placeholder):
+    """Stands for the slots that an indexer has chosen for each query."""
+
+    refusal = "it reads its indexer's choice outside transformers' attention interface"
+    # None if they are all that a query can see.
+    choice: Choice | None
+
+    @staticmethod
+    def of(choice: Choice | None) -> "ChosenKeys":
+        chosen = torch.empty(1, 1, 1, dtype=torch.int32, device="cpu").as_subclass(ChosenKeys)
+        chosen.choice = choice
+        return chosen
+
+    def as_mask(self) -> Mask:
+        mask = Mask.of(is_causal=True, window=None)
+        mask.chosen = self
+        return mask
 
 
 class EncoderStates(_Placeholder):

@@ -11,12 +11,14 @@ from torchwick._decoding.model import Extras
 from torchwick._decoding.state import Shape
 from torchwick._decoding.step import Step
 from torchwick._extension import core, native
+from torchwick._hf.forward import noting_features
 from torchwick._hf.stepping.attention import running_as_step
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
 from torchwick._hf.stepping.step_cache import StepCache
 from torchwick._vllm.models.lora import Adapters
 from torchwick._vllm.models.served import Tensors
 from torchwick._vllm.models.sharding import Elsewhere
+from torchwick._weights import heads
 
 
 def _fix_rope(module: Any, length: int) -> None:
@@ -39,6 +41,8 @@ def _returning(module: Any, outputs: Any) -> Iterator[None]:
 class LoadedModel:
     """Raises ValueError for a model that cannot run as steps."""
 
+    _follows_indexer = True
+
     def __init__(self, module: Any, length: int, adapters: Adapters | None = None) -> None:
         self.module, self._adapters = module, adapters
         # In a pipeline: the layers of other stages, and those of them that border on this one's.
@@ -46,6 +50,7 @@ class LoadedModel:
         self._elsewhere = {number for number, layer in layers.items() if isinstance(layer, Elsewhere)}
         own = layers.keys() - self._elsewhere
         self._before, self._after = layers.get(min(own, default=0) - 1), layers.get(max(own, default=0) + 1)
+        self._has_streams = heads.mixer_of(module) is not None
         self.relayed: Mapping[str, Tensor] = {}
         self.shapes: Mapping[Any, Shape] = {}
         self.suppressed: list[int] = list(module.generation_config.suppress_tokens or ())
@@ -69,7 +74,10 @@ class LoadedModel:
         return {"input_ids": step.tokens, "position_ids": step.positions, **extras.picture}
 
     def _run(self, step: Step, parts: Mapping[Any, Any] | None, extras: Extras) -> tuple[Any, StepCache]:
-        cache = StepCache(self.module.config, step, parts, None)
+        # Paged layers share buffers, whose keys and values have one size.
+        cache = StepCache(
+            self.module.config, step, parts, None, keeps_latents=False, follows_indexer=self._follows_indexer
+        )
         with running_as_step(step, cache):
             inputs = self._inputs(step, extras) | {CACHE_ARGUMENT: cache}
             outputs = self.module.base_model(**inputs, use_cache=True, return_dict=True)
@@ -79,9 +87,14 @@ class LoadedModel:
     def forward(self, step: Step, parts: Mapping[Any, Any], extras: Extras, relayed: Tensors) -> Tensors:
         if self._before is not None:
             self._before.given = relayed["hidden"]
-        with self._adapters.applied(cast(Tensor, extras.adapters)) if self._adapters else contextlib.nullcontext():
+        streams = list[Tensor]()
+        with (
+            self._adapters.applied(cast(Tensor, extras.adapters)) if self._adapters else contextlib.nullcontext(),
+            noting_features(self.module, step, streams) if self._has_streams else contextlib.nullcontext(),
+        ):
             hidden = self._run(step, parts, extras)[0].last_hidden_state
-        return {"hidden": (hidden if self._after is None else self._after.taken).flatten(0, 1)}
+        features = {"features": streams[-1].flatten(0, 1)} if streams else {}
+        return {"hidden": (hidden if self._after is None else self._after.taken).flatten(0, 1), **features}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The model's own code runs after its last layer, since some scale or cap their logits there."""
@@ -91,7 +104,10 @@ class LoadedModel:
 
 
 class MtpHead(LoadedModel):
+    _follows_indexer = False
+
     def _inputs(self, step: Step, extras: Extras) -> dict[str, Any]:
-        embeddings = self.module.get_input_embeddings()(step.tokens)
-        features = embeddings if extras.features is None else extras.features
-        return {"inputs_embeds": self.module.joiner(embeddings, features), "position_ids": step.positions}
+        return {
+            "inputs_embeds": heads.inputs_for(self.module, step.tokens, extras.features),
+            "position_ids": step.positions,
+        }

@@ -16,7 +16,7 @@ from vllm.distributed.utils import get_pp_indices
 
 from torchwick import _device
 from torchwick._extension import native
-from torchwick._weights import empty, fitting, quantized
+from torchwick._weights import empty, fitting, heads, quantized
 
 _CUTS, _PARTS = "_torchwick_cuts", "_torchwick_parts"
 
@@ -192,6 +192,12 @@ def _own_layers(layers: nn.ModuleList) -> range:
     return range(*get_pp_indices(len(layers), stages.rank_in_group, stages.world_size))
 
 
+def _check_can_be_cut(model: Any) -> None:
+    """Such layers hand each other more than one hidden state."""
+    if heads.mixer_of(model) is not None or any(hasattr(each, "indexer") for each in model.modules()):
+        raise ValueError("a model with sparse attention or several residual streams runs on one rank on WebGPU")
+
+
 class OwnPart:
     """`places` is for the loader, and `finish` for the model that it gives.
 
@@ -223,6 +229,7 @@ class OwnPart:
         return places
 
     def places(self, model: Any) -> dict[str, fitting.Place]:
+        _check_can_be_cut(model)
         layers, paths = model.get_decoder().layers, {module: path for path, module in model.named_modules()}
         places = dict.fromkeys(empty.tensors_in(model), fitting.Place(_device.current_device(), True))
         for number, layer in enumerate(layers):
@@ -230,6 +237,7 @@ class OwnPart:
         return places
 
     def finish(self, model: Any) -> None:
+        _check_can_be_cut(model)
         while self._parts:
             name, part = self._parts.popitem()
             path, _, last = name.rpartition(".")

@@ -8,6 +8,7 @@ import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, ComponentSpec, KVCacheLayerConfig
 
+from torchwick._decoding.indexer import IndexShape
 from torchwick._decoding.kv_cache import KVCache, KVShape
 from torchwick._decoding.paging import Paged
 from torchwick._decoding.state import Shape, State
@@ -31,10 +32,20 @@ class Cache:
             for layer, shape in own.items():
                 if not isinstance(shape, KVShape):
                     self.row_bytes[_name(model, layer)] = shape.row_bytes
-                elif shape.key_depth != shape.value_depth:
+                elif len(set(shape.depths)) > 1:
                     raise ValueError("attention whose keys and values differ in size is not supported on WebGPU")
                 else:
                     self._keys[_name(model, layer)] = shape.quantized() if sources.quantizes_cache(config) else shape
+        for shape in self._keys.values():
+            if isinstance(shape, IndexShape):
+                self._check_indexer(shape)
+
+    def _check_indexer(self, shape: IndexShape) -> None:
+        if self._block_size % shape.group:
+            raise ValueError(f"--block-size must be a multiple of {shape.group}, the keys that this indexer pools")
+        # Their cache groups would share its buffer.
+        if any(each.window for each in self._keys.values()):
+            raise ValueError("sparse attention beside sliding windows is not supported on WebGPU")
 
     def _attention_config(self, name: str, shape: KVShape) -> Any:
         spec = AttentionSpec(
@@ -42,7 +53,9 @@ class Cache:
             num_kv_heads=shape.heads,
             head_size=shape.key_depth,
             dtype=shape.dtype,
-            state_content_bytes=2 * shape.bytes_for(self._block_size * shape.key_depth) // self._block_size,
+            state_content_bytes=len(shape.depths)
+            * shape.bytes_for(self._block_size * shape.key_depth)
+            // self._block_size,
         )
         forgets = shape.window and not self._config.scheduler_config.disable_hybrid_kv_cache_manager
         manager = SlidingWindowManager.config(sliding_window=shape.window) if forgets else FullAttentionManager.config()
@@ -64,7 +77,7 @@ class Cache:
         unit = math.lcm(*(shape.key_depth for shape in shapes.values()))
         largest = max(shapes.values(), key=lambda shape: shape.heads * shape.key_depth)
         page = -(-largest.heads * largest.key_depth * self._block_size // unit) * unit
-        buffers = [largest.zeros((blocks * page,), device) for _ in range(2)]
+        buffers = [largest.zeros((blocks * page,), device) for _ in largest.depths]
         return {
             name: KVCache(
                 shape,

@@ -7,7 +7,7 @@ import torch
 from vllm.distributed import get_pp_group, get_tp_group
 
 from torchwick._decoding.plans import Part, Plans, new_module
-from torchwick._decoding.state import State, is_recurrent
+from torchwick._decoding.state import State, costs_its_reach, is_recurrent
 from torchwick._decoding.variables import Variables
 from torchwick._extension import core
 from torchwick._hf import drafts
@@ -31,6 +31,7 @@ def config_for(config: Any, models: Sequence[Served], sequences: int) -> core.Co
         block_size=config.cache_config.block_size,
         is_encoder=not models[0].shapes,
         is_recurrent=is_recurrent(models[0].shapes),
+        costs_its_reach=costs_its_reach(models[0].shapes),
         snapshots=snapshots_for(sequences),
         samples=get_pp_group().is_last_rank and config.model_config.runner_type != "pooling",
         projected_rows=core.token_bucket(min(max(sequences * (most_drafts + 1), _FEWEST_LOGITS), _MOST_LOGITS)),
@@ -63,8 +64,9 @@ def plans_for(
     variables = Variables.of(config, device, config.projected_rows, keeps_logits=True, penalizes=True)
     variables.hidden = torch.zeros(config.batch_tokens + 1, target.width, dtype=dtype, device=device)
     for head in heads:
-        variables.features = torch.zeros(config.batch_tokens + 1, head.width, dtype=dtype, device=device)
-        variables.draft_features = torch.zeros(config.projected_rows, head.width, dtype=dtype, device=device)
+        width = head.module.joiner.features if hasattr(head.module, "joiner") else head.width
+        variables.features = torch.zeros(config.batch_tokens + 1, width, dtype=dtype, device=device)
+        variables.draft_features = torch.zeros(config.projected_rows, width, dtype=dtype, device=device)
     parts = [
         Part(ranks.Stage(model), state, new_module(model.module, module))
         for model, state, module in zip(models, states, saved, strict=True)
