@@ -90,10 +90,14 @@ plan::Plan assign_memory(const ir::Graph& graph, std::vector<plan::Dispatch> dis
     return plan.scratch_bytes[number - plan.argument_count];
   };
   const auto take_scratch = [&](int64_t bytes) {
-    const auto fit = idle.lower_bound(bytes);
-    if (fit != idle.end()) return idle.extract(fit).mapped();
-    plan.scratch_bytes.push_back(bytes);
-    return static_cast<ir::BufferId>(plan.argument_count + plan.scratch_bytes.size() - 1);
+    if (idle.empty()) {
+      plan.scratch_bytes.push_back(bytes);
+      return static_cast<ir::BufferId>(plan.argument_count + plan.scratch_bytes.size() - 1);
+    }
+    // Where none fits, the largest grows. Otherwise ever longer temporaries would each get a buffer.
+    const ir::BufferId number = idle.extract(idle.lower_bound(std::min(bytes, idle.rbegin()->first))).mapped();
+    scratch_bytes(number) = std::max(scratch_bytes(number), bytes);
+    return number;
   };
 
   for (plan::Dispatch& dispatch : dispatches) {

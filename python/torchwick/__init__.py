@@ -95,9 +95,10 @@ def _finish(model: torch.nn.Module, cache_dtype: str | None) -> None:
 
         generation.quantize_cache(model)
     if structure.is_causal_lm(inner := structure.without_peft(model)):
-        from torchwick._training.logits import defer_logits
+        from torchwick._training import layers, logits
 
-        defer_logits(inner)
+        logits.defer_logits(inner)
+        layers.compile_in_training(inner)
     if blocks := structure.blocks_to_compile(model):
         from torchwick._compiler.blocks import compile_each
 

@@ -261,3 +261,18 @@ def test_assigning_rows_copies_only_the_rows(place):
 
     assert check(fill, sample(64), compiled=True) <= 2 * 20
     assert peak_of(torch.compile(fill, backend="webgpu"), torch.ones(64, device=DEVICE)) < 1.5 * 20 * 64 * 64 * 4
+
+
+def test_random_ops_are_inside_the_plan_and_draw_what_eager_ones_draw():
+    def noisy(x):
+        return F.dropout(x.sin(), 0.4) * torch.rand_like(x) + torch.randn(x.shape[1], device=x.device)
+
+    x, results = torch.ones(5, 33, device=DEVICE), []
+    for function in (noisy, torch.compile(noisy, backend="webgpu", fullgraph=True)):
+        torch.manual_seed(3)
+        first = function(x)
+        torch.webgpu.reset_stats()
+        results.append([first, function(x), function(x[:, :20]), torch.rand(2, device=DEVICE)])
+    assert torch.webgpu.stats()["dispatches"] <= 5
+    assert_same(results[1], [each.cpu() for each in results[0]])
+    assert not results[1][0].equal(results[1][1])

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torchwick
-from torchwick._extension import native
 from torchwick._weights import quantized
 
 from tests.support.experts import MIXTURES, by_loop, by_op, mixture, problem
@@ -68,8 +67,10 @@ def test_an_expert_that_is_elsewhere_adds_nothing_whatever_its_share(kernels, to
 def test_experts_that_are_all_elsewhere_give_zeros_whatever_was_in_memory(kernels, tokens, count):
     hidden, chosen, _, up, _ = moved(tensors := problem(tokens, count), DEVICE)
     expected = torch.einsum("td,tkcd->tkc", tensors[0], tensors[3][tensors[1]]).flatten(0, 1)
-    assert_same(native.enter_experts(hidden, chosen, up), expected)
-    assert_same(native.enter_experts(hidden, torch.full_like(chosen, count), up), torch.zeros_like(expected))
+    assert_same(torch.ops.torchwick.enter_experts(hidden, chosen, up), expected)
+    assert_same(
+        torch.ops.torchwick.enter_experts(hidden, torch.full_like(chosen, count), up), torch.zeros_like(expected)
+    )
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (4, 5), (0, 5)])
@@ -106,15 +107,27 @@ def test_bad_arguments_are_named(position, change, error, message):
     compare(problem(3))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_gradients(compiled):
+def as_two_matmuls(hidden, chosen, weights, gate_up, down):
+    gate, up = torch.ops.torchwick.enter_experts(hidden, chosen, gate_up).chunk(2, 1)
+    return torch.ops.torchwick.leave_experts(torch.nn.functional.silu(gate) * up, chosen, weights, down)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "count", "width", "inner", "compiled"),
+    [(10, 12, 32, 24, True), (1, 3, 7, 1, False), (300, 3, 20, 9, False), (8200, 2, 8, 4, False)],
+)
+def test_experts_learn_without_a_readback(kernels, tokens, count, width, inner, compiled):
     def gradients(function, tensors):
         inputs = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
-        return torch.autograd.grad(function(*tensors).square().sum(), inputs)
+        return torch.autograd.grad(function(*tensors).square().sum() / tokens, inputs)
 
-    tensors = problem(10, count=12)
-    function = torch.compile(by_op, backend="webgpu", fullgraph=True) if compiled else by_op
-    assert_same(gradients(function, moved(tensors, DEVICE)), gradients(by_loop, tensors), 1e-4)
+    tensors = problem(tokens, count, width=width, inner=inner)
+    function = torch.compile(as_two_matmuls, backend="webgpu", fullgraph=True) if compiled else as_two_matmuls
+    actual = gradients(function, moved(tensors, DEVICE))
+    assert stat("readbacks") == 0
+    assert_same(actual, gradients(by_loop, tensors), 1e-4)
+    with pytest.raises(RuntimeError, match="takes frozen weights"):
+        gradients(by_op, moved(tensors, DEVICE))
 
 
 @pytest.mark.parametrize("name", MIXTURES)
@@ -153,7 +166,7 @@ def generate(model, prompt, count=10):
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("tokens", [3, 45])
-def test_other_experts_run_as_two_matmuls_or_with_gradients_as_transformers_wrote_them(tokens):
+def test_other_experts_run_as_two_matmuls(tokens):
     reference = tiny_model("GptOss", num_local_experts=4, num_experts_per_tok=2).model.layers[0].mlp
     for bias in (reference.experts.gate_up_proj_bias, reference.experts.down_proj_bias):
         bias.data.normal_()
@@ -164,9 +177,11 @@ def test_other_experts_run_as_two_matmuls_or_with_gradients_as_transformers_wrot
         output = model(hidden.to(DEVICE))[0]
         assert stat("readbacks") == 0 < stat("dispatches")
     assert_same(output, reference(hidden)[0], 1e-4)
+    torch.webgpu.reset_stats()
     for each in (reference, model):
         each(hidden.to(each.router.weight.device))[0].sum().backward()
-    assert_same(model.experts.down_proj.grad, reference.experts.down_proj.grad, 1e-4)
+    assert stat("readbacks") == 0
+    assert_same([each.grad for each in model.parameters()], [each.grad for each in reference.parameters()], 1e-4)
 
 
 @pytest.mark.parametrize("name", MIXTURES)

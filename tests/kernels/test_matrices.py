@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torchwick._extension import native
 from torchwick._weights import quantized
 
+from tests.support.experts import by_loop, by_op, problem
 from tests.support.helpers import DEVICE, assert_same, check, moved, sample
 from tests.support.kernel_choice import gpu_profile
 
@@ -77,6 +78,42 @@ def test_a_gradient_passes_back_through_quantised_weights(matrices, block_type):
     with torch.profiler.profile() as profile:
         assert_rows_match(gradient @ weight, expected)
     assert any(each.name.startswith("matmul_matrices") for each in profile.events())
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-7, 1e20])
+def test_gradients_of_any_size_stay_on_tensor_cores(matrices, scale):
+    x, weight, gradient = sample(136, 72), sample(80, 72), scale * sample(136, 80)
+    gradient[3] *= 1e-6
+    gradient[5] = 0
+    x, weight, gradient = (each.bfloat16() for each in (x, weight, gradient))
+    inputs = [each.to(DEVICE).requires_grad_() for each in (x, weight)]
+    to_x, to_weight = torch.autograd.grad(F.linear(*inputs), inputs, gradient.to(DEVICE))
+    assert not to_x[5].any()
+    rows = torch.arange(136) != 5
+    assert_rows_match(to_x.cpu()[rows], (gradient.float() @ weight.float())[rows])
+    assert_rows_match(to_weight, gradient.float().T @ x.float())
+    # An entry so far below its row's largest is lost only in f16, so the tile was not done again in f32.
+    gradient[0, 0], gradient[0, 1:] = scale * 2.0**-45, scale
+    picks = torch.eye(80, 72, dtype=torch.bfloat16, device=DEVICE)
+    assert torch.autograd.grad(F.linear(inputs[0], picks), inputs[0], gradient.to(DEVICE))[0][0, 0] == 0
+
+
+def test_small_gradients_pass_back_through_convolutions_and_experts(matrices):
+    def gradients(function, *tensors):
+        inputs = [each.requires_grad_() for each in tensors if each.is_floating_point()]
+        output = function(*tensors)
+        found = torch.autograd.grad(output, inputs, 2.0**-30 * output.detach())
+        return [each.cpu().float() / each.abs().max().item() for each in found], [x.abs().max().item() for x in found]
+
+    def compare(ours, theirs, tensors):
+        actual, sizes = gradients(ours, *moved(tensors, DEVICE))
+        expected, expected_sizes = gradients(theirs, *(x.float() if x.is_floating_point() else x for x in tensors))
+        assert_same(actual, expected, 3e-2)
+        assert sizes == pytest.approx(expected_sizes, rel=3e-2, abs=0)
+
+    compare(F.conv2d, F.conv2d, [sample(2, 8, 10, 10).bfloat16(), sample(16, 8, 3, 3).bfloat16()])
+    *tensors, gate_up, down = problem(40, 4, width=64, inner=32, dtype=torch.bfloat16)
+    compare(lambda *x: by_op(*x, gate_up.to(DEVICE), down.to(DEVICE)), lambda *x: by_loop(*x, gate_up, down), tensors)
 
 
 def test_quantised_experts(matrices):

@@ -51,6 +51,36 @@ def test_optimizers_with_clipping(make_optimizer):
     check(train, torch.randint(20, (50,)), tolerance=1e-4)
 
 
+def test_parameters_of_one_size_share_an_optimizers_dispatches():
+    def step(*tensors):
+        parameters = [nn.Parameter(each.clone()) for each in tensors]
+        optimizer = optim.AdamW(parameters, fused=True)
+        for _ in range(2):
+            for parameter, tensor in zip(parameters, tensors, strict=True):
+                parameter.grad = tensor.sin()
+            torch.webgpu.reset_stats()
+            optimizer.step()
+        counts.append(torch.webgpu.stats()["dispatches"])
+        return [each.detach() for each in parameters]
+
+    counts, tensors = [], [sample(*shape) for shape in 15 * [(4, 9), (9, 4), (5,)]]
+    assert_same(step(*(each.to(DEVICE) for each in tensors)), step(*tensors))
+    assert (
+        0 < counts[0] < len(tensors) * (1.5 if torch.webgpu.get_device_properties().max_storage_buffers < 28 else 0.6)
+    )
+
+
+def test_ops_on_lists_take_repeats_and_integers_and_tell_autograd():
+    def change(x, whole):
+        x, whole = x.clone(), whole.clone()
+        torch._foreach_add_([x, x, x[0]], 2)
+        torch._foreach_add_([whole, x], 1)
+        torch._foreach_mul_([x, x.T], torch.tensor(3.0, device=x.device))
+        return x, whole, torch.tensor(x._version > 3)
+
+    check(change, sample(3, 4), torch.arange(4))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast_lowers_matmuls_and_keeps_sums_wide(dtype, compiled):

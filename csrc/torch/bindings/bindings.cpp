@@ -127,9 +127,6 @@ void bind_decoding(py::module_& module) {
                     std::optional<at::Tensor>>(),
            py::arg("scale"), py::arg("soft_cap") = py::none(), py::arg("sinks") = py::none(),
            py::arg("bias") = py::none());
-  module.def("enter_experts", &enter_experts);
-  module.def("leave_experts", &leave_experts);
-  module.def("most_expert_tokens", &most_expert_tokens);
   module.def("attend_between", &attend_between);
   module.def("attend_paged", &attend_paged);
   module.def("write_slots", &write_slots);

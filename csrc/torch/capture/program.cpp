@@ -1,6 +1,7 @@
 #include "torch/capture/program.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
@@ -9,9 +10,12 @@
 
 #include "engine/engine.h"
 #include "torch/capture/trace.h"
+#include "torch/device/generator.h"
 #include "torch/device/quantized.h"
+#include "torch/device/transfer.h"
 #include "torch/dispatch/recorder.h"
 #include "torch/errors.h"
+#include "torch/ops/gradient_scaling.h"
 
 namespace torchwick::backend {
 namespace {
@@ -30,7 +34,7 @@ void add_number(const at::Scalar& number, Key& key) {
 // All that a trace can learn from the inputs.
 Key key_of(const std::vector<c10::IValue>& inputs) {
   Key key;
-  key.add(may_round_matmuls());
+  key.add(may_round_matmuls(), is_backward_pass());
   ska::flat_hash_map<const c10::StorageImpl*, size_t> first_user(2 * inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].isTensor()) {
@@ -59,6 +63,8 @@ void describe_outputs(const std::vector<c10::IValue>& outputs, const std::vector
   for (const c10::IValue& output : outputs) {
     if (const auto buffer = buffer_of(output)) buffers[*buffer].external = true;
   }
+  const std::optional<ir::BufferId> stream = buffer_of(trace.draws().stream);
+  if (stream) buffers[*stream].external = true;
 
   std::vector<size_t> argument_numbers(buffers.size());
   for (size_t id = 0, count = 0; id < buffers.size(); ++id) {
@@ -66,6 +72,8 @@ void describe_outputs(const std::vector<c10::IValue>& outputs, const std::vector
     if (count >= made.input_storages.size()) made.new_storages.push_back(buffers[id].bytes);
     argument_numbers[id] = count++;
   }
+  made.draws = trace.draws().count;
+  if (stream) made.random_stream = argument_numbers[*stream];
 
   for (const c10::IValue& value : outputs) {
     Specialization::Output& output = made.outputs.emplace_back();
@@ -96,6 +104,10 @@ std::vector<c10::IValue> Specialization::run(const std::vector<c10::IValue>& inp
 
   if (device) {
     for (const int64_t bytes : new_storages) storages.push_back(new_storage(bytes, *device));
+    if (random_stream) {
+      RandomStream stream = reserve_random({}, *device, draws);
+      upload(tensor_over(storages[*random_stream], at::kLong, {2}, {1}, 0), at::from_blob(&stream, {2}, at::kLong));
+    }
     std::vector<runtime::Memory*> arguments;
     arguments.reserve(storages.size());
     for (const c10::Storage& storage : storages) arguments.push_back(allocation_of(storage)->block.get());

@@ -33,6 +33,9 @@ struct Specialization {
   std::vector<size_t> input_storages;
   std::vector<int64_t> new_storages;
   std::vector<Output> outputs;
+  // How many random numbers it draws, and the argument that says which.
+  int64_t draws = 0;
+  std::optional<size_t> random_stream;
 
   std::vector<c10::IValue> run(const std::vector<c10::IValue>& inputs) const;
 };

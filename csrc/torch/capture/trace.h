@@ -28,6 +28,12 @@ struct HostCall {
   bool is_pause = false;
 };
 
+// The random numbers that a plan draws. Each run reserves `count` of them, and puts the seed and offset in `stream`.
+struct Draws {
+  at::Tensor stream;
+  int64_t count = 0;
+};
+
 // While one lives, this thread's ops add their nodes to its graph and do not run, and new tensors get no memory.
 class Trace {
  public:
@@ -44,6 +50,7 @@ class Trace {
   bool captures() const { return unknown_ == Unknown::Capture; }
   ir::Graph& graph() { return graph_; }
   std::vector<HostCall>& host_calls() { return host_calls_; }
+  Draws& draws() { return draws_; }
   // The first that it met. Only a trace that captures may meet others.
   std::optional<c10::Device> device() const { return device_; }
   // For the buffers of tensors. An op's own temporaries are not among them.
@@ -62,6 +69,7 @@ class Trace {
   Unknown unknown_;
   ir::Graph graph_;
   std::vector<HostCall> host_calls_;
+  Draws draws_;
   std::optional<c10::Device> device_;
   std::unordered_map<ir::BufferId, c10::Device> devices_;
   std::vector<c10::Storage> inputs_;

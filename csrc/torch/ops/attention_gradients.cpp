@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "torch/ops/gradient_scaling.h"
 #include "torch/ops/matmul.h"
 #include "torch/ops/pointwise.h"
 
@@ -49,11 +50,10 @@ Backward start_backward(const Attended& forward, const Tensor& gradient) {
                     .to_value = floats(forward.value.sizes())};
   Recorder recorder;
   const Expr given = widened(recorder.read(gradient));
-  // A power of two rounds nothing. f16 has that range already, and its products could leave it.
-  const Expr exponent =
-      recorder.reduce(Op::Maximum, unary(Op::Bits, given) & ir::int32(0x7f800000), 1, gradient.numel());
-  const Expr power = minimum(maximum(unary(Op::FromBits, exponent), real(0x1p-100)), real(1));
-  recorder.write(backward.unit, forward.query.scalar_type() == at::kHalf ? real(1) : power);
+  // f16 has that range already, and its products could leave it.
+  recorder.write(backward.unit, forward.query.scalar_type() == at::kHalf
+                                    ? real(1)
+                                    : units_of(recorder, given, 1, gradient.numel(), 1));
   recorder.write(backward.gradient, given / recorder.read(backward.unit, gradient.sizes()));
   const Expr products = widened(recorder.read(backward.gradient)) * widened(recorder.read(forward.out));
   recorder.write(backward.balance, recorder.reduce(Op::Add, products, backward.balance.numel(), gradient.size(3)));
@@ -77,7 +77,7 @@ void add_chunk(const Attended& forward, const Backward& backward, int64_t first)
     return reindex(of_query, {ir::repeating(batch * rows, keys, 1)});
   };
   const auto turned = [&](const Expr& matrices, int64_t height, int64_t width) {
-    return reindex(matrices, {ir::Layout({{batch, height * width}, {width, 1}, {height, width}})});
+    return transposed(matrices, batch, height, width);
   };
   const Expr product = ir::result(ir::matmul::kRight, ir::DType::F32);
   const auto multiply = [&](const Expr& left, const Expr& right, const MatmulShape& sizes, const Expr& place,

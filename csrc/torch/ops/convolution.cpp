@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "torch/dispatch/fallback.h"
+#include "torch/ops/gradient_scaling.h"
 #include "torch/ops/matmul.h"
 #include "torch/ops/pointwise.h"
 
@@ -216,15 +217,24 @@ void convolve_backward(Call& call, const Tensor& gradient, const Tensor& input, 
                        const Dims& strides, const Dims& padding, const Dims& dilation, bool transposed,
                        const Dims& /*output_padding*/, int64_t groups, std::array<bool, 3> wanted) {
   const Convolution convolution(call, weight, strides, padding, dilation, groups);
+  // Windows overlap, so the whole gradient has one unit.
+  Tensor scaled = gradient;
+  Expr unit;
+  if (gradient.numel() > 0 && pays_to_scale(gradient)) {
+    unit = units_of(call, call.read(gradient), 1, gradient.numel(), kLargestScaled);
+    scaled = new_tensor(gradient.sizes(), {}, gradient.scalar_type(), gradient.device());
+    call.write(scaled, widened(call.read(gradient)) / reindex(unit, {ir::repeating(1, gradient.numel(), 1)}));
+  }
+  const auto write = [&](size_t output, const Tensor& like, const Expr& value) {
+    call.write(call.set_output(output, like.sizes(), {}, like.options()),
+               unit ? value * reindex(unit, {ir::repeating(1, like.numel(), 1)}) : value);
+  };
   if (wanted[0]) {
-    call.write(call.set_output(input.sizes(), input.options()), transposed
-                                                                    ? convolution.forward(gradient, input.sizes())
-                                                                    : convolution.to_input(gradient, input.sizes()));
+    write(0, input,
+          transposed ? convolution.forward(scaled, input.sizes()) : convolution.to_input(scaled, input.sizes()));
   }
-  if (wanted[1]) {
-    call.write(call.set_output(1, weight.sizes(), {}, weight.options()),
-               transposed ? convolution.to_weight(gradient, input) : convolution.to_weight(input, gradient));
-  }
+  if (wanted[1])
+    write(1, weight, transposed ? convolution.to_weight(scaled, input) : convolution.to_weight(input, scaled));
   if (!wanted[2]) return;
   const int64_t channels = gradient.size(1);
   call.write(call.set_output(2, {channels}, {}, weight.options()),

@@ -37,16 +37,6 @@ at::Tensor read_slots(const at::Tensor& cache, const at::Tensor& slots);
 // A contiguous cache of (rows, heads, slots, depth), with more slots. It keeps the first `kept`, and makes no plan.
 at::Tensor grown(const at::Tensor& cache, int64_t slots, int64_t kept);
 
-// The two matmuls of a mixture of experts, for a model that does its own work between them. A "pair" is a token with
-// one of its `chosen` experts; the number after the last expert's marks a pair that adds nothing. Weights have the
-// shape (experts, outputs, inputs). `enter_experts` gives a row for each pair, and `leave_experts` sums such rows by
-// token.
-at::Tensor enter_experts(const at::Tensor& hidden, const at::Tensor& chosen, const at::Tensor& up);
-at::Tensor leave_experts(const at::Tensor& active, const at::Tensor& chosen, const at::Tensor& shares,
-                         const at::Tensor& down);
-// The tokens that those take at once, where a pair's row is at most `width` long.
-int64_t most_expert_tokens(int64_t chosen, int64_t width);
-
 // A matrix of Gumbel noise. Each row takes the numbers of its seed's stream from its counter on; both are int64.
 at::Tensor gumbel_noise(const at::Tensor& seeds, const at::Tensor& counters, const std::vector<int64_t>& sizes);
 

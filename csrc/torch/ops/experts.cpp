@@ -2,11 +2,10 @@
 
 #include "torch/device/quantized.h"
 #include "torch/errors.h"
-#include "torch/ops/decoding.h"
 #include "torch/ops/pairs.h"
 #include "torch/ops/pointwise.h"
 
-// The experts of a mixture: SwiGLU ones as one op, and any others as two matmuls.
+// The experts of a mixture: frozen SwiGLU ones as one op, and any others as two matmuls.
 namespace torchwick::backend {
 namespace {
 
@@ -40,26 +39,28 @@ void check_arguments(const Tensor& hidden, const Tensor& chosen, const Tensor& w
               " experts from number ", first, " on are not among ", total);
 }
 
-// Calls `work` for each chunk of the tokens, with its pairs, and with what gives its part of a tensor.
+// Calls `work` for each chunk of the tokens, with its pairs, and with what gives its part of a tensor. That has a row
+// for each token, or for each pair.
 template <class Work>
-void for_each_chunk(const Tensor& chosen, const Tensor& down, int64_t first, int64_t total, bool needs_tiles,
+void for_each_chunk(const Tensor& chosen, const Tensor& stack, int64_t first, int64_t total, bool needs_tiles,
                     const Work& work) {
   const int64_t all_tokens = chosen.numel() / chosen.size(-1);
-  const int64_t chunk = most_expert_tokens(chosen.size(-1), down.size(1));
+  const int64_t most_pairs = std::min(kMostPairs, kMostTerms / std::max(stack.size(1), stack.size(2)));
+  const int64_t chunk = std::max<int64_t>(most_pairs / chosen.size(-1), 1);
   with_torch_errors([&] {
     Recorder recorder;
     for (int64_t start = 0; start < all_tokens; start += chunk) {
       const int64_t tokens = std::min(chunk, all_tokens - start);
       const auto part = [&](const Tensor& tensor) {
-        const int64_t length = tensor.size(-1);
+        const int64_t length = tensor.numel() / all_tokens;
         return reindex(recorder.read(tensor), {ir::Layout::contiguous(tokens * length, start * length)});
       };
       Pairs pairs(recorder, {.chosen = part(chosen),
                              .tokens = tokens,
                              .first = first,
-                             .held = down.size(0),
+                             .held = stack.size(0),
                              .total = total,
-                             .are_quantized = format_of(down) != nullptr,
+                             .are_quantized = format_of(stack) != nullptr,
                              .needs_tiles = needs_tiles});
       work(recorder, pairs, part);
     }
@@ -110,63 +111,71 @@ std::tuple<Tensor, Tensor> frozen_experts_backward(const Tensor& gradient, const
   return {to_hidden, to_weights};
 }
 
-Pairs pairs_for(Recorder& recorder, const Tensor& rows, int64_t row_count, const Tensor& chosen, const Tensor& stack) {
-  TORCH_CHECK(chosen.dim() == 2 && chosen.numel() > 0 && stack.dim() == 3 && stack.is_contiguous() &&
-                  rows.sizes() == at::IntArrayRef({row_count, stack.size(2)}) && rows.dtype() == stack.dtype(),
+// The ops below take stacks of the shape (experts, outputs, inputs). The number after the last expert's marks a pair
+// that adds nothing.
+void check_rows(const Tensor& rows, int64_t count, const Tensor& chosen, const Tensor& stack) {
+  TORCH_CHECK(chosen.dim() == 2 && chosen.size(1) > 0 && stack.dim() == 3 && stack.numel() > 0 &&
+                  (stack.is_contiguous() || stack.mT().is_contiguous()) &&
+                  rows.sizes() == at::IntArrayRef({count, stack.size(2)}) && rows.dtype() == stack.dtype(),
               "experts: rows of shape ", rows.sizes(), " and dtype ", rows.dtype(), " do not suit choices of shape ",
-              chosen.sizes(), " and contiguous weights of shape ", stack.sizes(), " and dtype ", stack.dtype());
-  const int64_t held = stack.size(0);
-  return {recorder,
-          {.chosen = recorder.read(chosen),
-           .tokens = chosen.size(0),
-           .first = 0,
-           .held = held,
-           .total = held + 1,
-           .are_quantized = format_of(stack) != nullptr}};
+              chosen.sizes(), " and dense weights of shape ", stack.sizes(), " and dtype ", stack.dtype());
+}
+
+// Gives a row for each pair.
+Tensor enter_experts(const Tensor& hidden, const Tensor& chosen, const Tensor& up) {
+  check_rows(hidden, chosen.size(0), chosen, up);
+  Tensor out = new_tensor({chosen.numel(), up.size(1)}, {}, hidden.scalar_type(), hidden.device());
+  for_each_chunk(chosen, up, 0, up.size(0) + 1, !up.is_contiguous(),
+                 [&](Recorder& recorder, Pairs& pairs, const auto& part) {
+                   const Expr products = pairs.project(pairs.lay_out_tokens(part(hidden), up.size(2)), up);
+                   recorder.store(part(out), pairs.in_order(products, up.size(1)));
+                 });
+  return out;
+}
+
+// Takes such rows, and sums them by token.
+Tensor leave_experts(const Tensor& active, const Tensor& chosen, const Tensor& shares, const Tensor& down) {
+  check_rows(active, chosen.numel(), chosen, down);
+  Tensor out = new_tensor({chosen.size(0), down.size(1)}, {}, active.scalar_type(), active.device());
+  for_each_chunk(chosen, down, 0, down.size(0) + 1, !down.is_contiguous(),
+                 [&](Recorder& /*recorder*/, Pairs& pairs, const auto& part) {
+                   pairs.project_and_sum(pairs.lay_out_pairs(part(active), down.size(2)), down,
+                                         widened(part(shares.expand(chosen.sizes()))), part(out));
+                 });
+  return out;
+}
+
+// For each expert, the sum over its pairs of the token's row, as a column, times the pair's row. It is in f32.
+Tensor expert_outer_products(const Tensor& of_tokens, const Tensor& of_pairs, const Tensor& chosen, int64_t count) {
+  TORCH_CHECK(chosen.dim() == 2 && chosen.size(1) > 0 && of_tokens.dim() == 2 && of_pairs.dim() == 2 &&
+                  of_tokens.size(0) == chosen.size(0) && of_pairs.size(0) == chosen.numel() &&
+                  std::min({count, of_tokens.size(1), of_pairs.size(1)}) > 0,
+              "experts: rows of shapes ", of_tokens.sizes(), " and ", of_pairs.sizes(),
+              " do not suit choices of shape ", chosen.sizes());
+  Tensor sums = of_tokens.new_zeros({count, of_tokens.size(1), of_pairs.size(1)}, at::kFloat);
+  for_each_chunk(chosen, sums, 0, count + 1, true, [&](Recorder& /*recorder*/, Pairs& pairs, const auto& part) {
+    const Expr left = pairs.lay_out_tokens(part(of_tokens), sums.size(1));
+    pairs.add_outer_products(left, pairs.lay_out_pairs(part(of_pairs), sums.size(2)), sums);
+  });
+  return sums;
 }
 
 }  // namespace
 
-int64_t most_expert_tokens(int64_t chosen, int64_t width) {
-  return std::max<int64_t>(std::min(kMostPairs, kMostTerms / width) / chosen, 1);
-}
-
-Tensor enter_experts(const Tensor& hidden, const Tensor& chosen, const Tensor& up) {
-  return with_torch_errors([&] {
-    Recorder recorder;
-    Pairs pairs = pairs_for(recorder, hidden, chosen.size(0), chosen, up);
-    Tensor out = new_tensor({chosen.numel(), up.size(1)}, {}, hidden.scalar_type(), hidden.device());
-    const Expr products = pairs.project(pairs.lay_out_tokens(recorder.read(hidden), up.size(2)), up);
-    recorder.write(out, pairs.in_order(products, up.size(1)));
-    recorder.run();
-    return out;
-  });
-}
-
-Tensor leave_experts(const Tensor& active, const Tensor& chosen, const Tensor& shares, const Tensor& down) {
-  return with_torch_errors([&] {
-    Recorder recorder;
-    Pairs pairs = pairs_for(recorder, active, chosen.numel(), chosen, down);
-    Tensor out = new_tensor({chosen.size(0), down.size(1)}, {}, active.scalar_type(), active.device());
-    pairs.project_and_sum(pairs.lay_out_pairs(recorder.read(active), down.size(2)), down,
-                          widened(recorder.read(shares, chosen.sizes())), recorder.read(out));
-    recorder.run();
-    return out;
-  });
-}
-
-// The weights are those of the experts from number `first` on, out of `total`. Choices of any other add nothing.
 void define_expert_ops(Registry& /*ops*/) {
   auto* library = new torch::Library(torch::Library::FRAGMENT, "torchwick", std::nullopt, __FILE__, __LINE__);
-  library->def(
-      "experts(Tensor hidden, Tensor chosen, Tensor weights, Tensor gate_up, Tensor down, int first, int total) -> "
-      "Tensor");
-  library->impl("experts", torch::dispatch(c10::DispatchKey::PrivateUse1, &experts));
-  library->def(
-      "frozen_experts_backward(Tensor gradient, Tensor hidden, Tensor chosen, Tensor weights, Tensor gate_up, Tensor "
-      "down, "
-      "int first, int total) -> (Tensor, Tensor)");
-  library->impl("frozen_experts_backward", torch::dispatch(c10::DispatchKey::PrivateUse1, &frozen_experts_backward));
+  const auto define = [&](const std::string& schema, auto* kernel) {
+    library->def(schema.c_str(), torch::dispatch(c10::DispatchKey::PrivateUse1, kernel));
+  };
+  // The weights are those of the experts from number `first` on, out of `total`. Choices of any other add nothing.
+  const std::string swiglu =
+      "Tensor hidden, Tensor chosen, Tensor weights, Tensor gate_up, Tensor down, int first, int total";
+  define("experts(" + swiglu + ") -> Tensor", &experts);
+  define("frozen_experts_backward(Tensor gradient, " + swiglu + ") -> (Tensor, Tensor)", &frozen_experts_backward);
+  define("enter_experts(Tensor hidden, Tensor chosen, Tensor up) -> Tensor", &enter_experts);
+  define("leave_experts(Tensor active, Tensor chosen, Tensor shares, Tensor down) -> Tensor", &leave_experts);
+  define("expert_outer_products(Tensor of_tokens, Tensor of_pairs, Tensor chosen, int count) -> Tensor",
+         &expert_outer_products);
 }
 
 }  // namespace torchwick::backend

@@ -5,6 +5,7 @@
 #include <ATen/ops/bmm_meta.h>
 #include <ATen/ops/mm_meta.h>
 
+#include "torch/ops/gradient_scaling.h"
 #include "torch/ops/pointwise.h"
 
 namespace torchwick::backend {
@@ -15,6 +16,9 @@ using at::Scalar;
 using at::Tensor;
 using ir::DType;
 using ir::Expr;
+
+// A narrower matmul costs little more in f32 than scaling its gradient would.
+constexpr int64_t kShortestScaled = 64;
 
 struct Addend {
   const Tensor& tensor;
@@ -38,7 +42,7 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
   const Tensor& out = call.output();
   TORCH_CHECK(left.scalar_type() == right.scalar_type(), "expected both matrices to have the same dtype, but got ",
               left.scalar_type(), " and ", right.scalar_type());
-  const Expr a = operand(call, left, -1);
+  Expr a = operand(call, left, -1);
   const Expr b = operand(call, right, -2);
   TORCH_CHECK_NOT_IMPLEMENTED(a->dtype != DType::Bool, "matmuls are not implemented for Bool");
   if (out.numel() == 0) return;
@@ -51,6 +55,11 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
   const bool plain = depth <= 1 || !is_float(a->dtype);
   Expr value =
       plain ? sum_products(call, a, b, {batch, rows, columns, depth}) : ir::result(ir::matmul::kRight, DType::F32);
+  if (std::min({rows, columns, depth}) >= kShortestScaled && pays_to_scale(left)) {
+    const auto [halves, units] = scaled_to_f16(call, a, batch, rows, depth, left.stride(-2) == 1);
+    a = halves;
+    value = value * reindex(units, {ir::repeating(batch * rows, columns, 1)});
+  }
   if (addend && !addend->alpha.equal(1)) value = value * scalar(addend->alpha, value->dtype);
   if (addend && !addend->beta.equal(0)) {
     const Expr term = widened(call.read(addend->tensor, out.sizes()));
@@ -104,6 +113,10 @@ Expr sum_products(Recorder& recorder, const Expr& left, const Expr& right, const
   const Expr terms = widened(reindex(left, {ir::repeating(batch * rows, columns, depth)})) *
                      widened(reindex(right, {ir::repeating(batch, rows, columns * depth)}));
   return depth == 1 ? terms : recorder.reduce(ir::Op::Add, terms, batch * rows * columns, depth);
+}
+
+Expr transposed(const Expr& matrices, int64_t batch, int64_t height, int64_t width) {
+  return reindex(matrices, {ir::Layout({{batch, height * width}, {width, 1}, {height, width}})});
 }
 
 void define_matmul_ops(Registry& ops) {

@@ -15,4 +15,6 @@ struct MatmulShape {
 // (batch, rows, depth), and `right` over (batch, columns, depth).
 ir::Expr sum_products(Recorder& recorder, const ir::Expr& left, const ir::Expr& right, const MatmulShape& shape);
 
+ir::Expr transposed(const ir::Expr& matrices, int64_t batch, int64_t height, int64_t width);
+
 }  // namespace torchwick::backend

@@ -1,6 +1,11 @@
+#include <algorithm>
+#include <numeric>
+#include <span>
+
+#include "torch/errors.h"
 #include "torch/ops/pointwise.h"
 
-// Fused optimizer steps, and the ops of GradScaler.
+// Fused optimizer steps, the ops on lists of tensors that go with them, and the ops of GradScaler.
 namespace torchwick::backend {
 namespace {
 
@@ -9,6 +14,23 @@ using ir::DType;
 using ir::Expr;
 using ir::Op;
 using Tensors = std::vector<Tensor>;
+
+// Runs each stage for a group of the tensors, as one plan. The compiler joins a stage's maps into as few dispatches as
+// the bindings allow. Tensors of one shape go together, so that few plans differ.
+void run_in_groups(Call& call, at::TensorList tensors, std::initializer_list<std::function<void(size_t)>> stages) {
+  constexpr size_t kGroup = 12;
+  std::vector<size_t> order(tensors.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto kind = [&](size_t i) { return std::tuple(tensors[i].device().index(), tensors[i].numel()); };
+  std::ranges::stable_sort(order, {}, kind);
+  for (std::span rest(order); !rest.empty();) {
+    const auto candidates = rest.first(std::min(kGroup, rest.size()));
+    const auto group = rest.first(std::ranges::count(candidates, kind(rest[0]), kind));
+    for (const auto& stage : stages) std::ranges::for_each(group, stage);
+    call.run();
+    rest = rest.subspan(group.size());
+  }
+}
 
 // One parameter's step. Nothing is written if the scaler found a gradient that is not finite.
 class Update {
@@ -47,29 +69,32 @@ void adam(Call& call, const Tensors& parameters, const Tensors& gradients, const
           const OptionalTensor& overflowed) {
   // Each is a plan of its own, so the dtypes must be settled first.
   for (const Tensor& parameter : parameters) require_float(parameter, "a fused optimizer");
-  for (size_t i = 0; i < parameters.size(); ++i) {
+  const auto update_moments = [&](size_t i) {
+    const Update x(call, parameters[i], overflowed);
+    Expr gradient = x.gradient(gradients.at(i), scale, maximize);
+    if (!kDecoupled && decay != 0) gradient = gradient + x[parameters[i]] * real(decay);
+    x.set(means.at(i), x[means.at(i)] + (gradient - x[means.at(i)]) * real(1 - beta1));
+    x.set(squares.at(i), x[squares.at(i)] * real(beta2) + gradient * gradient * real(1 - beta2));
+    if (keeps_peaks) x.set(peaks.at(i), maximum(x[peaks.at(i)], x[squares[i]]));
+  };
+  const auto update_parameter = [&](size_t i) {
     const Update x(call, parameters[i], overflowed);
     const auto unbiased = [&](double beta) {
       return beta > 0 ? -unary(Op::Expm1, x[steps.at(i)] * real(std::log(beta))) : real(1);
     };
-    Expr gradient = x.gradient(gradients.at(i), scale, maximize);
     Expr value = x[parameters[i]];
     if (kDecoupled) value = value - value * x.number(rate) * real(decay);
-    if (!kDecoupled && decay != 0) gradient = gradient + value * real(decay);
-    x.set(means.at(i), x[means.at(i)] + (gradient - x[means.at(i)]) * real(1 - beta1));
-    x.set(squares.at(i), x[squares.at(i)] * real(beta2) + gradient * gradient * real(1 - beta2));
-    if (keeps_peaks) x.set(peaks.at(i), maximum(x[peaks.at(i)], x[squares[i]]));
     const Expr spread = unary(Op::Sqrt, x[(keeps_peaks ? peaks : squares)[i]] / unbiased(beta2)) + real(epsilon);
     x.set(parameters[i], value - x.number(rate) / unbiased(beta1) * x[means[i]] / spread);
-    call.run();
-  }
+  };
+  run_in_groups(call, parameters, {update_moments, update_parameter});
 }
 
 void sgd(Call& call, const Tensors& parameters, const Tensors& gradients, const Tensors& velocities, double decay,
          double momentum, const c10::IValue& rate, double dampening, bool nesterov, bool maximize, bool is_first,
          const OptionalTensor& scale, const OptionalTensor& overflowed) {
   for (const Tensor& parameter : parameters) require_float(parameter, "a fused optimizer");
-  for (size_t i = 0; i < parameters.size(); ++i) {
+  const auto update = [&](size_t i) {
     const Update x(call, parameters[i], overflowed);
     Expr step = x.gradient(gradients.at(i), scale, maximize);
     if (decay != 0) step = step + x[parameters[i]] * real(decay);
@@ -79,8 +104,46 @@ void sgd(Call& call, const Tensors& parameters, const Tensors& gradients, const 
       step = nesterov ? step + x[velocity] * real(momentum) : x[velocity];
     }
     x.set(parameters[i], x[parameters[i]] - x.number(rate) * step);
-    call.run();
+  };
+  run_in_groups(call, parameters, {update});
+}
+
+// Optimizers count their steps with the first of these, and clipping scales gradients with the second. Whatever is
+// unusual takes the op for one tensor, with its checks.
+bool are_plain_floats(at::TensorList tensors) {
+  TORCH_CHECK(!tensors.empty(), "Tensor list must have at least one tensor.");
+  return std::ranges::all_of(tensors, [&](const Tensor& each) {
+    const std::optional<DType> dtype = find_dtype(each.scalar_type());
+    return each.device() == tensors[0].device() && on_webgpu(each) && dtype && is_float(*dtype) &&
+           each.layout() == at::kStrided && each.is_non_overlapping_and_dense() && !each.is_neg();
+  });
+}
+
+void change_each(at::TensorList tensors, const std::function<Expr(const Update&, const Tensor&)>& changed) {
+  with_torch_errors([&] {
+    Call call;
+    const auto change = [&](size_t i) {
+      const Update x(call, tensors[i], std::nullopt);
+      x.set(tensors[i], changed(x, tensors[i]));
+      tensors[i].unsafeGetTensorImpl()->bump_version();
+    };
+    run_in_groups(call, tensors, {change});
+  });
+}
+
+void add_to_each(at::TensorList tensors, const at::Scalar& number) {
+  if (are_plain_floats(tensors) && !number.isComplex()) {
+    return change_each(tensors, [&](const Update& x, const Tensor& each) { return x[each] + real(number.toDouble()); });
   }
+  for (const Tensor& each : tensors) each.add_(number);
+}
+
+void multiply_each(at::TensorList tensors, const Tensor& factor) {
+  TORCH_CHECK(factor.dim() == 0, "scalar tensor expected to be 0 dim but it has ", factor.dim(), " dimensions");
+  if (are_plain_floats(tensors) && are_plain_floats({factor, tensors[0]})) {
+    return change_each(tensors, [&](const Update& x, const Tensor& each) { return x[each] * x[factor]; });
+  }
+  for (const Tensor& each : tensors) each.mul_(factor);
 }
 
 void unscale(Call& call, const Tensors& gradients, const Tensor& overflowed, const Tensor& inverse_scale) {
@@ -116,6 +179,8 @@ void define_optimizer_ops(Registry& ops) {
     ops.define("_fused_adamw_" + overload, &adam<true>);
     ops.define("_fused_sgd_" + overload, &sgd);
   }
+  ops.library().impl("_foreach_add_.Scalar", &add_to_each);
+  ops.library().impl("_foreach_mul_.Tensor", &multiply_each);
   ops.define("_amp_foreach_non_finite_check_and_unscale_", &unscale);
   ops.define("_amp_update_scale_", &update_scale);
 }

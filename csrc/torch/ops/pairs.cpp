@@ -1,5 +1,7 @@
 #include "torch/ops/pairs.h"
 
+#include "torch/ops/gradient_scaling.h"
+#include "torch/ops/matmul.h"
 #include "torch/ops/pointwise.h"
 
 namespace torchwick::backend {
@@ -13,6 +15,7 @@ using ir::repeating;
 
 constexpr int64_t kFewestGroupedTokens = 8;
 constexpr int64_t kShortestTile = 32;
+constexpr int64_t kMostProducts = 16 * kMiB;
 
 // Grouping takes a dozen small dispatches, and saves reading an expert again. Quantised ones cost little to read.
 bool pays_to_group(const Pairs::Choices& choices) {
@@ -106,8 +109,14 @@ Expr Pairs::project(const Expr& laid_out, const at::Tensor& stack) {
   const int64_t depth = stack.size(2);
   const Expr first = recorder_.view(stack, {tiles, columns, depth}, {0, stack.stride(1), stack.stride(2)});
   const Expr which = reindex(tile_experts_, {repeating(tiles, columns * depth, 1)});
-  return multiply(laid_out, matrices(stack, first, which), {tiles, tile_rows_, columns, depth},
-                  recorder_.temporary(DType::F32, tiles * tile_rows_ * columns));
+  const auto products = [&](const Expr& rows) {
+    return multiply(rows, matrices(stack, first, which), {tiles, tile_rows_, columns, depth},
+                    recorder_.temporary(DType::F32, tiles * tile_rows_ * columns));
+  };
+  if (stack.stride(2) == 1 || !pays_to_scale(stack)) return products(laid_out);
+  const auto [halves, units] = scaled_to_f16(recorder_, laid_out, tiles, tile_rows_, depth);
+  const int64_t count = tiles * tile_rows_ * columns;
+  return recorder_.stored(products(halves) * reindex(units, {repeating(tiles * tile_rows_, columns, 1)}), count);
 }
 
 Expr Pairs::only_held(const Expr& rows, int64_t width) const {
@@ -141,6 +150,35 @@ void Pairs::project_and_sum(const Expr& laid_out, const at::Tensor& stack, const
   Expr total = term(0);
   for (int64_t choice = 1; choice < chosen; ++choice) total = total + term(choice);
   recorder_.store(out, total);
+}
+
+// One matmul takes each tile's products, and a second adds up each expert's tiles.
+void Pairs::add_outer_products(const Expr& left, const Expr& right, const at::Tensor& sums) {
+  const int64_t tiles = tile_experts_->count();
+  const int64_t rows = tiles * tile_rows_;
+  const int64_t height = sums.size(1);
+  const int64_t width = sums.size(2);
+  const auto multiply = [&](const Expr& a, const Expr& b, std::vector<int64_t> dims, ir::Store store) {
+    recorder_.add({.family = ir::Family::Matmul,
+                   .dims = std::move(dims),
+                   .inputs = {a, {}, {}, b},
+                   .stores = {std::move(store)}});
+  };
+  const Expr product = ir::result(ir::matmul::kRight, DType::F32);
+  const Expr is_used = reindex(is_used_, {repeating(rows, height, 1)});
+  const Expr used = recorder_.stored(where(is_used, left, ir::constant(0, left->dtype)), rows * height);
+  const Expr owns = equal(reindex(tile_experts_, {repeating(1, held_, tiles)}), coordinate({held_, tiles}, 0));
+  const Expr owners = recorder_.stored(cast(owns, DType::F32), held_ * tiles);
+  const int64_t step = std::max<int64_t>(kMostProducts / (tiles * width), 1);
+  for (int64_t start = 0; start < height; start += step) {
+    const int64_t lines = std::min(step, height - start);
+    const Expr by_tile = recorder_.temporary(DType::F32, tiles * lines * width);
+    multiply(transposed(reindex(used, {ir::narrowing(rows, height, 1, start, lines)}), tiles, tile_rows_, lines),
+             transposed(right, tiles, tile_rows_, width), {tiles, lines, width, tile_rows_}, {by_tile, product});
+    const Expr place = recorder_.read(sums.narrow(1, start, lines));
+    multiply(owners, transposed(by_tile, 1, tiles, lines * width), {1, held_, lines * width, tiles},
+             {place, place + product});
+  }
 }
 
 Expr Pairs::matrices(const at::Tensor& stack, const Expr& first, const Expr& which) const {

@@ -33,6 +33,8 @@ class Pairs {
   ir::Expr in_order(const ir::Expr& laid_out, int64_t width) const;
   // Projects, and stores each token's sum of its pairs, weighed by their shares.
   void project_and_sum(const ir::Expr& laid_out, const at::Tensor& stack, const ir::Expr& shares, const ir::Expr& out);
+  // The gradient of a stack: for each expert, the sum of the outer products of its pairs' rows. It needs tiles.
+  void add_outer_products(const ir::Expr& left, const ir::Expr& right, const at::Tensor& sums);
 
  private:
   bool is_grouped() const { return static_cast<bool>(slots_); }

@@ -2,7 +2,9 @@
 
 #include <limits>
 #include <numbers>
+#include <utility>
 
+#include "torch/capture/trace.h"
 #include "torch/device/generator.h"
 #include "torch/errors.h"
 #include "torch/ops/decoding.h"
@@ -20,11 +22,23 @@ using OptionalGenerator = std::optional<at::Generator>;
 
 Expr long_number(uint64_t value) { return ir::constant(static_cast<int64_t>(value), DType::I64); }
 
+// The seed and the first counter. A compiled graph reads them from memory, since it draws anew on each run.
+std::pair<Expr, Expr> next_stream(const Tensor& like, const OptionalGenerator& generator) {
+  Trace* trace = Trace::active();
+  if (trace == nullptr || trace->captures() || (generator && generator->defined())) {
+    const RandomStream stream = reserve_random(generator, like.device(), like.numel());
+    return {long_number(stream.seed), long_number(stream.offset)};
+  }
+  Draws& draws = trace->draws();
+  if (!draws.stream.defined()) draws.stream = new_tensor({2}, {}, at::kLong, like.device());
+  const auto field = [&](int64_t which) { return Recorder().read(draws.stream[which], {like.numel()}); };
+  return {field(0), field(1) + long_number(std::exchange(draws.count, draws.count + like.numel()))};
+}
+
 // 64 bits for each element of `like`.
 Expr random_bits(const Tensor& like, const OptionalGenerator& generator) {
-  const RandomStream stream = reserve_random(generator, like.device(), like.numel());
-  return ir::apply(Op::Random, {long_number(stream.seed),
-                                long_number(stream.offset) + cast(coordinate({like.numel()}, 0), DType::I64)});
+  const auto [seed, first] = next_stream(like, generator);
+  return ir::apply(Op::Random, {seed, first + cast(coordinate({like.numel()}, 0), DType::I64)});
 }
 
 // In [0, 1), from the low `digits` bits.

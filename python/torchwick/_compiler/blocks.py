@@ -1,6 +1,7 @@
 """Compiles a model a block at a time. Dynamo then traces equal blocks once, however deep the model is."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,23 @@ _enter_settings = torch._dynamo.config._make_closure_patcher(
     skip_nnmodule_hook_guards=False,
     # Code that Dynamo fails on runs eagerly, with a warning.
     suppress_errors=True,
+    # A float that varied would be a tensor on the CPU.
+    specialize_float=True,
 )
+
+
+def compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
+    """For code that the user has not asked to compile, and which must therefore work as it does eagerly."""
+    run = torch.compile(function, backend=webgpu_backend, dynamic=dynamic)
+
+    def run_with_settings(*args: Any, **kwargs: Any) -> Any:
+        restore_settings = _enter_settings()
+        try:
+            return run(*args, **kwargs)
+        finally:
+            restore_settings()
+
+    return run_with_settings
 
 
 def _is_elsewhere(block: nn.Module) -> bool:
@@ -36,7 +53,7 @@ class _CompiledCall:
         self._block: Any = weakref.ref(block)
         # Dynamo starts at the first frame outside torch. Each class's own `forward` has a cache of its own.
         is_torchs = type(block).forward.__module__.startswith("torch.")
-        self._compiled = torch.compile(_call if is_torchs else nn.Module._call_impl, backend=webgpu_backend)
+        self._compiled = compiled(_call if is_torchs else nn.Module._call_impl)
         # Known once it has been given a list.
         self._changes_lists: bool | None = None
 
@@ -50,11 +67,7 @@ class _CompiledCall:
             result = _call(block, *args, **kwargs)
             self._changes_lists = [[*map(id, each)] for each in lists] != [[*map(id, each)] for each in before]
             return result
-        restore_settings = _enter_settings()
-        try:
-            return self._compiled(block, *args, **kwargs)
-        finally:
-            restore_settings()
+        return self._compiled(block, *args, **kwargs)
 
 
 def compile_each(blocks: list[nn.Module]) -> None:

@@ -13,9 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchwick._extension import native
 
 # Those that are written in C++.
-_OWN_OPS = {
-    f"torchwick::{name}" for name in ("experts", "frozen_experts_backward", "recur", "causal_conv", "causal_conv_step")
-}
+_EXPERT_OPS = ("experts", "frozen_experts_backward", "enter_experts", "leave_experts", "expert_outer_products")
+_OWN_OPS = {f"torchwick::{name}" for name in (*_EXPERT_OPS, "recur", "causal_conv", "causal_conv_step")}
 
 
 def _arguments(node: Node, op: OpOverload) -> list[Any]:
@@ -64,9 +63,8 @@ def is_importable(node: Node) -> bool:
     """Whether a plan could stand for the node. Replaying it may still show that it needs real data."""
     if isinstance(node.target, OpOverload):
         dispatched = torch._C._dispatch_has_kernel(node.target.name())
-        effects = draws_random_numbers(node) or node.target is torch.ops.aten._print.default
         native_op = node.target.namespace in ("aten", "prims") or node.target.name() in _OWN_OPS
-        return native_op and dispatched and not effects
+        return native_op and dispatched and node.target is not torch.ops.aten._print.default
     numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     return not node.kwargs and all(isinstance(value, numbers) for value in values)

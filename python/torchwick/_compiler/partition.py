@@ -5,7 +5,7 @@ from collections.abc import Set
 from typing import Any
 
 import torch
-from functorch.compile import default_partition
+from functorch.compile import min_cut_rematerialization_partition
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -24,28 +24,16 @@ def _cast_again(joint: GraphModule, quantized: Set[int]) -> None:
     graph, wanted = joint.graph, {PlainAOTInput(position) for position in quantized}
     weights = {node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in wanted}
     casts: set[Node] = set()
-
-    def repeated(node: Node) -> Node:
-        if node not in casts:
-            return node
-        twin = graph.node_copy(node, repeated)
-        twin.meta["partitioner_tag"] = "is_backward"
-        return twin
-
-    for node in list(graph.nodes):
+    for node in graph.nodes:
         sources = node.all_input_nodes
         is_cast = node.target is torch.ops.aten._to_copy.default and sources[0] in weights
-        is_view_of_cast = getattr(node.target, "is_view", False) and sources[0] in casts
-        if node.meta.get("partitioner_tag") == "is_backward":
-            for source in sources:
-                with graph.inserting_before(node):
-                    node.replace_input_with(source, repeated(source))
-        elif is_cast or is_view_of_cast:
+        if is_cast or (getattr(node.target, "is_view", False) and sources[0] in casts):
             casts.add(node)
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
 def partition_joint(joint: GraphModule, joint_inputs: Any, quantized: Set[int] = frozenset(), **options: Any) -> Any:
     """`quantized` has the positions of such weights among the inputs of Dynamo's graph."""
     _save_random_results(joint)
     _cast_again(joint, quantized)
-    return default_partition(joint, joint_inputs, **options)
+    return min_cut_rematerialization_partition(joint, joint_inputs, **options)

@@ -34,6 +34,11 @@ def mark(
             handed_down["seq_idx"] = starts.cumsum(1).int().expand(inputs_embeds.shape[:2])
 
 
+def is_packed(keywords: dict[str, Any], hidden: Tensor) -> bool:
+    """Whether a layer with these arguments may have to keep sequences apart in a recurrence."""
+    return any(keywords.get(name) is not None for name in KEYWORDS) or _packed_shape.get() == hidden.shape[:2]
+
+
 def sequences_in(keywords: dict[str, Any], rows: int, steps: int, device: torch.device) -> Tensor | None:
     """(rows, steps): each token's sequence, if a recurrent layer's keywords say that there are several."""
     boundaries = next((keywords[name] for name in _BOUNDARIES if keywords.get(name) is not None), None)

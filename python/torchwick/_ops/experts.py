@@ -1,56 +1,66 @@
-"""What the `torchwick::experts` op needs from Python: shapes, and a backward pass."""
+"""What the ops of a mixture of experts need from Python: shapes, and backward passes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
 
-
-def _backward(gradient: Tensor, inputs: list[Tensor], chosen: Tensor, first: int) -> list[Tensor]:
-    """For experts that learn, one at a time."""
-    hidden, weights, gate_up, down = inputs
-    tokens, to_tokens = hidden.flatten(0, -2), gradient.flatten(0, -2)
-    to_pairs, to_weights = tokens.new_zeros(chosen.numel(), tokens.shape[1]), weights.new_zeros(chosen.numel())
-    to_gate_up, to_down = (each.new_zeros(each.shape) for each in (gate_up, down))
-    choices = chosen.flatten().cpu() - first
-    for expert in choices[(choices >= 0) & (choices < len(down))].unique().tolist():
-        pairs = (choices == expert).nonzero()[:, 0].to(hidden.device)
-        rows, share = pairs // chosen.shape[-1], weights.flatten()[pairs, None].to(hidden.dtype)
-        given, to_output = tokens[rows], to_tokens[rows]
-        gate, up = linear(given, gate_up[expert]).chunk(2, dim=1)
-        active, to_active = silu(gate) * up, to_output @ down[expert]
-        to_weights[pairs] = (to_active * active).sum(1).to(weights.dtype)
-        to_both = share * torch.cat([torch.ops.aten.silu_backward(to_active * up, gate), to_active * silu(gate)], dim=1)
-        to_pairs[pairs] = to_both @ gate_up[expert]
-        to_gate_up[expert], to_down[expert] = to_both.T @ given, to_output.T @ (share * active)
-    to_hidden = to_pairs.unflatten(0, (-1, chosen.shape[-1])).sum(1)
-    return [to_hidden.view(hidden.shape), to_weights.view(weights.shape), to_gate_up, to_down]
-
-
-def _frozen_backward_shapes(gradient: Tensor, hidden: Tensor, chosen: Tensor, weights: Tensor, *_: Any) -> Any:
-    return hidden.new_empty(hidden.shape), weights.new_empty(weights.shape)
+_ops = torch.ops.torchwick
+_Gradients = tuple[Tensor | None, ...]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.first, ctx.total = inputs
-    ctx.save_for_backward(*tensors)
+    ctx.numbers = [each for each in inputs if not isinstance(each, Tensor)]
+    ctx.save_for_backward(*(each for each in inputs if isinstance(each, Tensor)))
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    hidden, chosen, weights, gate_up, down = tensors = ctx.saved_tensors
+def _swiglu_backward(ctx: Any, gradient: Tensor) -> _Gradients:
     if any(ctx.needs_input_grad[3:5]):
-        gradients = torch.ops.torchwick.experts_backward(gradient, [hidden, weights, gate_up, down], chosen, ctx.first)
-    else:
-        gradients = *torch.ops.torchwick.frozen_experts_backward(gradient, *tensors, ctx.first, ctx.total), None, None
-    return gradients[0], None, *gradients[1:], None, None
+        raise RuntimeError("torchwick::experts takes frozen weights; those that learn need enter_experts")
+    to_hidden, to_shares = _ops.frozen_experts_backward(gradient, *ctx.saved_tensors, *ctx.numbers)
+    return to_hidden, None, to_shares, None, None, None, None
+
+
+# Entering and leaving are each other's transposes.
+def _enter_backward(ctx: Any, gradient: Tensor) -> _Gradients:
+    hidden, chosen, up = ctx.saved_tensors
+    to_hidden = to_up = None
+    if ctx.needs_input_grad[0]:
+        to_hidden = _ops.leave_experts(gradient, chosen, gradient.new_ones(chosen.shape), up.mT)
+    if ctx.needs_input_grad[2]:
+        to_up = _ops.expert_outer_products(hidden, gradient, chosen, len(up)).mT.to(up.dtype)
+    return to_hidden, None, to_up
+
+
+def _leave_backward(ctx: Any, gradient: Tensor) -> _Gradients:
+    active, chosen, shares, down = ctx.saved_tensors
+    to_pairs, share = _ops.enter_experts(gradient, chosen, down.mT), shares.reshape(-1, 1)
+    to_shares = (to_pairs.float() * active).sum(1).view(shares.shape).to(shares.dtype)
+    to_down = None
+    if ctx.needs_input_grad[3]:
+        weighed = (active * share).to(active.dtype)
+        to_down = _ops.expert_outer_products(gradient, weighed, chosen, len(down)).to(down.dtype)
+    return (to_pairs * share).to(active.dtype), None, to_shares, to_down
+
+
+def _swiglu_gradient_shapes(gradient: Tensor, hidden: Tensor, chosen: Tensor, shares: Tensor, *_: Any) -> Any:
+    return hidden.new_empty(hidden.shape), shares.new_empty(shares.shape)
+
+
+def _outer_shape(of_tokens: Tensor, of_pairs: Tensor, chosen: Tensor, count: int) -> Tensor:
+    return of_tokens.new_empty(count, of_tokens.shape[1], of_pairs.shape[1], dtype=torch.float32)
 
 
 def register() -> None:
-    backward = "torchwick::experts_backward"
-    torch.library.define(backward, torch.library.infer_schema(_backward, mutates_args=()))
-    torch.library.impl(backward, "PrivateUse1", _backward)
-    torch.library.register_fake(backward, lambda _, inputs, *__: [each.new_empty(each.shape) for each in inputs])
-    torch.library.register_fake("torchwick::frozen_experts_backward", _frozen_backward_shapes)
-    torch.library.register_fake("torchwick::experts", lambda hidden, *_: hidden.new_empty(hidden.shape))
-    torch.library.register_autograd("torchwick::experts", _differentiate, setup_context=_save)
+    shapes: dict[str, Any] = {
+        "experts": lambda hidden, *_: hidden.new_empty(hidden.shape),
+        "enter_experts": lambda hidden, chosen, up: hidden.new_empty(chosen.numel(), up.shape[1]),
+        "leave_experts": lambda active, chosen, shares, down: active.new_empty(chosen.shape[0], down.shape[1]),
+        "frozen_experts_backward": _swiglu_gradient_shapes,
+        "expert_outer_products": _outer_shape,
+    }
+    for name, shape in shapes.items():
+        torch.library.register_fake(f"torchwick::{name}", shape)
+    backwards = {"experts": _swiglu_backward, "enter_experts": _enter_backward, "leave_experts": _leave_backward}
+    for name, backward in backwards.items():
+        torch.library.register_autograd(f"torchwick::{name}", backward, setup_context=_save)

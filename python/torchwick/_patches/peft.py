@@ -40,6 +40,24 @@ def _give_adapters_ordinary_layers(tuners: Any) -> None:
         return original(tuner, model, *args, **kwargs)
 
 
+@patches("peft.tuners.lora.layer")
+def _keep_the_factors_of_experts_apart(lora: Any) -> None:
+    """PEFT adds their product to a copy of all the experts' weights, on every call."""
+    if not hasattr(getattr(lora, "ParamWrapper", None), "get_delta_factors"):
+        return
+    from torchwick._hf import experts
+
+    @around(lora.ParamWrapper, "forward")
+    def forward(original: Any, layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_applied = not (layer.disable_adapters or layer.merged or "adapter_names" in kwargs)
+        if not (is_applied and experts.takes_adapter(layer.get_base_layer(), layer.parameter_name, x)):
+            return original(layer, x, *args, **kwargs)
+        names = [name for name in layer.active_adapters if name in layer.lora_A]
+        own = [experts.LowRank(layer.parameter_name, *layer.get_delta_factors(name)) for name in names]
+        # Each stack's wrapper lies around the last one's.
+        return layer.base_layer(x, *args, **{**kwargs, "adapters": [*kwargs.get("adapters", ()), *own]})
+
+
 def _expand_what_is_overwritten(module: torch.nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
     from torchwick import _device
     from torchwick._weights import quantized
