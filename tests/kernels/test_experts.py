@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torchwick
+from torchwick._extension import native
 from torchwick._weights import quantized
 
 from tests.support.experts import MIXTURES, by_loop, by_op, mixture, problem
