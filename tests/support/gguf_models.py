@@ -25,15 +25,15 @@ GEMMA_3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e2},
 }
-MISTRAL_4 = {transformers.Mistral4Config: transformers.Mistral4ForCausalLM}
 HALF_ROPE = {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5}
 ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
-GRANITE_4 = GRANITE | MAMBA | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32}
+# Older versions of transformers normalise all its groups together. The released models have one.
+GRANITE_4 = (
+    GRANITE | MAMBA | {"mamba_n_groups": 1, "layer_types": ["mamba", "attention"], "shared_intermediate_size": 32}
+)
 NEMOTRON = {
     **{"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
     **{"num_hidden_layers": 3, "layer_norm_epsilon": 1e-3, "rescale_prenorm_residual": False},
-    # Older versions of transformers allow no smaller step than this.
-    **{"time_step_min": 1e-6, "time_step_max": 1.0},
 }
 MODELS = {
     "llama": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **ROPES["llama3"]}}),
@@ -103,7 +103,7 @@ MODELS = {
         | {"hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32},
     ),
 }
-# These have a weight that is more than a file's bytes in another order, so the command line cannot start warm.
+# These have a tensor that is more than a file's bytes in another order, so the command line cannot start warm.
 EVERY_MODEL = MODELS | {
     "mistral4": (
         "Mistral4",
@@ -116,6 +116,16 @@ EVERY_MODEL = MODELS | {
         {name: value for name, value in DEEPSEEK.items() if name != "n_routed_experts"}
         | {"num_local_experts": 8, "layer_types": ["linear_attention", "full_attention"], "rms_norm_eps": 1e-6}
         | {"linear_num_heads": 4, "linear_head_dim": 32},
+    ),
+    "qwen4_exp_text": (
+        "Qwen4ExpText",
+        TEXT["qwen3.5-moe"][1]
+        | DELTA
+        # Many heads make it unlikely that two blocks score the same.
+        | {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+        | {"indexer_budget": 8, "indexer_compress_ratio": 4, "hc_count": 2, "hc_lowrank": 32}
+        | {"ple_layer_ids": [1], "heads_per_ngram": 1, "ngram_vocab_size_base": 50, "split_ngram_parts": 4}
+        | {"output_gate_type": "sigmoid", "eos_token_id": 9, "seed": 77},
     ),
 }
 
@@ -131,12 +141,13 @@ def model_named(name, **overrides):
         pytest.skip(f"this version of transformers has no {family}")
     sizes = {"vocab_size": 512, "intermediate_size": 96, "max_position_embeddings": 256, "tie_word_embeddings": False}
     # transformers has Mistral 4's class in another table.
-    with mock.patch.dict(transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content, MISTRAL_4):
+    more = {transformers.Mistral4Config: transformers.Mistral4ForCausalLM} if family == "Mistral4" else {}
+    with mock.patch.dict(transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content, more):
         model = tiny_model(family, **copy.deepcopy(sizes | settings | overrides))
     for buffer_name, buffer in model.named_buffers():
         if buffer_name.endswith(("layer_scalar", "correction_bias", "expert_bias")):
             buffer += 0.2 * torch.rand_like(buffer)
     for bias_name, bias in model.named_parameters():
-        if bias_name.endswith("proj_bias"):
+        if bias_name.endswith(("proj_bias", "ple.conv1d.weight")):
             bias.data += 0.2 * torch.randn_like(bias)
     return model

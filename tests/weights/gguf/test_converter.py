@@ -1,12 +1,16 @@
 """Tiny checkpoints go through llama.cpp's own converter, and `load` must find the same models in its files."""
 
+import copy
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import gguf
+import numpy as np
 import pytest
 import safetensors.torch
 import sentencepiece
@@ -15,6 +19,7 @@ import torch
 import torchwick
 import transformers
 from torchwick._extension import native
+from torchwick._weights import tables
 from torchwick._weights.checkpoint import Checkpoint
 from torchwick._weights.gguf.architectures import ARCHITECTURES, architecture_in
 from torchwick._weights.gguf.file import GgufFile
@@ -24,7 +29,7 @@ from tests.support.families import EXPERTS, QWEN_3_5, SHARED_EXPERT, VISION, ima
 from tests.support.gguf_files import compare
 from tests.support.gguf_models import DEEPSEEK, DELTA, EVERY_MODEL, YARN, model_named
 from tests.support.helpers import DEVICE, assert_same, tiny_model
-from tests.support.llama_tools import SOURCE, TEXT, needs_llama_cpps_source, run, small_tokenizer
+from tests.support.llama_tools import SOURCE, TEXT, llama_cpp_perplexity, needs_llama_cpps_source, run, small_tokenizer
 from tests.support.mmproj import QWEN_2_VL
 from tests.support.mtp_heads import add_to_checkpoint, checkpoint_tensors, head_for
 
@@ -53,11 +58,18 @@ RELEASED_CONFIGS = {
 }
 # Those whose experts the converter can fuse too.
 FUSES_EXPERTS = "qwen3_next", "qwen3_5_moe_text", "gemma4_text with experts"
+NEMOTRONS_HEAD = {f"layers.{name}": [64] for name in ("0.enorm", "0.hnorm", "1.final_layernorm")}
+NEMOTRONS_HEAD["layers.0.eh_proj"] = [64, 128]
+MERGED = {
+    **{f"hc_{block}_down_inject": [f"hc_{block}_down", f"hc_{block}_inject"] for block in ("attn", "ffn")},
+    **{"attn_qkv_gate": ["attn_qkv", "attn_gate"], "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"]},
+}
 TOWERS = {
     "qwen3.5": DELTA,
     "qwen2-vl": {},
     "qwen2.5-vl": {},
     "qwen3-vl": {},
+    "qwen4exp": {},
     "qwen3-vl-moe": {},
     "gemma-3": {"query_pre_attn_scalar": 16, **AS_RELEASED["gemma3_text"]},
     "gemma-4": {"hidden_size_per_layer_input": 0},
@@ -79,12 +91,23 @@ def glms_head(stored):
     return {f"model.layers.2.{name}": each for name, each in head.items()}
 
 
+def qwen_4s_head(width):
+    mixer = {"hc_norm": [2 * width], "input_mix_weight_down": [32, 2 * width], "input_mix_weight_up": [2 * width, 32]}
+    shapes = {"pre_fc_norm_embedding": [width], "pre_fc_norm_hidden": [2 * width]}
+    shapes |= {f"fc_{part}": [width, width] for part in ("embedding", "hidden")}
+    return shapes | {f"hyper_connection_mixer.{name}": shape for name, shape in mixer.items()}
+
+
 def with_tower(name):
     kind, (_, text), *rest = VISION["qwen3-vl"]
     moe = f"{kind}Moe", (f"{kind}MoeText", text | EXPERTS), *rest
+    more = QWEN_2_VL | {
+        "qwen3-vl-moe": moe,
+        "qwen4exp": ("Qwen4Exp", EVERY_MODEL["qwen4_exp_text"], *VISION["qwen3.5"][2:]),
+    }
     # The converter takes for granted that Gemma 4 pools three by three patches.
     with (
-        mock.patch.dict(VISION, QWEN_2_VL | {"qwen3-vl-moe": moe}),
+        mock.patch.dict(VISION, more),
         mock.patch.dict(VISION["gemma-4"][2], pooling_kernel_size=3),
     ):
         model = vision_model(name, vocab_size=512, max_position_embeddings=256, **TOWERS[name])
@@ -112,6 +135,7 @@ def variants():
 
 TEXT_NAMES = [*EVERY_MODEL, *(f"{name}, fused" for name in EVERY_MODEL), "mistral", "glm-4.7-flash", "split"]
 TEXT_NAMES += ["yarn with its own factor", "yarn with its own bands", "nemotron_h with its own config"]
+TEXT_NAMES += ["nemotron_h with a head", "qwen4exp with a head"]
 
 
 def tokenizer_for(model):
@@ -166,11 +190,21 @@ def save(model, folder):
     return folder
 
 
-def as_remote_code(folder):
-    """transformers' config gives every Nemotron-H the sizes of experts, so the converter then names them all alike."""
+def as_remote_code(folder, without="^$", **changes):
+    """The converter then reads the config as it is written, and not as transformers completes it."""
     config = json.loads((path := folder / "config.json").read_text())
-    own = {key: value for key, value in config.items() if not re.search("expert|^n_group$|topk|block_type", key)}
-    path.write_text(json.dumps(own | {"model_type": "own", "hybrid_override_pattern": "M*-", "num_hidden_layers": 3}))
+    own = {key: value for key, value in config.items() if not re.search(without, key)}
+    path.write_text(json.dumps(own | {"model_type": "own", **changes}))
+
+
+def add_head(folder, layers, others, **config):
+    """`layers` names the layers that the head's own are made from, and `others` has the shapes of the rest."""
+    stored, head = safetensors.torch.load_file(folder / "model.safetensors"), {}
+    for number, start in enumerate(layers):
+        own = {name.partition(start)[2]: each for name, each in stored.items() if start in name}
+        head |= {f"mtp.layers.{number}.{name}": 0.9 * each for name, each in own.items()}
+    add_to_checkpoint(folder, head | {f"mtp.{name}.weight": 0.2 * torch.randn(shape) for name, shape in others.items()})
+    edit_json(folder / "config.json", **config)
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +219,9 @@ def converted(tmp_path_factory):
         return cases[name].folder
 
     for name, model, flags in variants():
-        add(name, model, *flags)
+        folder = add(name, model, *flags)
+        if name.startswith("qwen4"):
+            as_remote_code(folder, layer_types=["linear_attention", "full_attention"])
     for name, model, flags in [
         ("qwen3.5 with a head", model_named("qwen3_5_text"), []),
         # A block spans two heads of values, which the file has in another order.
@@ -193,13 +229,25 @@ def converted(tmp_path_factory):
         ("qwen3.5-moe with a head", tiny_model("Qwen3_5MoeText", **SIZES | QWEN_3_5 | SHARED_EXPERT), []),
     ]:
         add_to_checkpoint(add(name, model, *flags), checkpoint_tensors(head_for(model)))
-    # Its head is its last layer again, which has experts.
-    folder = add("glm-4.7-flash", glm_4_7_flash())
-    edit_json(folder / "config.json", num_nextn_predict_layers=1)
-    add_to_checkpoint(folder, glms_head(safetensors.torch.load_file(folder / "model.safetensors")))
-    as_remote_code(add("nemotron_h with its own config", model_named("nemotron_h")))
+    # Their head is their last layer again, which has experts.
+    for name, model in {"glm-4.7-flash": glm_4_7_flash(), "glm-4.5": model_named("glm4_moe")}.items():
+        edit_json((folder := add(name, model)) / "config.json", num_nextn_predict_layers=1)
+        add_to_checkpoint(folder, glms_head(safetensors.torch.load_file(folder / "model.safetensors")))
+    # transformers' config gives every Nemotron-H the sizes of experts, and the converter then names them all alike.
+    folder = add("nemotron_h with its own config", model_named("nemotron_h"))
+    as_remote_code(folder, "expert|^n_group$|topk|block_type", hybrid_override_pattern="M*-", num_hidden_layers=3)
+    folder = add("nemotron_h with a head", model_named("nemotron_h with experts"))
+    add_head(folder, ["layers.1.", "layers.2."], NEMOTRONS_HEAD, num_nextn_predict_layers=1)
+    # Its hidden size is a whole number of any blocks.
+    wide = {"hidden_size": 256, "heads_per_ngram": 4}
+    for name, sizes, flags in [("qwen4exp with a head", {}, []), ("qwen4exp, quantised", wide, ["--outtype", "q8_0"])]:
+        folder = add(name, model := model_named("qwen4_exp_text", **sizes), *flags)
+        add_head(folder, ["layers.1."], qwen_4s_head(model.config.hidden_size), mtp_num_hidden_layers=1)
+    add("qwen4exp without its blocks", model_named("qwen4_exp_text"), "--no-mtp")
     for name in TOWERS:
         folder = add(f"{name} with a tower", with_tower(name), *["--no-mtp"] * (name == "qwen3.5"))
+        if name == "qwen4exp":
+            add_head(folder, ["layers.1."], qwen_4s_head(64), mtp_num_hidden_layers=1)
         colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
         edit_json(folder / "preprocessor_config.json", **colours, image_seq_length=4)
         target = ["--outfile", str(folder.with_name("mmproj-m.gguf")), "--outtype", "f32", "--mmproj"]
@@ -214,6 +262,14 @@ def converted(tmp_path_factory):
         return cases[name].model, cases[name].folder, min(cases[name].folder.parent.glob("m[.-]*gguf"))
 
     return case
+
+
+def mapping_of(tensor):
+    """The line of Linux's table of mappings that covers it."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        first, last = (int(each, 16) for each in line.split()[0].split("-"))
+        if first <= tensor.data_ptr() < last:
+            return line
 
 
 def logits_of(model, **inputs):
@@ -268,15 +324,73 @@ def test_qwen_3_5_keeps_its_weights_and_its_head(converted, name):
         assert drafted.tolist() == original.generate(TOKENS, max_new_tokens=6).tolist()
 
 
-def test_glm_4_7_flash_keeps_its_head_and_its_ends_of_turns(converted):
-    _, folder, path = converted("glm-4.7-flash")
+@pytest.mark.parametrize(("case", "projection"), [("glm-4.7-flash", "kv_b_proj"), ("glm-4.5", "k_proj")])
+def test_glm_keeps_its_head_and_its_ends_of_turns(converted, case, projection, tmp_path):
+    _, folder, path = converted(case)
     model, stored = torchwick.load(path, torch.float32), safetensors.torch.load_file(folder / "model.safetensors")
     head = Checkpoint(path).head(model)
     assert_same(head.joiner.eh_proj.weight.data, stored["model.layers.2.eh_proj.weight"], 0)
-    for name in ("self_attn.kv_b_proj.weight", "mlp.gate.e_score_correction_bias"):
+    for name in (f"self_attn.{projection}.weight", "mlp.gate.e_score_correction_bias"):
         assert_same(head.model.layers[0].state_dict()[name], stored[f"model.layers.2.{name}"], 0)
     ends = torchwick.load_tokenizer(path).convert_ids_to_tokens(model.generation_config.eos_token_id)
     assert ends == ["<|endoftext|>", "<|user|>", "<|observation|>"]
+    torchwick.save_gguf(model, again := tmp_path / "again.gguf")
+    assert "blk.2.nextn.eh_proj.weight" in GgufFile(again).tensors
+    # The tools on the PATH may be too old for a deepseek2 with its head.
+    if case == "glm-4.5" and shutil.which("llama-perplexity"):
+        assert llama_cpp_perplexity(again) == pytest.approx(llama_cpp_perplexity(path), rel=1e-4)
+
+
+def test_a_head_that_is_not_read_is_passed_over(converted):
+    _, _, path = converted("nemotron_h with a head")
+    assert "blk.3.nextn.eh_proj.weight" in GgufFile(path).tensors
+    assert Checkpoint(path).head(torchwick.load(path)) is None
+
+
+@pytest.mark.parametrize("name", ["qwen4exp with a head", "qwen4exp, quantised"])
+def test_qwen_4_keeps_its_head_and_leaves_its_table_in_the_file(converted, name, monkeypatch, tmp_path):
+    original, folder, path = converted(name)
+    kind = "Q8_0" if name.endswith("quantised") else None
+    theirs = Checkpoint(folder).head(torchwick.load(folder, torch.float32)).state_dict()
+    monkeypatch.setattr(tables, "LARGE", 1)
+    model = torchwick.load(path, torch.float32)
+    head, rows = Checkpoint(path).head(model), model.model.layers[0].ple.ple_embedding.ngram_embedding.rows
+    assert_same(
+        [head.state_dict()[key] for key in theirs], [each.cpu() for each in theirs.values()], 0.02 if kind else 1e-6
+    )
+    mixer = model.model.layers[0].attn_hyper_connection
+    assert {native.block_format(each.weight) for each in (head.joiner.h_proj, mixer.block_inject_weight)} == {kind}
+    assert rows.block_type == kind
+    assert mapping_of(rows.parts["weight"]).endswith(str(path))
+
+    reference, state = copy.deepcopy(original), model.state_dict()
+    table = next(key for key in state if "ngram_embedding" in key)
+    reference.load_state_dict(state | {table: rows[torch.arange(len(rows))]})
+    assert_same(model(TOKENS.to(DEVICE)).logits, reference(TOKENS).logits, 1e-4)
+
+    reference.generation_config = model.generation_config
+    expected = reference.generate(TOKENS, max_new_tokens=6).tolist()
+    assert model.generate(TOKENS.to(DEVICE), max_new_tokens=6, use_mtp=True).tolist() == expected
+
+    # No tool of llama.cpp's here opens this architecture, so the converter's file shows what is right.
+    torchwick.save_gguf(model, tmp_path / "again.gguf")
+    ours, theirs = (gguf.GGUFReader(each) for each in (tmp_path / "again.gguf", path))
+    for key, field in theirs.fields.items():
+        if key.startswith("qwen4exp.") and not re.search("feed_forward_length|recurrent_layers|interval|ratios", key):
+            assert (ours.fields[key].types, ours.fields[key].contents()) == (field.types, field.contents()), key
+    assert ours.fields["qwen4exp.attention.compress_ratios"].contents() == [0, 4, 4]
+    written = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in ours.tensors}
+    for tensor in theirs.tensors:
+        stem = tensor.name.split(".")[-2] if "." in tensor.name else ""
+        parts = [written.pop(tensor.name.replace(stem, part)) for part in MERGED.get(stem, [stem])]
+        expected = gguf.dequantize(tensor.data, tensor.tensor_type)
+        assert np.allclose(np.concatenate(parts), expected, atol=0.02 * bool(kind) + 1e-6), tensor.name
+    assert not written
+
+
+def test_qwen_4_is_refused_if_the_converter_has_lost_its_size_of_block(converted):
+    with pytest.raises(OSError, match=r"attention.compress_ratios is \[0, 0\].*with its MTP head"):
+        torchwick.load(converted("qwen4exp without its blocks")[2])
 
 
 @pytest.mark.parametrize("name", TOWERS)

@@ -6,6 +6,7 @@ import pytest
 from torchwick._weights.gguf.file import GgufFile
 from torchwick._weights.gguf.tokenizer import end_tokens, load_tokenizer
 
+from tests.support.gguf_headers import changed
 from tests.support.llama_tools import SOURCE, needs_llama_cpps_source
 
 pytestmark = [pytest.mark.slow, needs_llama_cpps_source]
@@ -69,3 +70,11 @@ def test_phi_3s_prompt_has_the_tokens_of_its_own_tokenizer():
         "<|end|>",
         "<|assistant|>",
     ]
+
+
+def test_smollm_3s_vocabulary_is_llama_3s_without_its_start():
+    """The converter names it smaug-bpe. One of these texts has a word that merges alone would not give."""
+    file = vocabulary("llama-bpe")
+    tokenizer = load_tokenizer(changed(file.path, {"tokenizer.ggml.pre": "smaug-bpe"}))
+    for text, tokens in examples(file):
+        assert tokenizer.encode(text) == tokens

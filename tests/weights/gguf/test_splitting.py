@@ -22,7 +22,7 @@ def unsplit():
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", ["chatglm-bpe", "dbrx", "kimi-k2", "lfm2", "minimax-m2", "smaug-bpe", "tekken"])
+@pytest.mark.parametrize("name", ["chatglm-bpe", "dbrx", "kimi-k2", "lfm2", "minimax-m2", "tekken"])
 @pytest.mark.slow_except("kimi-k2")
 def test_tokens_are_those_of_llama_cpp(name, unsplit, tmp_path):
     model = tiny_model("Llama", vocab_size=len(unsplit))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torchwick._extension import core
-from torchwick._weights.gguf import attention, experts, recurrent, rope
+from torchwick._weights.gguf import attention, experts, ngrams, recurrent, rope
 from torchwick._weights.gguf import tensor_rules as tensors
 from torchwick._weights.gguf.header import (
     Header,
@@ -42,6 +42,8 @@ class Architecture:
     # For the tensors that the `gguf` package's table lacks, or that the converter changes. A key is the name of a
     # parameter or of its module, within its layer if it has one.
     rules: Mapping[str, tensors.Rule] = field(default_factory=dict)
+    # The same for the modules of an MTP head that are outside its layer.
+    head_rules: Mapping[str, tensors.Rule] = field(default_factory=dict)
     # The architecture whose table of names serves, if the `gguf` package lacks this one.
     named_as: str | None = None
 
@@ -140,6 +142,27 @@ _KIMI_RULES = {
     "self_attn.forget_gate.A_log": tensors.exact("ssm_a", change=core.Change.LOG_OF_NEGATIVE),
 }
 
+_QWEN_4 = (
+    *(*_QWEN_3_5, *_QWEN_3_EXPERTS, _SHARED_EXPERT, attention.INDEXER, ngrams.GROUP),
+    sizes(hc_count="hyper_connection.count", hc_lowrank="hyper_connection.low_rank"),
+    fixed(output_gate_type="sigmoid"),
+)
+_QWEN_4_RULES = {
+    **tensors.stream_mixer("attn_hyper_connection", "hc_attn"),
+    **tensors.stream_mixer("mlp_hyper_connection", "hc_ffn"),
+    **tensors.stream_mixer("model.hyper_connection_mixer", "output_hc"),
+    "self_attn.indexer.index_qk_proj": tensors.indexers_projection,
+    **{f"self_attn.indexer.{part}_layernorm": tensors.shifted_norm(f"indexer.{part}_norm") for part in "qk"},
+    **{f"ple.{part}_proj": tensors.named(f"ple_{part}") for part in ("key", "value")},
+    **{f"ple.norm_{part}": tensors.shifted_norm(f"ple_norm_{part}") for part in ("key", "query", "conv")},
+    "ple.conv1d": tensors.convolution("ple_conv1d"),
+    "ple.ple_embedding.ngram_embedding": lambda wanted: tensors.Source({ngrams.TABLE: wanted.shape}),
+}
+_QWEN_4_HEAD = {
+    **tensors.stream_mixer("model.hyper_connection_mixer", "hc_head"),
+    **{f"joiner.{part}_proj": tensors.half_of_the_inputs("eh_proj", half) for half, part in enumerate("eh")},
+}
+
 ARCHITECTURES = [
     Architecture("llama", "mixtral", (*_DENSE, experts.LOCAL), claims=experts.has_experts, turns_neighbours=True),
     Architecture("llama", "llama", _DENSE, relatives=("mistral",), turns_neighbours=True),
@@ -173,6 +196,16 @@ ARCHITECTURES = [
         (*_QWEN_3_5, *_QWEN_3_EXPERTS, _SHARED_EXPERT),
         shifts_norms=True,
         holds_head=True,
+    ),
+    Architecture(
+        "qwen4exp",
+        "qwen4_exp_text",
+        _QWEN_4,
+        shifts_norms=True,
+        holds_head=True,
+        rules=_QWEN_4_RULES,
+        head_rules=_QWEN_4_HEAD,
+        named_as="qwen35moe",
     ),
     Architecture(
         "gpt-oss",

@@ -9,6 +9,11 @@ from torchwick._weights.gguf.rope import head_of
 _GEMMA_4_EXPERTS = experts.counts("num_experts", "top_k_experts")
 # llama.cpp's, for a file of Gemma 2 that names none.
 _GEMMA_2_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+_INDEXER = {
+    "indexer_n_heads": "attention.indexer.head_count",
+    "indexer_head_dim": "attention.indexer.key_length",
+    "indexer_budget": "attention.indexer.top_k",
+}
 # llama.cpp leaves RoPE out of every fourth layer of SmolLM3, whatever a header says.
 _SMOLLM_3_PERIOD = 4
 
@@ -115,7 +120,7 @@ def gemmas_scale(layers_of_the_largest: int) -> SettingGroup:
 
 def _read_soft_caps(header: Header, _: Settings) -> Settings:
     caps = {name: header.real(name, usual, least=1e-6) for name, usual in _GEMMA_2_CAPS.items()}
-    # transformers' default attention leaves out the soft cap.
+    # Older versions of transformers would choose an attention that leaves out the soft cap.
     return caps | {"attn_implementation": "eager"}
 
 
@@ -228,6 +233,27 @@ def _write_latent(config: Any) -> Settings:
     }
 
 
+def _read_indexer(header: Header, settings: Settings) -> Settings:
+    """Under newer versions of transformers, the converter gives a ratio only to the block of an MTP head."""
+    key, kinds = "attention.compress_ratios", settings["layer_types"]
+    ratios = header.by_layer(key, header.size("block_count"))
+    own = {ratio for ratio, kind in zip(ratios, kinds, strict=False) if kind == "full_attention"}
+    if len(own) > 1 or len(given := set(ratios) - {0}) != 1:
+        cause = f"its {key} is {ratios}, and must give all layers of attention one size of block"
+        raise header.refusal(f"{cause}; if the converter has left that out, convert the model with its MTP head")
+    return {name: header.size(key) for name, key in _INDEXER.items()} | {
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": given.pop(),
+    }
+
+
+def _write_indexer(config: Any) -> Settings:
+    if (ratio := config.indexer_compress_ratio) < 2:
+        raise ValueError("a GGUF file of this architecture needs an indexer_compress_ratio above 1")
+    ratios = [0 if kind == "linear_attention" else ratio for kind in config.layer_types]
+    return {key: getattr(config, name) for name, key in _INDEXER.items()} | {"attention.compress_ratios": ratios}
+
+
 HEADS = SettingGroup(_read_heads, _write_heads)
 HYBRID_HEADS = SettingGroup(_read_hybrid_heads, _write_hybrid_heads)
 ONE_WINDOW = SettingGroup(_read_one_window, lambda config: {"attention.sliding_window": config.sliding_window or 0})
@@ -235,4 +261,5 @@ SOFT_CAPS = SettingGroup(_read_soft_caps, _write_soft_caps)
 GEMMA_4 = SettingGroup(_read_gemma_4, _write_gemma_4)
 ROPE_PATTERN = SettingGroup(_read_rope_pattern, _write_rope_pattern)
 GRANITE = SettingGroup(_read_granite, lambda config: {"attention.scale": float(config.attention_multiplier)})
+INDEXER = SettingGroup(_read_indexer, _write_indexer)
 LATENT = SettingGroup(_read_latent, _write_latent)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchwick._extension import native
 from torchwick._weights import probes, quantized
 from torchwick._weights.gguf.file import FLOATS, GgufFile
+from torchwick._weights.gguf.host_tables import WrittenTable, rows_in
 from torchwick._weights.gguf.tensor_rules import Source
 from torchwick._weights.gguf.text_model import TextModel
 from torchwick._weights.gguf.tokenizer import load_tokenizer
@@ -23,7 +24,7 @@ _MOST_LOGIT_ERROR = 0.02
 _MOST_8_BIT_ERROR, _MOST_ROUNDING_ERROR = 0.03, 0.25
 # f32 rounds what the layout converts, such as a norm's weights to which it adds 1, and f16 the smallest scales.
 _SLACK = 1e-5
-_PIECE_ELEMENTS = 2**24
+_PIECE_ELEMENTS, _CHECKED_ROWS = 2**24, 2**14
 _CHAT = probes.conversation("Hello, who are you?", "A model.", "Thanks!")
 
 
@@ -59,9 +60,7 @@ def _check_settings(config: Any, text: TextModel) -> None:
 
 def _read_back(file: GgufFile, source: Source, like: Tensor) -> Tensor:
     """Floats stay on the CPU."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        stored = [torch.from_numpy(file.tensors[name].data).view(torch.uint8) for name in source.shapes]
+    stored = [file.bytes_of(name).flatten(-2) for name in source.shapes]
     kind = file.tensors[next(iter(source.shapes))].tensor_type.name
     if kind not in FLOATS:
         return quantized.from_pieces(stored, source.order_in_file(), kind, like.shape, like.dtype, False)
@@ -86,17 +85,39 @@ def _holds(read: Tensor, own: Tensor, kind: str) -> bool:
     return error <= share**2 * size + _SLACK**2 * own.numel()
 
 
-def _check_weight(file: GgufFile, source: Source, own: Tensor) -> None:
-    own, name = own.detach().mT if source.is_transposed else own.detach(), next(iter(source.shapes))
-    kind = file.tensors[name].tensor_type.name
-    if not _holds(_read_back(file, source, own), own, kind):
+def _require(is_held: bool, name: str, kind: str) -> None:
+    if not is_held:
         raise ValueError(
             f"this model cannot be written as GGUF: tensor {name} does not read back as the model's weight, which may "
             f"hold NaN, or values that {kind} cannot"
         )
 
 
-def check(path: Path, text: TextModel, tokenizer: Any, weights: list[tuple[Source, Callable[[], Tensor]]]) -> None:
+def _check_weight(file: GgufFile, source: Source, own: Tensor) -> None:
+    own, name = own.detach().mT if source.is_transposed else own.detach(), next(iter(source.shapes))
+    kind = file.tensors[name].tensor_type.name
+    _require(_holds(_read_back(file, source, own), own, kind), name, kind)
+
+
+def _check_table(file: GgufFile, written: WrittenTable) -> None:
+    """Rows from all over it stand for the whole, which may take 100 GB."""
+    count = written.table.num_embeddings
+    numbers = torch.linspace(0, count - 1, min(count, _CHECKED_ROWS), dtype=torch.float64, device="cpu").long()
+    read, own = rows_in(file, written.name)[numbers], written.table.rows[numbers]
+    _require(
+        _holds(read.to(FLOATS.get(written.block_type, read.dtype)), own, written.block_type),
+        written.name,
+        written.block_type,
+    )
+
+
+def check(
+    path: Path,
+    text: TextModel,
+    tokenizer: Any,
+    weights: list[tuple[Source, Callable[[], Tensor]]],
+    tables: list[WrittenTable],
+) -> None:
     """Raises ValueError unless `load` would find the model in the file."""
     try:
         file = GgufFile(path)
@@ -106,4 +127,6 @@ def check(path: Path, text: TextModel, tokenizer: Any, weights: list[tuple[Sourc
     _check_tokenizer(written_tokenizer, tokenizer)
     for source, tensor in transformers.utils.logging.tqdm(weights, desc="Checking weights"):
         _check_weight(file, source, tensor())
+    for table in tables:
+        _check_table(file, table)
     _check_settings(config, text)

@@ -2,9 +2,13 @@
 
 import mmap
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from torchwick._weights.gguf.parsing import FLOATS as FLOATS
 from torchwick._weights.gguf.parsing import Bytes, Shard, parse
@@ -69,6 +73,12 @@ class GgufFile:
                 raise self.refusal(f"two of its shards hold tensor {repeated[0]}")
             self.tensors |= shard.tensors
             self.paths |= dict.fromkeys(shard.tensors, self.path.with_name(shard_name))
+
+    def bytes_of(self, name: str) -> Tensor:
+        """Mapped. The last dimension has the bytes of one float, or one byte of a row's blocks."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return torch.from_numpy(self.tensors[name].data).unsqueeze(-1).view(torch.uint8)
 
     def refusal(self, cause: str) -> OSError:
         return OSError(f"cannot load {self.path}: {cause}")

@@ -10,6 +10,10 @@ from torchwick._weights.gguf.file import GgufFile
 Settings = dict[str, Any]
 
 
+class LongNumbers(list[int]):
+    """A list that llama.cpp reads only as numbers of 64 bits."""
+
+
 class Header:
     """Each value is checked against its range. `read` has the keys and tensors that were asked for as settings."""
 
@@ -35,9 +39,10 @@ class Header:
         return self.file.number(self._reading(key), float, least, most, *default)
 
     def by_layer(self, key: str, layers: int) -> list[int]:
-        """One number stands for all layers."""
+        """One number stands for all layers. A list may go on with the blocks of an MTP head."""
         value = self.value(key, object)
         values = value if isinstance(value, list) else [value] * layers
+        values = values[:layers] if len(values) == self.size("block_count") else values
         if len(values) != layers or not all(isinstance(each, int) and 0 <= each <= 2**20 for each in values):
             raise self.refusal(f"its {key} is not a size for each of its {layers} layers")
         return values

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torchwick._extension import core
+from torchwick._weights.gguf import ngrams
 from torchwick._weights.gguf.architectures import Architecture
 from torchwick._weights.gguf.rope import head_of
-from torchwick._weights.gguf.tensor_rules import Source, Wanted, rows_of
+from torchwick._weights.gguf.tensor_rules import Source, Wanted, alone_or_merged, rows_of
 
 # A router adds one of these to its scores before it chooses.
 _ROUTERS_BIASES = ("e_score_correction_bias", "expert_bias")
@@ -50,10 +51,7 @@ def _delta_rule_source(present: Container[str], config: Any, block: str, part: s
         return regrouped(stored.flatten(1), 1, sharing, key_heads) if sharing > 1 else stored
 
     def projection(alone: str, merged: str, first: int, total: int, arrange: Callable[[Tensor], Tensor]) -> Source:
-        """Newer converters merge the two projections of each pair into one tensor."""
-        if f"{block}.{merged}.weight" not in present:
-            return Source({f"{block}.{alone}.weight": shape}, arrange)
-        own = rows_of(f"{block}.{merged}.weight", shape, first, total)
+        own = alone_or_merged(present, f"{block}.{alone}.weight", f"{block}.{merged}.weight", shape, first, total)
         return Source(own.shapes, lambda stored: arrange(own.arrange(stored)))
 
     convolved, value_heads = 2 * key_heads * config.linear_key_head_dim + values, config.linear_num_value_heads
@@ -131,6 +129,8 @@ class Layout:
         """For the parameters that have these `shapes`. `modules` may hold some of those in modules.py."""
         sources = {}
         for name, shape in shapes.items():
+            if ngrams.key_of(name):
+                continue
             path = name.rpartition(".")[0]
             whole, _, number = path.rpartition(".parts.")
             if table := modules.get(whole) if whole else None:
@@ -148,6 +148,8 @@ class Layout:
         for name, shape in shapes.items():
             if name.startswith("model.layers."):
                 sources[name] = self._source(name.replace(".0.", f".{number}.", 1), shape)
+            elif rule := self._architecture.head_rules.get(name.rpartition(".")[0]):
+                sources[name] = rule(Wanted(self._config, self._present, f"blk.{number}.nextn.", "weight", shape))
             else:
                 part = name.removeprefix("joiner.").replace("model.norm", "shared_head_norm")
                 sources[name] = self._plain_source(f"blk.{number}.nextn.{part}", name, shape)
@@ -165,7 +167,7 @@ class Layout:
     def _source(self, name: str, shape: list[int]) -> Source:
         in_layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
         number, part = in_layer.groups() if in_layer else ("", name)
-        block, module, last = f"blk.{number}", *part.rpartition(".")[::2]
+        block, (module, _, last) = f"blk.{number}", part.rpartition(".")
         if rule := self._architecture.rules.get(part) or self._architecture.rules.get(module):
             return rule(Wanted(self._config, self._present, f"{block}." if in_layer else "", last, shape))
         if last in _ROUTERS_BIASES:

@@ -79,6 +79,8 @@ def mamba_2(*, heads: str, head: str, groups: str, state: str, kernel: str) -> S
         return own | {head: inner // own[heads]}
 
     def write(config: Any) -> Settings:
+        if "linear_attention" not in config.layer_types:
+            raise ValueError("a GGUF file of this architecture needs a Mamba layer, and this model has none")
         inner = getattr(config, heads) * getattr(config, head)
         return {key: getattr(config, name) for name, key in keys.items()} | {"ssm.inner_size": inner}
 

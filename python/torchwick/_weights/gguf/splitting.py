@@ -53,8 +53,9 @@ SPLITTINGS = {
         "qwen2 deepseek-r1-qwen": Splitting((_QWEN,), composes_accents=True),
         "qwen35": Splitting((_QWEN_3_5,), composes_accents=True),
         "llama-bpe llama3 llama-v3 falcon3 lfm2": Splitting((_LLAMA_3,), keeps_words=True, adds_start=True),
-        "dbrx smaug-bpe chatglm-bpe": Splitting((_LLAMA_3,)),
-        "glm4": Splitting((_LLAMA_3,), keeps_words=True),
+        "dbrx chatglm-bpe": Splitting((_LLAMA_3,)),
+        # llama.cpp merges the words of smaug-bpe, which is Llama 3's vocabulary. SmolLM3's own tokenizer keeps them.
+        "glm4 smaug-bpe": Splitting((_LLAMA_3,), keeps_words=True),
         "gpt-2 granite-docling": Splitting((_GPT_2,)),
         "smollm refact starcoder": Splitting((r"\p{N}", _GPT_2)),
         "tekken pixtral": Splitting((_by_case("", r"\p{N}"),), keeps_words=True, adds_start=True),

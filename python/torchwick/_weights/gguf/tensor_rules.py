@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchwick._extension import core
 
+_LONGEST_BLOCK = 256
 # From a file's values, and back. The first gives the very bits that csrc/weights does.
 _CHANGES: dict[core.Change, tuple[Callable[[Tensor], Tensor] | None, ...]] = {
     core.Change.NONE: (None, None),
@@ -70,6 +71,13 @@ Rule = Callable[[Wanted], Source]
 
 def rows_of(stored: str, shape: list[int], first: int, total: int) -> Source:
     return Source({stored: [total, *shape[1:]]}, lambda rows: rows[first : first + shape[0]])
+
+
+def alone_or_merged(
+    present: Container[str], alone: str, merged: str, shape: list[int], first: int, total: int
+) -> Source:
+    """Newer converters merge the two projections of one input into one tensor."""
+    return rows_of(merged, shape, first, total) if merged in present else Source({alone: shape})
 
 
 def end_to_end(shapes: dict[str, list[int]]) -> Source:
@@ -134,3 +142,45 @@ def mamba_2(module: str, groups: str) -> dict[str, Rule]:
 def beside_experts(shared: Rule, alone: Rule) -> Rule:
     """For an MLP that is a shared expert only if the model has others."""
     return lambda wanted: (shared if wanted.config.num_local_experts else alone)(wanted)
+
+
+def shifted_norm(stem: str) -> Rule:
+    return named(stem, core.Change.MINUS_ONE)
+
+
+def stream_mixer(module: str, stem: str) -> dict[str, Rule]:
+    """It mixes several residual streams into a block's input, and shares the block's output out among them."""
+
+    def projection(name: str, is_first: bool) -> Rule:
+        def source(wanted: Wanted) -> Source:
+            rank, start = wanted.config.hc_lowrank, f"{wanted.block}{stem}"
+            names = f"{start}_{name}.weight", f"{start}_down_inject.weight"
+            first, total = 0 if is_first else rank, rank + wanted.config.hc_count
+            return alone_or_merged(wanted.present, *names, wanted.shape, first, total)
+
+        return source
+
+    return {
+        f"{module}.hc_norm": shifted_norm(f"{stem}_norm"),
+        f"{module}.input_mix_weight_down": projection("down", is_first=True),
+        f"{module}.block_inject_weight": projection("inject", is_first=False),
+        f"{module}.input_mix_weight_up": named(f"{stem}_up"),
+    }
+
+
+def indexers_projection(wanted: Wanted) -> Source:
+    """Its last head is the one of keys."""
+    (rows, inputs), keys = wanted.shape, wanted.config.indexer_head_dim
+    shapes = {"q_proj": [rows - keys, inputs], "k_proj": [keys, inputs]}
+    return end_to_end({f"{wanted.block}indexer.{name}.weight": shape for name, shape in shapes.items()})
+
+
+def half_of_the_inputs(stem: str, half: int) -> Rule:
+    """For one of two matrices whose results are added. The file has them side by side."""
+
+    def source(wanted: Wanted) -> Source:
+        outputs, inputs = wanted.shape
+        shapes = {f"{wanted.block}{stem}.weight": [outputs, 2 * inputs]}
+        return Source(shapes, lambda stored: stored.chunk(2, dim=1)[half], 2, expands=inputs % _LONGEST_BLOCK > 0)
+
+    return source

@@ -13,6 +13,7 @@ from torchwick._weights.empty import empty_model, own_tensors
 from torchwick._weights.gguf import merging
 from torchwick._weights.gguf.modules import StandIn
 from torchwick._weights.pretrained import loader_for
+from torchwick._weights.tables import HostTable
 
 _PROBED_TOKENS = 8
 
@@ -61,6 +62,10 @@ class TextModel:
             lambda path: merging.merged(path, self.modules[path], self._calls[path])
         )
 
+    def host_tables(self) -> dict[str, HostTable]:
+        """By the names that their weights would have."""
+        return {f"{path}.weight": each for path, each in self.modules.items() if isinstance(each, HostTable)}
+
     def _modules(self, resolve: Callable[[Any], Any]) -> dict[str, Any]:
         decoder, output = self.model.get_decoder(), self.model.get_output_embeddings()
         return dict([*_holders("model", decoder, resolve), ("lm_head", resolve(output))])
@@ -91,7 +96,7 @@ class TextModel:
         config._attn_implementation = self.config._attn_implementation
         twin = empty_model(loader_for(config, vision=False), config, self.model.dtype, self.model.device)
         for path, module in self.modules.items():
-            if is_adapter_layer(module) or isinstance(module, StandIn):
+            if is_adapter_layer(module) or isinstance(module, (StandIn, HostTable)):
                 twin.set_submodule(path, module)
             else:
                 for name, tensor in own_tensors(module).items():

@@ -245,7 +245,8 @@ _TOWERS = [
     ),
     Tower(
         "qwen3vl_merger",
-        {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl_moe", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"},
+        {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl_moe", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"}
+        | {"qwen4exp": "qwen4_exp"},
         *(_QWENS_TOKENS, _qwen_3_settings, _qwen_source),
         functools.partial(_qwen_processor, "Qwen3VLProcessor", "Qwen3VLVideoProcessor"),
         processor_keys=_QWENS_LIMITS,

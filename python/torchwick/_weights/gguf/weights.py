@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import re
-import warnings
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,8 +14,8 @@ from torch import Tensor
 
 from torchwick import _device
 from torchwick._extension import core
-from torchwick._weights import empty, fitting, heads, locating, pretrained, quantized, quantizing, spreading
-from torchwick._weights.gguf import rope
+from torchwick._weights import empty, fitting, heads, locating, pretrained, quantized, quantizing, spreading, tables
+from torchwick._weights.gguf import host_tables, ngrams, rope
 from torchwick._weights.gguf.architectures import architecture_in
 from torchwick._weights.gguf.config import model_config
 from torchwick._weights.gguf.file import FLOATS, GgufFile
@@ -25,7 +24,7 @@ from torchwick._weights.gguf.layouts import Layout
 from torchwick._weights.gguf.modules import fit_layers_to_blocks
 from torchwick._weights.gguf.sampling import sampling_settings
 from torchwick._weights.gguf.tensor_rules import Source
-from torchwick._weights.gguf.tokenizer import suppressed_tokens
+from torchwick._weights.gguf.tokenizer import end_tokens, suppressed_tokens
 from torchwick._weights.gguf.towers import Sight
 
 
@@ -122,32 +121,29 @@ def plan_loading(file: GgufFile, dtype: torch.dtype = torch.float32, sight: Sigh
     except (ValueError, RuntimeError, LookupError, ArithmeticError) as error:
         raise file.refusal(f"its header describes no valid model: {error}") from None
     fit_layers_to_blocks(file, _text_part(model), 0)
+    ngrams.put_constants(Header(file), model)
     sources = _text_sources(model, Layout(architecture, config, file.tensors))
     _check_tensors(file, sources)
     _check_for_other_tensors(file, model, sources)
     suppressed = suppressed_tokens(file, config.vocab_size)
     model.generation_config.update(**sampling_settings(file, {}), suppress_tokens=suppressed or None)
+    model.generation_config.eos_token_id = end_tokens(file) or None
     return Loading(model, dtype, file, sources)
 
 
 def _plan_tower(sight: Sight, text: Loading) -> Loading:
-    shapes = {name: shape for name, shape in empty.shapes_in(text.model).items() if name not in text.sources}
+    of_text = set(empty.tensors_in(_text_part(text.model)).values())
+    shapes = {name: list(each.shape) for name, each in empty.tensors_in(text.model).items() if each not in of_text}
     tower = Loading(text.model, text.dtype, sight.header.file, sight.sources(shapes))
     _check_tensors(sight.header.file, tower.sources)
     return tower
 
 
-def _bytes_of(file: GgufFile, name: str) -> Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(file.tensors[name].data).unsqueeze(-1).view(torch.uint8)
-
-
 def _with_factors(file: GgufFile, name: str, scale: str | None) -> Tensor:
     """Each block of an NVFP4 tensor is followed by its matrix's factor."""
-    stored = _bytes_of(file, name)
+    stored = file.bytes_of(name)
     blocks = stored.view(math.prod(stored.shape[:-3]), -1, quantized.FORMATS["NVFP4"].block_bytes)
-    factors = _bytes_of(file, scale) if scale else torch.ones(len(blocks), device="cpu").view(torch.uint8)
+    factors = file.bytes_of(scale) if scale else torch.ones(len(blocks), device="cpu").view(torch.uint8)
     joined = torch.cat([blocks, factors.view(len(blocks), 1, -1).expand(-1, blocks.shape[1], -1)], dim=2)
     return joined.view(*stored.shape[:-2], -1, 1)
 
@@ -157,7 +153,7 @@ def _stored(file: GgufFile, source: Source, taken: Container[str]) -> tuple[str,
     scales = {name: _scale_of(file, name, taken) for name in source.shapes}
     if any(scales.values()):
         return "NVFP4/scaled", [_with_factors(file, *each) for each in scales.items()]
-    return file.tensors[next(iter(scales))].tensor_type.name, [_bytes_of(file, name) for name in scales]
+    return file.tensors[next(iter(scales))].tensor_type.name, [file.bytes_of(name) for name in scales]
 
 
 def _floats_of(file: GgufFile, name: str, shape: list[int]) -> Tensor:
@@ -211,6 +207,14 @@ def usual_dtype(file: GgufFile) -> torch.dtype:
     return FLOATS[max(kinds, key=list(FLOATS).index, default="F32")] if _is_plain(file) else torch.bfloat16
 
 
+def _leave_tables_mapped(loading: Loading) -> None:
+    for path in tables.large_tables(loading.model):
+        (name,) = loading.sources.pop(f"{path}.weight").shapes
+        if _scale_of(loading.file, name, ()):
+            raise loading.file.refusal(f"tensor {name} has a factor, which is not supported for so large a table")
+        tables.keep_on_host(loading.model, path, host_tables.rows_in(loading.file, name))
+
+
 def load_model(
     file: GgufFile, dtype: torch.dtype | None, block_type: str | None, sight: Sight | None, budget: fitting.MemoryBudget
 ) -> Any:
@@ -219,6 +223,7 @@ def load_model(
     if block_type and not _is_plain(file):
         raise ValueError(f"{file.path} is already quantised")
     model = text.model
+    _leave_tables_mapped(text)
     wanted = quantizing.block_types(model, block_type) if block_type else {}
     types = wanted | {name: kind for each in loadings.values() for name, kind in _block_types_in(each).items()}
     places = fitting.places_for(model, fitting.sizes_of(model, types), budget)

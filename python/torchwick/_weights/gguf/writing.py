@@ -24,11 +24,12 @@ from torchwick._staging import writing_file
 from torchwick._weights import empty, heads, quantized, quantizing, writable
 from torchwick._weights.adapter_layers import source_of
 from torchwick._weights.checkpoint import Checkpoint
-from torchwick._weights.gguf import checking
+from torchwick._weights.gguf import checking, ngrams
 from torchwick._weights.gguf.architectures import Architecture, architecture_for
 from torchwick._weights.gguf.config import header_keys
 from torchwick._weights.gguf.file import FLOATS, shard_names
-from torchwick._weights.gguf.header import Settings
+from torchwick._weights.gguf.header import LongNumbers, Settings
+from torchwick._weights.gguf.host_tables import WrittenTable
 from torchwick._weights.gguf.layouts import Layout
 from torchwick._weights.gguf.sampling import sampling_keys
 from torchwick._weights.gguf.sources import open_if_gguf
@@ -91,12 +92,14 @@ def _file_tensors(entries: Iterable[_Entry]) -> Iterator[Tensor]:
 def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
     kind = gguf.GGUFValueType.get_type(value)
     is_unsigned = kind == gguf.GGUFValueType.INT32 and key != gguf.Keys.General.SAMPLING_TOP_K
-    writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_unsigned else kind)
+    of_items = gguf.GGUFValueType.UINT64 if isinstance(value, LongNumbers) else None
+    writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_unsigned else kind, of_items)
 
 
-def _announce(writer: gguf.GGUFWriter, entries: list[_Entry]) -> None:
+def _announce(writer: gguf.GGUFWriter, entries: list[_Entry], tables: list[WrittenTable]) -> None:
     weights: collections.Counter[str] = collections.Counter()
     tensors = {name: (shape, each.block_type) for each in entries for name, shape in each.source.shapes.items()}
+    tensors |= {each.name: (each.shape, each.block_type) for each in tables}
     for name, (shape, block_type) in tensors.items():
         kind = gguf.GGMLQuantizationType[block_type]
         sizes = gguf.quant_shape_to_byte_shape(shape, kind)
@@ -126,6 +129,16 @@ def _entries(layout: Layout, text: TextModel, block_type: str | None, keeps_size
     return entries
 
 
+def _tables(layout: Layout, text: TextModel, block_type: str | None) -> list[WrittenTable]:
+    written = []
+    for name, table in text.host_tables().items():
+        source = layout.sources({name: list(table.weight.shape)}, {})[name]
+        wanted = block_type and quantizing.block_type_for(block_type, name, table.embedding_dim, False)
+        kind = _block_type(source, table.rows.block_type, wanted, text.model.dtype)
+        written.append(WrittenTable(next(iter(source.shapes)), table, kind))
+    return written
+
+
 def _head_entries(layout: Layout, architecture: Architecture, model: Any, block_type: str | None) -> list[_Entry]:
     if (head := writable.head_of(model)) is None:
         return []
@@ -142,7 +155,9 @@ def _head_entries(layout: Layout, architecture: Architecture, model: Any, block_
     return entries
 
 
-def _write(path: Path, architecture: Architecture, keys: Settings, entries: list[_Entry]) -> None:
+def _write(
+    path: Path, architecture: Architecture, keys: Settings, entries: list[_Entry], tables: list[WrittenTable]
+) -> None:
     """A key whose value is an array is one of RoPE's tensors."""
     prefix = f"{architecture.name}."
     small = {key.removeprefix(prefix): value for key, value in keys.items() if isinstance(value, np.ndarray)}
@@ -152,21 +167,28 @@ def _write(path: Path, architecture: Architecture, keys: Settings, entries: list
                 add_key(writer, key, value)
         for name, values in small.items():
             writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
-        _announce(writer, entries)
+        _announce(writer, entries, tables)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         progress = transformers.utils.logging.tqdm(entries, desc="Writing weights")
-        for values in itertools.chain(small.values(), (each.numpy() for each in _file_tensors(progress))):
+        arrays: Iterable[Any] = itertools.chain(
+            small.values(), (each.numpy() for each in _file_tensors(progress)), tables
+        )
+        for values in arrays:
             writer.write_tensor_data(values)
 
 
 def _model_keys(architecture: Architecture, text: TextModel, has_head: bool) -> Settings:
-    own = header_keys(architecture, text.config)
+    own = header_keys(architecture, text.config) | ngrams.constant_keys(empty.tensors_in(text.model))
     # So that the file goes with the model's own mmproj.
     if stacked := getattr(getattr(text.model.config, "vision_config", None), "deepstack_visual_indexes", None):
         own["n_deepstack_layers"] = len(stacked)
+    if "ple.layers" in own and (image := getattr(text.model.config, "image_token_id", None)):
+        own["ple.image_token_id"] = image
     if has_head:
+        if ratios := own.get("attention.compress_ratios"):
+            ratios.append(max(ratios))
         own |= {"block_count": own["block_count"] + 1, "nextn_predict_layers": 1}
     keys = {f"{architecture.name}.{key}": value for key, value in own.items()}
     return keys | sampling_keys(text.model.generation_config)
@@ -229,7 +251,8 @@ def save(
         raise ValueError(f"this model cannot be written as GGUF: {reason}")
     head_entries = _head_entries(layout, architecture, inner, block_type)
     entries = _entries(layout, text, block_type, keeps_size) + head_entries
+    tables = _tables(layout, text, block_type)
     with writing_file(target) as unchecked:
-        _write(unchecked, architecture, _model_keys(architecture, text, bool(head_entries)) | keys, entries)
-        checking.check(unchecked, text, tokenizer, [(entry.source, entry.tensor) for entry in entries])
+        _write(unchecked, architecture, _model_keys(architecture, text, bool(head_entries)) | keys, entries, tables)
+        checking.check(unchecked, text, tokenizer, [(entry.source, entry.tensor) for entry in entries], tables)
     return target
