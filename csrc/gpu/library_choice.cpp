@@ -1,10 +1,10 @@
 #include "gpu/library_choice.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
 #include "base/settings.h"
+#include "gpu/adapter_match.h"
 #include "gpu/library.h"
 
 namespace torchwick::gpu {
@@ -21,32 +21,17 @@ LibraryChoice choice_of(const std::string& name, std::string reason) {
   return {.name = name, .reason = std::move(reason), .library = library, .adapters = list_adapters(*library)};
 }
 
-// Throws the reason for keeping wgpu-native. Its list stays, so that TORCHWICK_ADAPTER's numbers do.
+// Throws the reason for keeping wgpu-native.
 LibraryChoice dawn_in_place_of(const LibraryChoice& usual) {
   const Settings& settings = Settings::of_process();
   if (library_files().dawn.empty()) fail("Dawn, which reaches tensor cores, is not installed");
   if (settings.kernels.core_limits || settings.kernels.safe_matrices) fail("the settings turn tensor cores off");
-  const std::vector<Adapter> wanted = choose_adapters(usual.adapters, settings.adapter);
+  const Adapter first = choose_adapters(usual.adapters, settings.adapter)[0];
   const bool runs_gpu_kernels = !settings.kernels.profile.empty() && settings.kernels.profile != "software";
-  if (wanted[0].capabilities.kind == AdapterKind::Software && !runs_gpu_kernels) fail("there is no GPU");
+  if (first.capabilities.kind == AdapterKind::Software && !runs_gpu_kernels) fail("there is no GPU");
 
-  LibraryChoice dawn = choice_of("dawn", fmt::format("it reaches the tensor cores of \"{}\"", wanted[0].name));
-  const std::vector<Adapter> offered = std::exchange(dawn.adapters, usual.adapters);
-  for (const Adapter& adapter : wanted) {
-    const auto is_twin = [&](const Adapter& other) {
-      return other.model == adapter.model && other.backend == adapter.backend;
-    };
-    const auto found = std::ranges::find_if(offered, is_twin);
-    if (found == offered.end()) fail("Dawn does not offer \"{}\"", adapter.name);
-    if (std::ranges::count_if(usual.adapters, is_twin) > 1) fail("Dawn cannot tell several \"{}\" apart", adapter.name);
-    if (std::ranges::count_if(wanted, is_twin) > 1) fail("Dawn cannot open \"{}\" twice", adapter.name);
-    if (&adapter == wanted.data() && !found->capabilities.matrices) {
-      fail("Dawn finds no tensor cores on \"{}\"", adapter.name);
-    }
-    Adapter& entry = *std::ranges::find_if(dawn.adapters, is_twin);
-    entry = *found;
-    entry.name = adapter.name;
-  }
+  LibraryChoice dawn = choice_of("dawn", fmt::format("it reaches the tensor cores of \"{}\"", first.name));
+  dawn.adapters = with_dawns_adapters(usual.adapters, dawn.adapters, settings.adapter);
   return dawn;
 }
 
