@@ -57,6 +57,12 @@ def test_a_kept_cache_holds_no_step_past_the_end_and_serves_the_next_turn(name):
     assert_same(logits[1], logits[0], 1e-3)
 
 
+def test_a_pickled_hybrid_generates(tmp_path):
+    reference, model = pair("qwen3.5")
+    torch.save(model, tmp_path / "model.pt")
+    compare((reference, torch.load(tmp_path / "model.pt", weights_only=False)))
+
+
 def test_a_prompt_whose_last_chunk_is_one_end_token_is_answered(monkeypatch):
     small_sizes(monkeypatch, chunk_tokens=8)
     prompt, options = torch.arange(1, 10)[None], {"eos_token_id": 9, "return_dict_in_generate": True}
