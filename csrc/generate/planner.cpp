@@ -39,7 +39,7 @@ Planner::Planner(const Config& config, const std::vector<Sequence>& sequences, b
   for (int64_t keys = config.few_keys; config.costs_its_reach && keys < config.context; keys *= 2)
     reaches.insert(whole_blocks(static_cast<int32_t>(keys)));
   reaches_.assign(reaches.begin(), reaches.end());
-  packed_reaches_ = {whole_blocks(kMoreKeys[0])};
+  packed_reaches_ = {whole_blocks(config.costs_its_reach ? std::max(config.few_keys, most_tokens_) : kMoreKeys[0])};
   for (const int32_t reach : reaches_) {
     if (reach > packed_reaches_.back()) packed_reaches_.push_back(reach);
   }

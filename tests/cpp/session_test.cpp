@@ -66,10 +66,16 @@ Config config_from(Dice& dice, DraftMethod method) {
   return {.vocabulary = kVocabulary,
           .chunk_tokens = 8 * dice.between(1, 12),
           .few_keys = 16 * dice.between(1, 4),
+          .costs_its_reach = dice.flip(),
           .is_recurrent = dice.flip(),
           .draft_method = method,
           .most_drafts = method == DraftMethod::None ? 0 : dice.between(1, 6),
           .adapts_drafts = dice.flip()};
+}
+
+// Where each doubling of the reach has its own plans, only the shortest are made ahead.
+bool is_made_late(const Config& config, const PlanKey& key) {
+  return config.costs_its_reach && key.reach > config.few_keys;
 }
 
 // One call of `generate()`.
@@ -306,7 +312,7 @@ TEST(Session, SequencesOfAPagedCacheComeAndGoAndNeedNoNewPlan) {
     Server server(config, dice);
     server.serve(40, config.most_drafts == 0 && dice.flip() ? 3 : 2);
     for (const PlanKey& key : server.backend().runs) {
-      ASSERT_TRUE(server.backend().prepared.contains(key.name())) << key.name();
+      ASSERT_TRUE(is_made_late(config, key) || server.backend().prepared.contains(key.name())) << key.name();
       has_grouped |= key.kind == PlanKind::Prefill && key.rows > 1;
     }
     ASSERT_FALSE(HasFailure());
@@ -379,7 +385,8 @@ TEST(Conversation, RepliesAreRightAfterAnyHistoryAndNeedNoNewPlan) {
       if (is_rewritten) history.resize(lasting);
       kept = is_rewritten || patience == 0 ? lasting : std::ssize(text) - 1;
     }
-    for (const PlanKey& key : backend.runs) ASSERT_TRUE(backend.prepared.contains(key.name())) << key.name();
+    for (const PlanKey& key : backend.runs)
+      ASSERT_TRUE(is_made_late(config, key) || backend.prepared.contains(key.name())) << key.name();
   }
 }
 

@@ -1,6 +1,7 @@
 """Models with an indexer under vLLM's scheduler, against transformers on the CPU."""
 
 import pytest
+import torch
 import vllm
 from torchwick._weights import tables
 
@@ -47,10 +48,20 @@ def test_the_head_of_flash_next(engine, tmp_path):
 
 
 @pytest.mark.slow
-def test_prompts_that_share_a_row_choose_among_their_own_keys(engine):
-    model = sparse_model("glm-5", v_head_dim=16)
-    with engine(model, max_num_batched_tokens=64, model_impl="transformers") as llm:
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2", "glm-5", "kimi-linear"])
+def test_latents_of_prompts_that_share_a_row_and_of_a_long_one(engine, name):
+    model, given = sparse_model(name), prompts(505, 530, 9)
+    with engine(model, max_num_batched_tokens=64, max_model_len=600) as llm:
         check_against(llm, model)
+        assert answers(llm, given) == greedy(model, given)
+
+
+@pytest.mark.slow
+def test_one_prompts_bad_latent_spoils_no_other(engine):
+    model, given = sparse_model("deepseek-v3"), [[9] * 20, *prompts(17, 7)]
+    model.get_input_embeddings().weight.data[9] = torch.inf
+    with engine(model, max_num_batched_tokens=64) as llm:
+        assert answers(llm, given)[1:] == greedy(model, given[1:])
 
 
 @pytest.mark.slow
@@ -61,9 +72,3 @@ def test_pictures_for_flash_next(engine, tmp_path):
         results = llm.chat([*map(for_vllm, chats)], vllm.SamplingParams(temperature=0, max_tokens=8), use_tqdm=False)
     tokens = [each.prompt_token_ids + list(each.outputs[0].token_ids) for each in results]
     assert tokens == [expected_tokens(folder, chat, 8) for chat in chats]
-
-
-@pytest.mark.slow
-def test_a_latent_whose_keys_are_longer_than_its_values_is_refused(engine):
-    with pytest.raises(ValueError, match="differ in size"), engine(sparse_model("kimi-linear")):
-        pass

@@ -81,7 +81,12 @@ class KVCache:
 
         It is stored as 0 with a NaN in its key, which reaches only the queries that see it.
         """
-        finite = value.abs() < (_LARGEST_QUANTIZED if self.shape.is_quantized else math.inf)
+        largest = _LARGEST_QUANTIZED if self.shape.is_quantized else math.inf
+        if self.shape.is_latent:
+            # Values are made of the latent, and only keys have the shared part.
+            finite = key.abs() < largest
+            return key.where(finite, 0), value.where(finite.all(3, keepdim=True), math.nan)
+        finite = value.abs() < largest
         return key.where(finite, math.nan), value.where(finite, 0)
 
     def store(self, slots: Tensor, new: Sequence[Tensor]) -> None:

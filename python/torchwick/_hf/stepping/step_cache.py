@@ -39,8 +39,7 @@ class _Expanded(NamedTuple):
 class StepCache(transformers.DynamicCache):
     """Without the `parts` of a state, it only learns their shapes, from a chunk that starts a text.
 
-    Unless it `keeps_latents`, such a layer has its keys cached in full. Unless it `follows_indexer`, attention reads
-    all keys and an indexer has no state, which only the guesses of an MTP head can afford.
+    Unless it `follows_indexer`, attention reads all keys, which only the guesses of an MTP head can afford.
     """
 
     def __init__(
@@ -50,7 +49,6 @@ class StepCache(transformers.DynamicCache):
         parts: Mapping[Name, Any] | None,
         claimed_length: int | None,
         *,
-        keeps_latents: bool = True,
         follows_indexer: bool = True,
     ) -> None:
         # Models show what their masks would hide, and any other state that they keep, in the cache that they ask for.
@@ -66,7 +64,7 @@ class StepCache(transformers.DynamicCache):
         self.holds_what_is_attended = True
         self.was_asked_its_length = False
         self._step, self._parts, self.claimed_length = step, parts, claimed_length
-        self._keeps_latents, self._follows_indexer = keeps_latents, follows_indexer
+        self._follows_indexer = follows_indexer
         self._announced: tuple[int, Tensor, Tensor] | None = None
         self._attended: list[tuple[Tensor, Tensor, Name]] = []
         self._expanded: _Expanded | None = None
@@ -116,7 +114,7 @@ class StepCache(transformers.DynamicCache):
         self, layer: Any, expand: Callable[..., Any], cached: tuple[Tensor, Tensor], key: Tensor, value: Tensor
     ) -> None:
         """`expand`, the `expand_kv` of this layer, has made the key and the value."""
-        if not self._keeps_latents or not self._announced or not cached[1].numel():
+        if not self._announced or not cached[1].numel():
             return
         if cached[0] is self._announced[1] and cached[1] is self._announced[2]:
             linear = getattr(layer, "kv_b_proj", None)

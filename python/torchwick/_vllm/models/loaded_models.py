@@ -74,10 +74,7 @@ class LoadedModel:
         return {"input_ids": step.tokens, "position_ids": step.positions, **extras.picture}
 
     def _run(self, step: Step, parts: Mapping[Any, Any] | None, extras: Extras) -> tuple[Any, StepCache]:
-        # Paged layers share buffers, whose keys and values have one size.
-        cache = StepCache(
-            self.module.config, step, parts, None, keeps_latents=False, follows_indexer=self._follows_indexer
-        )
+        cache = StepCache(self.module.config, step, parts, None, follows_indexer=self._follows_indexer)
         with running_as_step(step, cache):
             inputs = self._inputs(step, extras) | {CACHE_ARGUMENT: cache}
             outputs = self.module.base_model(**inputs, use_cache=True, return_dict=True)

@@ -193,9 +193,16 @@ def _own_layers(layers: nn.ModuleList) -> range:
 
 
 def _check_can_be_cut(model: Any) -> None:
-    """Such layers hand each other more than one hidden state."""
-    if heads.mixer_of(model) is not None or any(hasattr(each, "indexer") for each in model.modules()):
+    parts = list(model.modules())
+    # Such layers hand each other more than one hidden state.
+    if heads.mixer_of(model) is not None or any(hasattr(each, "indexer") for each in parts):
         raise ValueError("a model with sparse attention or several residual streams runs on one rank on WebGPU")
+    has_latent, would_be_cut = (
+        any(hasattr(each, "kv_b_proj") for each in parts),
+        any(_has_linear(each, "q_proj") for each in parts),
+    )
+    if has_latent and would_be_cut and get_tp_group().world_size > 1:
+        raise ValueError("--tensor-parallel-size cannot cut this model's latent attention on WebGPU")
 
 
 class OwnPart:

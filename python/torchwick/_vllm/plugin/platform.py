@@ -49,7 +49,9 @@ class WebGpuPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         if attn_selector_config.use_mla:
-            raise ValueError("latent attention (MLA) is not supported on WebGPU")
+            raise ValueError(
+                "vLLM's own latent attention (MLA) is not supported on WebGPU; use --model-impl transformers"
+            )
         is_encoder = attn_selector_config.attn_type == "encoder_only"
         return f"torchwick._vllm.models.attention.{'EncoderBackend' if is_encoder else 'Backend'}"
 

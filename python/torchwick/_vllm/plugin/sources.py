@@ -65,11 +65,12 @@ def _needs_transformers(arguments: Any, settings: dict[str, Any]) -> bool:
         "mtp" in speculation,
         settings.get("quantization_config") or settings.get("compression_config"),
         "text_config" in settings,
+        settings.get("kv_lora_rank"),
     )
     if any(ours_only):
         return True
     kinds = set(settings.get("layer_types") or ())
-    if any(kind == "linear_attention" or not kind.endswith("attention") for kind in kinds):
+    if any(kind in ("linear_attention", "indexed_attention") or not kind.endswith("attention") for kind in kinds):
         return True
     # Models with windows in only some layers tend to have sinks, caps or shared keys, which vLLM's classes lack here.
     needs_vllm = arguments.data_parallel_size > 1 or speculation == "eagle3" or _loader_flags(arguments)

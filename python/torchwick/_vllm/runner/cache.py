@@ -32,20 +32,26 @@ class Cache:
             for layer, shape in own.items():
                 if not isinstance(shape, KVShape):
                     self.row_bytes[_name(model, layer)] = shape.row_bytes
-                elif len(set(shape.depths)) > 1:
+                elif len(set(shape.depths)) > 1 and not shape.is_latent:
                     raise ValueError("attention whose keys and values differ in size is not supported on WebGPU")
                 else:
                     self._keys[_name(model, layer)] = shape.quantized() if sources.quantizes_cache(config) else shape
-        for shape in self._keys.values():
-            if isinstance(shape, IndexShape):
-                self._check_indexer(shape)
+        self._check_layouts()
 
-    def _check_indexer(self, shape: IndexShape) -> None:
-        if self._block_size % shape.group:
-            raise ValueError(f"--block-size must be a multiple of {shape.group}, the keys that this indexer pools")
-        # Their cache groups would share its buffer.
-        if any(each.window for each in self._keys.values()):
-            raise ValueError("sparse attention beside sliding windows is not supported on WebGPU")
+    def _check_layouts(self) -> None:
+        shapes = self._keys.values()
+        for group in {each.group for each in shapes if isinstance(each, IndexShape)}:
+            if self._block_size % group:
+                raise ValueError(f"--block-size must be a multiple of {group}, the keys that this indexer pools")
+        # The layers of different cache groups share buffers.
+        if any(each.costs_its_reach for each in shapes) and any(each.window for each in shapes):
+            raise ValueError("sparse or latent attention beside sliding windows is not supported on WebGPU")
+
+    @property
+    def largest_page(self) -> int:
+        """The most bytes that one block takes of one layer's keys, or of its values."""
+        sizes = (each.bytes_for(self._block_size * each.heads * max(each.depths)) for each in self._keys.values())
+        return max(sizes, default=1)
 
     def _attention_config(self, name: str, shape: KVShape) -> Any:
         spec = AttentionSpec(
@@ -53,8 +59,7 @@ class Cache:
             num_kv_heads=shape.heads,
             head_size=shape.key_depth,
             dtype=shape.dtype,
-            state_content_bytes=len(shape.depths)
-            * shape.bytes_for(self._block_size * shape.key_depth)
+            state_content_bytes=sum(shape.bytes_for(self._block_size * each) for each in shape.depths)
             // self._block_size,
         )
         forgets = shape.window and not self._config.scheduler_config.disable_hybrid_kv_cache_manager
@@ -77,12 +82,12 @@ class Cache:
         unit = math.lcm(*(shape.key_depth for shape in shapes.values()))
         largest = max(shapes.values(), key=lambda shape: shape.heads * shape.key_depth)
         page = -(-largest.heads * largest.key_depth * self._block_size // unit) * unit
-        buffers = [largest.zeros((blocks * page,), device) for _ in largest.depths]
+        buffers = [largest.zeros((blocks * page // largest.key_depth * each,), device) for each in largest.depths]
         return {
             name: KVCache(
                 shape,
                 Paged(shape.heads, layers[name][0], self._block_size, page // shape.key_depth),
-                [buffer.view(-1, shape.key_depth) for buffer in buffers],
+                [buffer.view(-1, depth) for buffer, depth in zip(buffers, shape.depths, strict=True)],
             )
             for name, shape in shapes.items()
         }

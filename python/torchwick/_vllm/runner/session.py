@@ -31,7 +31,7 @@ def config_for(config: Any, models: Sequence[Served], sequences: int) -> core.Co
         block_size=config.cache_config.block_size,
         is_encoder=not models[0].shapes,
         is_recurrent=is_recurrent(models[0].shapes),
-        costs_its_reach=costs_its_reach(models[0].shapes),
+        costs_its_reach=costs_its_reach(*(each.shapes for each in models)),
         snapshots=snapshots_for(sequences),
         samples=get_pp_group().is_last_rank and config.model_config.runner_type != "pooling",
         projected_rows=core.token_bucket(min(max(sequences * (most_drafts + 1), _FEWEST_LOGITS), _MOST_LOGITS)),

@@ -91,7 +91,8 @@ class Worker(WorkerBase):
 
     def _most_blocks(self, groups: list[Any]) -> int:
         """A buffer of keys must fit one binding, and so must one of values."""
-        return cache_size.most_binding_bytes() // (max(cache_groups.page_bytes(groups), default=2) // 2)
+        half = max(cache_groups.page_bytes(groups), default=2) // 2
+        return cache_size.most_binding_bytes() // max(half, self._cache.largest_page)
 
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
