@@ -89,6 +89,7 @@ def test_attention_takes_only_the_chosen_groups_and_the_tail():
     assert {(call.args[3].shape[2], call.args[4]) for call in attend.call_args_list} == {(3, 4)}
 
 
+@pytest.mark.slow
 def test_a_text_within_the_budget_is_not_scored():
     def cost_of_a_step(budget):
         model, costs = pair("flash-next", indexer_budget=budget)[1], []
@@ -113,6 +114,7 @@ def test_neither_wrong_drafts_nor_a_step_past_the_end_leave_a_trace(name):
         prompt = torch.cat([reply, text(length=3)], dim=1)
 
 
+@pytest.mark.slow
 def test_an_interrupted_call_and_another_models_leave_the_cache_as_it_was():
     models = pair("flash-next")
     caches = caches_for(models)
@@ -211,6 +213,7 @@ def test_16_bits_quantised_weights_and_an_8_bit_cache(name):
     assert (torch.cat(result.logits).cpu() - expected).abs().max() < 0.1 * expected.abs().max()
 
 
+@pytest.mark.slow
 def test_an_indexer_that_pools_an_odd_number_of_keys_is_declined():
     reference, model = pair("flash-next", indexer_compress_ratio=3, indexer_budget=9)
     with pytest.warns(torchwick.SlowLoopWarning, match="pools 3 keys"):

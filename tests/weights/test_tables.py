@@ -29,6 +29,7 @@ def all_are_large(monkeypatch):
 @NEWER
 @pytest.mark.usefixtures("all_are_large")
 @pytest.mark.parametrize("source", ["memory", "file"])
+@pytest.mark.slow_except("file")
 def test_it_stays_on_the_host_and_the_model_works_as_before(source, tmp_path):
     reference = sparse_model("flash-next")
     folder = saved(tmp_path / "first", reference)
