@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 import torchwick
+import transformers
 
+from tests.support import sparse_models
 from tests.support.helpers import DEVICE, assert_same, stat
 
 FOLDER = Path(__file__).parent / "old_files"
@@ -69,3 +71,18 @@ def test_a_written_gguf_file_gives_the_same_tokens_and_logits(name, tmp_path):
     assert [torchwick.load_tokenizer(path).encode(expected["text"])] == expected["tokens"].tolist()
     assert_same(model(expected["tokens"]).logits[0, -1], expected["logits"], 1e-4)
     assert (model.generation_config.top_k, model.generation_config.repetition_penalty) == (20, 1.25)
+
+
+@sparse_models.NEWER
+def test_a_cache_with_a_latents_keys_in_full_goes_on():
+    """Up to 50554fa, the fast path returned what `expand_kv` gives."""
+    reference, model = sparse_models.pair("deepseek-v3", kv_lora_rank=16)
+    tokens, options = torch.arange(3, 20)[None], {"max_new_tokens": 6, "do_sample": False}
+    stored = transformers.DynamicCache(config=model.config)
+    with torch.no_grad():
+        latents = reference(tokens[:, :-2], use_cache=True).past_key_values.layers
+        for number, (layer, latent) in enumerate(zip(reference.model.layers, latents, strict=True)):
+            stored.update(*(each.to(DEVICE) for each in layer.self_attn.expand_kv(latent.keys, latent.values)), number)
+    reply = model.generate(tokens.to(DEVICE), past_key_values=stored, **options)
+    assert reply.tolist() == reference.generate(tokens, **options).tolist()
+    assert_same(stored.layers[1].keys[:, :, :15], latents[1].keys, 1e-4)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from torchwick._decoding.generation import Generation, Observer
-from torchwick._hf import cache, cache_dtype, slow_loop, whisper
+from torchwick._hf import cache, cache_dtype, slow_loop, stored_caches, whisper
 from torchwick._hf.drafts import Assistance, Drafting
 from torchwick._hf.encoder_decoder import DecoderForward, Source
 from torchwick._hf.forward import Forward
@@ -196,6 +196,8 @@ def _sample(
         )
         call.prompts.timestamps = rules
         call = _suited_to(forward, call, generation_config)
+        if call.known:
+            stored_caches.migrate(call.cache, model, forward.shapes)
         prefill_eagerly = functools.partial(_prefill_eagerly, model, input_ids, generation_config, arguments)
         generation = _start(forward, call, drafting, source.prefilled if source else prefill_eagerly)
     except NeedsSlowLoopError as error:
