@@ -33,6 +33,16 @@ list(FILTER core_sources EXCLUDE REGEX "/csrc/(python|torch)/")
 add_library(core SHARED ${core_sources} embedded_wgsl.cpp)
 set_target_properties(core PROPERTIES OUTPUT_NAME torchwick_core CXX_VISIBILITY_PRESET default VISIBILITY_INLINES_HIDDEN ON
                       WINDOWS_EXPORT_ALL_SYMBOLS ON)
+# Each folder is compiled as one file, which takes a third of the time.
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS core_sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+# These open another family's namespace than their neighbours do, and both have a kBatch.
+set_source_files_properties(csrc/compiler/attention_fusion.cpp csrc/compiler/attention_heads.cpp PROPERTIES UNITY_GROUP heads)
+set_source_files_properties(csrc/compiler/output_norms.cpp PROPERTIES UNITY_GROUP recurrence)
 if(LINUX)
   # Its own calls then stay direct, and never reach torch's copy of fmt.
   target_compile_options(core PRIVATE -fno-semantic-interposition)
@@ -41,8 +51,6 @@ endif()
 target_include_directories(core PUBLIC csrc)
 target_include_directories(core SYSTEM PUBLIC "${CMAKE_BINARY_DIR}/header_only" PRIVATE "${WGPU_FOLDER}/resources")
 target_compile_definitions(core PUBLIC FMT_HEADER_ONLY)
-target_precompile_headers(core PRIVATE <algorithm> <functional> <map> <memory> <mutex> <span> <unordered_map>
-                          <fmt/format.h>)
 find_package(Threads REQUIRED)
 target_link_libraries(core PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
@@ -53,19 +61,31 @@ set_target_properties(_core PROPERTIES UNITY_BUILD ON INSTALL_RPATH "${origin}")
 target_link_libraries(_core PRIVATE core)
 install(TARGETS core _core LIBRARY DESTINATION _torchwick_startup RUNTIME DESTINATION _torchwick_startup)
 
-file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
-Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
-target_include_directories(_C SYSTEM PRIVATE "${TORCH_FOLDER}/include" "${TORCH_FOLDER}/include/kineto")
-# Instantiating torch's templates costs far more than our own code does, so files share that work.
-set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
-target_link_libraries(_C PRIVATE core ${TORCH_LIBRARIES})
-# torch's libraries are in the package beside ours. On Windows, those and the core are loaded before this is.
-set_target_properties(_C PROPERTIES INSTALL_RPATH "${origin}/../torch/lib;${origin}/../_torchwick_startup")
-install(TARGETS _C LIBRARY DESTINATION torchwick)
+# Instantiating torch's templates costs far more than our own code does, so files share that work. Each small batch
+# lies within a large one, so names that do not clash with few cores cannot clash with many.
+cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+if(cores LESS 8)
+  set(batch 35)
+else()
+  set(batch 7)
+endif()
+set(TORCHWICK_UNITY_FILES ${batch} CACHE STRING "The files of a binding that are compiled as one; 7 suits rebuilding")
 
-# Read before the extension is loaded, so that another torch gets a message and not a missing symbol.
-file(CONFIGURE OUTPUT built_for_torch.txt CONTENT "${TORCH_VERSION}")
-install(FILES "${CMAKE_BINARY_DIR}/built_for_torch.txt" DESTINATION torchwick)
+# torch has no stable ABI for devices, so each of its minor versions gets a binding.
+file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
+foreach(folder IN LISTS TORCH_FOLDERS)
+  find_torch_version(version "${folder}")
+  find_torch_libraries(libraries "${folder}")
+  set(binding binding_${version})
+  Python_add_library(${binding} MODULE WITH_SOABI ${torch_sources})
+  target_include_directories(${binding} SYSTEM PRIVATE "${folder}/include" "${folder}/include/kineto")
+  target_link_libraries(${binding} PRIVATE core ${libraries})
+  # torch's libraries are in the package beside ours. On Windows, those and the core are loaded before this is.
+  set_target_properties(${binding} PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${binding}
+                        ARCHIVE_OUTPUT_DIRECTORY ${binding} UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${TORCHWICK_UNITY_FILES}
+                        INSTALL_RPATH "${origin}/../../../torch/lib;${origin}/../../../_torchwick_startup")
+  install(TARGETS ${binding} LIBRARY DESTINATION torchwick/_bindings/${version})
+endforeach()
 
 # The browser's runtime is plain files, which an export copies.
 install(DIRECTORY web DESTINATION torchwick PATTERN node_modules EXCLUDE)

@@ -22,7 +22,6 @@ GENERATION_TESTS := $(call tests,generate recordings declining interruptions old
   tests/hf/test_heads.py::test_a_checkpoints_head_drafts_as_on_the_cpu_and_stays_out_of_the_model
 ALL_GENERATION_TESTS := $(call tests,generate recordings declining interruptions adapters adapter_kinds experts linear_attention hybrids images chat drafts heads \
   old_files gguf architectures save_gguf packed schemes loading mmproj fitting)
-QUICK_TESTS := $(call tests,device errors pointwise reductions indexing matmul attention compile generate gguf sources recordings)
 WIDTH_TESTS := $(KERNEL_TESTS) $(call tests,random_graphs generate)
 # Those that start servers take longest, so they go first.
 SERVERS := $(patsubst %,tests/serving/test_%.py,ranks agents server load)
@@ -33,7 +32,7 @@ OFFLINE := -m 'not slow and not real_checkpoint'
 # Packages are installed without bytecode, which is then written only for the modules in use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-vllm driver demo test test-quick test-transformers test-slow test-dawn test-widths test-swiftshader \
+.PHONY: setup setup-vllm driver wheel demo test test-wheel test-quick test-transformers test-slow test-dawn test-widths test-swiftshader \
   validate-shaders test-macos registers conformance models sanitize lint format
 
 setup: driver build/installed
@@ -56,9 +55,24 @@ build/installed: .venv/ready $(BUILD_INPUTS)
 
 setup-vllm: setup .venv/has-vllm
 
+# From its source, which leaves out its CUDA libraries. Its front end in Rust is optional, and takes long to build.
 .venv/has-vllm: .venv/ready
-	$(BIN)/pip install -q --no-compile vllm==0.36.0
+	$(BIN)/pip install -q --no-compile --group vllm
+	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=0.36.0 RUSTC=false CARGO=false \
+	  $(BIN)/pip install -q --no-compile --no-build-isolation --no-binary vllm vllm==0.36.0
 	touch $@
+
+# It serves each torch that scripts/fetch_torches.py names.
+wheel: .venv/ready
+	$(BIN)/pip install -q --no-compile --group wheel
+	$(BIN)/python scripts/fetch_torches.py build/torch
+	rm -rf dist
+	PATH="$(CURDIR)/$(BIN):$$PATH" TORCHWICK_OTHER_TORCHES=$(CURDIR)/build/torch \
+	  $(BIN)/pip wheel -q --no-deps --no-build-isolation -w dist . -Cbuild-dir=build/wheel
+ifeq ($(shell uname),Linux)
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --exclude 'libtorch*.so' --exclude libc10.so -w dist dist/*.whl
+	rm dist/*-linux_*.whl
+endif
 
 demo: setup
 	@scripts/demo.sh
@@ -76,7 +90,7 @@ test: setup-vllm .venv/has-test-tools
 	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder $(SERVING_TESTS)
 
 test-quick: setup .venv/has-test-tools
-	$(PYTEST) $(OFFLINE) $(QUICK_TESTS)
+	$(PYTEST) @tests/quick.txt
 
 # .venv has the transformers that vLLM allows. These folders go ahead of it, with what they need beside it.
 .venv/transformers-oldest: PACKAGES = transformers==5.16.1 'huggingface-hub<2'
@@ -96,7 +110,10 @@ build/llama.cpp-source: scripts/fetch_llama_cpp.sh | .venv/ready
 	PYTHON=$(BIN)/python scripts/fetch_llama_cpp.sh $@
 	touch $@
 
-test-slow: setup-vllm .venv/has-test-tools build/llama.cpp-source sanitize
+test-wheel: setup wheel
+	$(BIN)/pytest -q tests/packaging
+
+test-slow: setup-vllm .venv/has-test-tools build/llama.cpp-source sanitize test-wheel
 	$(PYTEST) -m slow
 	TORCHWICK_LIMITS=core TORCHWICK_CHECKS=1 $(PYTEST) $(KERNEL_TESTS) $(GREEDY_TESTS) tests/compiler/test_random_graphs.py
 	TORCHWICK_CHECKS=1 $(PYTEST) $(WIDTH_TESTS)
@@ -158,6 +175,7 @@ lint: setup web/node_modules/ready
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_includes.py
 	clang-format --dry-run --Werror $(CXX_FILES)
+	actionlint .github/workflows/*.yml
 	scripts/tidy.sh
 
 format: .venv/ready web/node_modules/ready

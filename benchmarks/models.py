@@ -15,8 +15,8 @@ import gguf_files
 import numpy as np
 import torch
 import transformers
-import transformers.initialization
 from torchwick._weights.empty import tensors_in
+from transformers import initialization
 
 
 def _qwen_3_5(config, **sizes):
@@ -222,7 +222,7 @@ def _filled(tensor: torch.Tensor, shape: str, name: str, kind: str) -> torch.Ten
 
 
 def random_model(shape: str, dtype: torch.dtype, device: str) -> transformers.PreTrainedModel:
-    with torch.device(device), transformers.initialization.no_init_weights():
+    with torch.device(device), initialization.no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(SHAPES[shape], dtype=dtype)
     model.tie_weights()
     for name, parameter in model.named_parameters():
@@ -233,7 +233,7 @@ def random_model(shape: str, dtype: torch.dtype, device: str) -> transformers.Pr
 
 
 def _without_weights(shape: str, dtype: torch.dtype) -> transformers.PreTrainedModel:
-    with accelerate.init_empty_weights(include_buffers=False), transformers.initialization.no_init_weights():
+    with accelerate.init_empty_weights(include_buffers=False), initialization.no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(SHAPES[shape]), dtype=dtype)
     model.tie_weights()
     return model.eval()

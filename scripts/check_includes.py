@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "_hf": {"_decoding", "_weights", "transformers"},
     "_vllm": {"_decoding", "_hf", "_weights", "_patches", "transformers", "vllm"},
     "_patches": {"_compiler", "_decoding", "_weights", "_hf", "transformers"},
-    "_training": {"transformers"},
+    "_training": {"_compiler", "_hf", "transformers"},
     "_export": {"_decoding", "_weights", "_hf"},
     "_cli": {"_decoding", "_weights", "_hf", "_training", "_export", "transformers", "vllm"},
 }

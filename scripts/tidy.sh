@@ -7,7 +7,7 @@ packages=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("plat
 python_headers=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
 {
-  ls build/CMakeFiles/_C.dir/Unity/*.cxx build/CMakeFiles/_core.dir/Unity/*.cxx
+  ls build/CMakeFiles/binding_*.dir/Unity/*.cxx build/CMakeFiles/_core.dir/Unity/*.cxx
   find csrc tests/cpp -name '*.cpp' -not -path 'csrc/torch/*' -not -path 'csrc/python/*'
 } | xargs -P "$(getconf _NPROCESSORS_ONLN)" -I FILE "$tidy" --quiet FILE -- -std=c++20 -Icsrc -DFMT_HEADER_ONLY \
   -isystem "$packages/torch/include" -isystem "$packages/torch/include/kineto" \

@@ -1,24 +1,39 @@
-"""Loads the C++ core, and the extension that joins it to torch, once that is known to match the installed one."""
+"""Loads the C++ core, and the extension that joins it to the installed torch."""
 
-from importlib.resources import files
+import importlib.util
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from _torchwick_startup.extension import core
 
+_NAME = "torchwick._C"
+# Beside the core: an editable install keeps what was built apart from this file.
+_BINDINGS = Path(core.__file__).parents[1] / "torchwick" / "_bindings"
 
-def _check_torch_version() -> None:
-    built_for = (files("torchwick") / "built_for_torch.txt").read_text()
+
+def _load_binding() -> ModuleType:
     installed = ".".join(torch.__version__.split(".")[:2])
-    if installed != built_for:
+    spec = PathFinder.find_spec(_NAME, [str(_BINDINGS / installed)])
+    if spec is None or spec.loader is None:
+        built_for = ", ".join(sorted(each.name for each in _BINDINGS.iterdir()))
         raise ImportError(
             f"torchwick was built for torch {built_for}, but torch {installed} is installed. Rebuild it from its "
             "source folder: pip install scikit-build-core wgpu==0.32.0 && "
             "pip install --no-build-isolation --force-reinstall --no-deps ."
         )
+    module = sys.modules[_NAME] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
-_check_torch_version()
-from torchwick import _C as native  # noqa: E402
+if TYPE_CHECKING:
+    from torchwick import _C as native
+else:
+    native = _load_binding()
 
 core.OutOfMemoryError = torch.OutOfMemoryError
 

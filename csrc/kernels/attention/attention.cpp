@@ -10,7 +10,7 @@ namespace {
 
 using namespace ir::attention;
 
-struct Tiling {
+struct RowTiling {
   int threads;
   int64_t rows;
   int64_t slices;
@@ -18,10 +18,10 @@ struct Tiling {
   int64_t shared_values;
 };
 
-Tiling choose_tiling(const ir::Node& node, const Profile& profile) {
+RowTiling choose_row_tiling(const ir::Node& node, const Profile& profile) {
   constexpr int64_t kBudget = 16 * kKiB / 4;
   const int64_t value_depth = node.dims[kValueDepth];
-  Tiling tiling{};
+  RowTiling tiling{};
   tiling.threads =
       profile.threads_cooperate ? 128 : static_cast<int>(std::max<int64_t>(next_power_of_two(value_depth / 4), 64));
   tiling.slices = std::min<int64_t>(std::bit_floor(static_cast<uint64_t>(tiling.threads / (value_depth / 4))), 32);
@@ -46,7 +46,7 @@ bool benefits_from_key_bounds(const ir::Node& attention, const Target& target) {
 }
 
 void lower_attention(const ir::Node& node, Lowering& lowering) {
-  const Tiling tiling = choose_tiling(node, lowering.target.profile);
+  const RowTiling tiling = choose_row_tiling(node, lowering.target.profile);
   const int key_packet = packet_length(node.inputs[kKey], node.dims[kDepth], lowering.graph);
   const int64_t unroll = lowering.target.profile.attention_unroll;
 

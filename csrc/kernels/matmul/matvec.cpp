@@ -23,7 +23,6 @@ constexpr int64_t kMostRoundedRows = 20;
 constexpr int64_t kMostFloatRows = 9;
 // With more rows of floats, a norm is faster by itself.
 constexpr int64_t kMostSummedRows = 7;
-constexpr int kStrip = ir::BlockFormat::kStrip;
 
 void add_right(Hooks& hooks, const std::string& suffix, ir::Expr right, const ir::Node& node, int packet) {
   if (is_indexed(right)) {

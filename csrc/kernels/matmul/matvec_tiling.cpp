@@ -14,7 +14,6 @@ using namespace ir::matmul;
 using Tiling = MatvecTiling;
 
 constexpr int kLoadsInFlight = 10;
-constexpr int kStrip = ir::BlockFormat::kStrip;
 // Four teams take a row this long in one step, so they gain from sharing it.
 constexpr int64_t kLongestStaged = 2048;
 // Smaller matmuls take about as long as an empty dispatch, however they are tiled.

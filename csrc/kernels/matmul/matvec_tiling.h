@@ -5,6 +5,8 @@
 // How the mat-vec kernel spreads a matmul over its threads.
 namespace torchwick::kernels {
 
+constexpr int kStrip = ir::BlockFormat::kStrip;
+
 struct MatvecTiling {
   int threads;
   int lanes;

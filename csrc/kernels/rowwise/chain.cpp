@@ -11,7 +11,7 @@ namespace {
 
 using namespace ir::rowwise;
 
-constexpr int kThreads = 256;
+constexpr int kChainThreads = 256;
 constexpr int64_t kMostMapped = 4096;
 constexpr int64_t kLongestRow = 8192;
 constexpr int64_t kMostTokens = 256;
@@ -20,7 +20,7 @@ constexpr int64_t kMostTokens = 256;
 int64_t lanes_for(const ir::Node& node, int64_t tokens, const Capabilities& capabilities) {
   const auto length = static_cast<uint64_t>(node.dims[kLength]);
   const int wide = std::min(capabilities.max_workgroup_threads, 32 * capabilities.min_subgroup_size);
-  const auto most = std::bit_floor<uint64_t>(std::max(wide, kThreads));
+  const auto most = std::bit_floor<uint64_t>(std::max(wide, kChainThreads));
   // One thread adds up a short row's totals, so about the square root of the length is the fastest.
   const uint64_t wanted = leads_chain(node) ? std::bit_floor(length) : uint64_t{1} << (std::bit_width(length) / 2);
   return static_cast<int64_t>(std::min(wanted, most / (node.dims[kRows] / tokens)));
@@ -64,14 +64,15 @@ int64_t add_store(Hooks& hooks, const std::string& name, const ir::Store& store,
 }  // namespace
 
 bool leads_chain(const ir::Node& node) {
-  return node.family == ir::Family::Reduce && node.dims[kRows] <= kMostTokens && node.dims[kLength] > kThreads &&
+  return node.family == ir::Family::Reduce && node.dims[kRows] <= kMostTokens && node.dims[kLength] > kChainThreads &&
          node.dims[kLength] <= kLongestRow;
 }
 
 bool fits_chain(const ir::Node& node, int64_t tokens, int64_t longest_row) {
   const auto divides = [&](int64_t count, int64_t most) { return count % tokens == 0 && count / tokens <= most; };
   if (leads_chain(node)) return node.dims[kRows] == tokens && node.dims[kLength] <= longest_row;
-  if (node.family == ir::Family::Reduce) return divides(node.dims[kRows], kThreads) && node.dims[kLength] <= kThreads;
+  if (node.family == ir::Family::Reduce)
+    return divides(node.dims[kRows], kChainThreads) && node.dims[kLength] <= kChainThreads;
   return node.family == ir::Family::Map && std::ranges::all_of(node.stores, [&](const ir::Store& store) {
            return divides(store.place->count(), std::max(kMostMapped, longest_row));
          });
@@ -84,7 +85,7 @@ int64_t chain_workgroup_bytes(const ir::Node& node, int64_t tokens, const Capabi
 
 void lower_chain(const Chain& chain, Lowering& lowering) {
   const Capabilities& capabilities = lowering.target.capabilities;
-  int64_t threads = kThreads;
+  int64_t threads = kChainThreads;
   for (const ir::Node& node : chain.nodes) threads = std::max(threads, threads_for(node, chain.tokens, capabilities));
   Hooks hooks(lowering.graph, lowering.target, {"chain"}, static_cast<int>(round_up(threads, 64)));
   hooks.fix_sizes();

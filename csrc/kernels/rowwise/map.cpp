@@ -8,7 +8,7 @@
 namespace torchwick::kernels {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kMapThreads = 256;
 
 bool reads_quads(const ir::Term& term) { return term.is_load() && is_float(term.dtype) && is_packed(term, 4); }
 
@@ -30,7 +30,7 @@ bool is_large_map(const ir::Node& node, const Target& target) {
 }
 
 void lower_map(const ir::Node& node, Lowering& lowering, bool in_quads) {
-  Hooks hooks(lowering.graph, lowering.target, {"map"}, kThreads);
+  Hooks hooks(lowering.graph, lowering.target, {"map"}, kMapThreads);
   hooks.define("STORES", std::ssize(node.stores));
   int64_t most_units = 0;
   for (size_t s = 0; s < node.stores.size(); ++s) {
@@ -44,7 +44,7 @@ void lower_map(const ir::Node& node, Lowering& lowering, bool in_quads) {
     most_units = std::max(most_units, units);
   }
   hooks.write_stores();
-  lowering.dispatches.push_back(hooks.finish("map", ceil_div(most_units, kThreads)));
+  lowering.dispatches.push_back(hooks.finish("map", ceil_div(most_units, kMapThreads)));
 }
 
 }  // namespace torchwick::kernels

@@ -10,7 +10,7 @@
 namespace torchwick::kernels {
 namespace {
 
-constexpr int kThreads = 64;
+constexpr int kQuantizingThreads = 64;
 
 const ir::BlockFormat& written_format() { return ir::block_format("Q8_0"); }
 
@@ -50,7 +50,7 @@ bool can_quantize(const ir::Node& node, const ir::Graph& graph) {
 void lower_quantize(const ir::Node& node, Lowering& lowering) {
   if (!can_quantize(node, lowering.graph)) fail("quantised memory can be written only in whole blocks of Q8_0");
   const ir::BlockFormat& format = written_format();
-  Hooks hooks(lowering.graph, lowering.target, {"quantize"}, kThreads);
+  Hooks hooks(lowering.graph, lowering.target, {"quantize"}, kQuantizingThreads);
   hooks.define("STORES", std::ssize(node.stores));
   hooks.define("GROUP_WORDS", format.group_bytes() / 4);
   hooks.define("SCALE_WORDS", format.group_blocks * format.field_bytes[0] / 4);
@@ -70,7 +70,8 @@ void lower_quantize(const ir::Node& node, Lowering& lowering) {
     hooks.add_parameter(fmt::format("count_{}", s), place->count());
     most = std::max(most, place->count());
   }
-  lowering.dispatches.push_back(hooks.finish("quantize", std::ssize(node.stores) * ceil_div(most / 4, kThreads)));
+  lowering.dispatches.push_back(
+      hooks.finish("quantize", std::ssize(node.stores) * ceil_div(most / 4, kQuantizingThreads)));
 }
 
 }  // namespace torchwick::kernels

@@ -90,7 +90,7 @@ def _run_experts_as_one_op(moe: Any) -> None:
     from torchwick._hf import experts
 
     functions = moe.ALL_EXPERTS_FUNCTIONS
-    for name in ("grouped_mm", "batched_mm", *({"auto"} & functions.keys())):
+    for name in functions.keys() & experts.REPLACED:
         functions.register(name, experts.ours_or(functions[name], moe._default_apply_gate))
 
 
