@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/host.h"
 #include "gpu/library.h"
+#include "gpu/short_sleep.h"
 
 namespace torchwick::gpu {
 namespace {
@@ -210,7 +211,7 @@ void Queue::poll_until(const std::function<bool()>& is_done, bool interruptible)
     if (now - start < time_to_spin(device_.capabilities().kind)) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::clamp<Clock::duration>((now - start) / 256, 20us, 2ms));
+      short_sleep(std::clamp<Clock::duration>((now - start) / 256, 20us, 2ms));
     }
   }
   device_.raise_errors("run commands");
