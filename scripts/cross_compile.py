@@ -10,6 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+CSRC = Path(__file__).resolve().parents[1] / "csrc"
 _TARGETS = {"macos": "aarch64-macos.13.0", "windows": "x86_64-windows-gnu"}
 # As in the real build, these share the time that torch's headers take.
 _FILES_AT_ONCE = 7
@@ -25,18 +26,32 @@ def _package(name: str) -> Path:
     return Path(spec.origin).parent
 
 
-def _compile(files: list[Path], flags: list[str], opening: str) -> bool:
+def core_files() -> list[Path]:
+    return [file for file in sorted(CSRC.rglob("*.cpp")) if file.relative_to(CSRC).parts[0] not in ("python", "torch")]
+
+
+def compiler_for(system: str) -> list[str]:
+    command = [sys.executable, "-m", "ziglang", "c++", "-target", _TARGETS[system]]
+    command += ["-std=c++20", "-g0", "-fno-sanitize=all", "-Qunused-arguments"]
+    command += ["-Wall", "-Wextra", "-Werror", "-Wno-nullability-completeness"]
+    command += ["-DFMT_HEADER_ONLY", "-DNOMINMAX", "-DNDEBUG", f"-I{CSRC}"]
+    # torch's headers expect MSVC for a DLL, so they are read as those of a static library.
+    command += ["-DC10_USING_CUSTOM_GENERATED_MACROS"] if system == "windows" else []
+    torch = _package("torch") / "include"
+    headers = (torch, torch / "kineto", _package("wgpu") / "resources", sysconfig.get_path("include"))
+    return command + [f"-isystem{folder}" for folder in headers]
+
+
+def _compile(files: list[Path], system: str, opening: str) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "files.cpp")
         source.write_text(opening + "".join(f'#include "{file}"\n' for file in files))
         for header in _UNIX_HEADERS:
             Path(folder, header).parent.mkdir(exist_ok=True)
             Path(folder, header).touch()
-        flags = [*flags, f"-idirafter{folder}"]
         # Writing LLVM's own form skips the slow half of a compilation, which finds no errors.
         output = ["-c", "-emit-llvm", "-o", str(Path(folder, "out.bc"))]
-        command = [sys.executable, "-m", "ziglang", "c++", *flags, str(source), *output]
-        return subprocess.run(command).returncode == 0
+        return subprocess.run([*compiler_for(system), f"-idirafter{folder}", source, *output]).returncode == 0
 
 
 def main() -> None:
@@ -45,24 +60,15 @@ def main() -> None:
     parser.add_argument("part", choices=["core", "torch"])
     options = parser.parse_args()
 
-    csrc, torch = Path(__file__).resolve().parents[1] / "csrc", _package("torch") / "include"
-    flags = ["-target", _TARGETS[options.system], "-std=c++20", "-g0", "-fno-sanitize=all", "-Qunused-arguments"]
-    flags += ["-Wall", "-Wextra", "-Werror", "-Wno-nullability-completeness"]
-    flags += ["-DFMT_HEADER_ONLY", "-DNOMINMAX", "-DNDEBUG", f"-I{csrc}"]
-    # torch's headers expect MSVC for a DLL, so they are read as those of a static library.
-    flags += ["-DC10_USING_CUSTOM_GENERATED_MACROS"] if options.system == "windows" else []
-    headers = (torch, torch / "kineto", _package("wgpu") / "resources", sysconfig.get_path("include"))
-    flags += [f"-isystem{folder}" for folder in headers]
-    torch_files = sorted((csrc / "torch").rglob("*.cpp"))
-    python_files = sorted((csrc / "python").glob("*.cpp"))
     if options.part == "torch":
-        groups = [torch_files[at : at + _FILES_AT_ONCE] for at in range(0, len(torch_files), _FILES_AT_ONCE)]
-        groups.append(python_files)
+        files = sorted((CSRC / "torch").rglob("*.cpp"))
+        groups = [files[at : at + _FILES_AT_ONCE] for at in range(0, len(files), _FILES_AT_ONCE)]
+        groups.append(sorted((CSRC / "python").glob("*.cpp")))
     else:
-        groups = [[file] for file in sorted(csrc.rglob("*.cpp")) if file not in torch_files + python_files]
+        groups = [[file] for file in core_files()]
     opening = _WINDOWS_PYTHON if (options.system, options.part) == ("windows", "torch") else ""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        passed = list(pool.map(lambda files: _compile(files, flags, opening), groups))
+        passed = list(pool.map(lambda files: _compile(files, options.system, opening), groups))
     print(f"{options.part} for {options.system}: {passed.count(False)} of {len(passed)} compilations failed")
     sys.exit(not all(passed))
 

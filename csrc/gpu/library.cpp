@@ -1,11 +1,15 @@
 #include "gpu/library.h"
 
+#include <fmt/std.h>
+
 #include "base/error.h"
 #include "gpu/shared_library.h"
 
 namespace torchwick::gpu {
 
-LoadedFile::LoadedFile(const std::filesystem::path& path) : path_(path.string()), handle_(open_shared_library(path)) {
+// fmt gives UTF-8. On Windows, `path.string()` throws for a letter that the code page lacks.
+LoadedFile::LoadedFile(const std::filesystem::path& path)
+    : path_(fmt::to_string(path)), handle_(open_shared_library(path)) {
   if (handle_ == nullptr) fail("the WebGPU library \"{}\" cannot be loaded; reinstall its package", path_);
 }
 

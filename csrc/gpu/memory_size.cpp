@@ -1,6 +1,8 @@
 #include "gpu/memory_size.h"
 
-#ifndef _WIN32
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <unistd.h>
 #endif
 
@@ -124,18 +126,25 @@ std::optional<MemorySize> largest_heap(const Adapter& adapter) {
                     .total = static_cast<int64_t>(total)};
 }
 
+int64_t system_memory_bytes() {
+#ifdef _WIN32
+  MEMORYSTATUSEX status{};
+  status.dwLength = sizeof(status);
+  GlobalMemoryStatusEx(&status);
+  return static_cast<int64_t>(status.ullTotalPhys);
+#else
+  return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+#endif
+}
+
 }  // namespace
 
 std::optional<MemorySize> memory_size(const Adapter& adapter) {
   if (const std::optional<MemorySize> heap = largest_heap(adapter)) return heap;
-#ifndef _WIN32
-  if (adapter.capabilities.kind != AdapterKind::Discrete) {
-    // The rest is left to the system and to other programs.
-    const int64_t share = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE) / 3 * 2;
-    return MemorySize{.free = share, .total = share};
-  }
-#endif
-  return std::nullopt;
+  if (adapter.capabilities.kind == AdapterKind::Discrete) return std::nullopt;
+  // The rest is left to the system and to other programs.
+  const int64_t share = system_memory_bytes() / 3 * 2;
+  return MemorySize{.free = share, .total = share};
 }
 
 }  // namespace torchwick::gpu

@@ -1,5 +1,7 @@
 #include "weights/loader.h"
 
+#include <fmt/std.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -49,7 +51,7 @@ Read pieces_of(const Source& source, std::vector<Bytes> files) {
       const Bytes file = files.at(address / Source::kFileSpan);
       const int64_t offset = address % Source::kFileSpan;
       if (offset < 0 || offset + length > std::ssize(file))
-        fail("{} is cut short", source.files[address / Source::kFileSpan].string());
+        fail("{} is cut short", source.files[address / Source::kFileSpan]);
       std::ranges::copy(file.subspan(offset, length), to.begin());
       to = to.subspan(length);
       from += length;

@@ -8,6 +8,8 @@
 #include <unistd.h>
 #endif
 
+#include <fmt/std.h>
+
 #include "base/error.h"
 
 namespace torchwick::weights {
@@ -16,7 +18,9 @@ namespace {
 // Each gives null on failure. A mapping outlives its handles.
 #ifdef _WIN32
 void* map(const std::filesystem::path& path, size_t size) {
-  HANDLE file = CreateFileW(path.c_str(), GENERIC_READ, FILE_SHARE_READ, nullptr, OPEN_EXISTING, 0, nullptr);
+  // As on other systems, the file may be open for writing elsewhere, and may be renamed while it is mapped.
+  constexpr DWORD kSharing = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
+  HANDLE file = CreateFileW(path.c_str(), GENERIC_READ, kSharing, nullptr, OPEN_EXISTING, 0, nullptr);
   if (file == INVALID_HANDLE_VALUE) return nullptr;
   HANDLE mapping = CreateFileMappingW(file, nullptr, PAGE_READONLY, 0, 0, nullptr);
   CloseHandle(file);
@@ -41,9 +45,13 @@ void unmap(void* start, size_t size) { munmap(start, size); }
 
 }  // namespace
 
-MappedFile::MappedFile(const std::filesystem::path& path) : size_(std::filesystem::file_size(path)) {
-  start_ = map(path, size_);
-  if (start_ == nullptr) fail("cannot read {}", path.string());
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  // On Windows, the standard library's own exception cannot name every path.
+  std::error_code error;
+  size_ = std::filesystem::file_size(path, error);
+  if (error == std::errc::no_such_file_or_directory) fail("cannot read {}: there is no such file", path);
+  if (!error) start_ = map(path, size_);
+  if (start_ == nullptr) fail("cannot read {}", path);
 }
 
 MappedFile::~MappedFile() { unmap(start_, size_); }

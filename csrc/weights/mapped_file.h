@@ -6,7 +6,7 @@
 
 namespace torchwick::weights {
 
-// For reading. It may not be empty.
+// For reading. It may not be empty. While it is mapped, Windows lets the file be renamed, but not replaced.
 class MappedFile {
  public:
   explicit MappedFile(const std::filesystem::path& path);

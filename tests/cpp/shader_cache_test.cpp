@@ -4,16 +4,12 @@
 
 #include <fstream>
 
+#include "test_folder.h"
+
 namespace torchwick::gpu {
 namespace {
 
 namespace fs = std::filesystem;
-
-fs::path empty_folder() {
-  const fs::path folder = fs::path(testing::TempDir()) / testing::UnitTest::GetInstance()->current_test_info()->name();
-  fs::remove_all(folder);
-  return folder;
-}
 
 TEST(ShaderCache, AnotherProcessGetsAValueUnlessItIsDamaged) {
   const fs::path folder = empty_folder();
@@ -31,7 +27,6 @@ TEST(ShaderCache, AnotherProcessGetsAValueUnlessItIsDamaged) {
 TEST(ShaderCache, ItStaysWithinItsSizeAndLeavesOtherFilesAlone) {
   const fs::path folder = empty_folder();
   ShaderCache cache(folder, 4000);
-  fs::create_directories(folder);
   std::ofstream(folder / "notes") << "mine";
   for (int number = 0; number < 100; ++number) {
     cache.store(std::to_string(number), std::string(180, 'x'));

@@ -5,7 +5,8 @@
 #include <fstream>
 #include <numeric>
 
-#include "base/error.h"
+#include "error_text.h"
+#include "test_folder.h"
 #include "weights/floats.h"
 #include "weights/loader.h"
 
@@ -13,8 +14,7 @@ namespace torchwick::weights {
 namespace {
 
 // Its bytes count up from `first`.
-std::filesystem::path counting_file(const std::u8string& name, char first) {
-  const std::filesystem::path path = std::filesystem::path(testing::TempDir()) / name;
+std::filesystem::path counting_file(const std::filesystem::path& path, char first) {
   std::string bytes(24, 0);
   std::iota(bytes.begin(), bytes.end(), first);
   std::ofstream(path, std::ios::binary) << bytes;
@@ -33,7 +33,8 @@ std::vector<uint8_t> read_all(const plan::Source& source, int64_t bytes) {
 }
 
 TEST(Weights, PiecesComeInTheirOrderFromSeveralFiles) {
-  plan::Source source{.files = {counting_file(u8"gates and \u00fcps", 0), counting_file(u8"\u6743\u91cd", 100)},
+  const std::filesystem::path folder = empty_folder();
+  plan::Source source{.files = {counting_file(folder / "gates", 0), counting_file(folder / "ups", 100)},
                       .piece_bytes = 2,
                       .starts = {12, 4},
                       .axes = {{2, -4}, {2, plan::Source::kFileSpan}}};
@@ -41,7 +42,7 @@ TEST(Weights, PiecesComeInTheirOrderFromSeveralFiles) {
             (std::vector<uint8_t>{12, 13, 112, 113, 8, 9, 108, 109, 4, 5, 104, 105, 0, 1, 100, 101}));
   EXPECT_THROW(read_all(source, 18), Error);
   source.starts[0] = 23;
-  EXPECT_THROW(read_all(source, 16), Error);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, kAwkwardName, error_text([&] { read_all(source, 16); }));
 }
 
 template <class To, class From>
