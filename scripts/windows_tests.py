@@ -26,7 +26,7 @@ extern "C" __declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE* to, SIZE_T size) 
 
 
 def _sources() -> list[Path]:
-    embed = [f"-DFOLDER={CSRC}/kernels", "-DOUTPUT=embedded_wgsl.cpp", "-P", _PROJECT / "cmake/embed_wgsl.cmake"]
+    embed = [f"-DFOLDER={CSRC}/kernels", "-DOUTPUT=embedded_wgsl.cpp", "-P", f"{_PROJECT}/cmake/embed_wgsl.cmake"]
     subprocess.run([Path(sys.executable).with_name("cmake"), *embed], cwd=_BUILD, check=True)
     googletest = [_GOOGLETEST / "src/gtest-all.cc", _GOOGLETEST / "src/gtest_main.cc"]
     return [_BUILD / "embedded_wgsl.cpp", *googletest, *core_files(), *sorted(_PROJECT.glob("tests/cpp/*.cpp"))]
