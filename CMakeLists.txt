@@ -33,12 +33,15 @@ list(FILTER core_sources EXCLUDE REGEX "/csrc/(python|torch)/")
 add_library(core SHARED ${core_sources} embedded_wgsl.cpp)
 set_target_properties(core PROPERTIES OUTPUT_NAME torchwick_core CXX_VISIBILITY_PRESET default VISIBILITY_INLINES_HIDDEN ON
                       WINDOWS_EXPORT_ALL_SYMBOLS ON)
-# Each folder is compiled as one file, which takes a third of the time.
+# Each folder is compiled as one file, which is far quicker. The macros of windows.h must not reach other files.
 set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS core_sources)
   cmake_path(GET source PARENT_PATH folder)
   cmake_path(GET folder FILENAME folder)
-  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
+  file(STRINGS "${source}" has_macros REGEX "<windows.h>")
+  if(NOT (WIN32 AND has_macros))
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
+  endif()
 endforeach()
 # These open another family's namespace than their neighbours do, and both have a kBatch.
 set_source_files_properties(csrc/compiler/attention_fusion.cpp csrc/compiler/attention_heads.cpp PROPERTIES UNITY_GROUP heads)

@@ -33,7 +33,7 @@ OFFLINE := -m 'not slow and not real_checkpoint'
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup setup-vllm driver wheel demo test test-wheel test-quick test-transformers test-slow test-dawn test-widths test-swiftshader \
-  validate-shaders test-macos registers conformance models sanitize lint format
+  validate-shaders test-macos test-windows registers conformance models sanitize lint format
 
 setup: driver build/installed
 
@@ -70,7 +70,7 @@ wheel: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" TORCHWICK_OTHER_TORCHES=$(CURDIR)/build/torch \
 	  $(BIN)/pip wheel -q --no-deps --no-build-isolation -w dist . -Cbuild-dir=build/wheel
 ifeq ($(shell uname),Linux)
-	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --exclude 'libtorch*.so' --exclude libc10.so -w dist dist/*.whl
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --exclude 'libtorch_*.so' --exclude libc10.so -w dist dist/*.whl
 	rm dist/*-linux_*.whl
 endif
 
@@ -82,7 +82,10 @@ demo: setup
 	touch $@
 
 test: setup-vllm .venv/has-test-tools
-	@if [ -x build/core_tests ]; then build/core_tests --gtest_brief=1; else echo "No GoogleTest: skipping the C++ tests"; fi
+	@if [ -x build/core_tests ]; then \
+	  TORCHWICK_TEST_WGPU=$$(echo .venv/lib/*/site-packages/wgpu/resources/libwgpu_native-release.*) \
+	  build/core_tests --gtest_brief=1; \
+	else echo "No GoogleTest: skipping the C++ tests"; fi
 	rm -rf build/shaders
 	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders $(PYTEST)
 	TORCHWICK_SHADER_FOLDER=$(CURDIR)/build/shaders TORCHWICK_LIMITS=core TORCHWICK_CHECKS=1 $(PYTEST) $(CORE_TESTS)
@@ -120,8 +123,11 @@ test-slow: setup-vllm .venv/has-test-tools build/llama.cpp-source sanitize test-
 	$(MAKE) test-transformers GENERATION_TESTS='$(ALL_GENERATION_TESTS)'
 	$(BIN)/pytest -q tests/serving -m slow
 	$(BIN)/python scripts/cross_compile.py macos torch
-	$(BIN)/python scripts/cross_compile.py windows core
+	$(MAKE) test-windows
 	$(BIN)/python scripts/cross_compile.py windows torch
+
+test-windows: .venv/has-test-tools
+	$(BIN)/python scripts/windows_tests.py
 
 test-macos: .venv/has-test-tools
 	$(BIN)/python scripts/cross_compile.py macos core

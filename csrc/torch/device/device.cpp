@@ -113,7 +113,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream& stream, const c10::DeviceIndex /*index*/,
               const c10::EventFlag flag) const override {
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) synchronize(stream.device_index());
+    if (flag != c10::EventFlag::PYTORCH_DEFAULT) synchronize(stream.device_index());
     destroyEvent(*event, -1);
     *event = new Event{stream.device_index(), Clock::now()};
   }

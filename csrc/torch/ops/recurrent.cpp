@@ -47,8 +47,8 @@ void run_cell(Call& call, const Tensor& state, const Cell& cell) {
 template <size_t kCount, class How>
 auto gates_of(const How& how, const Tensor& state, const Tensor& all, const OptionalTensor& bias = {}) {
   const int64_t width = state.size(1);
-  TORCH_CHECK(all.size(-1) == width * kCount && (!is_given(bias) || bias->numel() == all.size(-1)), "expected ", kCount,
-              " gates of width ", width, ", but got shape ", all.sizes());
+  TORCH_CHECK(all.size(-1) == width * int64_t{kCount} && (!is_given(bias) || bias->numel() == all.size(-1)),
+              "expected ", kCount, " gates of width ", width, ", but got shape ", all.sizes());
   std::array<typename How::Value, kCount> gates;
   for (int64_t start = 0; auto& gate : gates) {
     gate = how.read(all.narrow(1, start, width));

@@ -91,8 +91,11 @@ std::optional<Samples> grid_samples(Call& call, const Tensor& input, const Tenso
 GridSettings checked_settings(const Tensor& input, const Tensor& grid, int64_t dims, int64_t interpolation,
                               int64_t border, bool align_corners) {
   at::native::check_grid_sampler_common(input, grid);
-  dims == 2 ? at::native::check_grid_sampler_2d(input, grid)
-            : at::native::check_grid_sampler_3d(input, grid, interpolation);
+  TORCH_CHECK(input.dim() == dims + 2 && grid.dim() == dims + 2, "grid_sampler(): expected ", dims + 2,
+              "D input and grid, but got shapes ", input.sizes(), " and ", grid.sizes());
+  if (dims == 3 && static_cast<Interpolation>(interpolation) == Interpolation::Bicubic) {
+    fail<Unsupported>("for bicubic interpolation of volumes");
+  }
   return {static_cast<Interpolation>(interpolation), static_cast<Border>(border), align_corners};
 }
 
