@@ -241,10 +241,18 @@ def peak_of(function, *inputs):
     return torch.webgpu.max_memory_allocated() - before
 
 
+@torch.library.custom_op("tests::halved", mutates_args=[])
+def halved(values: torch.Tensor) -> torch.Tensor:
+    return values / 2
+
+
+halved.register_fake(torch.empty_like)
+
+
 def test_values_between_parts_are_freed_after_their_last_use():
     def chain(x):
         for _ in range(12):
-            x = F.dropout(x.sin() * 2, 0.1)
+            x = halved(F.dropout(x.sin() * 2, 0.1))
         return x
 
     x = torch.rand(256, 256, device=DEVICE)

@@ -150,7 +150,7 @@ def _fill(head: Any, stored: Stored, model: Any) -> None:
 def _stored_names(shards: Shards, packing: Packing | None, model: Any) -> dict[str, str] | None:
     stored = weights_in(shards, packing)
     by_layout = (_own_names(stored, layout, model) for layout in _LAYOUTS)
-    return next((each for each in by_layout if "joiner.enorm.weight" in each.values()), None)
+    return next((each for each in by_layout if any(name.startswith("joiner.") for name in each.values())), None)
 
 
 def has_head(source: Path, model: Any) -> bool:
