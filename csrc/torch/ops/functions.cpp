@@ -1,3 +1,5 @@
+#include <torch/headeronly/version.h>
+
 #include <limits>
 #include <numbers>
 
@@ -118,8 +120,11 @@ void define_function_ops(Registry& ops) {
   define("sinc", [](In x) {
     return where(equal(x[0], real(0)), real(1), unary(Op::Sin, x[0] * real(pi)) / (x[0] * real(pi)));
   });
-  define("angle",
-         [](In x) { return where(unary(Op::IsNan, x[0]), x[0], where(less(x[0], real(0)), real(pi), real(0))); });
+  define("angle", [](In x) {
+    // From 2.16 on, torch gives -0 the angle of a negative number.
+    const Expr sign = TORCH_VERSION_MINOR >= 16 ? ir::apply(Op::CopySign, {real(1), x[0]}) : x[0];
+    return where(unary(Op::IsNan, x[0]), x[0], where(less(sign, real(0)), real(pi), real(0)));
+  });
   define_for_floats<UnaryMeta>(ops, "frac", [](In x) { return x[0] - unary(Op::Trunc, x[0]); });
   define_for_floats<UnaryMeta>(ops, "round.decimals", round_to_decimals);
   ops.define("nan_to_num.out", &replace_non_finite);
