@@ -102,3 +102,20 @@ def test_an_adapter_on_quantised_experts_expands_none_of_them_and_generates_fast
     assert ours.tolist() == theirs.tolist()
     with model.disable_adapter(), reference.disable_adapter():
         assert_same(loss(model), loss(reference), 1e-4)
+
+
+class Branching(torch.nn.Module):
+    def forward(self, x):
+        return x.relu() if x.sum() > 0 else x.tanh()
+
+
+def test_a_layer_that_cannot_be_compiled_whole_trains_eagerly():
+    reference = tiny_model("Llama").train()
+    for layer in reference.model.layers:
+        layer.mlp.act_fn = Branching()
+    model = torchwick.optimize(copy.deepcopy(reference))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with pytest.warns(UserWarning, match="LlamaDecoderLayer trains eagerly"):
+        loss(model).backward()
+    loss(reference).backward()
+    assert_same(gradients(model), gradients(reference), 2e-4)

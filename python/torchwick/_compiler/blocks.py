@@ -22,9 +22,9 @@ _enter_settings = torch._dynamo.config._make_closure_patcher(
 )
 
 
-def compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """For code that the user has not asked to compile, and which must therefore work as it does eagerly."""
-    run = torch.compile(function, backend=webgpu_backend, dynamic=dynamic)
+    run = torch.compile(function, backend=webgpu_backend, **options)
 
     def run_with_settings(*args: Any, **kwargs: Any) -> Any:
         restore_settings = _enter_settings()
