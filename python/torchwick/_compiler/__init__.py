@@ -9,6 +9,7 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
+from torchwick._compiler import shapes
 from torchwick._compiler.host import HostGraph
 from torchwick._compiler.partition import partition_joint
 from torchwick._compiler.parts import DeviceGraph
@@ -16,6 +17,8 @@ from torchwick._extension import native
 from torchwick._graphs import device_types
 
 _Runner = Callable[..., Any]
+
+shapes.register()
 
 
 def _weight_positions() -> set[int]:
