@@ -35,8 +35,19 @@ SHAPES = {
         intermediate_size=4864,
         tie_word_embeddings=True,
     ),
+    "qwen3-0.6b": transformers.Qwen3Config(
+        hidden_size=1024,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        intermediate_size=3072,
+        tie_word_embeddings=True,
+    ),
     "qwen3-8b": transformers.Qwen3Config(
         hidden_size=4096, num_hidden_layers=36, num_attention_heads=32, num_key_value_heads=8, intermediate_size=12288
+    ),
+    "qwen3-14b": transformers.Qwen3Config(
+        hidden_size=5120, num_hidden_layers=40, num_attention_heads=40, num_key_value_heads=8, intermediate_size=17408
     ),
     "qwen3-30b-a3b": transformers.Qwen3MoeConfig(
         hidden_size=2048,
@@ -57,6 +68,16 @@ SHAPES = {
         num_key_value_heads=2,
         linear_num_value_heads=16,
         intermediate_size=3584,
+        tie_word_embeddings=True,
+    ),
+    "qwen3.5-4b": _qwen_3_5(
+        transformers.Qwen3_5TextConfig,
+        hidden_size=2560,
+        num_hidden_layers=32,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        linear_num_value_heads=32,
+        intermediate_size=9216,
         tie_word_embeddings=True,
     ),
     "qwen3.5-9b": _qwen_3_5(
@@ -138,6 +159,21 @@ _OTHER_MIXTURE_SCALES = {
         "router.proj": 256,
     },
 }
+
+
+def with_layers(shape: str, layers: int | None) -> str:
+    """The name of a shape that has only the first layers of this one. With None it keeps them all."""
+    if layers is None:
+        return shape
+    name, keys = f"{shape}-{layers}-layers", SHAPES[shape].to_dict()
+    if not 0 < layers <= keys["num_hidden_layers"]:
+        raise ValueError(f"{shape} has {keys['num_hidden_layers']} layers, and cannot be cut to {layers}")
+    if keys.get("layer_types"):
+        keys["layer_types"] = keys["layer_types"][:layers]
+    if keys.get("per_layer_config"):
+        keys["per_layer_config"] = {at: own for at, own in keys["per_layer_config"].items() if int(at) < layers}
+    SHAPES[name] = type(SHAPES[shape])(**keys | {"num_hidden_layers": layers})
+    return name
 
 
 def is_mixture(shape: str) -> bool:
