@@ -12,18 +12,15 @@ from unittest import mock
 
 import torch
 import torchwick
-import transformers
 import visits
 import wllama
 from chromium import Server, browser_context
 from models import SHAPES, random_tokens
 from setups import NEW_TOKENS, PREFILL, PROMPT, Figures, Setup
-from tokenizers.pre_tokenizers import ByteLevel
 from torchwick._cli.bench import decode_rate
 from torchwick._export import tokenizing
 from torchwick._web import web_folder
-
-_TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+from vocabulary import tokenizer_of_size
 
 # The runtime gives out no logits, so this finds their buffer by its label.
 _KEEP_LOGITS = """{
@@ -52,17 +49,6 @@ _GENERATE = """async ([prompt, options]) => {
   for await (const { token } of model.generate(prompt, options)) tokens.push(token), times.push(performance.now());
   return { tokens, first: (times[1] - times[0]) / 1000, rest: (times.at(-1) - times[1]) / 1000 };
 }"""
-
-
-def tokenizer_of_size(count: int) -> Any:
-    """A page parses its tokenizer on every visit, so this one has as many tokens and merges as a real one."""
-    letters = sorted(ByteLevel.alphabet())
-    plain = [letter for letter in letters if letter.isascii() and letter.isalpha()]
-    words = ("".join(word) for length in (2, 3, 4) for word in itertools.product(plain, repeat=length))
-    merged = list(itertools.islice(words, count - len(letters) - 1))
-    vocabulary = {token: number for number, token in enumerate([*letters, *merged, "<|endoftext|>"])}
-    merges = [(word[:-1], word[-1]) for word in merged]
-    return transformers.Qwen2Tokenizer(vocab=vocabulary, merges=merges, chat_template=_TEMPLATE)
 
 
 def _generate(page: Any, prompt: list[int], count: int, **options: Any) -> dict[str, Any]:

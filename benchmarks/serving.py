@@ -5,19 +5,14 @@
 
 import argparse
 import asyncio
-import contextlib
 import copy
 import json
 import multiprocessing
 import os
 import random
-import socket
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -26,6 +21,7 @@ from typing import Any
 import tokenizers
 import torch
 from models import QUANTIZATIONS, SHAPES, random_tokens, random_weights, write_gguf
+from servers import TORCHWICK, healthy_server
 from setups import PROMPT, Figures, Setup, write_references
 
 SHORT_PROMPT, SHORT_REPLY = 8, 96
@@ -177,29 +173,9 @@ async def _load(address: str, clients: int) -> Figures:
     }
 
 
-def _is_up(address: str) -> bool:
-    with contextlib.suppress(OSError), urllib.request.urlopen(f"{address}/health", timeout=5):
-        return True
-    return False
-
-
 def over_http(command: list[Any], log: Path, counts: list[int]) -> Figures:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = f"http://127.0.0.1:{port}"
-    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with log.open("w") as file, subprocess.Popen(arguments, stdout=file, stderr=file) as server:
-        try:
-            while server.poll() is None:
-                if _is_up(address):
-                    return {label: value for n in counts for label, value in asyncio.run(_load(address, n)).items()}
-                time.sleep(0.5)
-            raise RuntimeError(f"{command[0]} ended before it served")
-        except Exception:
-            print(log.read_text()[-8000:], file=sys.stderr)
-            raise
-        finally:
-            server.terminate()
+    with healthy_server(command, log) as address:
+        return {label: value for n in counts for label, value in asyncio.run(_load(address, n)).items()}
 
 
 def _add_vocabulary(writer: Any, size: int) -> None:
@@ -257,7 +233,7 @@ def main() -> None:
             _report(title, "generate()", ours, peer)
         if "http" in options.works:
             counts, log = [each for each in options.requests if each <= MOST_CLIENTS], setup.folder / "log"
-            serve = [sys.executable, "-c", "from torchwick._cli import main; main()", "serve", setup.gguf]
+            serve = [*TORCHWICK, "serve", setup.gguf]
             slots = ["-np", max(counts), "-c", max(counts) * (LONG_PROMPT + 2 * LONG_REPLY), "-fa", "on", "-ngl", 99]
             ours = over_http(serve, log, counts)
             peer = {} if options.no_peer else over_http(["llama-server", "-m", setup.gguf, *slots], log, counts)

@@ -11,7 +11,6 @@ from few_rows import few_rows
 from models import random_tokens
 from setups import NEW_TOKENS, PROMPT, Figures, Setup
 from single_kernels import attention, matmul
-from start_up import first_token
 from training import lora_step
 
 
@@ -114,7 +113,6 @@ WORKS = {
         eager_generate,
         growing_loop,
         compiled_growing_loop,
-        first_token,
         lora_step,
         matmul,
         attention,
