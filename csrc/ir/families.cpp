@@ -79,6 +79,17 @@ FamilyRules causal_conv_rules() {
           .whole = {kSteps, kTaps, kPastSteps}};
 }
 
+FamilyRules convolution_rules(Family family) {
+  using namespace convolution;
+  const Dims input = {kBatch, kSources, kSources + 1, kSources + 2, kGroups, kInputs};
+  const Dims filters = {kGroups, kOutputs, kTaps, kTaps + 1, kTaps + 2, kInputs};
+  const Dims output = {kBatch, kPlaces, kPlaces + 1, kPlaces + 2, kGroups, kOutputs};
+  const bool forward = family == Family::Convolution;
+  return {.inputs = {{.dims = input, .budget = Budget::View, .in_packets = true},
+                     {.dims = forward ? filters : output, .budget = Budget::View, .in_packets = true}},
+          .stores = {{.dims = forward ? output : filters, .takes_epilogue = true}}};
+}
+
 }  // namespace
 
 const FamilyRules& rules_of(Family family) {
@@ -92,6 +103,8 @@ const FamilyRules& rules_of(Family family) {
       attention_rules(),
       recurrence_rules(),
       causal_conv_rules(),
+      convolution_rules(Family::Convolution),
+      convolution_rules(Family::FilterGradient),
   };
   return kRules.at(static_cast<size_t>(family));
 }

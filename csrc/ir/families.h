@@ -7,7 +7,18 @@
 namespace torchwick::ir {
 
 // The kinds of kernel. Each names its dimensions, inputs and stores below, and has a row in the table of `rules_of`.
-enum class Family : uint8_t { Map, Reduce, Scan, Merge, Matmul, Attention, Recurrence, CausalConv };
+enum class Family : uint8_t {
+  Map,
+  Reduce,
+  Scan,
+  Merge,
+  Matmul,
+  Attention,
+  Recurrence,
+  CausalConv,
+  Convolution,
+  FilterGradient
+};
 
 // Reduce folds each row with `Node::combine`, and Scan yields that fold's running values. Merge takes rows made of
 // sorted runs, and yields where in its row each key goes when pairs of runs are merged.
@@ -85,6 +96,35 @@ enum Output : uint8_t { kOutput, kNewPast };
 // A thread keeps the taps and the past in registers.
 constexpr int64_t kMaxTaps = 16;
 }  // namespace causal_conv
+
+// A Convolution slides filters over its input, which is zero outside its edges. A FilterGradient multiplies the same
+// windows with the gradient of that output, and sums over the batch and the places. Each of kSources, kPlaces and kTaps
+// is kMostAxes dimensions, of which those past `Node::slides` are 1. The channels come last in every domain.
+namespace convolution {
+constexpr uint8_t kMostAxes = 3;
+// With a multiple of this many kInputs, a node runs as a tiled matmul.
+constexpr int64_t kChannelUnit = 8;
+enum Dim : uint8_t {
+  kBatch,
+  kGroups,
+  kInputs,
+  kOutputs,
+  kSources,
+  kPlaces = kSources + kMostAxes,
+  kTaps = kPlaces + kMostAxes,
+  kDimCount = kTaps + kMostAxes
+};
+// kFactor is the filters, or the gradient.
+enum Input : uint8_t { kInput, kFactor };
+
+// Along one axis, a place's tap reads the source `place * stride + tap * dilation - padding`. Only the stride must be
+// positive.
+struct Slide {
+  int64_t stride;
+  int64_t dilation;
+  int64_t padding;
+};
+}  // namespace convolution
 
 // Some of a family's dimensions, outermost first. Together they number the elements of an input or a store.
 using Dims = std::vector<uint8_t>;

@@ -94,6 +94,8 @@ void add_to_key(const Node& node, Key& key) {
   key.add(node.family, node.combine, node.run_length, std::bit_cast<uint32_t>(node.scale), node.may_round,
           node.inputs.size(), node.stores.size());
   for (const int64_t size : node.dims) key.add(size);
+  if (!node.slides.empty()) key.add(node.slides.size());
+  for (const convolution::Slide& slide : node.slides) key.add(slide.stride, slide.dilation, slide.padding);
   for (const Expr& input : node.inputs) add_to_key(input, key);
   for (const Store& store : node.stores) {
     add_to_key(store.place, key);

@@ -51,6 +51,7 @@ struct Node {
   float scale = 1;
   // Whether matmuls may round f32 operands to the 11 significant bits of f16.
   bool may_round = false;
+  std::vector<convolution::Slide> slides = {};
 
   bool dead() const;
   const FamilyRules& rules() const { return rules_of(family); }

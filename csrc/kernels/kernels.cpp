@@ -26,6 +26,8 @@ void lower_by_family(const ir::Node& node, Lowering& lowering) {
     case ir::Family::Merge: return lower_merge(node, lowering);
     case ir::Family::Recurrence: return lower_recurrence(node, lowering);
     case ir::Family::CausalConv: return lower_causal_conv(node, lowering);
+    case ir::Family::Convolution:
+    case ir::Family::FilterGradient: return lower_convolution(node, lowering);
     case ir::Family::Attention:
       if (runs_as_decode(node, lowering.target)) return lower_attention_decode(node, lowering);
       return runs_as_tiles(node, lowering.target) ? lower_attention_tiled(node, lowering)

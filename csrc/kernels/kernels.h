@@ -40,6 +40,7 @@ void lower_attention_tiled(const ir::Node& node, Lowering& lowering);
 void lower_attention_decode(const ir::Node& node, Lowering& lowering);
 void lower_recurrence(const ir::Node& node, Lowering& lowering);
 void lower_causal_conv(const ir::Node& node, Lowering& lowering);
+void lower_convolution(const ir::Node& node, Lowering& lowering);
 
 // What the compiler must know of those choices, since it may only fuse what the chosen kernel can run.
 
@@ -75,6 +76,11 @@ bool benefits_from_key_bounds(const ir::Node& attention, const Target& target);
 
 // Whether one workgroup can take a whole head, as a sum over its outputs needs.
 bool can_sum_outputs(const ir::Node& recurrence, const Target& target);
+
+// Whether the channels come in whole packets, as the tiled kernels need.
+bool convolves_in_tiles(const ir::Node& convolution);
+// Whether those kernels would store four outputs at once.
+bool convolves_into_quads(const ir::Node& convolution);
 
 // Whether the store can take four elements at once.
 bool holds_quads(const ir::Store& store);

@@ -56,6 +56,10 @@ int64_t arithmetic(const ir::Node& node) {
     // A recurrence has three multiply-adds and a product for each element of its state, and waits on each step.
     case ir::Family::Recurrence: return 16 * product_of(dims);
     case ir::Family::CausalConv: return 2 * product_of(std::span(dims).first(ir::causal_conv::kPastSteps));
+    case ir::Family::Convolution:
+    case ir::Family::FilterGradient:
+      return 2 * product_of(std::span(dims).first(ir::convolution::kSources)) *
+             product_of(std::span(dims).subspan(ir::convolution::kPlaces));
     case ir::Family::Reduce:
     case ir::Family::Scan:
     case ir::Family::Merge: return pointwise_work(node.inputs[0], product_of(dims));

@@ -36,10 +36,13 @@ std::vector<Tile> matrix_tiles(int64_t rows, bool is_indexed, const TiledMatmul&
   return {rows <= 64 ? Tile{64, 256, 64, 2, 2} : Tile{128, 128, 64, 2, 2}, {64, 128, 32, 2, 2}, modest};
 }
 
-void add_matmuls(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering) {
+}  // namespace
+
+void add_matmuls(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering,
+                 const Gathered* gathered) {
   const Target& target = lowering.target;
   const std::optional<MatrixShape>& shape = target.capabilities.matrices;
-  TiledMatmul matmul(node, splits, lowering);
+  TiledMatmul matmul(node, splits, lowering, gathered);
   if (shape && may_use_matrices(node, node.inputs[kRight], target) && matmul.suits_matrices()) {
     for (const Tile& tile : matrix_tiles(rows, is_indexed(node.inputs[kRight]), matmul, *shape)) {
       if (matrix_workgroup_bytes(tile, *shape) <= target.capabilities.max_workgroup_bytes) {
@@ -49,8 +52,6 @@ void add_matmuls(const ir::Node& node, int64_t batch, int64_t rows, int64_t spli
   }
   matmul.add_plain(fastest_tile(batch * splits, rows, node.dims[kColumns], target));
 }
-
-}  // namespace
 
 void lower_matmul(const ir::Node& node, Lowering& lowering) {
   const bool indexed = is_indexed(node.inputs[kRight]);

@@ -9,8 +9,9 @@
 //   UNITS_n, LOADS_n   the units in a step, and the most that one thread takes
 //   ALIGNED_n          whether a packet is one load
 //   INDEXED_n          whether an offset picks the matrix
+//   GATHERED_n         whether `gathered` finds its packets
 //   STORE_QUADS        whether `store` takes a quad
-// Hooks: raw_n, place, store
+// Hooks: raw_n, gathered, place, store
 
 struct Tile {
   // The first line of each side.
@@ -68,6 +69,9 @@ fn fetch_$side(tile: Tile, k: u32, within: vec2u) -> Raw_$side {
   let sizes = vec2u(params.depth, params.lines_$side);
   let at = vec2u(k, tile.first[$side]) + within;
 #end
+#if GATHERED_$side
+  return gathered(tile.batch[$side], min(at.x, sizes.x - 1u), min(at.y, sizes.y - PACKET_$side));
+#else
 #if INDEXED_$side
   let start = tile.batch[$side] + min(at.x, sizes.x - 1u) * params.stride;
 #else
@@ -78,6 +82,7 @@ fn fetch_$side(tile: Tile, k: u32, within: vec2u) -> Raw_$side {
 #else
   let each = start + min(at.y + vec4u(0u, 1u, 2u, 3u), vec4u(sizes.y - 1u));
   return array(vec4f(raw_$side(each.x)[0].x, raw_$side(each.y)[0].x, raw_$side(each.z)[0].x, raw_$side(each.w)[0].x));
+#end
 #end
 }
 

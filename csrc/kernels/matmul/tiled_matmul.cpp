@@ -35,11 +35,12 @@ ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups) {
   return flags;
 }
 
-TiledMatmul::TiledMatmul(const ir::Node& node, int64_t splits, Lowering& lowering)
-    : node_(node), splits_(splits), lowering_(lowering) {}
+TiledMatmul::TiledMatmul(const ir::Node& node, int64_t splits, Lowering& lowering, const Gathered* gathered)
+    : node_(node), splits_(splits), lowering_(lowering), gathered_(gathered) {}
 
 TiledMatmul::Operand TiledMatmul::operand(int side) const {
   const ir::Expr& expr = node_.inputs[side == 0 ? kLeft : kRight];
+  if (is_gathered(side)) return {expr, gathered_->along_depth, gathered_->run};
   const int64_t lines = node_.dims[side == 0 ? kRows : kColumns];
   const int64_t depth = node_.dims[kDepth];
   if (side == 1 && is_indexed(expr) ? !is_transposed(expr, depth) : runs_along_inner(expr, depth))
@@ -81,6 +82,8 @@ void TiledMatmul::add_operand(Hooks& hooks, int side, int packet, int height) co
   define("QUADS", ceil_div(packet, 4));
   define("HEIGHT", height);
   define("HALVES", hooks.add_raw_packet(fmt::format("_{}", side), parts.expr, packet) == DType::F16);
+  define("GATHERED", is_gathered(side));
+  if (is_gathered(side)) gathered_->add_hook(hooks);
 }
 
 int64_t TiledMatmul::workgroups(const Tile& tile) const {

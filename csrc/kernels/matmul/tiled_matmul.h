@@ -13,11 +13,26 @@ int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape);
 // A flag for each workgroup of a matrix kernel, which `store_skipped` sets if it leaves its work to a plain kernel.
 ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups);
 
+// An operand whose matrix does not lie in memory, such as a convolution's windows. The node's input is then what
+// `raw` reads, over a domain of its own.
+struct Gathered {
+  int side;
+  bool along_depth;
+  // So many elements lie together.
+  int64_t run;
+  // Adds fn gathered(batch, outer, inner) -> Raw, once the side's `raw` is there.
+  std::function<void(Hooks&)> add_hook;
+};
+
+// Picks the kernel and its tile, for a matmul of about `batch` times `rows`.
+void add_matmuls(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering,
+                 const Gathered* gathered = nullptr);
+
 // Builds the dispatches of a matmul that is cut into tiles, and into `splits` of its depth. With several, the node's
 // store takes each split's sums in turn.
 class TiledMatmul {
  public:
-  TiledMatmul(const ir::Node& node, int64_t splits, Lowering& lowering);
+  TiledMatmul(const ir::Node& node, int64_t splits, Lowering& lowering, const Gathered* gathered = nullptr);
 
   void add_plain(const Tile& tile);
   // Whether the operands can be staged in pieces of 16 bytes.
@@ -36,6 +51,7 @@ class TiledMatmul {
     int64_t inner;
   };
 
+  bool is_gathered(int side) const { return gathered_ != nullptr && gathered_->side == side; }
   Operand operand(int side) const;
   int widest_packet(const Operand& operand) const;
   void add_store(Hooks& hooks) const;
@@ -46,6 +62,7 @@ class TiledMatmul {
   const ir::Node& node_;
   int64_t splits_;
   Lowering& lowering_;
+  const Gathered* gathered_;
   ir::Expr skipped_;
   Tile skipped_tile_{};
 };
