@@ -43,3 +43,5 @@ endif()
 
 # The core and its extension use the fmt and pybind11 that torch ships, copied apart so that they see no header of torch's.
 file(COPY "${TORCH_FOLDER}/include/fmt" "${TORCH_FOLDER}/include/pybind11" DESTINATION "${CMAKE_BINARY_DIR}/header_only")
+execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/dawn_header.py" "${CMAKE_BINARY_DIR}/header_only"
+                COMMAND_ERROR_IS_FATAL ANY)

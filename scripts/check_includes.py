@@ -39,7 +39,7 @@ ENTRANCES = {"__init__.py", "_registration.py", "vllm.py"}
 
 
 def layer_of(header: str, quoted: bool) -> str:
-    if header.endswith(("webgpu.h", "wgpu.h")):
+    if header.endswith(("webgpu.h", "wgpu.h", "dawn_extensions.h")):
         return "webgpu.h"
     folder = header.split("/")[0]
     if quoted or folder == "pybind11":

@@ -1,6 +1,7 @@
 """Compiles csrc against another system's headers, with zig's clang. Nothing is linked or run."""
 
 import argparse
+import functools
 import importlib.util
 import os
 import subprocess
@@ -26,6 +27,13 @@ def _package(name: str) -> Path:
     return Path(spec.origin).parent
 
 
+@functools.cache
+def _generated_headers() -> Path:
+    folder = CSRC.parent / "build" / "header_only"
+    subprocess.run([sys.executable, CSRC.parent / "cmake" / "dawn_header.py", folder], check=True)
+    return folder
+
+
 def core_files() -> list[Path]:
     return [file for file in sorted(CSRC.rglob("*.cpp")) if file.relative_to(CSRC).parts[0] not in ("python", "torch")]
 
@@ -39,7 +47,7 @@ def compiler_for(system: str) -> list[str]:
     command += ["-DC10_USING_CUSTOM_GENERATED_MACROS"] if system == "windows" else []
     torch = _package("torch") / "include"
     headers = (torch, torch / "kineto", _package("wgpu") / "resources", sysconfig.get_path("include"))
-    return command + [f"-isystem{folder}" for folder in headers]
+    return command + [f"-isystem{folder}" for folder in (*headers, _generated_headers())]
 
 
 def _compile(files: list[Path], system: str, opening: str) -> bool:

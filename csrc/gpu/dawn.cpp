@@ -1,3 +1,5 @@
+#include <dawn_extensions.h>
+
 #ifndef _WIN32
 #include <fcntl.h>
 #include <unistd.h>
@@ -13,31 +15,17 @@
 
 #include "base/error.h"
 #include "gpu/library.h"
+#include "gpu/library_choice.h"
 #include "gpu/shader_cache.h"
 
 namespace torchwick::gpu {
+
+#ifdef TORCHWICK_DAWN_VERSION
 namespace {
 
-// The package ships no header, so Dawn's extensions are declared here. They hold for the version that we pin.
-constexpr auto kCacheType = static_cast<WGPUSType>(0x50007);
-constexpr auto kTogglesType = static_cast<WGPUSType>(0x5000a);
-constexpr auto kHostPointerType = static_cast<WGPUSType>(0x50012);
-constexpr auto kMatrixConfigsType = static_cast<WGPUSType>(0x5003b);
-constexpr auto kImplicitSynchronization = static_cast<WGPUFeatureName>(0x50004);
-constexpr auto kHostPointers = static_cast<WGPUFeatureName>(0x5000f);
-constexpr auto kSubgroupMatrices = static_cast<WGPUFeatureName>(0x50034);
-constexpr auto kSubgroupSizeControl = static_cast<WGPUFeatureName>(0x17);
-
-struct Toggles {
-  Toggles(std::span<const char* const> on, std::span<const char* const> off)
-      : on_count(on.size()), on(on.data()), off_count(off.size()), off(off.data()) {}
-
-  WGPUChainedStruct chain{nullptr, kTogglesType};
-  size_t on_count;
-  const char* const* on;
-  size_t off_count;
-  const char* const* off;
-};
+WGPUDawnTogglesDescriptor toggles_of(std::span<const char* const> on, std::span<const char* const> off = {}) {
+  return {{nullptr, WGPUSType_DawnTogglesDescriptor}, on.size(), on.data(), off.size(), off.data()};
+}
 
 // Dawn calls these from any thread, and cannot take an exception. It asks for a value's size, and then for its bytes.
 size_t load_shader(size_t key_size, const char* key, size_t room, char* to, ShaderCache* cache,
@@ -52,7 +40,10 @@ void store_shader(size_t key_size, const char* key, size_t size, const char* val
   cache->store({key, key_size}, {value, size});
 }
 
+// WGPUDawnCacheDeviceDescriptor, which the package's headers leave out. It holds for the version that we pin.
 struct CacheHooks {
+  static constexpr auto kType = static_cast<WGPUSType>(0x50007);
+
   template <auto Function>
   struct Hook {
     WGPUChainedStruct* next = nullptr;
@@ -61,11 +52,10 @@ struct CacheHooks {
     void* unused = nullptr;
   };
 
-  CacheHooks(std::string_view build, ShaderCache& cache)
-      : isolation_key(view_of(build)), load{.cache = &cache}, store{.cache = &cache} {}
+  explicit CacheHooks(ShaderCache& cache) : load{.cache = &cache}, store{.cache = &cache} {}
 
-  WGPUChainedStruct chain{nullptr, kCacheType};
-  WGPUStringView isolation_key;
+  WGPUChainedStruct chain{nullptr, kType};
+  WGPUStringView isolation_key = view_of(TORCHWICK_DAWN_VERSION);
   Hook<&load_shader> load;
   Hook<&store_shader> store;
 };
@@ -73,30 +63,7 @@ struct CacheHooks {
 // Of a host pointer, and of its buffer's size: the largest page of any system.
 constexpr int64_t kHostAlignment = 16 * kKiB;
 
-struct HostPointer {
-  explicit HostPointer(void* memory) : pointer(memory), disposed(memory) {}
-
-  WGPUChainedStruct chain{nullptr, kHostPointerType};
-  void* pointer;
-  void (*dispose)(void*) = [](void* memory) { ::operator delete (memory, std::align_val_t{kHostAlignment}); };
-  void* disposed;
-};
-
-enum class Component : uint32_t { F32 = 1, F16 = 2 };  // NOLINT(performance-enum-size): Dawn's layout.
-
-struct MatrixConfig {
-  Component operands;
-  Component sums;
-  uint32_t rows;
-  uint32_t columns;
-  uint32_t depth;
-};
-
-struct MatrixConfigs {
-  WGPUChainedStruct chain{nullptr, kMatrixConfigsType};
-  size_t count = 0;
-  const MatrixConfig* configs = nullptr;
-};
+void free_host_memory(void* memory) { ::operator delete (memory, std::align_val_t{kHostAlignment}); }
 
 constexpr std::array kUnlocking = {"allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"};
 
@@ -121,16 +88,16 @@ class SilencedStderr {
 #endif
 };
 
-std::optional<MatrixShape> usable_shape(const MatrixConfig& config) {
+std::optional<MatrixShape> usable_shape(const WGPUSubgroupMatrixConfig& config) {
   const auto fits = [](uint32_t size) { return size == 8 || size == 16; };
-  const bool floats = config.operands == Component::F16 || config.operands == Component::F32;
-  if (!floats || config.sums != Component::F32 || !fits(config.rows) || !fits(config.columns) || !fits(config.depth)) {
-    return std::nullopt;
-  }
-  return MatrixShape{.rows = static_cast<int>(config.rows),
-                     .columns = static_cast<int>(config.columns),
-                     .depth = static_cast<int>(config.depth),
-                     .f32_operands = config.operands == Component::F32,
+  const bool f32_operands = config.componentType == WGPUSubgroupMatrixComponentType_F32;
+  const bool floats = f32_operands || config.componentType == WGPUSubgroupMatrixComponentType_F16;
+  const bool f32_sums = config.resultComponentType == WGPUSubgroupMatrixComponentType_F32;
+  if (!floats || !f32_sums || !fits(config.M) || !fits(config.N) || !fits(config.K)) return std::nullopt;
+  return MatrixShape{.rows = static_cast<int>(config.M),
+                     .columns = static_cast<int>(config.N),
+                     .depth = static_cast<int>(config.K),
+                     .f32_operands = f32_operands,
                      .subgroup_size = 0};
 }
 
@@ -139,14 +106,19 @@ int merit_of(const std::optional<MatrixShape>& shape) {
   return shape ? shape->rows * shape->columns * shape->depth * (shape->f32_operands ? 1 : 64) : 0;
 }
 
+LoadedFunctions functions_behind(uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has no other type for it.
+  const auto find = reinterpret_cast<decltype(&wgpuGetProcAddress)>(address);
+  return {"wgpudawn", [find](const char* name) { return reinterpret_cast<void*>(find(view_of(name))); }};
+}
+
 class Dawn : public Library {
  public:
-  Dawn(const std::filesystem::path& path, const std::filesystem::path& cache)
-      : Library(path),
-        build_(std::to_string(std::filesystem::file_size(path))),
+  Dawn(uintptr_t get_proc_address, const std::filesystem::path& cache)
+      : Library(functions_behind(get_proc_address)),
         cache_(cache.empty() ? nullptr : std::make_unique<ShaderCache>(cache)) {
     [[maybe_unused]] const SilencedStderr silenced;
-    Toggles toggles(kUnlocking, {});
+    auto toggles = toggles_of(kUnlocking);
     const WGPUInstanceFeatureName waiting = WGPUInstanceFeatureName_TimedWaitAny;
     const WGPUInstanceDescriptor descriptor{&toggles.chain, 1, &waiting, nullptr};
     instance_ = CreateInstance(&descriptor);
@@ -172,39 +144,41 @@ class Dawn : public Library {
 
   WGPUFeatureName subgroups() const override { return WGPUFeatureName_Subgroups; }
 
-  WGPUFeatureName host_memory() const override { return kHostPointers; }
+  WGPUFeatureName host_memory() const override { return WGPUFeatureName_HostMappedPointer; }
 
   // Dawn frees the memory once the GPU is done with the buffer.
   WGPUBuffer create_host_buffer(WGPUDevice device, WGPUBufferDescriptor descriptor) const override {
     descriptor.size = round_up(static_cast<int64_t>(descriptor.size), kHostAlignment);
-    HostPointer host(::operator new (descriptor.size, std::align_val_t{kHostAlignment}, std::nothrow));
+    void* memory = ::operator new (descriptor.size, std::align_val_t{kHostAlignment}, std::nothrow);
+    WGPUBufferHostMappedPointer host{{nullptr, WGPUSType_BufferHostMappedPointer}, memory, &free_host_memory, memory};
     descriptor.nextInChain = &host.chain;
-    return host.pointer == nullptr ? nullptr : DeviceCreateBuffer(device, &descriptor);
+    return memory == nullptr ? nullptr : DeviceCreateBuffer(device, &descriptor);
   }
 
   std::optional<MatrixShape> matrix_shape(WGPUAdapter adapter, int narrowest) const override {
-    if (AdapterHasFeature(adapter, kSubgroupMatrices) == 0 ||
+    if (AdapterHasFeature(adapter, WGPUFeatureName_ChromiumExperimentalSubgroupMatrix) == 0 ||
         AdapterHasFeature(adapter, WGPUFeatureName_ShaderF16) == 0) {
       return std::nullopt;
     }
-    MatrixConfigs offered;
+    WGPUAdapterPropertiesSubgroupMatrixConfigs offered{};
+    offered.chain.sType = WGPUSType_AdapterPropertiesSubgroupMatrixConfigs;
     WGPUAdapterInfo info{};
     info.nextInChain = &offered.chain;
     AdapterGetInfo(adapter, &info);
     std::optional<MatrixShape> best;
-    for (const MatrixConfig& config : std::span(offered.configs, offered.count)) {
+    for (const WGPUSubgroupMatrixConfig& config : std::span(offered.configs, offered.configCount)) {
       if (const auto shape = usable_shape(config); merit_of(shape) > merit_of(best)) best = shape;
     }
     const bool varies = info.subgroupMinSize != info.subgroupMaxSize;
     const bool is_software = info.adapterType == WGPUAdapterType_CPU;
-    free_configs_(offered);
+    AdapterPropertiesSubgroupMatrixConfigsFreeMembers(offered);
     AdapterInfoFreeMembers(info);
     // lavapipe's compiler crashes on matrices unless a subgroup has exactly a thread for each column.
     if (!best || (is_software && narrowest != best->columns)) return std::nullopt;
 
     // Where the size varies, Intel's matrices need a thread for each column, and AMD's and Apple's take 32.
     best->subgroup_size = varies ? std::max(narrowest, best->columns) : narrowest;
-    best->sets_subgroup_size = varies && AdapterHasFeature(adapter, kSubgroupSizeControl) != 0;
+    best->sets_subgroup_size = varies && AdapterHasFeature(adapter, WGPUFeatureName_SubgroupSizeControl) != 0;
     return best->subgroup_size >= 8 && best->subgroup_size <= 32 ? best : std::nullopt;
   }
 
@@ -213,10 +187,10 @@ class Dawn : public Library {
     std::vector<WGPUFeatureName> features(descriptor.requiredFeatures,
                                           descriptor.requiredFeatures + descriptor.requiredFeatureCount);
     // Handles are released by whichever thread drops them.
-    features.push_back(kImplicitSynchronization);
+    features.push_back(WGPUFeatureName_ImplicitDeviceSynchronization);
     if (capabilities.matrices) {
-      features.insert(features.end(), {WGPUFeatureName_ShaderF16, kSubgroupMatrices});
-      if (capabilities.matrices->sets_subgroup_size) features.push_back(kSubgroupSizeControl);
+      features.insert(features.end(), {WGPUFeatureName_ShaderF16, WGPUFeatureName_ChromiumExperimentalSubgroupMatrix});
+      if (capabilities.matrices->sets_subgroup_size) features.push_back(WGPUFeatureName_SubgroupSizeControl);
     }
     descriptor.requiredFeatureCount = features.size();
     descriptor.requiredFeatures = features.data();
@@ -225,10 +199,10 @@ class Dawn : public Library {
     on.push_back("disable_workgroup_init");
     if (!shader_checks) on.insert(on.end(), {"disable_robustness", "disable_polyfills_on_integer_div_and_mod"});
     const std::array off = {"timestamp_quantization"};
-    Toggles toggles(on, off);
+    auto toggles = toggles_of(on, off);
     descriptor.nextInChain = &toggles.chain;
     std::optional<CacheHooks> hooks;
-    if (cache_) toggles.chain.next = &hooks.emplace(build_, *cache_).chain;
+    if (cache_) toggles.chain.next = &hooks.emplace(*cache_).chain;
     settle(AdapterRequestDevice(adapter, &descriptor, callback));
   }
 
@@ -244,7 +218,7 @@ class Dawn : public Library {
 
   void poll(WGPUDevice /*device*/) const override { InstanceProcessEvents(instance_); }
 
-  void collect(WGPUDevice device) const override { tick_(device); }
+  void collect(WGPUDevice device) const override { DeviceTick(device); }
 
   void settle(WGPUFuture future) const override {
     WGPUFutureWaitInfo waiting{future, 0};
@@ -255,10 +229,14 @@ class Dawn : public Library {
 
  private:
   WGPUAdapter request_adapter(WGPUPowerPreference power) const {
-    Toggles toggles(kUnlocking, {});
+    auto toggles = toggles_of(kUnlocking);
     WGPURequestAdapterOptions options{};
     options.nextInChain = &toggles.chain;
     options.powerPreference = power;
+#ifdef _WIN32
+    // Its default is Direct3D 12, whose compiler for subgroups and f16, DXC, is not in the package.
+    options.backendType = WGPUBackendType_Vulkan;
+#endif
     WGPUAdapter adapter = nullptr;
     WGPURequestAdapterCallbackInfo request{};
     request.mode = WGPUCallbackMode_AllowSpontaneous;
@@ -271,20 +249,26 @@ class Dawn : public Library {
   TORCHWICK_FUNCTION(InstanceRequestAdapter)
   TORCHWICK_FUNCTION(InstanceWaitAny)
   TORCHWICK_FUNCTION(InstanceProcessEvents)
-  void (*free_configs_)(MatrixConfigs) =
-      reinterpret_cast<decltype(free_configs_)>(find_function("wgpuAdapterPropertiesSubgroupMatrixConfigsFreeMembers"));
-  WGPUBool (*tick_)(WGPUDevice) = reinterpret_cast<decltype(tick_)>(find_function("wgpuDeviceTick"));
+  TORCHWICK_FUNCTION(AdapterPropertiesSubgroupMatrixConfigsFreeMembers)
+  TORCHWICK_FUNCTION(DeviceTick)
 
   WGPUInstance instance_ = nullptr;
-  // The package's Dawn may not know its own version, so its size tells one from another.
-  std::string build_;
   std::unique_ptr<ShaderCache> cache_;
 };
 
 }  // namespace
 
-const Library* open_dawn(const std::filesystem::path& path, const std::filesystem::path& shader_cache) {
-  return new Dawn(path, shader_cache);
+bool is_built_with_dawn() { return true; }
+
+const Library* open_dawn(uintptr_t get_proc_address, const std::filesystem::path& shader_cache) {
+  return new Dawn(get_proc_address, shader_cache);
 }
+#else
+bool is_built_with_dawn() { return false; }
+
+const Library* open_dawn(uintptr_t /*get_proc_address*/, const std::filesystem::path& /*shader_cache*/) {
+  fail("torchwick was built without Dawn");
+}
+#endif
 
 }  // namespace torchwick::gpu

@@ -7,16 +7,18 @@
 
 namespace torchwick::gpu {
 
-// fmt gives UTF-8. On Windows, `path.string()` throws for a letter that the code page lacks.
-LoadedFile::LoadedFile(const std::filesystem::path& path)
-    : path_(fmt::to_string(path)), handle_(open_shared_library(path)) {
-  if (handle_ == nullptr) fail("the WebGPU library \"{}\" cannot be loaded; reinstall its package", path_);
+void* LoadedFunctions::find_function(const char* name) const {
+  void* function = find_(name);
+  if (function == nullptr) fail("the WebGPU library \"{}\" lacks {}; reinstall its package", library_, name);
+  return function;
 }
 
-void* LoadedFile::find_function(const char* name) const {
-  void* function = find_symbol(handle_, name);
-  if (function == nullptr) fail("the WebGPU library \"{}\" lacks {}; reinstall its package", path_, name);
-  return function;
+LoadedFunctions functions_of_file(const std::filesystem::path& path) {
+  // fmt gives UTF-8. On Windows, `path.string()` throws for a letter that the code page lacks.
+  std::string library = fmt::to_string(path);
+  void* handle = open_shared_library(path);
+  if (handle == nullptr) fail("the WebGPU library \"{}\" cannot be loaded; reinstall its package", library);
+  return {std::move(library), [handle](const char* name) { return find_symbol(handle, name); }};
 }
 
 }  // namespace torchwick::gpu

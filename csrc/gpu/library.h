@@ -4,9 +4,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/capabilities.h"
@@ -37,22 +39,28 @@ namespace torchwick::gpu {
   decltype(&wgpu##name) name = reinterpret_cast<decltype(&wgpu##name)>(find_function("wgpu" #name));
 // NOLINTEND(bugprone-macro-parentheses)
 
-class LoadedFile {
+// Gives a library's function by its name, or null.
+using FunctionFinder = std::function<void*(const char* name)>;
+
+class LoadedFunctions {
  public:
-  explicit LoadedFile(const std::filesystem::path& path);
+  LoadedFunctions(std::string library, FunctionFinder find) : library_(std::move(library)), find_(std::move(find)) {}
 
   // Throws if the library lacks the function.
   void* find_function(const char* name) const;
 
  private:
-  std::string path_;
-  void* handle_;
+  std::string library_;
+  FunctionFinder find_;
 };
 
+// Those that a shared library exports. Throws if it cannot be loaded.
+LoadedFunctions functions_of_file(const std::filesystem::path& path);
+
 // The standard's functions, and below them what each library does in its own way.
-class Library : protected LoadedFile {
+class Library : protected LoadedFunctions {
  public:
-  explicit Library(const std::filesystem::path& path) : LoadedFile(path) {}
+  explicit Library(LoadedFunctions functions) : LoadedFunctions(std::move(functions)) {}
   virtual ~Library() = default;
 
   TORCHWICK_WEBGPU_FUNCTIONS(TORCHWICK_FUNCTION)
@@ -81,7 +89,7 @@ class Library : protected LoadedFile {
 
 // They are never destroyed: handles are released until the process ends.
 const Library* open_wgpu_native(const std::filesystem::path& path);
-const Library* open_dawn(const std::filesystem::path& path, const std::filesystem::path& shader_cache);
+const Library* open_dawn(uintptr_t get_proc_address, const std::filesystem::path& shader_cache);
 
 // The one that devices use. It is chosen and loaded on first use.
 const Library& wgpu();

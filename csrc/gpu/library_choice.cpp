@@ -16,7 +16,7 @@ LibraryFiles& library_files() {
 }
 
 LibraryChoice choice_of(const std::string& name, std::string reason) {
-  const Library* library = name == "dawn" ? open_dawn(library_files().dawn, library_files().shader_cache)
+  const Library* library = name == "dawn" ? open_dawn(library_files().dawn.address, library_files().shader_cache)
                                           : open_wgpu_native(library_files().wgpu);
   return {.name = name, .reason = std::move(reason), .library = library, .adapters = list_adapters(*library)};
 }
@@ -24,7 +24,8 @@ LibraryChoice choice_of(const std::string& name, std::string reason) {
 // Throws the reason for keeping wgpu-native.
 LibraryChoice dawn_in_place_of(const LibraryChoice& usual) {
   const Settings& settings = Settings::of_process();
-  if (library_files().dawn.empty()) fail("Dawn, which reaches tensor cores, is not installed");
+  const LoadedDawn& loaded = library_files().dawn;
+  if (loaded.address == 0) fail("Dawn, which reaches tensor cores, {}", loaded.why_absent);
   if (settings.kernels.core_limits || settings.kernels.safe_matrices) fail("the settings turn tensor cores off");
   const Adapter first = choose_adapters(usual.adapters, settings.adapter)[0];
   const bool runs_gpu_kernels = !settings.kernels.profile.empty() && settings.kernels.profile != "software";

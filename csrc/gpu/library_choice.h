@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -8,12 +9,22 @@
 
 namespace torchwick::gpu {
 
+// Its package is a Python module that exports no symbols, so Python loads it.
+struct LoadedDawn {
+  // That of `wgpuGetProcAddress`, or 0 and the end of a sentence that starts with "Dawn".
+  uintptr_t address = 0;
+  std::string why_absent = "is not installed";
+};
+
+// False if its package was absent from the build.
+bool is_built_with_dawn();
+
 struct LibraryFiles {
   // "wgpu", "dawn", or empty to choose.
   std::string asked_for;
-  // Each is empty if it is not installed.
+  // Empty if it is not installed.
   std::filesystem::path wgpu;
-  std::filesystem::path dawn;
+  LoadedDawn dawn;
   // Where Dawn keeps compiled shaders, if anywhere. wgpu-native cannot.
   std::filesystem::path shader_cache;
 };

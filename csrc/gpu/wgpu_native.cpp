@@ -12,7 +12,7 @@ constexpr uint32_t kVersion = 0x1d000101;
 // It runs callbacks before it returns, or in the poll that finds their work done.
 class WgpuNative : public Library {
  public:
-  explicit WgpuNative(const std::filesystem::path& path) : Library(path) {
+  explicit WgpuNative(const std::filesystem::path& path) : Library(functions_of_file(path)) {
     if (GetVersion() != kVersion) fail("the WebGPU library is not wgpu-native 29.0.1.1; run: pip install wgpu==0.32.0");
   }
 

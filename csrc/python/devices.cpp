@@ -80,12 +80,14 @@ void bind_counters(py::module_& module) {
 
 void bind_devices(py::module_& module) {
   let_python_into_waits();
-  module.def("set_library_files",
-             [](std::string asked_for, std::optional<std::filesystem::path> wgpu,
-                std::optional<std::filesystem::path> dawn, std::optional<std::filesystem::path> shader_cache) {
-               runtime::set_library_files({std::move(asked_for), std::move(wgpu).value_or(""),
-                                           std::move(dawn).value_or(""), std::move(shader_cache).value_or("")});
-             });
+  module.def("is_built_with_dawn", &runtime::is_built_with_dawn);
+  module.def("set_library_files", [](std::string asked_for, std::optional<std::filesystem::path> wgpu, uintptr_t dawn,
+                                     std::string why_no_dawn, std::optional<std::filesystem::path> shader_cache) {
+    runtime::set_library_files({std::move(asked_for),
+                                std::move(wgpu).value_or(""),
+                                {dawn, std::move(why_no_dawn)},
+                                std::move(shader_cache).value_or("")});
+  });
   module.def("library_choice",
              [] { return std::pair(runtime::library_choice().name, runtime::library_choice().reason); });
   module.def("all_adapters", [] { return describe_adapters(runtime::library_choice().adapters); });

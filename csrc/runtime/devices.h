@@ -11,6 +11,7 @@ namespace torchwick::runtime {
 
 using gpu::Adapter;
 using gpu::core_capabilities;
+using gpu::is_built_with_dawn;
 using gpu::library_choice;
 using gpu::name_of;
 using gpu::set_library_files;

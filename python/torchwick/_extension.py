@@ -20,9 +20,10 @@ def _load_binding() -> ModuleType:
     spec = PathFinder.find_spec(_NAME, [str(_BINDINGS / installed)])
     if spec is None or spec.loader is None:
         built_for = ", ".join(sorted(each.name for each in _BINDINGS.iterdir()))
+        dawn = " wgpudawn==0.32.0.4" if sys.version_info >= (3, 11) else ""
         raise ImportError(
             f"torchwick was built for torch {built_for}, but torch {installed} is installed. Rebuild it from its "
-            "source folder: pip install scikit-build-core wgpu==0.32.0 && "
+            f"source folder: pip install scikit-build-core wgpu==0.32.0{dawn} && "
             "pip install --no-build-isolation --force-reinstall --no-deps ."
         )
     module = sys.modules[_NAME] = importlib.util.module_from_spec(spec)

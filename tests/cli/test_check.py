@@ -38,7 +38,7 @@ def test_info_gives_the_library_and_the_reason(command):
     assert "library: {}, because {}\n".format(*core.library_choice()) in command("info").out
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("litert_lm"), reason="needs Dawn")
+@pytest.mark.skipif(not importlib.util.find_spec("wgpudawn"), reason="needs Dawn")
 def test_dawn_is_the_default_only_where_it_reaches_tensor_cores():
     def library(**environment):
         variables = {"TORCHWICK_WEBGPU_LIBRARY": "", "TORCHWICK_LIMITS": "", "TORCHWICK_PROFILE": "discrete"}

@@ -122,7 +122,7 @@ def test_an_extensions_stub_names_what_it_has(extension):
     assert declared == {name for name in dir(extension) if not name.startswith("_")}
 
 
-@pytest.mark.skipif(find_libraries()[2] is None, reason="needs Dawn")
+@pytest.mark.skipif(not find_libraries()[2], reason="needs Dawn")
 def test_dawn_keeps_its_shaders_for_the_next_process(tmp_path):
     def run():
         code = "import torch, torchwick; print(torch.arange(3, device='webgpu').exp2().tolist())"
@@ -132,3 +132,14 @@ def test_dawn_keeps_its_shaders_for_the_next_process(tmp_path):
 
     # One that was not found would have been written again.
     assert (first := run()) and run() == first
+
+
+@pytest.mark.skipif(not find_libraries()[2], reason="needs Dawn")
+def test_another_version_of_dawns_package_is_not_passed_over_in_silence(tmp_path):
+    (tmp_path / "wgpudawn-0.1.dist-info").mkdir()
+    (tmp_path / "wgpudawn-0.1.dist-info" / "METADATA").write_text("Name: wgpudawn\nVersion: 0.1\n")
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import _torchwick_startup.extension"
+    unasked, wgpu, dawn = (run_python(code, TORCHWICK_WEBGPU_LIBRARY=name) for name in ("", "wgpu", "dawn"))
+    assert unasked.returncode == 0 and "cannot reach tensor cores" in unasked.stderr
+    assert (wgpu.returncode, wgpu.stderr) == (0, "")
+    assert dawn.returncode != 0 and "pip install wgpudawn==" in dawn.stderr
