@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import accelerate
 import gguf
@@ -257,12 +258,13 @@ def _filled(tensor: torch.Tensor, shape: str, name: str, kind: str) -> torch.Ten
     return gguf_files.from_rows(SHAPES[shape], name, tensor, _block_size(kind))
 
 
-def random_model(shape: str, dtype: torch.dtype, device: str) -> transformers.PreTrainedModel:
+def random_model(shape: str, dtype: torch.dtype, device: str, quantization: str | None = None) -> Any:
+    """With `quantization`, it has the weights of such a file, expanded."""
     with torch.device(device), initialization.no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(SHAPES[shape], dtype=dtype)
     model.tie_weights()
     for name, parameter in model.named_parameters():
-        parameter.data = _filled(parameter.data, shape, name, "F32")
+        parameter.data = _filled(parameter.data, shape, name, _kind(shape, name, quantization))
     _pool_values.cache_clear()
     model.generation_config.pad_token_id = 0
     return model.eval()

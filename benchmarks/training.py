@@ -1,31 +1,158 @@
-"""Measures a step of LoRA fine-tuning."""
+"""Times training steps beside PyTorch's CUDA on the same GPU, once their first losses agree.
+
+A language model trains LoRA of rank 16 on one sequence, through PEFT, with checkpointing. An image model trains all of
+its weights on 32 pictures. Both use bf16 autocast and fused AdamW.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
-from models import random_tokens
-from setups import PREFILL, PROMPT, Figures, Setup
+import torchwick
+from models import QUANTIZATIONS, SHAPES, is_mixture, random_model, random_tokens, with_layers, write_gguf
+from torchwick._training import fitting
 
-_ROWS = 4
+IMAGE_MODELS = {"resnet-50": "resnet50", "vit-base": "vit_base_patch16_224"}
+SIDES = ("torchwick", "cuda", "liger")
+_PICTURES = 32
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"]
+_MOST_LOSS_ERROR = 0.05
 
 
-def lora_step(setup: Setup) -> Figures:
-    """Eager, with AdamW and rank 8 on every linear layer. Both sides start alike, so their losses should stay alike."""
+@dataclass
+class Training:
+    model: Any
+    device: str
+    loss_of: Callable[[Any], torch.Tensor]
+
+    def __post_init__(self) -> None:
+        self._backend = getattr(torch, self.device)
+        self._optimizer = torch.optim.AdamW([x for x in self.model.parameters() if x.requires_grad], 2e-4, fused=True)
+
+    def step(self) -> torch.Tensor:
+        with torch.autocast(self.device, torch.bfloat16):
+            loss = self.loss_of(self.model)
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.detach()
+
+    def seconds(self, steps: int = 1) -> float:
+        """The median."""
+        times = []
+        for _ in range(steps):
+            self._backend.synchronize()
+            start = time.perf_counter()
+            self.step()
+            self._backend.synchronize()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    def start(self) -> dict[str, float]:
+        """The first two steps. The second has the optimizer's state throughout."""
+        start = time.perf_counter()
+        figures = {"first loss": self.step().item(), "first step, s": time.perf_counter() - start}
+        self._backend.reset_peak_memory_stats()
+        figures["second loss"] = self.step().item()
+        return figures | {"peak, MiB": self._backend.max_memory_reserved() / 2**20}
+
+
+def _device_of(side: str) -> str:
+    return "webgpu" if side == "torchwick" else "cuda"
+
+
+def base_model(side: str, shape: str, quantization: str | None, file: Path, max_memory: str | None = None) -> Any:
+    """Ours reads quantised weights from the file. CUDA has the same ones, expanded to bf16."""
+    if side == "torchwick" and quantization:
+        return torchwick.load(file, torch.bfloat16, max_memory=max_memory)
+    model = random_model(shape, torch.bfloat16, _device_of(side), quantization)
+    if side == "liger":
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(model)
+    return torchwick.optimize(model, max_memory=max_memory) if side == "torchwick" else model
+
+
+def with_lora(model: Any, shape: str, offloads: bool = False) -> Any:
+    """On all linear layers, or on attention's alone in a mixture."""
     import peft
 
-    model = setup.model()
-    figures = setup.check(model(random_tokens(PROMPT).to(setup.device)).logits[:, -1], PROMPT)
+    fitting.set_checkpointing(model, True, offloads)
     torch.manual_seed(0)
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")).train()
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 2e-4)
-    tokens, losses = random_tokens(_ROWS * PREFILL).view(_ROWS, PREFILL).to(setup.device), []
+    modules = _ATTENTION if is_mixture(shape) else "all-linear"
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules=modules)).train()
 
-    @torch.enable_grad()
-    def step() -> None:
-        loss = model(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
 
-    step()
-    seconds = setup.warm_seconds(step)
-    return figures | {"loss after five steps": losses[5], "ms": 1000 * seconds}
+def on_text(model: Any, length: int) -> Training:
+    tokens = random_tokens(length).to(model.device)
+    return Training(model, model.device.type, lambda model: model(tokens, labels=tokens, use_cache=False).loss)
+
+
+def on_pictures(side: str, name: str) -> Training:
+    import timm
+
+    torch.manual_seed(0)
+    model, device = timm.create_model(IMAGE_MODELS[name]).train(), _device_of(side)
+    pictures, labels = torch.randn(_PICTURES, 3, 224, 224).to(device), torch.arange(_PICTURES).to(device)
+    model = torchwick.optimize(model) if side == "torchwick" else model.to(device)
+    return Training(model, device, lambda model: torch.nn.functional.cross_entropy(model(pictures), labels))
+
+
+def _measure(side: str, options: argparse.Namespace, file: Path) -> dict[str, float]:
+    if options.model in IMAGE_MODELS:
+        training = on_pictures(side, options.model)
+    else:
+        shape = with_layers(options.model, options.layers)
+        model = base_model(side, shape, options.quantization, file, options.max_memory)
+        training = on_text(with_lora(model, shape, options.offload and side == "torchwick"), options.tokens)
+    figures = training.start()
+    seconds = training.seconds(options.steps)
+    return (
+        figures
+        | {"ms": 1000 * seconds}
+        | ({} if options.model in IMAGE_MODELS else {"tok/s": options.tokens / seconds})
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=[*SHAPES, *IMAGE_MODELS])
+    parser.add_argument("--layers", type=int, help="keep only the first ones")
+    parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of our weights")
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--steps", type=int, default=5, help="that are timed")
+    parser.add_argument("--max-memory", metavar="SIZE", help="for our weights, such as 8GiB")
+    parser.add_argument("--offload", action="store_true", help="keep our checkpoints in host memory")
+    parser.add_argument("--peers", choices=SIDES[1:], nargs="*", default=["cuda"])
+    options = parser.parse_args()
+    if options.model in IMAGE_MODELS and (options.quantization or "liger" in options.peers):
+        parser.error("--quantization and Liger are for language models")
+
+    with tempfile.TemporaryDirectory() as folder:
+        file, results = Path(folder, "model.gguf"), {}
+        if options.quantization:
+            write_gguf(with_layers(options.model, options.layers), torch.bfloat16, options.quantization, file)
+        for side in ("torchwick", *options.peers):
+            # Liger changes transformers' classes.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                results[side] = pool.submit(_measure, side, options, file).result()
+    ours = results["torchwick"]
+    for side, theirs in results.items():
+        if not abs(ours["first loss"] - theirs["first loss"]) <= _MOST_LOSS_ERROR:
+            raise SystemExit(f"our first loss is {ours['first loss']:.3f}, and {side}'s is {theirs['first loss']:.3f}")
+    print(f"{'':16}" + "".join(f"{side:>12}" for side in results))
+    for label in ours:
+        print(f"{label:16}" + "".join(f"{each[label]:12.5g}" for each in results.values()))
+    print(f"{'our speed':16}" + "".join(f"{each['ms'] / ours['ms']:11.2f}x" for each in results.values()))
+
+
+if __name__ == "__main__":
+    main()

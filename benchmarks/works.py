@@ -11,7 +11,6 @@ from few_rows import few_rows
 from models import random_tokens
 from setups import NEW_TOKENS, PROMPT, Figures, Setup
 from single_kernels import attention, matmul
-from training import lora_step
 
 
 def _generation(setup: Setup, model: Any, **options: Any) -> Figures:
@@ -113,7 +112,6 @@ WORKS = {
         eager_generate,
         growing_loop,
         compiled_growing_loop,
-        lora_step,
         matmul,
         attention,
     )

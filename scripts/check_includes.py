@@ -29,8 +29,8 @@ MAY_IMPORT = {
     "_weights": {"transformers"},
     "_hf": {"_decoding", "_weights", "transformers"},
     "_vllm": {"_decoding", "_hf", "_weights", "_patches", "transformers", "vllm"},
-    "_patches": {"_compiler", "_decoding", "_weights", "_hf", "transformers"},
-    "_training": {"_compiler", "_hf", "transformers"},
+    "_patches": {"_compiler", "_decoding", "_weights", "_hf", "_training", "transformers"},
+    "_training": {"_compiler", "_weights", "_hf", "transformers"},
     "_export": {"_decoding", "_weights", "_hf"},
     "_cli": {"_decoding", "_weights", "_hf", "_training", "_export", "transformers", "vllm"},
 }

@@ -34,12 +34,12 @@ def _is_quantized(value: Any) -> bool:
     return is_plain and native.block_format(value) is not None
 
 
-def _compile_for_device(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
+def _compile_for_device(graph: GraphModule, inputs: Sequence[Any], is_checkpoint: bool = False) -> _Runner:
     def compile_graph(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(DeviceGraph(aten_graph))
 
     quantized = {place for place, each in enumerate(inputs) if _is_quantized(each)}
-    partition = functools.partial(partition_joint, quantized=quantized)
+    partition = functools.partial(partition_joint, quantized=quantized, is_checkpoint=is_checkpoint)
     compile_both = aot_autograd(fw_compiler=compile_graph, partition_fn=partition, keep_inference_input_mutations=True)
     return compile_both(graph, inputs)
 
@@ -62,6 +62,11 @@ def _compile_for_host(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
     return aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward, partition_fn=partition)(
         graph, inputs
     )
+
+
+def checkpoint_backend(gm: GraphModule, example_inputs: Sequence[Any]) -> _Runner:
+    """The backward pass repeats what it needs of the forward one."""
+    return _compile_for_device(gm, example_inputs, is_checkpoint=True)
 
 
 def webgpu_backend(gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None) -> _Runner:

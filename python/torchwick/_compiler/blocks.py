@@ -1,12 +1,12 @@
 """Compiles a model a block at a time. Dynamo then traces equal blocks once, however deep the model is."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from torchwick._calls import route_calls
 from torchwick._compiler import webgpu_backend
 
 # Dynamo's settings belong to a thread, and the public way to change them costs as much as calling a block.
@@ -22,9 +22,9 @@ _enter_settings = torch._dynamo.config._make_closure_patcher(
 )
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], backend: Any = webgpu_backend, **options: Any) -> Callable[..., Any]:
     """For code that the user has not asked to compile, and which must therefore work as it does eagerly."""
-    run = torch.compile(function, backend=webgpu_backend, **options)
+    run = torch.compile(function, backend=backend, **options)
 
     def run_with_settings(*args: Any, **kwargs: Any) -> Any:
         restore_settings = _enter_settings()
@@ -46,20 +46,15 @@ def _call(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _CompiledCall:
-    """Takes the place that `Module.compile` fills, which copies and pickles leave out."""
-
     def __init__(self, block: nn.Module) -> None:
-        # A cycle would keep the weights of a deleted model on the GPU.
-        self._block: Any = weakref.ref(block)
         # Dynamo starts at the first frame outside torch. Each class's own `forward` has a cache of its own.
         is_torchs = type(block).forward.__module__.startswith("torch.")
         self._compiled = compiled(_call if is_torchs else nn.Module._call_impl)
         # Known once it has been given a list.
         self._changes_lists: bool | None = None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        block = self._block()
-        if torch.compiler.is_compiling() or self._changes_lists or _is_elsewhere(block):
+    def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._changes_lists or _is_elsewhere(block):
             return _call(block, *args, **kwargs)
         if self._changes_lists is None and (lists := [x for x in (*args, *kwargs.values()) if type(x) is list]):
             # A video's autoencoder keeps its past frames in one. Dynamo would compile again for each place in that.
@@ -72,5 +67,4 @@ class _CompiledCall:
 
 def compile_each(blocks: list[nn.Module]) -> None:
     for block in blocks:
-        if block._compiled_call_impl is None:
-            block._compiled_call_impl = _CompiledCall(block)
+        route_calls(block, _CompiledCall(block))

@@ -10,6 +10,8 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from torchwick._compiler.importer import draws_random_numbers
+
 
 def _save_random_results(joint: GraphModule) -> None:
     """Checkpointed random ops keep their results: torch can replay a generator only on its own devices."""
@@ -32,8 +34,19 @@ def _cast_again(joint: GraphModule, quantized: Set[int]) -> None:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
-def partition_joint(joint: GraphModule, joint_inputs: Any, quantized: Set[int] = frozenset(), **options: Any) -> Any:
-    """`quantized` has the positions of such weights among the inputs of Dynamo's graph."""
+def partition_joint(
+    joint: GraphModule,
+    joint_inputs: Any,
+    quantized: Set[int] = frozenset(),
+    is_checkpoint: bool = False,
+    **options: Any,
+) -> Any:
+    """`quantized` has the places of such weights among the inputs of Dynamo's graph. A checkpoint saves only inputs."""
+    if is_checkpoint:
+        if any(map(draws_random_numbers, joint.graph.nodes)):
+            raise NotImplementedError("a graph that draws random numbers cannot repeat its forward pass")
+        with torch._functorch.config.patch(activation_memory_budget=0):
+            return min_cut_rematerialization_partition(joint, joint_inputs, **options)
     _save_random_results(joint)
     _cast_again(joint, quantized)
     return min_cut_rematerialization_partition(joint, joint_inputs, **options)

@@ -324,6 +324,21 @@ def _generator_file(trainer: Any, folder: str) -> str:
     return os.path.join(folder, f"rng_state_webgpu_{trainer.args.process_index}.pth")
 
 
+@patches("transformers.modeling_layers")
+def _let_compiled_layers_hold_their_checkpoints(layers: Any) -> None:
+    """Newer versions checkpoint inside `forward`, and need no change."""
+    if "__call__" not in vars(layers.GradientCheckpointingLayer):
+        return
+
+    @around(layers.GradientCheckpointingLayer, "__call__")
+    def call(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not layer.gradient_checkpointing or torch.compiler.is_compiling() or layer._compiled_call_impl is None:
+            return original(layer, *args, **kwargs)
+        from torchwick._training.layers import call_with_checkpoint
+
+        return call_with_checkpoint(original, layer, *args, **kwargs)
+
+
 @patches("transformers.trainer")
 def _checkpoint_the_devices_generator(trainer: Any) -> None:
     """A resumed run would otherwise draw other dropout masks."""

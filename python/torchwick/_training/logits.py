@@ -7,7 +7,6 @@ the first, and fuse the last with the output layer. Any other use computes them,
 import dataclasses
 import inspect
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from torchwick._calls import route_calls
 from torchwick._extension import native
 from torchwick._training.loss import summed_loss
 
@@ -171,26 +171,16 @@ def _as_it_is_now(weight: Any) -> Any:
     return weight.clone() if learns else weight
 
 
-class _DeferringCall:
-    """Takes the place that `Module.compile` fills, which copies and pickles leave out."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        # A cycle would keep the weights of a deleted model on the GPU.
-        self._layer: Any = weakref.ref(layer)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer = self._layer()
-        may_defer = not torch.compiler.is_compiling() and len(args) == 1 and _is_worth_deferring(layer, args[0])
-        # The model's `forward` is two frames up.
-        if not may_defer or sys._getframe(2).f_locals.get("labels") is None:
-            return layer._call_impl(*args, **kwargs)
-        inputs = args[0], _as_it_is_now(layer.weight), _as_it_is_now(layer.bias)
-        autocast = torch.get_autocast_dtype("webgpu") if torch.is_autocast_enabled("webgpu") else None
-        return _deferred(_Recipe(inputs, autocast, torch.is_grad_enabled(), notes={"version": inputs[1]._version}))
+def _call(layer: nn.Linear, /, *args: Any, **kwargs: Any) -> Any:
+    # The model's `forward` is three frames up.
+    if len(args) != 1 or not _is_worth_deferring(layer, args[0]) or sys._getframe(3).f_locals.get("labels") is None:
+        return layer._call_impl(*args, **kwargs)
+    inputs = args[0], _as_it_is_now(layer.weight), _as_it_is_now(layer.bias)
+    autocast = torch.get_autocast_dtype("webgpu") if torch.is_autocast_enabled("webgpu") else None
+    return _deferred(_Recipe(inputs, autocast, torch.is_grad_enabled(), notes={"version": inputs[1]._version}))
 
 
 def defer_logits(model: Any) -> None:
     """From then on, a call of the model that has `labels` fuses its output layer with its loss."""
-    layer = model.get_output_embeddings()
-    if type(layer) is nn.Linear and layer._compiled_call_impl is None:
-        layer._compiled_call_impl = _DeferringCall(layer)
+    if type(layer := model.get_output_embeddings()) is nn.Linear:
+        route_calls(layer, _call)
