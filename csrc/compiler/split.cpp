@@ -89,6 +89,20 @@ Node narrowed(const Node& node, const Cut& cut, int64_t start, int64_t length) {
   return piece;
 }
 
+// Keeps only the sources that a part of a convolution reads, once its places or taps along `axis` start at `start`.
+void follow_windows(Node& part, uint8_t axis, bool cuts_taps, int64_t start) {
+  namespace convolution = ir::convolution;
+  convolution::Slide& slide = part.slides[axis];
+  slide.padding -= start * (cuts_taps ? slide.dilation : slide.stride);
+  const auto dim = static_cast<uint8_t>(convolution::kSources + axis);
+  const int64_t span = (part.dims[convolution::kTaps + axis] - 1) * slide.dilation;
+  const int64_t travel = (part.dims[convolution::kPlaces + axis] - 1) * slide.stride;
+  const int64_t first = std::clamp<int64_t>(std::min<int64_t>(span, 0) - slide.padding, 0, part.dims[dim] - 1);
+  const int64_t last = std::clamp(travel + std::max<int64_t>(span, 0) - slide.padding, first, part.dims[dim] - 1);
+  slide.padding += first;
+  part = narrowed(part, {dim, part.dims[dim], 1}, first, last - first + 1);
+}
+
 class Splitter {
  public:
   Splitter(ir::Graph& graph, const Capabilities& capabilities) : graph_(graph), capabilities_(capabilities) {}
@@ -109,7 +123,9 @@ class Splitter {
       });
       if (oversized != nullptr || count_of(node, dims) > kMostElements) crowded = dims;
     });
+    if (!node.slides.empty() && crowded.empty()) crowded = overlong_sum(node);
     if (crowded.empty()) return nodes_.push_back(std::move(node));
+    if (!node.slides.empty()) return halve_convolution(node, crowded, oversized);
     split(node, crowded, oversized);
   }
 
@@ -140,11 +156,53 @@ class Splitter {
                                              : ceil_div(count_of(node, dims), kMostElements);
     const bool takes_windows = node.family == Family::Map || node.family == Family::Matmul;
     if (access != nullptr && takes_windows && access->reach > widest) return cut_reach(node, *access, pieces);
-    if (!best) {
-      fail("one row of an operand is larger than the {} that one binding holds on this device; use smaller dimensions",
-           format_bytes(limit));
-    }
+    if (!best) fail_for_size(access);
     cut_up(node, *best, pieces);
+  }
+
+  // A deep convolution keeps a sum for each split of its depth. If those would not fit, this is its factor's domain.
+  Dims overlong_sum(const Node& node) const {
+    namespace convolution = ir::convolution;
+    const Dims factor = node.input_rule(convolution::kFactor).dims;
+    const int64_t depth = count_of(node, factor) / (node.dims[convolution::kGroups] * node.dims[convolution::kOutputs]);
+    const int64_t splits = ceil_div(depth, kernels::kMaxMatmulDepth);
+    return splits > 1 && 4 * splits * node.stores[0].place->count() > capabilities_.max_binding_bytes ? factor : Dims();
+  }
+
+  // Windows overlap, so the sources are never cut. They follow a cut of the places or of the taps.
+  void halve_convolution(const Node& node, Dims dims, const Term* access) {
+    namespace convolution = ir::convolution;
+    const auto extent = [&](uint8_t dim) {
+      if (access == nullptr) return node.dims[dim];
+      return position_of(place_of(node, dims, dim) * (node.dims[dim] - 1), access->index) -
+             position_of(0, access->index);
+    };
+    const uint8_t widest = std::ranges::max(dims, {}, extent);
+    const bool slides = widest >= convolution::kSources;
+    const auto axis = static_cast<uint8_t>(slides ? (widest - convolution::kSources) % convolution::kMostAxes : 0);
+    uint8_t dim = widest;
+    if (slides && widest < convolution::kPlaces) {
+      const convolution::Slide& slide = node.slides[axis];
+      const bool travels = (node.dims[convolution::kPlaces + axis] - 1) * slide.stride >=
+                           (node.dims[convolution::kTaps + axis] - 1) * std::abs(slide.dilation);
+      dim = (travels ? convolution::kPlaces : convolution::kTaps) + axis;
+    }
+    const int64_t size = node.dims[dim];
+    if (size == 1 && dim == widest) fail_for_size(access);
+
+    const int64_t half = size > 16 ? round_up(size / 2, 8) : ceil_div(size, 2);
+    std::vector<Node> parts;
+    for (int64_t start = 0; start < size; start += half) {
+      Node& part = parts.emplace_back(narrowed(node, {dim, size, 1}, start, std::min(half, size - start)));
+      if (slides) follow_windows(part, axis, dim >= convolution::kTaps, start);
+    }
+    if (place_of(node, node.store_rule(0).dims, dim) == 0) pass_sums_on(parts);
+    for (Node& part : parts) add(std::move(part));
+  }
+
+  [[noreturn]] void fail_for_size(const Term* access) const {
+    fail("one row of an operand is larger than the {} that one binding holds on this device; use smaller dimensions",
+         format_bytes(access != nullptr ? limit_for(*access) : capabilities_.max_binding_bytes));
   }
 
   void cut_up(const Node& node, const Cut& cut, int64_t pieces) {

@@ -35,3 +35,14 @@ def test_a_model_with_a_larger_embedding(tmp_path, quantize):
         for each in (loaded, torchwick.optimize(model)):
             assert_same(each.generate(prompt.to("webgpu"), **options), expected)
     """)
+
+
+def test_convolutions_are_cut_with_their_overlap():
+    in_small_buffers("""
+        import torch, torch.nn.functional as F, torchwick
+        from tests.support.helpers import check, with_gradients
+        image, filters = torch.randn(1, 8, 301, 150), torch.randn(8, 8, 3, 3) / 8
+        assert image.nbytes > torch.webgpu.get_device_properties().max_buffer_bytes
+        check(with_gradients(lambda x, w: F.conv2d(x, w, stride=(2, 1), padding=1)), image, filters, tolerance=2e-3)
+        check(lambda x, w: F.conv2d(x, w, dilation=2, groups=8), image, filters[:, :1])
+    """)

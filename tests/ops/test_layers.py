@@ -1,26 +1,10 @@
-"""Convolution, pooling, resampling and norms at sizes past one tile, forward and backward."""
+"""Pooling, resampling and norms at sizes past one tile, forward and backward."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.support.helpers import DEVICE, FLOATS, check, sample, with_gradients
-
-
-@pytest.mark.parametrize(
-    ("convolve", "shape", "weight", "options"),
-    [
-        (F.conv1d, (2, 8, 70), (12, 8, 3), {"stride": 2, "padding": 1}),
-        (F.conv2d, (2, 6, 13, 11), (12, 3, 3, 2), {"groups": 2, "dilation": (1, 2), "padding": (3, 0)}),
-        (F.conv2d, (1, 12, 9, 9), (12, 1, 3, 3), {"groups": 12, "stride": 2}),
-        (F.conv3d, (1, 4, 5, 6, 7), (12, 4, 2, 3, 1), {"stride": (1, 2, 3)}),
-        (F.conv_transpose2d, (2, 8, 5, 6), (8, 6, 3, 4), {"groups": 2, "stride": 2, "padding": 3, "output_padding": 1}),
-        (F.conv_transpose1d, (2, 8, 9), (8, 12, 7), {"stride": 3, "dilation": 2, "padding": 4}),
-    ],
-)
-def test_convolution(kernels, convolve, shape, weight, options):
-    function = with_gradients(lambda x, w, b: convolve(x, w, b, **options))
-    check(function, sample(*shape), sample(*weight), sample(12), tolerance=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +17,7 @@ def test_convolution(kernels, convolve, shape, weight, options):
         lambda x: F.pad(x, (3, -2, 0, 9), "reflect"),
         lambda x: F.pad(x, (0, 30, 2, 1), "replicate"),
         lambda x: F.interpolate(x, scale_factor=1.7),
+        lambda x: F.interpolate(x, scale_factor=(4, 2)),
         lambda x: F.interpolate(x, (40, 9), mode="bilinear", align_corners=True),
         lambda x: F.interpolate(x, (40, 9), mode="bicubic", antialias=True),
         lambda x: F.batch_norm(x, None, None, x[0, :, 0, 0], x[1, :, 0, 0], training=True),

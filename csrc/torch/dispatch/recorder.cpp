@@ -100,7 +100,9 @@ void Recorder::add(ir::Node node) {
   for (const ir::Store& store : node.stores) {
     TORCH_CHECK(!store.place || graph().buffers[store.place->buffer].format == nullptr, kReadOnly);
   }
-  node.may_round = (node.family == ir::Family::Matmul || node.family == ir::Family::Attention) && may_round_matmuls();
+  node.may_round =
+      (node.family == ir::Family::Matmul || node.family == ir::Family::Attention || !node.slides.empty()) &&
+      may_round_matmuls();
   if (node.stores[0].place->count() > 0) graph().nodes.push_back(std::move(node));
 }
 
