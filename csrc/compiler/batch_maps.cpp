@@ -13,7 +13,7 @@ void batch_maps(Dataflow& flow, const Target& target) {
   for (size_t number = 0; number < flow.size(); ++number) {
     const ir::Node& node = flow.node(number);
     if (node.dead()) continue;
-    if (node.family != ir::Family::Map) {
+    if (node.family != ir::Family::Map || kernels::runs_as_transpose(node, target)) {
       open = none;
       continue;
     }

@@ -7,16 +7,6 @@
 namespace torchwick::kernels {
 namespace {
 
-// The load of `expr` that spans the most memory, or null. Its layout decides how to walk the domain.
-const ir::Term* main_load(const ir::Expr& expr) {
-  const auto span = [](const ir::Term& load) { return load.end_byte() - load.first_byte(); };
-  const ir::Term* found = nullptr;
-  visit_domain(expr, [&](const ir::Term& term) {
-    if (term.is_load() && (found == nullptr || span(term) > span(*found))) found = &term;
-  });
-  return found;
-}
-
 void lower_by_family(const ir::Node& node, Lowering& lowering) {
   if (writes_blocks(node, lowering.graph)) return lower_quantize(node, lowering);
   switch (node.family) {
@@ -57,6 +47,15 @@ bool stores_quads(const ir::Node& matmul) {
   return matmul.dims[ir::matmul::kColumns] % 4 == 0 && holds_quads(matmul.stores[0]);
 }
 
+bool writes_whole_words(const ir::Node& node, const ir::Graph& graph, const Target& target) {
+  switch (node.family) {
+    case ir::Family::Map: return maps_into_quads(node);
+    case ir::Family::Matmul: return !runs_as_matvec(node, graph, target) && stores_quads(node);
+    case ir::Family::Convolution: return convolves_into_quads(node);
+    default: return false;
+  }
+}
+
 bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Target& target) {
   const std::optional<MatrixShape>& shape = target.capabilities.matrices;
   return shape && target.profile.threads_cooperate &&
@@ -66,6 +65,15 @@ bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Targe
 // Quantised weights are not rounded to their dtype on their way into a matmul.
 bool fits_f16(const ir::Expr& operand, const ir::Graph& graph) {
   return operand->dtype == ir::DType::F16 && (!operand->is_load() || graph.buffers[operand->buffer].format == nullptr);
+}
+
+const ir::Term* main_load(const ir::Expr& expr) {
+  const auto span = [](const ir::Term& load) { return load.end_byte() - load.first_byte(); };
+  const ir::Term* found = nullptr;
+  visit_domain(expr, [&](const ir::Term& term) {
+    if (term.is_load() && (found == nullptr || span(term) > span(*found))) found = &term;
+  });
+  return found;
 }
 
 bool runs_along_inner(const ir::Expr& expr, int64_t inner) {

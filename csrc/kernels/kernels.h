@@ -29,6 +29,8 @@ void lower_chain(const Chain& chain, Lowering& lowering);
 
 // With `in_quads`, a thread takes four elements where it can.
 void lower_map(const ir::Node& node, Lowering& lowering, bool in_quads);
+// Whether pointwise work on so many elements keeps the GPU busy when a thread takes several.
+bool fills_gpu(int64_t elements, const Target& target);
 bool is_large_map(const ir::Node& node, const Target& target);
 void lower_reduce(const ir::Node& node, Lowering& lowering);
 void lower_scan(const ir::Node& node, Lowering& lowering);
@@ -85,11 +87,18 @@ bool convolves_into_quads(const ir::Node& convolution);
 // Whether the store can take four elements at once.
 bool holds_quads(const ir::Store& store);
 bool stores_quads(const ir::Node& matmul);
+bool maps_into_quads(const ir::Node& node);
+// Whether the node's kernel needs no atomics for 16-bit floats.
+bool writes_whole_words(const ir::Node& node, const ir::Graph& graph, const Target& target);
+// A map that reads and writes along different dimensions has a kernel of its own, which takes one store.
+bool runs_as_transpose(const ir::Node& node, const Target& target);
 
 // Most subgroup matrices round their operands to f16, which a matmul allows if `operand` is as narrow.
 bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Target& target);
 bool fits_f16(const ir::Expr& operand, const ir::Graph& graph);
 
+// The load of `expr` that spans the most memory, or null. Its layout decides how to walk the domain.
+const ir::Term* main_load(const ir::Expr& expr);
 // Whether, in a domain seen as (..., outer, inner), memory is closer along `inner` than along `outer`.
 bool runs_along_inner(const ir::Expr& expr, int64_t inner);
 // Whether `operand` is a load of quantised weights that lie together in runs of `length`.

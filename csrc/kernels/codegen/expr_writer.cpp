@@ -3,7 +3,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
+#include <span>
 
 #include "kernels/codegen/formats.h"
 
@@ -23,6 +25,10 @@ std::string word_at(const BoundBuffer& buffer, const std::string& word) {
   if (buffer.atomic) return fmt::format("atomicLoad(&{}[{}])", buffer.name, word);
   if (buffer.words == 1) return fmt::format("{}[{}]", buffer.name, word);
   return fmt::format("{0}[({1}) / {2}u][({1}) % {2}u]", buffer.name, word, buffer.words);
+}
+
+int64_t width_of(const Term& concat) {
+  return std::accumulate(concat.extents.begin(), concat.extents.end(), int64_t{0});
 }
 
 }  // namespace
@@ -47,6 +53,17 @@ bool is_uniform(const Expr& expr, int64_t length) {
 bool is_packed(const Term& access, int64_t length) {
   if (!access.args.empty() && (access.step % length != 0 || !is_uniform(access.args[0], length))) return false;
   return std::ranges::all_of(access.index, [&](const ir::Layout& layout) { return keeps_packets(layout, length); });
+}
+
+bool has_regular_packets(const Term& access, int64_t length) {
+  const auto keeps = [&](const ir::Layout& layout) { return keeps_packets(layout, length); };
+  if (!std::ranges::all_of(std::span(access.index).first(access.index.size() - 1), keeps)) return false;
+  const auto& axes = access.index.back().axes();
+  for (auto axis = axes.rbegin(); axis != axes.rend(); length /= axis++->size) {
+    if (axis->size % length == 0) return true;
+    if (length % axis->size != 0) break;
+  }
+  return false;
 }
 
 void ExprWriter::statement(std::string_view text) { body_.append(2 * blocks_.size() + 2, ' ').append(text) += '\n'; }
@@ -138,12 +155,29 @@ std::string ExprWriter::apply(const Term& term, const Element& element) {
   return let(fmt::format("{}({})", name, fmt::join(args, ", ")));
 }
 
+// Where a packet holds whole rows, as of the pairs that RoPE stacks, each lane knows its part.
+std::string ExprWriter::interleaved(const Expr& expr, const Element& element) {
+  const auto width = static_cast<int>(width_of(*expr));
+  size_t part = 0;
+  int column = element.lane % width;
+  while (column >= expr->extents[part]) column -= static_cast<int>(expr->extents[part++]);
+  const auto extent = static_cast<int>(expr->extents[part]);
+  const std::string start = remembered(expr.get(), fmt::format("start {} {}", extent, element.start), [&] {
+    return let(fmt::format("{} / {}u * {}u", position(expr, 0, {element.start}), width, extent));
+  });
+  return value(expr->args[part], {start, element.lane / width * extent + column, element.packet / width * extent});
+}
+
 // Every part is evaluated, at the nearest place inside it. Branches would make their loads wait for one another.
 std::string ExprWriter::concat(const Expr& expr, const Element& element) {
   const auto holds_packets = [&](int64_t extent) { return extent % element.packet == 0; };
-  const bool whole =
-      std::ranges::all_of(expr->extents, holds_packets) &&
+  const auto is_power_of_two = [](int64_t extent) { return std::has_single_bit(static_cast<uint64_t>(extent)); };
+  const bool in_order =
       std::ranges::all_of(expr->index, [&](auto& layout) { return keeps_packets(layout, element.packet); });
+  if (in_order && element.packet % width_of(*expr) == 0 && std::ranges::all_of(expr->extents, is_power_of_two)) {
+    return interleaved(expr, element);
+  }
+  const bool whole = in_order && std::ranges::all_of(expr->extents, holds_packets);
   // Where a packet stays inside one part, its lanes share all but the values.
   const Element first = whole ? Element{element.start, 0, element.packet} : Element{number(element)};
   const auto once = [&](std::string_view what, size_t part, auto&& make) {
@@ -153,9 +187,7 @@ std::string ExprWriter::concat(const Expr& expr, const Element& element) {
     return once("extent", part, [&] { return builder_.add_parameter(expr->extents[part]); });
   };
   const std::string at = once("at", 0, [&] { return let(position(expr, 0, first)); });
-  const std::string width = once("width", 0, [&] {
-    return builder_.add_divisor(std::accumulate(expr->extents.begin(), expr->extents.end(), int64_t{0}));
-  });
+  const std::string width = once("width", 0, [&] { return builder_.add_divisor(width_of(*expr)); });
   const std::string row = once("row", 0, [&] { return let(fmt::format("{} / {}", at, width)); });
   std::string column;
   std::string chosen;
@@ -188,6 +220,9 @@ std::string ExprWriter::layout_formula(const ir::Layout& layout, int64_t base) {
 
 // Equal loads share a function, and so their parameters, which lets the driver see that they are equal.
 std::string ExprWriter::position(const Expr& expr, int64_t base, const Element& element) {
+  if (element.packet > 1 && element.lane != 0 && has_regular_packets(*expr, element.packet)) {
+    return position_in_packet(expr, base, element);
+  }
   auto found = std::ranges::find_if(declared_, [&](const Declared& other) {
     if (!expr->is_load()) return other.expr.get() == expr.get();
     return other.expr->buffer == expr->buffer && other.base == base && other.expr->index == expr->index;
@@ -201,6 +236,21 @@ std::string ExprWriter::position(const Expr& expr, int64_t base, const Element& 
     builder_.add_code(fmt::format("fn {}(i: u32) -> u32 {{ var at = i;{} return at; }}\n", found->name, steps));
   }
   return fmt::format("{}({})", found->name, number(element));
+}
+
+// The lanes share the divisions that find the first of them.
+std::string ExprWriter::position_in_packet(const Expr& expr, int64_t base, const Element& element) {
+  std::string formula = position(expr, base, {element.start});
+  const auto& axes = expr->index.back().axes();
+  int64_t rest = element.lane;
+  for (size_t a = axes.size(); rest > 0; rest /= axes[a].size) {
+    const auto [size, stride] = axes[--a];
+    if (stride == 0 || rest % size == 0) continue;
+    const auto declare = [&] { return builder_.add_size(axes[a].stride); };
+    formula += fmt::format(" + {}u", rest % size);
+    if (stride > 1) formula += fmt::format(" * {}", remembered(expr.get(), fmt::format("stride {}", a), declare));
+  }
+  return fmt::format("({})", formula);
 }
 
 std::string ExprWriter::address(const Expr& access, const BoundBuffer& buffer, const Element& element) {
@@ -236,7 +286,7 @@ std::string ExprWriter::words(const Expr& expr, const Element& element) {
 // Packets feed sums, which are better off without the rounding to the tensor's dtype.
 std::string ExprWriter::load_quantized(const Expr& expr, const Element& element) {
   const BoundBuffer buffer = builder_.bind_blocks(*expr);
-  if (element.packet == 1 || !is_packed(*expr, element.packet)) {
+  if (element.packet < 4 || !is_packed(*expr, element.packet)) {
     const std::string at = address(expr, buffer, element);
     const std::string quad =
         let(fmt::format("strip_quad(unpacked_{0}(packed_{0}({1})), {1} / 4u % 4u)", buffer.name, at));

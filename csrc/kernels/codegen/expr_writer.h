@@ -10,6 +10,8 @@ namespace torchwick::kernels {
 // Whether each `length` elements from a multiple of `length` lie side by side, at a position that is such a multiple.
 bool keeps_packets(const ir::Layout& layout, int64_t length);
 bool is_packed(const ir::Term& access, int64_t length);
+// Whether its elements lie alike in every packet, though perhaps apart.
+bool has_regular_packets(const ir::Term& access, int64_t length);
 
 // Whether every term's innermost axis is a broadcast that holds whole packets of `length`.
 bool is_uniform(const ir::Expr& expr, int64_t length);
@@ -52,10 +54,12 @@ class ExprWriter {
   std::string constant(const ir::Expr& expr);
   std::string apply(const ir::Term& term, const Element& element);
   std::string concat(const ir::Expr& expr, const Element& element);
+  std::string interleaved(const ir::Expr& expr, const Element& element);
   std::string load(const ir::Expr& expr, const Element& element);
   std::string load_quantized(const ir::Expr& expr, const Element& element);
   std::string load_from_packet(const ir::Expr& expr, const Element& element);
   std::string position(const ir::Expr& expr, int64_t base, const Element& element);
+  std::string position_in_packet(const ir::Expr& expr, int64_t base, const Element& element);
   std::string layout_formula(const ir::Layout& layout, int64_t base);
   template <class Make>
   std::string remembered(const ir::Term* term, const std::string& element, Make&& make);

@@ -23,14 +23,13 @@ std::string decoder(std::string_view suffix, std::string_view raw, std::string_v
 
 std::string element_mask(int64_t size) { return size == 1 ? "0xffu" : "0xffffu"; }
 
-// A 16-bit store rounds anyway, so a cast to that type just before it would round twice.
+}  // namespace
+
 ir::Expr value_to_encode(const ir::Store& store, ir::DType stored) {
   const ir::Expr& value = store.value;
   const bool rounds = value->is(ir::Op::Cast) && value->dtype == stored && is_float(stored);
   return rounds && is_float(value->args[0]->dtype) ? value->args[0] : value;
 }
-
-}  // namespace
 
 void Hooks::add_store(std::string_view name, const ir::Store& store, const Results& results) {
   const bool shares_words = size_of(stored_type(*store.place)) < 4;
@@ -61,6 +60,13 @@ void Hooks::add_quad_store(std::string_view name, const ir::Store& store, const 
   share_bindings(true);
   pending_.push_back(
       {Pending::Form::Quad, signature(name, results, true), store, bind_for_writing(*store.place, words, false), 4});
+}
+
+void Hooks::add_run_store(std::string_view name, const ir::Store& store, int length) {
+  const auto words = static_cast<int>(length * size_of(stored_type(*store.place)) / 4);
+  share_bindings(true);
+  pending_.push_back(
+      {Pending::Form::Quad, signature(name, {}), store, bind_for_writing(*store.place, words, false), length});
 }
 
 void Hooks::write_stores() {
@@ -137,8 +143,8 @@ void Hooks::write_packet_store(const Pending& pending) {
   if (store.guard) writer_.statement(fmt::format("if !{} {{ return; }}", writer_.value(store.guard, {"i"})));
   const ir::Expr value = form == Pending::Form::Quad ? value_to_encode(store, buffer.stored) : ir::Expr();
   const auto lane_bits = [&](int lane) {
-    return encode(pending.buffer.stored,
-                  value ? writer_.value(value, {"i", lane, 4}) : fmt::format("values[{}][{}]", lane / 4, lane % 4));
+    return encode(pending.buffer.stored, value ? writer_.value(value, {"i", lane, pending.length})
+                                               : fmt::format("values[{}][{}]", lane / 4, lane % 4));
   };
   std::vector<std::string> words;
   words.reserve(buffer.words);
@@ -214,13 +220,22 @@ void Hooks::add_raw_strips(std::string_view suffix, const ir::Expr& load, int co
   add_code(decoder(suffix, add_packed_strips(suffix, load, count), "Strip", strips));
 }
 
-void Hooks::add_fold(std::string_view suffix, const ir::Node& node) {
+void Hooks::add_fold(std::string_view suffix, const ir::Node& node, int packet) {
   const ir::DType dtype = compute_type(node.inputs[0]->dtype);
   const Results pair = {ir::result(0, dtype), ir::result(1, dtype)};
   add_code(fmt::format("alias Value{} = {};\n", suffix, wgsl_type(dtype)));
   // NVIDIA's driver loses bools in workgroup memory.
   add_code(fmt::format("alias Shared{} = {};\n", suffix, dtype == ir::DType::Bool ? "u32" : wgsl_type(dtype)));
-  add_value(fmt::format("element{}", suffix), node.inputs[0]);
+  // The bindings of a node are counted with one for each buffer.
+  share_bindings(packet > 1);
+  const std::string start = packet > 1 ? writer_.let(fmt::format("i * {}u", packet)) : "i";
+  std::string total = writer_.value(node.inputs[0], {start, 0, packet});
+  for (int lane = 1; lane < packet; ++lane) {
+    total = fmt::format("combine{}(0u, {}, {})", suffix, total, writer_.value(node.inputs[0], {start, lane, packet}));
+  }
+  share_bindings(false);
+  writer_.statement(fmt::format("return {};", total));
+  writer_.finish_function(fmt::format("element{}(i: u32) -> {}", suffix, wgsl_type(dtype)));
   add_value(fmt::format("identity{}", suffix), identity_of(node.combine, dtype));
   add_value(fmt::format("combine{}", suffix), ir::apply(node.combine, pair), pair);
 }

@@ -12,6 +12,9 @@ namespace torchwick::kernels {
 // The results that a hook takes as arguments, after the element's number.
 using Results = std::vector<ir::Expr>;
 
+// A 16-bit store rounds anyway, so a cast to that type just before it would round twice.
+ir::Expr value_to_encode(const ir::Store& store, ir::DType stored);
+
 // Builds a dispatch together with the functions through which its skeleton loads and stores.
 // Add the stores first: they decide how written buffers are bound.
 class Hooks : public DispatchBuilder {
@@ -26,6 +29,8 @@ class Hooks : public DispatchBuilder {
   void add_packet_store(std::string_view name, const ir::Store& store, int length);
   // fn name(i, results: vec4f...), for i a multiple of 4 and a store that `holds_quads`.
   void add_quad_store(std::string_view name, const ir::Store& store, const Results& results = {});
+  // fn name(i), for a float place that `is_packed` in `length` elements, which fill at most 16 bytes.
+  void add_run_store(std::string_view name, const ir::Store& store, int length);
   // Writes the stores, once all are bound.
   void write_stores();
 
@@ -39,7 +44,8 @@ class Hooks : public DispatchBuilder {
   // The same for `count` strips of a quantised load that `is_packed` in so many: decoded(Raw) -> array<Strip, count>.
   void add_raw_strips(std::string_view suffix, const ir::Expr& load, int count);
   // For a node that folds: the types Value and Shared, and element(i), identity(i) and combine(i, x, y), all suffixed.
-  void add_fold(std::string_view suffix, const ir::Node& node);
+  // With a `packet`, element(i) folds the i-th run of so many.
+  void add_fold(std::string_view suffix, const ir::Node& node, int packet = 1);
 
  private:
   // Adds `raw`, and returns its type.

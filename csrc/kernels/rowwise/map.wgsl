@@ -1,9 +1,9 @@
 // Pointwise work, gathers and scatters. A thread does one unit of each store: an element, a word of narrow ones,
-// or a quad.
+// or a run of 4 or 8 floats.
 //
 // Defines, where s numbers the stores:
 //   STORES    how many there are
-//   STRIDE_s  4 if the unit is a quad, or else 1
+//   STRIDE_s  the length of the unit if it is a run, or else 1
 // Hooks: store_s
 
 fn run(group: u32, thread: u32) {

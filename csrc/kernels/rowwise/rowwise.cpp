@@ -14,28 +14,43 @@ constexpr int kThreads = 256;
 // Keeps sums accurate, and loops far from lavapipe's limit.
 constexpr int64_t kLongestWalk = 4096;
 
-void add_fold(Hooks& hooks, const ir::Node& node) {
+void add_fold(Hooks& hooks, const ir::Node& node, int packet = 1) {
   hooks.add_store("store", node.stores[0], {ir::result(0, compute_type(node.inputs[0]->dtype))});
   hooks.write_stores();
-  hooks.add_fold("", node);
+  hooks.add_fold("", node, packet);
   hooks.add_parameter("rows", node.dims[kRows]);
-  hooks.add_parameter("length", node.dims[kLength]);
+  hooks.add_parameter("length", node.dims[kLength] / packet);
 }
 
 int64_t lanes_for(int64_t length) { return std::min<int64_t>(next_power_of_two(ceil_div(length, 4)), kThreads); }
+
+// The elements that a thread loads at once.
+int packet_to_fold(const ir::Node& node, const Target& target) {
+  if (!fills_gpu(node.dims[kRows] * node.dims[kLength], target)) return 1;
+  for (const int length : {8, 4}) {
+    const auto is_whole = [&](const ir::Term& term) {
+      return term.is_load() && is_float(term.dtype) && is_packed(term, length);
+    };
+    if (node.dims[kLength] % length == 0 && contains(node.inputs[0], is_whole)) return length;
+  }
+  return 1;
+}
 
 }  // namespace
 
 void lower_reduce(const ir::Node& node, Lowering& lowering) {
   const int64_t rows = node.dims[kRows];
-  const int64_t length = node.dims[kLength];
+  const int packet = packet_to_fold(node, lowering.target);
+  const int64_t length = node.dims[kLength] / packet;
   const Profile& profile = lowering.target.profile;
-  const bool teams = profile.threads_cooperate && runs_along_inner(node.inputs[0], length);
+  const bool teams = profile.threads_cooperate && runs_along_inner(node.inputs[0], node.dims[kLength]);
   const int64_t lanes = teams ? lanes_for(length) : 1;
 
   const int64_t walk = ceil_div(length, lanes);
   int64_t chunks = ceil_div(walk, kLongestWalk);
-  if (walk > 64) chunks = std::max(chunks, std::min(walk / 8, profile.busy_threads / (rows * lanes)));
+  // Each thread has one load on its way, and it takes many more of those to keep the memory busy than the cores.
+  const int64_t threads = (packet > 1 ? 8 : 1) * profile.busy_threads;
+  if (walk > 64) chunks = std::max(chunks, std::min(walk / 8, threads / (rows * lanes)));
 
   ir::Node first = node;
   ir::Node second = node;
@@ -47,7 +62,7 @@ void lower_reduce(const ir::Node& node, Lowering& lowering) {
   }
 
   Hooks hooks(lowering.graph, lowering.target, {"reduce"}, kThreads);
-  add_fold(hooks, first);
+  add_fold(hooks, first, packet);
   hooks.define("TEAMS", teams);
   hooks.add_parameter("lanes", lanes);
   hooks.add_parameter("chunks", chunks);

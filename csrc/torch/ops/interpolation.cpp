@@ -92,8 +92,30 @@ std::vector<Taps> interpolation_taps(Call& call, Filter filter, size_t dims, Int
   return all;
 }
 
+// Nearest neighbours at a whole factor only repeat the input, which is a view that the next op can read through.
+bool repeat_if_whole(Call& call, const Tensor& self, size_t dims, IntArrayRef outputs) {
+  if (self.dim() != std::ssize(outputs) + 2 || outputs.size() != dims || self.numel() == 0) return false;
+  Dims shape = self.sizes().slice(0, 2).vec();
+  Dims sizes = shape;
+  Dims strides = self.strides().slice(0, 2).vec();
+  for (size_t d = 0; d < dims; ++d) {
+    const int64_t length = self.sizes()[d + 2];
+    const int64_t factor = outputs[d] / length;
+    const double scale = call.argument(d + 2).toOptional<double>().value_or(0);
+    // The CPU rounds other factors' steps, and may then choose another neighbour.
+    if (factor <= 0 || factor != next_power_of_two(factor) || outputs[d] != factor * length) return false;
+    if (scale > 0 && scale != static_cast<double>(factor)) return false;
+    shape.push_back(outputs[d]);
+    sizes.insert(sizes.end(), {length, factor});
+    strides.insert(strides.end(), {self.strides()[d + 2], 0});
+  }
+  call.write(call.set_output_like(self, shape), call.view(self, sizes, strides));
+  return true;
+}
+
 void define_interpolation(Registry& ops, const std::string& name, Filter filter, size_t dims) {
   ops.define(name, [=](Call& call, const Tensor& self, const Dims& outputs) {
+    if (filter <= Filter::NearestExact && repeat_if_whole(call, self, dims, outputs)) return;
     resample(call, self, interpolation_taps(call, filter, dims, self.sizes(), outputs, call.arguments().subspan(2)));
   });
   ops.define(name + "_backward", [=](Call& call, const Tensor& gradient, const Dims& outputs, const Dims& shape) {

@@ -26,6 +26,15 @@ Standardized standardize(const Rows& rows, const Tensor& input, double epsilon) 
   return {mean, scale, centred * rows.spread(scale)};
 }
 
+// A norm with statistics and parameters for each of `rows`, as one multiply-add from two small tables. The large work
+// is then short enough to move into its neighbours.
+Expr scaled_and_shifted(Call& call, const Rows& rows, const Expr& value, const Expr& mean, Expr scale,
+                        const Expr& weight, const Expr& bias) {
+  if (weight) scale = scale * weight;
+  const Expr shift = call.stored(bias ? bias - mean * scale : -(mean * scale), rows.count());
+  return value * rows.spread(call.stored(scale, rows.count())) + rows.spread(shift);
+}
+
 void layer_norm(Call& call, const Tensor& self, const Dims& shape, const std::optional<Tensor>& weight,
                 const std::optional<Tensor>& bias, double epsilon) {
   const int64_t first = self.dim() - std::ssize(shape);
@@ -64,10 +73,18 @@ class Grouped {
   Tensor parameter(const Tensor& tensor) const { return tensor.reshape({1, shape_[1], shape_[2], 1}).expand(shape_); }
 
   void forward(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias, double epsilon) const {
-    auto [mean, scale, normed] = standardize(rows_, whole(input), epsilon);
-    if (is_given(weight)) normed = normed * cast(rows_.read(parameter(weight.value())), DType::F32);
-    if (is_given(bias)) normed = normed + cast(rows_.read(parameter(bias.value())), DType::F32);
-    call_.write(call_.set_output(input.sizes(), input.options()), normed);
+    const auto [mean, scale, normed] = standardize(rows_, whole(input), epsilon);
+    const Tensor& out = call_.set_output(input.sizes(), input.options());
+    if (out.numel() > 0) {
+      const auto of_group = [&](const Expr& each) {
+        return reindex(each, {ir::repeating(rows_.count(), shape_[2], 1)});
+      };
+      const auto of_channel = [&](const OptionalTensor& each) {
+        return is_given(each) ? cast(call_.read(parameter(each.value()).select(3, 0)), DType::F32) : Expr();
+      };
+      call_.write(out, scaled_and_shifted(call_, Rows(call_, shape_, 3), widened(call_.read(input)), of_group(mean),
+                                          of_group(scale), of_channel(weight), of_channel(bias)));
+    }
     call_.write(call_.set_output(1, {shape_[0], shape_[1]}, {}, input.options().dtype(at::kFloat)), mean);
     call_.write(call_.set_output(2, {shape_[0], shape_[1]}, {}, input.options().dtype(at::kFloat)), scale);
   }
@@ -149,9 +166,9 @@ void batch_norm(Call& call, const Tensor& input, const OptionalTensor& weight, c
   const Expr centred = value - rows.spread(mean);
   const Expr variance = training ? rows.mean(centred * centred) : per_channel(running_variance);
   const Expr scale = unary(Op::Rsqrt, variance + real(epsilon));
-  const Expr normed = centred * rows.spread(is_given(weight) ? scale * per_channel(weight) : scale);
+  const auto if_given = [&](const OptionalTensor& tensor) { return is_given(tensor) ? per_channel(tensor) : Expr(); };
   call.store(rows.read(call.set_output_like(input, input.sizes())),
-             is_given(bias) ? normed + rows.spread(per_channel(bias)) : normed);
+             scaled_and_shifted(call, rows, value, mean, scale, if_given(weight), if_given(bias)));
 
   const int64_t saved = training ? rows.count() : 0;
   call.write(call.set_output(1, {saved}, {}, input.options().dtype(at::kFloat)), mean);
