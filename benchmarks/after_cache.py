@@ -22,6 +22,9 @@ def _cache(model: Any, setup: Setup) -> Any:
     values = values.bfloat16().to(setup.device, layers[0].keys.dtype)
     for layer in layers:
         layer.keys, layer.values = _KEY_SCALE * values.flip(2), scale_of(setup.shape, "input_layernorm") * values
+        for name, pooled in getattr(layer, "compressed_states", {}).items():
+            groups = setup.depth // model.config.indexer_compress_ratio
+            layer.compressed_states[name] = values[:, 0, :groups, : pooled.shape[2]].contiguous()
     return cache
 
 

@@ -8,7 +8,12 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-COLOURS = {"torchwick": "#d9590d", "torchwick without tensor cores": "#f2a65a", "llama.cpp Vulkan": "#8a94a0"}
+COLOURS = {
+    "torchwick": "#d9590d",
+    "torchwick without tensor cores": "#f2a65a",
+    "llama.cpp CUDA": "#47525e",
+    "llama.cpp Vulkan": "#a9b2bc",
+}
 TITLES = {"decode": "Decode, tokens a second", "prefill": "Prefill, tokens a second"}
 
 
@@ -21,15 +26,16 @@ def bars_of(record: dict) -> Iterator[tuple[str, str, str, float | None]]:
             model = f"{record['shape']} {record['dtype']}"
             series = "torchwick" if record["library"] == "dawn" else "torchwick without tensor cores"
             yield panel, model, series, record["torchwick"]
-            yield panel, model, "llama.cpp Vulkan", record["peer"]
+            yield from ((panel, model, name, rate) for name, rate in record["peers"].items() if name in COLOURS)
 
 
 def draw(axes: Any, models: list[str], rates: dict[str, dict[str, float]]) -> None:
-    for side, (name, colour) in enumerate(COLOURS.items()):
-        if rates[name]:
-            rows = [models.index(model) + 0.28 * (side - 1) for model in rates[name]]
-            bars = axes.barh(rows, list(rates[name].values()), 0.26, color=colour, label=name)
-            axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
+    series = [name for name in COLOURS if rates[name]]
+    height = 0.84 / max(len(series), 1)
+    for side, name in enumerate(series):
+        rows = [models.index(model) + height * (side - (len(series) - 1) / 2) for model in rates[name]]
+        bars = axes.barh(rows, list(rates[name].values()), 0.93 * height, color=COLOURS[name], label=name)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
     axes.set(xticks=[], xmargin=0.16)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 

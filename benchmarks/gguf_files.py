@@ -8,6 +8,7 @@ import os
 import gguf
 import numpy as np
 import torch
+from torchwick._weights.gguf import ngrams
 from torchwick._weights.gguf.architectures import architecture_for
 from torchwick._weights.gguf.config import header_keys
 from torchwick._weights.gguf.random_blocks import BLOCK_TYPES as BLOCK_TYPES
@@ -22,6 +23,17 @@ _RENAMED = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "layer_scalar": "layer_output_scale.weight",
+    **{f"indexer.{part}_layernorm.weight": f"indexer.{part}_norm.weight" for part in "qk"},
+    **{f"ple.{part}_proj.weight": f"ple_{part}.weight" for part in ("key", "value")},
+    **{f"ple.{part}.weight": f"ple_{part}.weight" for part in ("norm_key", "norm_query", "norm_conv")},
+}
+# The modules that mix several residual streams, and their parts.
+_MIXERS = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_ffn", "hyper_connection_mixer": "output_hc"}
+_MIXERS_PARTS = {
+    "hc_norm": "norm",
+    "input_mix_weight_down": "down",
+    "input_mix_weight_up": "up",
+    "block_inject_weight": "inject",
 }
 
 
@@ -78,12 +90,13 @@ def start_gguf(path, config, **options):
     return writer
 
 
-def start_without_tokenizer(path, config):
+def start_without_tokenizer(path, model):
     """With the header of `save_gguf`. Also returns the values of the tensors that the header has announced."""
-    architecture = architecture_for(config.model_type)
+    architecture = architecture_for(model.config.model_type)
+    keys = header_keys(architecture, model.config) | ngrams.constant_keys(dict(model.named_buffers()))
     writer, tensors = gguf.GGUFWriter(path, architecture.name), []
     writer.add_tokenizer_model("no_vocab")
-    for key, value in header_keys(architecture, config).items():
+    for key, value in keys.items():
         if isinstance(value, np.ndarray):
             writer.add_tensor_info(key, value.shape, value.dtype, value.nbytes)
             tensors.append(value)
@@ -120,7 +133,8 @@ def add_byte_level_tokenizer(writer, tokenizer, splitting):
 @functools.cache
 def _names(model_type, layers):
     numbers = {name.replace("-", ""): number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-    return gguf.get_tensor_name_map(numbers[_architecture(model_type)], layers)
+    # The `gguf` package does not know Qwen's newest, whose other names are its predecessor's.
+    return gguf.get_tensor_name_map(numbers[_architecture(model_type).replace("qwen4exp", "qwen35moe")], layers)
 
 
 def _delta_rule_tensors(config, part, values):
@@ -155,19 +169,30 @@ def stored_tensors(config, name, values):
     names = _names(config.model_type, config.num_hidden_layers)
     if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
         values = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-    if is_hybrid(config) and name.endswith("norm.weight") and ".linear_attn." not in name:
+    if is_hybrid(config) and "norm" in name and ".linear_attn." not in name:
         values = values + 1
-    if ".linear_attn." in name:
-        for stored, part in _delta_rule_tensors(config, name.split(".")[4], values).items():
-            yield f"blk.{name.split('.')[2]}.{stored}", part
+    *_, module, part, _ = ["", *name.split(".")]
+    block = f"blk.{name.split('.')[2]}." if name.startswith("model.layers.") else ""
+    if module in _MIXERS:
+        yield f"{block}{_MIXERS[module]}_{_MIXERS_PARTS[part]}.weight", values
+    elif part == "index_qk_proj":
+        for kind, rows in zip("qk", np.split(values, [-config.indexer_head_dim]), strict=True):
+            yield f"{block}indexer.{kind}_proj.weight", rows
+    elif part == "ngram_embedding":
+        yield ngrams.TABLE, values
+    elif (module, part) == ("ple", "conv1d"):
+        yield f"{block}ple_conv1d.weight", values[:, 0]
+    elif ".linear_attn." in name:
+        for stored, rows in _delta_rule_tensors(config, name.split(".")[4], values).items():
+            yield block + stored, rows
     elif renamed := [stored for ending, stored in _RENAMED.items() if name.endswith(ending)]:
-        yield f"blk.{name.split('.')[2]}.{renamed[0]}", values
+        yield block + renamed[0], values
     elif "shared_expert_gate" in name:
         yield names.get_name(name, (".weight",)), values[0]
     elif "gate_up_proj" in name and config.model_type == "gpt_oss":
         for turn, part in enumerate(("gate", "up")):
             last = "bias" if name.endswith("bias") else "weight"
-            yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.{last}", values[:, turn::2]
+            yield f"{block}ffn_{part}_exps.{last}", values[:, turn::2]
     elif name.endswith("gate_up_proj") and config.model_type != "gemma4_text":
         for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
             yield names.get_name(name.replace("gate_up", part)) + ".weight", half

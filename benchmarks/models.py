@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import transformers
 from torchwick._weights.empty import tensors_in
+from torchwick._weights.gguf import ngrams
 from transformers import initialization
 
 
@@ -133,6 +134,31 @@ SHAPES = {
         eos_token_id=None,
     ),
 }
+# Older versions of transformers lack it. Its table of n-grams is a tenth of the true one.
+if hasattr(transformers, "Qwen4ExpTextConfig"):
+    SHAPES["qwen3.8-flash-next"] = _qwen_3_5(
+        transformers.Qwen4ExpTextConfig,
+        hidden_size=2560,
+        num_hidden_layers=48,
+        num_attention_heads=24,
+        num_key_value_heads=2,
+        linear_num_value_heads=48,
+        moe_intermediate_size=640,
+        shared_expert_intermediate_size=640,
+        num_experts=512,
+        num_experts_per_tok=10,
+        hc_count=4,
+        hc_lowrank=320,
+        indexer_n_heads=4,
+        indexer_kv_heads=1,
+        indexer_head_dim=128,
+        indexer_budget=2048,
+        indexer_compress_ratio=4,
+        ple_layer_ids=[2],
+        ngram_vocab_size_base=2_000_000,
+        output_gate_type="sigmoid",
+        eos_token_id=248044,
+    )
 QUANTIZATIONS = ("Q4_0", "Q4_K_M", "MXFP4", "IQ2_IQ3")
 # For IQ2_IQ3: the layers take these types in turns. Any other matrix is IQ3_S.
 _IQ_MIX = {
@@ -152,6 +178,12 @@ _MIXTURE_SCALES = {"input_layernorm": 1 / 256, "post_attention_layernorm": 1 / 8
 _OTHER_MIXTURE_SCALES = {
     # Its experts add 1 to their ups, so they are stronger. Its biases are the same for all tokens.
     "gpt_oss": {"input_layernorm": 1 / 256, "post_attention_layernorm": 1 / 128, "router.weight": 512, "bias": 1 / 32},
+    # A layer's inputs are gated by about a half.
+    "qwen4_exp_text": {
+        "attn_hyper_connection.hc_norm": 1 / 128,
+        "mlp_hyper_connection.hc_norm": 1 / 4,
+        "mlp.gate.weight": 32,
+    },
     # It has a norm after each part of a layer, and leaves the scaling of scores to that of its queries.
     "gemma4_text": {
         "q_norm": 1 / 16,
@@ -207,6 +239,8 @@ def _kind(shape: str, name: str, quantization: str | None) -> str:
     config = SHAPES[shape]
     if quantization is None or _is_small(name):
         return "F32"
+    if "index_qk_proj" in name:
+        return "F16"
     if quantization == "MXFP4":
         return "MXFP4" if ".experts." in name else "Q8_0"
     if ("embed_tokens" if config.tie_word_embeddings else "lm_head") in name:
@@ -258,6 +292,13 @@ def _filled(tensor: torch.Tensor, shape: str, name: str, kind: str) -> torch.Ten
     return gguf_files.from_rows(SHAPES[shape], name, tensor, _block_size(kind))
 
 
+def _table_rows(name: str, table: torch.nn.Embedding, kind: str, numbers: torch.Tensor) -> torch.Tensor:
+    """Those that `_filled` would give, from a table that is too large to fill."""
+    starts = torch.tensor([piece.start for piece in _pieces(name, table.weight.numel())], device=numbers.device)
+    places = numbers[..., None] * table.embedding_dim + torch.arange(table.embedding_dim, device=numbers.device)
+    return _pool_values(kind, numbers.device)[starts[places // _PIECE] + places % _PIECE].to(table.weight.dtype)
+
+
 def random_model(shape: str, dtype: torch.dtype, device: str, quantization: str | None = None) -> Any:
     """With `quantization`, it has the weights of such a file, expanded."""
     with torch.device(device), initialization.no_init_weights():
@@ -298,7 +339,11 @@ def streamed_model(shape: str, dtype: torch.dtype, device: str, quantization: st
             name, tensor = names[parameter], torch.empty_like(parameter, device=device)
             module._parameters[key] = _filled(tensor, shape, name, _kind(shape, name, quantization))
 
-    for module in empty:
+    for path, module in model.named_modules():
+        if path.endswith("ngram_embedding"):
+            name = f"{path}.weight"
+            module.forward = functools.partial(_table_rows, name, module, _kind(shape, name, quantization))
+            continue
         # A convolution's weights are used without calling it.
         if isinstance(module, torch.nn.Conv1d):
             fill(module)
@@ -327,11 +372,11 @@ def write_gguf(
 ) -> None:
     """llama.cpp's 16-bit type is f16. The header says where each tensor lies, so threads can make them in any order."""
     model = _without_weights(shape, dtype)
-    sizes = {name: tensor.shape for name, tensor in tensors_in(model).items()}
+    sizes = {name: tensor.shape for name, tensor in tensors_in(model).items() if not ngrams.key_of(name)}
     is_half = quantization is None and dtype != torch.float32
     kinds = {name: "F16" if is_half and not _is_small(name) else _kind(shape, name, quantization) for name in sizes}
 
-    writer, small = gguf_files.start_without_tokenizer(path, SHAPES[shape])
+    writer, small = gguf_files.start_without_tokenizer(path, model)
     if adjust is not None:
         adjust(writer)
     # Laying a tensor out may copy it, so the first of the layers that are alike stands for all.
@@ -371,6 +416,8 @@ def state_bytes(config: transformers.PreTrainedConfig, slots: int, bytes_a_key: 
             layer = config.per_layer_config[number] if config.is_heterogeneous else config
             kept = min(slots, config.sliding_window) if kind == "sliding_attention" else slots
             total += 2 * layer.num_key_value_heads * layer.head_dim * kept * bytes_a_key
+            if kind == "indexed_attention":
+                total += config.indexer_head_dim * kept / config.indexer_compress_ratio * bytes_a_key
     return total
 
 

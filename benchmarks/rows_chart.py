@@ -8,8 +8,6 @@ from collections import defaultdict
 import matplotlib.pyplot as plt
 from chart import COLOURS, save
 
-SIDES = {"torchwick": "torchwick", "peer": "llama.cpp Vulkan"}
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -19,10 +17,9 @@ def main() -> None:
 
     rates: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     for record in map(json.loads, options.figures):
-        batch = re.fullmatch(r"batch of (\d+), ms", record.get("figure", ""))
-        for side, name in SIDES.items():
-            if batch and record[side]:
-                rates[f"{record['shape']} {record['dtype']}"][name][int(batch[1])] = 1000 * int(batch[1]) / record[side]
+        if batch := re.fullmatch(r"batch of (\d+), ms", record.get("figure", "")):
+            for name, milliseconds in ({"torchwick": record["torchwick"]} | record["peers"]).items():
+                rates[f"{record['shape']} {record['dtype']}"][name][int(batch[1])] = 1000 * int(batch[1]) / milliseconds
 
     figure, panels = plt.subplots(1, len(rates), sharey=True, squeeze=False, figsize=(9, 3.2), layout="constrained")
     for axes, (model, sides) in zip(panels[0], rates.items(), strict=True):

@@ -9,6 +9,7 @@ import pytest
 import setups
 import torch
 import torchwick
+import transformers
 
 from tests.support.helpers import DEVICE, stat
 from tests.support.llama_tools import needs_llama_cpp, run
@@ -40,6 +41,14 @@ CASES = {
         | {"num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
     ),
 }
+if "qwen3.8-flash-next" in models.SHAPES and hasattr(transformers.cache_utils, "DynamicCompressedLayer"):
+    CASES["qwen3.8-flash-next"] = (
+        "Q4_0",
+        {"Q4_0", "Q6_K", "F16"},
+        CASES["qwen3.6-35b-a3b"][2]
+        | {"shared_expert_intermediate_size": 64, "hc_lowrank": 32, "indexer_budget": 8, "eos_token_id": 0}
+        | {"ple_layer_ids": [1], "ple_embed_dim": 256, "heads_per_ngram": 2, "ngram_vocab_size_base": 50},
+    )
 LENGTH = 20
 
 pytestmark = pytest.mark.slow
@@ -78,5 +87,7 @@ def test_the_check_allows_for_an_8_bit_cache(setup):
 
 @needs_llama_cpp
 def test_llama_cpp_runs_a_file(setup):
+    if setup.shape == "qwen3.8-flash-next":
+        pytest.skip("conda-forge's llama.cpp is older than this model")
     report = run("llama-bench", "-m", setup.gguf, "-p", 16, "-n", 2, "-r", 1, "-t", 1, "-dev", "none", "-o", "json")
     assert [each["avg_ts"] > 0 for each in json.loads(report.stdout)] == [True, True]
