@@ -44,7 +44,7 @@ foreach(source IN LISTS core_sources)
   endif()
 endforeach()
 # These open another family's namespace than their neighbours do, and both have a kBatch.
-set_source_files_properties(csrc/compiler/attention_fusion.cpp csrc/compiler/attention_heads.cpp PROPERTIES UNITY_GROUP heads)
+set_source_files_properties(csrc/compiler/attention_fusion.cpp PROPERTIES UNITY_GROUP heads)
 set_source_files_properties(csrc/compiler/output_norms.cpp PROPERTIES UNITY_GROUP recurrence)
 if(LINUX)
   # Its own calls then stay direct, and never reach torch's copy of fmt.

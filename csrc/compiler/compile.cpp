@@ -32,7 +32,6 @@ void fuse(ir::Graph& graph, const Target& target) {
 plan::Plan compile(ir::Graph graph, const Target& target) {
   undo_copies(graph);
   remove_dead_nodes(graph);
-  fit_heads_to_tiles(graph, target);
   bound_attention_keys(graph, target);
   unpack_paired_matmuls(graph);
   put_few_rows_left(graph, target);

@@ -19,9 +19,6 @@ void restore_in_place_writes(Dataflow& flow);
 // Callers copy each head of keys once for every query head that shares it; the kernel can share it instead.
 void group_repeated_heads(Dataflow& flow);
 
-// The tiled attention kernels take only some sizes of head. Others are padded with zeros, and long values are cut up.
-void fit_heads_to_tiles(ir::Graph& graph, const Target& target);
-
 // A static cache is mostly hidden by its mask. Finding the visible range makes the cost follow the tokens present.
 void bound_attention_keys(ir::Graph& graph, const Target& target);
 

@@ -70,9 +70,6 @@ int64_t chain_workgroup_bytes(const ir::Node& node, int64_t tokens, const Capabi
 // Only the decode kernel takes head sums or appends.
 bool runs_as_decode(const ir::Node& attention, const Target& target);
 bool runs_as_tiles(const ir::Node& attention, const Target& target);
-// The sizes of head that those kernels take.
-constexpr int64_t kTiledDepthUnit = 16;
-constexpr int64_t kMostTiledValueDepth = 256;
 bool can_append(const ir::Node& attention, const Target& target);
 bool benefits_from_key_bounds(const ir::Node& attention, const Target& target);
 

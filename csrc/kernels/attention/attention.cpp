@@ -53,7 +53,6 @@ void lower_attention(const ir::Node& node, Lowering& lowering) {
   const AttentionSplits splits(node, row_block_count(node, tiling.rows), AttentionSplits::kShortestSpan, lowering);
   Hooks hooks(lowering.graph, lowering.target, {"attention", "attention_rows", "attention_keys", "attention_store"},
               tiling.threads);
-  hooks.define("ROWS", tiling.rows);
   hooks.define("SLICES", tiling.slices);
   hooks.define("FOLDED", tiling.folded);
   hooks.define("SHARED_VALUES", tiling.shared_values);
@@ -64,9 +63,8 @@ void lower_attention(const ir::Node& node, Lowering& lowering) {
   splits.add_stores(hooks);
   hooks.write_stores();
   hooks.add_value("query", node.inputs[kQuery]);
-  splits.add_keys(hooks, key_packet, 4);
-  add_row_blocks(hooks, node, tiling.rows);
-  splits.add_dispatch(hooks, fmt::format("attention_rows{}", tiling.rows));
+  splits.add_row_keys(hooks, key_packet, 4);
+  splits.add_row_dispatch(hooks, fmt::format("attention_rows{}", tiling.rows), tiling.rows);
   splits.add_merge();
 }
 

@@ -46,7 +46,7 @@ fn run(group: u32, thread: u32) {
 #for r in ROWS
       var product_$r = vec4f();
 #end
-      let place = place_of(work.origin, key_number, DEPTH);
+      let place = key_place(work, key_number);
       for (var d = 0u; d < DEPTH; d += KEY_UNROLL * KEY_PACKET) {
 #for u in KEY_UNROLL
         let raw_key_$u = raw_key(place + d + ${u}u * KEY_PACKET);
@@ -61,7 +61,7 @@ fn run(group: u32, thread: u32) {
 #end
       }
 #for r in ROWS
-      score_$r = score_of(work, ${r}u, key_number, dot(product_$r, vec4f(1.0)));
+      score_$r = score_of(row_of(work, ${r}u), key_number, dot(product_$r, vec4f(1.0)));
 #end
     }
 #for r in ROWS
@@ -96,7 +96,7 @@ fn run(group: u32, thread: u32) {
 
     for (var at = select(count, slice, slice < SLICES); at < count; at += VALUE_UNROLL * SLICES) {
 #for u in VALUE_UNROLL
-      let raw_value_$u = raw_value(clamped_place(work, tile + at + ${u}u * SLICES, VALUE_DEPTH) + column);
+      let raw_value_$u = raw_value(value_place(work, tile + at + ${u}u * SLICES) + column);
 #end
 #for u in VALUE_UNROLL
       let value_$u = decoded_value(raw_value_$u)[0];

@@ -1,36 +1,41 @@
-// Attention on subgroup matrices, with f16 operands and f32 sums. A subgroup takes a band of SIZE rows. Two phases
-// alternate: subgroups multiply while the next keys are on their way, and then threads turn scores into weights.
+// Attention on subgroup matrices, with f16 operands and f32 sums. A subgroup takes BANDS matrices of rows, and one of
+// SLICES slices of their depth. Two phases alternate: subgroups multiply while the next keys are on their way, and
+// then threads turn scores into weights.
 //
 // The rows of a matrix can be scaled one by one only through memory. So weights are relative to a *reference*, which
 // follows a row's largest score only when that has passed it by HEADROOM.
 // Where CHECKED, a workgroup whose operands escape f16 stores nothing, and says so.
 //
 // Defines, beside those of attention_rows.wgsl and matrices.wgsl:
-//   KEY_MATRICES                    the matrices across a tile of keys
-//   DEPTH_MATRICES                  those along a key
-//   VALUE_TILES                     the pieces of a value that are as long as a tile of keys
-//   KEY_LOADS, VALUE_LOADS          a thread's loads for a tile
-//   SHUFFLES, EIGHTHS               the logarithm of the threads that share a row, and each one's scores over 8
-//   PLAIN                           whether a score is the scaled product, with no mask or formula
-//   CHECKED                         whether operands are tested against f16's range; otherwise they are f16 already
+//   BANDS, SLICES                        a subgroup's matrices of rows, and the subgroups that share those
+//   KEY_MATRICES, KEY_STEPS              the matrices in a tile of keys: as columns of scores, and as depth of outputs
+//   DEPTH_MATRICES, VALUE_MATRICES       those along a slice of a key, and of a value
+//   VALUE_TILES                          the pieces of a slice of a value that are as long as a tile of keys
+//   QUERY_LOADS, KEY_LOADS, VALUE_LOADS  a thread's loads for a tile
+//   SHUFFLES, EIGHTHS                    the logarithm of the threads that share a row, and each one's scores over 8
+//   PLAIN                                whether a score is the scaled product, with no mask or formula
+//   HALVES                               whether keys and values are loaded as f16
+//   CHECKED                              whether operands are tested against f16's range
 // Hooks: raw_ and decoded_ for each of query, key and value; store_skipped
 
-const SIZE = MATRIX_ROWS;
-const KEYS = KEY_MATRICES * SIZE;
-const SHARERS = THREADS / ROWS;
+const KEYS = KEY_MATRICES * MATRIX_COLUMNS;
+const SHARERS = 1u << SHUFFLES;
+const DOWN = ROWS / (BANDS * MATRIX_ROWS);
 // A weight stays far below f16's largest value.
 const HEADROOM = 8.0;
 
 // An item holds eight halves or four sums, and each row has one of padding.
-const KEY_STRIDE = DEPTH / 8u + 1u;
-const VALUE_STRIDE = VALUE_DEPTH / 8u + 1u;
+const KEY_ITEMS = SLICES * DEPTH_MATRICES * MATRIX_DEPTH / 8u;
+const VALUE_ITEMS = SLICES * VALUE_MATRICES * MATRIX_COLUMNS / 8u;
+const KEY_STRIDE = KEY_ITEMS + 1u;
+const VALUE_STRIDE = VALUE_ITEMS + 1u;
 const SUM_STRIDE = KEYS / 4u + 1u;
 const WEIGHT_STRIDE = KEYS / 8u + 1u;
 const VALUES = KEYS * KEY_STRIDE;
 const SUMS = VALUES + KEYS * VALUE_STRIDE;
-const WEIGHTS = SUMS + ROWS * SUM_STRIDE;
+const WEIGHTS = SUMS + SLICES * ROWS * SUM_STRIDE;
 
-// First the queries. Then keys, values, sums and weights.
+// First the queries. Then keys, values, each slice's sums, and weights.
 var<workgroup> staged: array<vec4u, max(ROWS * KEY_STRIDE, WEIGHTS + ROWS * WEIGHT_STRIDE)>;
 var<workgroup> escaped: atomic<u32>;
 // The latest tile at which a reference moved.
@@ -41,50 +46,91 @@ var<private> magnitudes: vec4f;
 var<private> keys: array<Raw_key, KEY_LOADS>;
 var<private> values: array<Raw_value, VALUE_LOADS>;
 
-fn stage_packet(slot: u32, operand: u32, packet: array<vec4f, 2>) {
-  staged[slot] = packed_halves(packet[0], packet[1]);
+fn as_halves(operand: u32, packet: array<vec4f, 2>) -> vec4u {
 #if CHECKED
   magnitudes[operand] = max(magnitudes[operand], max(largest_of(packet[0]), largest_of(packet[1])));
 #end
+  return packed_halves(packet[0], packet[1]);
 }
 
-// Threads past the last packet take that again.
-fn packet_of(thread: u32, load: u32, depth: u32) -> vec2u {
-  let number = min(thread % THREADS + load * THREADS, KEYS * depth / 8u - 1u);
-  return vec2u(number / (depth / 8u), number % (depth / 8u));
+// A row, and an item in it. Threads past the last packet take that again.
+fn packet_of(thread: u32, load: u32, rows: u32, items: u32) -> vec2u {
+  if THREADS % items == 0u && (load + 1u) * THREADS <= rows * items {
+    return vec2u(thread / items + load * THREADS / items, thread % items);
+  }
+  let number = min(thread + load * THREADS, rows * items - 1u);
+  return vec2u(number / items, number % items);
+}
+
+// A head is padded to whole matrices by repeating its end, which meets zeros in the queries.
+fn column_of(item: u32, depth: u32) -> u32 {
+  return min(8u * item, depth - 8u);
+}
+
+fn stage_queries(work: Work, thread: u32) {
+#for l in QUERY_LOADS
+  let at_$l = packet_of(thread, ${l}u, ROWS, KEY_ITEMS);
+  let raw_$l = raw_query(row_number(work, at_$l.x) * DEPTH + column_of(at_$l.y, DEPTH));
+#end
+#for l in QUERY_LOADS
+  staged[at_$l.x * KEY_STRIDE + at_$l.y] = select(vec4u(), as_halves(0u, decoded_query(raw_$l)), at_$l.y < DEPTH / 8u);
+#end
 }
 
 fn fetch_keys(work: Work, tile: u32, thread: u32) {
 #for l in KEY_LOADS
-  let at_$l = packet_of(thread, ${l}u, DEPTH);
-  keys[$l] = raw_key(clamped_place(work, tile + at_$l.x, DEPTH) + 8u * at_$l.y);
+  let at_$l = packet_of(thread, ${l}u, KEYS, KEY_ITEMS);
+  keys[$l] = raw_key(key_place(work, tile + at_$l.x) + column_of(at_$l.y, DEPTH));
 #end
 }
 
 fn fetch_values(work: Work, tile: u32, thread: u32) {
 #for l in VALUE_LOADS
-  let at_$l = packet_of(thread, ${l}u, VALUE_DEPTH);
-  values[$l] = raw_value(clamped_place(work, tile + at_$l.x, VALUE_DEPTH) + 8u * at_$l.y);
+  let at_$l = packet_of(thread, ${l}u, KEYS, VALUE_ITEMS);
+  values[$l] = raw_value(value_place(work, tile + at_$l.x) + column_of(at_$l.y, VALUE_DEPTH));
 #end
 }
 
 fn stage_keys(thread: u32) {
 #for l in KEY_LOADS
-  let at_$l = packet_of(thread, ${l}u, DEPTH);
-  stage_packet(at_$l.x * KEY_STRIDE + at_$l.y, 1u, decoded_key(keys[$l]));
+  let at_$l = packet_of(thread, ${l}u, KEYS, KEY_ITEMS);
+#if HALVES
+  staged[at_$l.x * KEY_STRIDE + at_$l.y] = keys[$l];
+#else
+  staged[at_$l.x * KEY_STRIDE + at_$l.y] = as_halves(1u, decoded_key(keys[$l]));
+#end
 #end
 }
 
 fn stage_values(thread: u32) {
 #for l in VALUE_LOADS
-  let at_$l = packet_of(thread, ${l}u, VALUE_DEPTH);
-  stage_packet(VALUES + at_$l.x * VALUE_STRIDE + at_$l.y, 2u, decoded_value(values[$l]));
+  let at_$l = packet_of(thread, ${l}u, KEYS, VALUE_ITEMS);
+#if HALVES
+  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = values[$l];
+#else
+  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = as_halves(2u, decoded_value(values[$l]));
+#end
 #end
 }
 
-// Where a thread's part of its row's sums starts.
-fn own_sums(thread: u32) -> u32 {
-  return SUMS + thread / SHARERS * SUM_STRIDE + thread % SHARERS * 2u * EIGHTHS;
+// Whole subgroups may have no part of a row.
+fn has_sums(thread: u32) -> bool {
+  return ROWS * SHARERS == THREADS || thread < ROWS * SHARERS;
+}
+
+// Where a quad of a thread's part of its row's sums lies.
+fn own_sums(thread: u32, slice: u32, quad: u32) -> u32 {
+  return SUMS + (slice * ROWS + thread / SHARERS) * SUM_STRIDE + thread % SHARERS * 2u * EIGHTHS + quad;
+}
+
+fn own_products(thread: u32, quad: u32) -> vec4f {
+  var products = bitcast<vec4f>(staged[own_sums(thread, 0u, quad)]);
+#for s in SLICES
+  if $s > 0 {
+    products += bitcast<vec4f>(staged[own_sums(thread, ${s}u, quad)]);
+  }
+#end
+  return products;
 }
 
 struct Softmax {
@@ -95,23 +141,28 @@ struct Softmax {
   fade: f32,
 }
 
-fn weigh(work: Work, tile: u32, thread: u32, before: Softmax) -> Softmax {
-  let r = thread / SHARERS;
+@diagnostic(off, subgroup_uniformity)
+fn weigh(work: Work, row: Row, tile: u32, thread: u32, before: Softmax) -> Softmax {
   let column = thread % SHARERS * 8u * EIGHTHS;
   let first = tile + column;
 #for e in EIGHTHS
-  var low_$e = bitcast<vec4f>(staged[own_sums(thread) + 2u * ${e}u]);
-  var high_$e = bitcast<vec4f>(staged[own_sums(thread) + 2u * ${e}u + 1u]);
+  var low_$e = own_products(thread, 2u * ${e}u);
+  var high_$e = own_products(thread, 2u * ${e}u + 1u);
 #end
-  if PLAIN == 1u && first >= bounds[r].x && first + 8u * EIGHTHS <= min(bounds[r].y, work.end) {
+  if first >= row.begin && first + 8u * EIGHTHS <= row.end {
 #for e in EIGHTHS
+#if PLAIN
     low_$e *= bitcast<f32>(params.scale);
     high_$e *= bitcast<f32>(params.scale);
+#else
+    low_$e = inner_scores_of(row, first + 8u * ${e}u, low_$e);
+    high_$e = inner_scores_of(row, first + 8u * ${e}u + 4u, high_$e);
+#end
 #end
   } else {
 #for e in EIGHTHS
-    low_$e = scores_of(work, r, first + 8u * ${e}u, low_$e);
-    high_$e = scores_of(work, r, first + 8u * ${e}u + 4u, high_$e);
+    low_$e = scores_of(row, first + 8u * ${e}u, low_$e);
+    high_$e = scores_of(row, first + 8u * ${e}u + 4u, high_$e);
 #end
   }
   var largest = LOWEST;
@@ -128,27 +179,38 @@ fn weigh(work: Work, tile: u32, thread: u32, before: Softmax) -> Softmax {
     after = Softmax(largest, before.total * fade, fade);
     atomicStore(&moved_at, tile);
   }
+  var totals = vec4f(after.total, 0.0, 0.0, 0.0);
 #for e in EIGHTHS
-  let weights_$e = array(weights_of(low_$e, after.reference), weights_of(high_$e, after.reference));
-  after.total += dot(weights_$e[0] + weights_$e[1], vec4f(1.0));
-  staged[WEIGHTS + r * WEIGHT_STRIDE + column / 8u + ${e}u] = packed_halves(weights_$e[0], weights_$e[1]);
+  let weights_$e = array(exp(low_$e - after.reference), exp(high_$e - after.reference));
+  totals += weights_$e[0] + weights_$e[1];
+  staged[WEIGHTS + thread / SHARERS * WEIGHT_STRIDE + column / 8u + ${e}u] = packed_halves(weights_$e[0], weights_$e[1]);
 #end
+  after.total = totals.x + totals.y + (totals.z + totals.w);
   return after;
 }
 
 fn fade_own_sums(thread: u32, fade: f32) {
   workgroupBarrier();
-  for (var item = own_sums(thread); item < own_sums(thread) + 2u * EIGHTHS; item++) {
+  for (var number = 0u; number < SLICES * 2u * EIGHTHS && has_sums(thread); number++) {
+    let item = own_sums(thread, number % SLICES, number / SLICES);
     staged[item] = bitcast<vec4u>(fade * bitcast<vec4f>(staged[item]));
   }
   workgroupBarrier();
 }
 
-fn store_own_sums(work: Work, thread: u32, first_column: u32, total: f32, reference: f32) {
+// Neighbours take neighbouring quads, so that their stores join.
+fn store_sums(work: Work, thread: u32, first_column: u32) {
+  const QUADS = KEYS / 4u;
+  const SLICE_COLUMNS = VALUE_MATRICES * MATRIX_COLUMNS;
   workgroupBarrier();
-  for (var quad = 0u; quad < 2u * EIGHTHS; quad++) {
-    let column = first_column + thread % SHARERS * 8u * EIGHTHS + 4u * quad;
-    store_outputs(work, thread / SHARERS, column, bitcast<vec4f>(staged[own_sums(thread) + quad]), total, reference);
+  for (var number = thread; number < SLICES * ROWS * QUADS; number += THREADS) {
+    let line = number / QUADS;
+    let column = first_column + number % QUADS * 4u;
+    let sums = bitcast<vec4f>(staged[SUMS + line * SUM_STRIDE + number % QUADS]);
+    let softmax = bitcast<vec4f>(staged[WEIGHTS + line % ROWS]);
+    if column < SLICE_COLUMNS {
+      store_outputs(work, line % ROWS, line / ROWS * SLICE_COLUMNS + column, sums, softmax.x, softmax.y);
+    }
   }
   workgroupBarrier();
 }
@@ -159,71 +221,96 @@ fn run(group: u32, thread: u32, subgroup: u32) {
     atomicStore(&moved_at, 0xffffffffu);
   }
   let work = find_work(group, thread);
-  for (var item = thread; item < ROWS * DEPTH / 8u; item += THREADS) {
-    let r = item / (DEPTH / 8u);
-    stage_packet(item + r, 0u, decoded_query(raw_query(row_number(work, r) * DEPTH + item * 8u % DEPTH)));
-  }
-  workgroupBarrier();
-  let band = subgroup * SIZE;
-  let sums_at = SUMS + band * SUM_STRIDE;
-#for d in DEPTH_MATRICES
-  let query_$d = subgroupMatrixLoad<Left, row_major>(&staged, band * KEY_STRIDE + ${d}u * SIZE / 8u, KEY_STRIDE);
-#end
-  workgroupBarrier();
+  let row = row_of(work, thread / SHARERS % ROWS);
   if work.begin < work.end {
     fetch_keys(work, work.begin, thread);
-    stage_keys(thread);
   }
+  stage_queries(work, thread);
+  workgroupBarrier();
+  let band = subgroup % DOWN * BANDS * MATRIX_ROWS;
+  let slice = subgroup / DOWN % SLICES;
+  let keys_at = slice * KEY_ITEMS / SLICES;
+  let values_at = VALUES + slice * VALUE_ITEMS / SLICES;
+#for b in BANDS
+  let band_$b = band + ${b}u * MATRIX_ROWS;
+  let sums_at_$b = SUMS + (slice * ROWS + band_$b) * SUM_STRIDE;
+#for d in DEPTH_MATRICES
+  let query_at_${b}_$d = band_$b * KEY_STRIDE + keys_at + ${d}u * MATRIX_DEPTH / 8u;
+  let query_${b}_$d = subgroupMatrixLoad<Left, row_major>(&staged, query_at_${b}_$d, KEY_STRIDE);
+#end
+#for t in VALUE_TILES
+#for k in KEY_MATRICES
+  var output_${b}_${t}_$k = Sums();
+#end
+#end
+#end
+  workgroupBarrier();
+  stage_keys(thread);
   workgroupBarrier();
 
   var softmax = Softmax(LOWEST, 0.0, 1.0);
-#for t in VALUE_TILES
-#for k in KEY_MATRICES
-  var output_${t}_$k = Sums();
-#end
-#end
   for (var tile = work.begin; tile < work.end; tile += KEYS) {
     fetch_keys(work, tile + KEYS, thread);
     fetch_values(work, tile, thread);
 #for k in KEY_MATRICES
-    var sums_$k = Sums();
+#for b in BANDS
+    var sums_${b}_$k = Sums();
+#end
 #end
 #for d in DEPTH_MATRICES
 #for k in KEY_MATRICES
-    let key_at_${k}_$d = ${k}u * SIZE * KEY_STRIDE + ${d}u * SIZE / 8u;
+    let key_at_${k}_$d = keys_at + ${k}u * MATRIX_COLUMNS * KEY_STRIDE + ${d}u * MATRIX_DEPTH / 8u;
     let key_${k}_$d = subgroupMatrixLoad<Right, col_major>(&staged, key_at_${k}_$d, KEY_STRIDE);
-    sums_$k = subgroupMatrixMultiplyAccumulate(query_$d, key_${k}_$d, sums_$k);
+#for b in BANDS
+    sums_${b}_$k = subgroupMatrixMultiplyAccumulate(query_${b}_$d, key_${k}_$d, sums_${b}_$k);
+#end
 #end
 #end
 #for k in KEY_MATRICES
-    subgroupMatrixStore<row_major>(&staged, sums_at + ${k}u * SIZE / 4u, sums_$k, SUM_STRIDE);
+#for b in BANDS
+    subgroupMatrixStore<row_major>(&staged, sums_at_$b + ${k}u * MATRIX_COLUMNS / 4u, sums_${b}_$k, SUM_STRIDE);
+#end
 #end
     workgroupBarrier();
 
-    softmax = weigh(work, tile, thread, softmax);
     stage_keys(thread);
     stage_values(thread);
+    if has_sums(thread) {
+      softmax = weigh(work, row, tile, thread, softmax);
+    }
     if workgroupUniformLoad(&moved_at) == tile && tile > work.begin {
 #for t in VALUE_TILES
 #for k in KEY_MATRICES
-      subgroupMatrixStore<row_major>(&staged, sums_at + ${k}u * SIZE / 4u, output_${t}_$k, SUM_STRIDE);
+#for b in BANDS
+      subgroupMatrixStore<row_major>(&staged, sums_at_$b + ${k}u * MATRIX_COLUMNS / 4u, output_${b}_${t}_$k, SUM_STRIDE);
+#end
 #end
       fade_own_sums(thread, softmax.fade);
 #for k in KEY_MATRICES
-      output_${t}_$k = subgroupMatrixLoad<Sums, row_major>(&staged, sums_at + ${k}u * SIZE / 4u, SUM_STRIDE);
+      if $t * KEY_MATRICES + $k < VALUE_MATRICES {
+#for b in BANDS
+        output_${b}_${t}_$k = subgroupMatrixLoad<Sums, row_major>(&staged, sums_at_$b + ${k}u * MATRIX_COLUMNS / 4u, SUM_STRIDE);
+#end
+      }
 #end
       workgroupBarrier();
 #end
     }
 
-#for n in KEY_MATRICES
-    let weights_at_$n = WEIGHTS + band * WEIGHT_STRIDE + ${n}u * SIZE / 8u;
-    let weights_$n = subgroupMatrixLoad<Left, row_major>(&staged, weights_at_$n, WEIGHT_STRIDE);
+#for n in KEY_STEPS
+#for b in BANDS
+    let weights_at_${b}_$n = WEIGHTS + band_$b * WEIGHT_STRIDE + ${n}u * MATRIX_DEPTH / 8u;
+    let weights_${b}_$n = subgroupMatrixLoad<Left, row_major>(&staged, weights_at_${b}_$n, WEIGHT_STRIDE);
+#end
 #for t in VALUE_TILES
 #for k in KEY_MATRICES
-    let value_at_${n}_${t}_$k = VALUES + ${n}u * SIZE * VALUE_STRIDE + (${t}u * KEYS + ${k}u * SIZE) / 8u;
-    let value_${n}_${t}_$k = subgroupMatrixLoad<Right, row_major>(&staged, value_at_${n}_${t}_$k, VALUE_STRIDE);
-    output_${t}_$k = subgroupMatrixMultiplyAccumulate(weights_$n, value_${n}_${t}_$k, output_${t}_$k);
+    if $t * KEY_MATRICES + $k < VALUE_MATRICES {
+      let at = values_at + ${n}u * MATRIX_DEPTH * VALUE_STRIDE + (${t}u * KEYS + ${k}u * MATRIX_COLUMNS) / 8u;
+      let value = subgroupMatrixLoad<Right, row_major>(&staged, at, VALUE_STRIDE);
+#for b in BANDS
+      output_${b}_${t}_$k = subgroupMatrixMultiplyAccumulate(weights_${b}_$n, value, output_${b}_${t}_$k);
+#end
+    }
 #end
 #end
 #end
@@ -233,23 +320,30 @@ fn run(group: u32, thread: u32, subgroup: u32) {
   if escapes_f16(magnitudes) {
     atomicStore(&escaped, 1u);
   }
+#end
   let any_escaped = workgroupUniformLoad(&escaped);
+#if CHECKED
   if thread == 0u {
-    store_skipped(group, i32(any_escaped));
+    store_skipped((work.head * params.blocks + work.block) * params.splits + work.split, i32(any_escaped));
   }
+#end
   if any_escaped != 0u {
     return;
   }
-#end
   var total = softmax.total;
 #for step in SHUFFLES
   total += subgroupShuffleXor(total, 1u << ${step}u);
 #end
-  // The outputs leave through the room of the sums.
+  // The totals leave through the room of the weights, and the outputs through that of the sums.
+  if thread % SHARERS == 0u && has_sums(thread) {
+    staged[WEIGHTS + thread / SHARERS] = bitcast<vec4u>(vec4f(total, softmax.reference, 0.0, 0.0));
+  }
 #for t in VALUE_TILES
 #for k in KEY_MATRICES
-  subgroupMatrixStore<row_major>(&staged, sums_at + ${k}u * SIZE / 4u, output_${t}_$k, SUM_STRIDE);
+#for b in BANDS
+  subgroupMatrixStore<row_major>(&staged, sums_at_$b + ${k}u * MATRIX_COLUMNS / 4u, output_${b}_${t}_$k, SUM_STRIDE);
 #end
-  store_own_sums(work, thread, ${t}u * KEYS, total, softmax.reference);
+#end
+  store_sums(work, thread, ${t}u * KEYS);
 #end
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/attention/strided.h"
+
 namespace torchwick::kernels {
 namespace {
 
@@ -27,6 +29,15 @@ int64_t choose_splits(const ir::Node& node, int64_t workgroups, int64_t shortest
   return std::max({fewest, wanted, int64_t{2}});
 }
 
+ir::Expr mask_or_zero(const ir::Node& attention) {
+  return attention.inputs[kMask] ? attention.inputs[kMask] : ir::constant(0.0F);
+}
+
+bool add_packets(Hooks& hooks, const ir::Expr& keys, int key_packet, const ir::Expr& values, int value_packet) {
+  const DType of_keys = hooks.add_raw_packet("_key", keys, key_packet);
+  return hooks.add_raw_packet("_value", values, value_packet) == DType::F16 && of_keys == DType::F16;
+}
+
 }  // namespace
 
 bool has_one_page(const ir::Node& attention) {
@@ -43,13 +54,6 @@ int64_t row_block_count(const ir::Node& attention, int64_t rows) {
   return dims[kBatch] * dims[kHeads] * ceil_div(dims[kGroup] * dims[kQueries], rows);
 }
 
-void add_row_blocks(Hooks& hooks, const ir::Node& attention, int64_t rows) {
-  const int64_t heads = attention.dims[kBatch] * attention.dims[kHeads];
-  hooks.add_parameter("heads", heads);
-  hooks.add_parameter("queries", attention.dims[kQueries]);
-  hooks.add_parameter("blocks", row_block_count(attention, rows) / heads);
-}
-
 AttentionSplits::AttentionSplits(const ir::Node& node, int64_t workgroups, int64_t shortest_span, Lowering& lowering)
     : node_(node),
       lowering_(lowering),
@@ -62,25 +66,33 @@ int64_t AttentionSplits::rows() const {
   return node_.dims[kBatch] * node_.dims[kHeads] * node_.dims[kGroup] * node_.dims[kQueries];
 }
 
-void AttentionSplits::add_final_stores(Hooks& hooks) const {
-  const auto add = [&](const char* define, std::string_view name, const ir::Store& store) {
-    hooks.define(define, static_cast<bool>(store.place));
-    if (store.place) hooks.add_store(name, store, {ir::result(0, DType::F32)});
-  };
+void AttentionSplits::add_final_stores(Hooks& hooks, bool has_quads) const {
+  const ir::Store& output = node_.stores[kOutput];
+  const ir::Store& log_sum_exp = node_.stores[kLogSumExp];
+  const Results results = {ir::result(0, DType::F32)};
+  const bool in_quads = has_quads && output.place && holds_quads(output);
   hooks.define("SPLIT", false);
-  add("OUTPUT", "store_output", node_.stores[kOutput]);
-  add("LOG_SUM_EXP", "store_log_sum_exp", node_.stores[kLogSumExp]);
+  hooks.define("IN_QUADS", in_quads);
+  hooks.define("OUTPUT", static_cast<bool>(output.place));
+  hooks.define("LOG_SUM_EXP", static_cast<bool>(log_sum_exp.place));
+  if (in_quads) {
+    hooks.add_quad_store("store_output", output, results);
+  } else if (output.place) {
+    hooks.add_store("store_output", output, results);
+  }
+  if (log_sum_exp.place) hooks.add_store("store_log_sum_exp", log_sum_exp, results);
   hooks.define("SINK", static_cast<bool>(node_.inputs[kSink]));
   if (node_.inputs[kSink]) hooks.add_value("sink", node_.inputs[kSink]);
 }
 
-void AttentionSplits::add_stores(Hooks& hooks) const {
-  if (!partial_) return add_final_stores(hooks);
+void AttentionSplits::add_stores(Hooks& hooks, bool has_quads) const {
+  if (!partial_) return add_final_stores(hooks, has_quads);
   hooks.define("SPLIT", true);
+  hooks.define("IN_QUADS", false);
   hooks.add_store("store_partial", {partial_, ir::result(0, DType::F32)}, {ir::result(0, DType::F32)});
 }
 
-void AttentionSplits::add_keys(Hooks& hooks, int key_packet, int value_packet, bool as_strips) const {
+bool AttentionSplits::add_keys(Hooks& hooks, int key_packet, int value_packet, bool as_strips) const {
   const ir::Expr& keys = node_.inputs[kKey];
   const int64_t page = is_paged(keys) ? keys->step / node_.dims[kDepth] : 0;
   hooks.define("PAGE", has_one_page(node_) ? 1 : page);
@@ -94,20 +106,32 @@ void AttentionSplits::add_keys(Hooks& hooks, int key_packet, int value_packet, b
     return ir::load(cache->buffer, cache->dtype,
                     ir::Layout::contiguous(cache->reach + cache->step, cache->first_element()));
   };
-  if (as_strips) {
-    hooks.add_raw_strips("_key", table(keys), 1);
-    hooks.add_raw_strips("_value", table(node_.inputs[kValue]), 1);
-  } else {
-    hooks.add_raw_packet("_key", table(keys), key_packet);
-    hooks.add_raw_packet("_value", table(node_.inputs[kValue]), value_packet);
-  }
+  if (!as_strips) return add_packets(hooks, table(keys), key_packet, table(node_.inputs[kValue]), value_packet);
+  hooks.add_raw_strips("_key", table(keys), 1);
+  hooks.add_raw_strips("_value", table(node_.inputs[kValue]), 1);
+  return false;
 }
 
-void AttentionSplits::add_dispatch(Hooks& hooks, std::string name) const {
+bool AttentionSplits::add_row_keys(Hooks& hooks, int key_packet, int value_packet) const {
+  if (is_paged(node_.inputs[kKey])) return add_keys(hooks, key_packet, value_packet);
+  const auto& dims = node_.dims;
+  const int64_t heads = dims[kBatch] * dims[kHeads];
+  const Strided keys = as_strided(node_.inputs[kKey], heads, dims[kKeys], dims[kDepth], key_packet);
+  const Strided values = as_strided(node_.inputs[kValue], heads, dims[kKeys], dims[kValueDepth], value_packet);
+  hooks.define("PAGE", 0);
+  hooks.define("ONE_PAGE", false);
+  hooks.add_value("key_start", keys.starts);
+  hooks.add_value("value_start", values.starts);
+  hooks.add_parameter("key_stride", keys.stride);
+  hooks.add_parameter("value_stride", values.stride);
+  return add_packets(hooks, keys.flat, key_packet, values.flat, value_packet);
+}
+
+void AttentionSplits::add_scoring(Hooks& hooks, const ir::Expr& mask) const {
   const auto input_or = [&](Input input, const ir::Expr& absent) {
     return node_.inputs[input] ? node_.inputs[input] : absent;
   };
-  hooks.add_value("mask", input_or(kMask, ir::constant(0.0F)));
+  hooks.add_value("mask", mask);
   const ir::Expr scaled_product = ir::result(0, DType::F32);
   hooks.add_value("score", input_or(kScore, scaled_product), {scaled_product});
   hooks.add_value("first_key", input_or(kFirstKey, ir::int32(0)));
@@ -118,7 +142,26 @@ void AttentionSplits::add_dispatch(Hooks& hooks, std::string name) const {
   hooks.add_parameter("keys", node_.dims[kKeys]);
   hooks.add_parameter("splits", splits_);
   hooks.add_parameter("scale", std::bit_cast<uint32_t>(node_.scale));
+}
+
+void AttentionSplits::add_dispatch(Hooks& hooks, std::string name) const {
+  add_scoring(hooks, mask_or_zero(node_));
   lowering_.dispatches.push_back(hooks.finish(std::move(name), workgroups()));
+}
+
+void AttentionSplits::add_row_dispatch(Hooks& hooks, std::string name, int64_t block_rows) const {
+  const int64_t heads = node_.dims[kBatch] * node_.dims[kHeads];
+  const int64_t blocks = row_block_count(node_, block_rows);
+  const Strided mask = as_strided(mask_or_zero(node_), rows(), node_.dims[kKeys], 1, 1);
+  add_scoring(hooks, mask.flat);
+  hooks.add_value("mask_start", mask.starts);
+  hooks.add_parameter("mask_stride", mask.stride);
+  hooks.define("ROWS", block_rows);
+  hooks.define("BOUNDED", node_.inputs[kFirstKey] || node_.inputs[kEndKey]);
+  hooks.add_parameter("heads", heads);
+  hooks.add_parameter("queries", node_.dims[kQueries]);
+  hooks.add_parameter("blocks", blocks / heads);
+  lowering_.dispatches.push_back(hooks.finish(std::move(name), blocks * splits_));
 }
 
 void AttentionSplits::add_merge() const {
@@ -129,7 +172,7 @@ void AttentionSplits::add_merge() const {
   Hooks merge(lowering_.graph, lowering_.target, {"attention_merge", "attention_store"}, few ? 256 : 64);
   merge.define("COLUMNS", columns);
   merge.define("VALUE_DEPTH", node_.dims[kValueDepth]);
-  add_final_stores(merge);
+  add_final_stores(merge, false);
   merge.write_stores();
   merge.add_value("partial", partial_);
   merge.add_parameter("splits", splits_);

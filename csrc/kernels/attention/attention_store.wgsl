@@ -1,14 +1,21 @@
-// How every attention kernel ends. `store_split` takes one element of a split's unscaled output, with the split's total
-// weight and its largest score.
+// How every attention kernel ends. `store_split` takes one element of a split's unscaled output, or a quad of them, with
+// the split's total weight and its largest score.
 //
 // Defines:
 //   VALUE_DEPTH          the node's
 //   SPLIT                whether the keys are split over workgroups, whose results attention_merge.wgsl then joins
 //   OUTPUT, LOG_SUM_EXP  whether those stores exist
+//   IN_QUADS             whether `store_output` takes four elements
 //   SINK                 whether each query has one more key, with a value of zero
 // Hooks: store_partial, store_output, store_log_sum_exp, sink
 
-fn store_split(row: u32, split: u32, d: u32, output: f32, total: f32, largest: f32) {
+#if IN_QUADS
+alias Outputs = vec4f;
+#else
+alias Outputs = f32;
+#end
+
+fn store_split(row: u32, split: u32, d: u32, output: Outputs, total: f32, largest: f32) {
 #if SPLIT
   let start = (row * params.splits + split) * (VALUE_DEPTH + 2u);
   store_partial(start + d, output);
@@ -25,7 +32,7 @@ fn store_split(row: u32, split: u32, d: u32, output: f32, total: f32, largest: f
 #else
   let all_weights = total;
 #end
-  store_output(row * VALUE_DEPTH + d, select(output / all_weights, 0.0, empty));
+  store_output(row * VALUE_DEPTH + d, select(output / all_weights, Outputs(), empty));
 #end
 #if LOG_SUM_EXP
   if d == 0u {

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <bit>
+#include <numeric>
+#include <optional>
 
 #include "kernels/attention/attention_splits.h"
 #include "kernels/matmul/tiled_matmul.h"
@@ -9,27 +11,34 @@ namespace {
 
 using namespace ir::attention;
 
-constexpr int64_t kRows = 64;
-// The keys that the plain kernel and the matrix kernel take at once. The second is faster with few registers.
+// The keys that the plain kernel takes at once.
 constexpr int64_t kPlainKeys = 64;
-constexpr int64_t kMatrixKeys = 16;
 // What the plain kernel needs with steps of 16 and of 32.
 constexpr int64_t kShortStepBytes = 32 * kKiB;
 constexpr int64_t kLongStepBytes = 40 * kKiB;
 // With fewer keys than this to a split, joining the splits costs more than it saves.
 constexpr int64_t kShortestSpan = 1024;
 
-void finish(const ir::Node& node, const AttentionSplits& splits, Hooks& hooks, int packet, std::string name) {
-  hooks.define("ROWS", kRows);
-  hooks.add_raw_packet("_query", node.inputs[kQuery], packet);
-  splits.add_keys(hooks, packet, packet);
-  add_row_blocks(hooks, node, kRows);
-  splits.add_dispatch(hooks, std::move(name));
+// The workgroups of a matrix kernel that left their rows to the plain one.
+struct Skipped {
+  ir::Expr flags;
+  int64_t block_rows;
+};
+
+// A thread has as many registers for outputs as it has for a mat-vec's sums, twice over.
+int64_t output_registers(const Profile& profile) { return profile.matvec_sums > 8 ? 64 : 16; }
+
+int64_t plain_columns_each(const ir::Node& node) { return next_power_of_two(ceil_div(node.dims[kValueDepth], 64)); }
+
+int64_t plain_rows(const ir::Node& node, const Profile& profile) {
+  return 16 * std::clamp<int64_t>(output_registers(profile) / (4 * plain_columns_each(node)), 1, 4);
 }
 
-void add_plain(const ir::Node& node, const AttentionSplits& splits, const ir::Expr& skipped, Lowering& lowering) {
-  const int64_t columns_each = next_power_of_two(ceil_div(node.dims[kValueDepth], 64));
+void add_plain(const ir::Node& node, const AttentionSplits& splits, const std::optional<Skipped>& skipped,
+               Lowering& lowering) {
   constexpr int kThreads = 256;
+  const int64_t columns_each = plain_columns_each(node);
+  const int64_t rows = std::gcd(plain_rows(node, lowering.target.profile), skipped ? skipped->block_rows : 0);
   const bool long_steps =
       lowering.target.capabilities.max_workgroup_bytes >= kLongStepBytes && node.dims[kDepth] % 32 == 0;
   const int64_t step = long_steps ? 32 : 16;
@@ -39,82 +48,118 @@ void add_plain(const ir::Node& node, const AttentionSplits& splits, const ir::Ex
               {"attention_tiled", "attention_rows", "attention_keys", "attention_store"}, kThreads);
   hooks.define("STEP", step);
   hooks.define("UNROLL", skipped ? 1 : lowering.target.profile.attention_unroll);
-  hooks.define("ROWS_EACH", kRows * 16 / kThreads);
+  hooks.define("ROWS_EACH", rows * 16 / kThreads);
   hooks.define("COLUMNS_EACH", columns_each);
   hooks.define("VALUE_KEYS", value_keys);
-  hooks.define("QUERY_LOADS", kRows * step / 4 / kThreads);
+  hooks.define("QUERY_LOADS", ceil_div(rows * step / 4, kThreads));
   hooks.define("KEY_LOADS", kPlainKeys * step / 4 / kThreads);
   hooks.define("VALUE_LOADS", value_keys * columns_each * 16 / kThreads);
-  hooks.define("ONLY_SKIPPED", static_cast<bool>(skipped));
-  splits.add_stores(hooks);
+  hooks.define("ONLY_SKIPPED", skipped.has_value());
+  splits.add_stores(hooks, true);
   hooks.write_stores();
-  if (skipped) hooks.add_value("skipped", skipped);
-  finish(node, splits, hooks, 4, skipped ? "attention_skipped" : "attention_tiled");
+  if (skipped) {
+    hooks.add_value("skipped", skipped->flags);
+    hooks.define("MATRIX_BLOCK", skipped->block_rows);
+    hooks.add_parameter("matrix_blocks", ceil_div(node.dims[kGroup] * node.dims[kQueries], skipped->block_rows));
+  }
+  hooks.add_raw_packet("_query", node.inputs[kQuery], 4);
+  splits.add_row_keys(hooks, 4, 4);
+  splits.add_row_dispatch(hooks, skipped ? "attention_skipped" : "attention_tiled", rows);
 }
 
-int64_t matrix_workgroup_bytes(const ir::Node& node) {
+struct MatrixTiling {
+  int64_t rows;
+  int64_t keys;
+  int64_t bands;
+  int64_t slices;
+};
+
+int64_t matrix_workgroup_bytes(const ir::Node& node, const MatrixTiling& tiling, const MatrixShape& shape) {
   const auto halves = [](int64_t rows, int64_t length) { return rows * (2 * length + 16); };
-  const int64_t tiles = halves(kMatrixKeys, node.dims[kDepth]) + halves(kMatrixKeys, node.dims[kValueDepth]) +
-                        halves(kRows, 2 * kMatrixKeys) + halves(kRows, kMatrixKeys);
-  return std::max(tiles, halves(kRows, node.dims[kDepth])) + kKiB;
+  const int64_t depth = round_up(node.dims[kDepth], tiling.slices * shape.depth);
+  const int64_t value_depth = round_up(node.dims[kValueDepth], tiling.slices * shape.columns);
+  const int64_t tiles = halves(tiling.keys, depth) + halves(tiling.keys, value_depth) +
+                        halves(tiling.slices * tiling.rows, 2 * tiling.keys) + halves(tiling.rows, tiling.keys);
+  return std::max(tiles, halves(tiling.rows, depth)) + 8 * tiling.rows + 64;
 }
 
-// The kernel takes square matrices of f16, and each thread takes eight or more scores of a row.
-bool suits_matrices(const ir::Node& node, const Capabilities& capabilities) {
+int threads_of(const MatrixTiling& tiling, const MatrixShape& shape) {
+  return static_cast<int>(tiling.rows / (tiling.bands * shape.rows) * tiling.slices * shape.subgroup_size);
+}
+
+// The kernel takes matrices of f16, and loads eight elements at once.
+std::optional<MatrixTiling> choose_matrix_tiling(const ir::Node& node, const Target& target) {
+  const Capabilities& capabilities = target.capabilities;
+  if (!capabilities.matrices || !may_use_matrices(node, node.inputs[kKey], target)) return std::nullopt;
   const MatrixShape& shape = *capabilities.matrices;
-  const bool square = shape.rows == shape.columns && shape.rows == shape.depth;
-  // GPUs with several sizes of subgroup, such as AMD's, run out of registers sooner.
-  const int64_t longest_head = shape.sets_subgroup_size ? 128 : 256;
-  return square && !shape.f32_operands && !shape.is_emulated && shape.subgroup_size >= shape.rows &&
-         kMatrixKeys * shape.rows >= int64_t{8} * shape.subgroup_size && node.dims[kValueDepth] % kMatrixKeys == 0 &&
-         std::max(node.dims[kDepth], node.dims[kValueDepth]) <= longest_head &&
-         matrix_workgroup_bytes(node) <= capabilities.max_workgroup_bytes;
+  if (shape.f32_operands || node.dims[kDepth] % 8 != 0 || node.dims[kValueDepth] % 8 != 0) return std::nullopt;
+
+  const int64_t sums = shape.rows * std::max(node.dims[kDepth], node.dims[kValueDepth]) / shape.subgroup_size;
+  const int64_t slices = next_power_of_two(ceil_div(sums, output_registers(target.profile)));
+  for (const int64_t rows : {64, 32, 16}) {
+    const MatrixTiling tiling{.rows = rows, .keys = 16, .bands = 1, .slices = slices};
+    if (threads_of(tiling, shape) <= capabilities.max_workgroup_threads && threads_of(tiling, shape) <= 256 &&
+        matrix_workgroup_bytes(node, tiling, shape) <= capabilities.max_workgroup_bytes) {
+      return tiling;
+    }
+  }
+  return std::nullopt;
 }
 
-void add_matrices(const ir::Node& node, const AttentionSplits& splits, const MatrixShape& shape, Lowering& lowering) {
-  const int64_t size = shape.rows;
-  const auto sharers = static_cast<unsigned>(shape.subgroup_size / size);
-  const auto threads = static_cast<int>(kRows * sharers);
+void add_matrices(const ir::Node& node, const AttentionSplits& splits, const MatrixTiling& tiling,
+                  const MatrixShape& shape, Lowering& lowering) {
+  const int threads = threads_of(tiling, shape);
+  const auto sharers =
+      std::min<int64_t>({threads / tiling.rows, tiling.keys / 8, lowering.target.capabilities.min_subgroup_size});
+  const int64_t depth_matrices = ceil_div(node.dims[kDepth], tiling.slices * shape.depth);
+  const int64_t value_matrices = ceil_div(node.dims[kValueDepth], tiling.slices * shape.columns);
+  const auto loads = [&](int64_t rows, int64_t slice) { return ceil_div(rows * tiling.slices * slice / 8, threads); };
   const auto is_half = [&](Input input) { return fits_f16(node.inputs[input], lowering.graph); };
   const bool checked = !is_half(kQuery) || !is_half(kKey) || !is_half(kValue);
 
   Hooks hooks(lowering.graph, lowering.target,
               {"attention_matrices", "attention_rows", "attention_keys", "attention_store"}, threads);
   hooks.use_matrices(shape);
-  hooks.define("KEY_MATRICES", kMatrixKeys / size);
-  hooks.define("DEPTH_MATRICES", node.dims[kDepth] / size);
-  hooks.define("VALUE_TILES", node.dims[kValueDepth] / kMatrixKeys);
-  hooks.define("KEY_LOADS", ceil_div(kMatrixKeys * node.dims[kDepth] / 8, threads));
-  hooks.define("VALUE_LOADS", ceil_div(kMatrixKeys * node.dims[kValueDepth] / 8, threads));
-  hooks.define("SHUFFLES", std::countr_zero(sharers));
-  hooks.define("EIGHTHS", kMatrixKeys / sharers / 8);
+  hooks.define("BANDS", tiling.bands);
+  hooks.define("SLICES", tiling.slices);
+  hooks.define("KEY_MATRICES", tiling.keys / shape.columns);
+  hooks.define("KEY_STEPS", tiling.keys / shape.depth);
+  hooks.define("DEPTH_MATRICES", depth_matrices);
+  hooks.define("VALUE_MATRICES", value_matrices);
+  hooks.define("VALUE_TILES", ceil_div(value_matrices * shape.columns, tiling.keys));
+  hooks.define("QUERY_LOADS", loads(tiling.rows, depth_matrices * shape.depth));
+  hooks.define("KEY_LOADS", loads(tiling.keys, depth_matrices * shape.depth));
+  hooks.define("VALUE_LOADS", loads(tiling.keys, value_matrices * shape.columns));
+  hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(sharers)));
+  hooks.define("EIGHTHS", tiling.keys / sharers / 8);
   hooks.define("PLAIN", !node.inputs[kMask] && !node.inputs[kScore]);
   hooks.define("CHECKED", checked);
-  splits.add_stores(hooks);
-  const ir::Expr skipped = checked ? add_skipped_flags(hooks, lowering.graph, splits.workgroups()) : ir::Expr();
+  splits.add_stores(hooks, true);
+  const ir::Expr flags = checked ? add_skipped_flags(hooks, lowering.graph, splits.workgroups()) : ir::Expr();
   hooks.write_stores();
-  finish(node, splits, hooks, 8, "attention_matrices");
-  if (checked) add_plain(node, splits, skipped, lowering);
+  hooks.add_raw_packet("_query", node.inputs[kQuery], 8);
+  hooks.define("HALVES", splits.add_row_keys(hooks, 8, 8));
+  splits.add_row_dispatch(hooks, "attention_matrices", tiling.rows);
+  if (checked) add_plain(node, splits, Skipped{flags, tiling.rows}, lowering);
 }
 
 }  // namespace
 
 bool runs_as_tiles(const ir::Node& attention, const Target& target) {
-  const Capabilities& capabilities = target.capabilities;
-  const auto& dims = attention.dims;
-  if (!target.profile.threads_cooperate || capabilities.max_workgroup_bytes < kShortStepBytes) return false;
-  return dims[kQueries] > 1 && row_class(dims[kQueries], target) > kRowClasses[1] &&
-         dims[kDepth] % kTiledDepthUnit == 0 && dims[kValueDepth] <= kMostTiledValueDepth;
+  const int64_t queries = attention.dims[kQueries];
+  if (!target.profile.threads_cooperate || target.capabilities.max_workgroup_bytes < kShortStepBytes) return false;
+  return queries > 1 && row_class(queries, target) > kRowClasses[1];
 }
 
 void lower_attention_tiled(const ir::Node& node, Lowering& lowering) {
   const std::optional<MatrixShape>& shape = lowering.target.capabilities.matrices;
-  const AttentionSplits splits(node, row_block_count(node, kRows), kShortestSpan, lowering);
-  if (shape && may_use_matrices(node, node.inputs[kKey], lowering.target) &&
-      suits_matrices(node, lowering.target.capabilities)) {
-    add_matrices(node, splits, *shape, lowering);
+  const std::optional<MatrixTiling> tiling = choose_matrix_tiling(node, lowering.target);
+  const int64_t rows = tiling ? tiling->rows : plain_rows(node, lowering.target.profile);
+  const AttentionSplits splits(node, row_block_count(node, rows), kShortestSpan, lowering);
+  if (shape && tiling) {
+    add_matrices(node, splits, *tiling, *shape, lowering);
   } else {
-    add_plain(node, splits, {}, lowering);
+    add_plain(node, splits, std::nullopt, lowering);
   }
   splits.add_merge();
 }

@@ -7,6 +7,7 @@
 //   QUERY_LOADS, KEY_LOADS, VALUE_LOADS  a thread's loads for each of those stages
 //   UNROLL                               the quads of depth in one turn of the inner loop
 //   ONLY_SKIPPED                         whether it does only the work that the matrix kernel skipped
+//   MATRIX_BLOCK                         the rows of that kernel's workgroups, a multiple of ROWS
 // Hooks: raw_ and decoded_ for each of query, key and value; skipped
 
 const LANES = 16u;
@@ -38,18 +39,21 @@ fn stage_queries_and_keys(work: Work, tile: u32, d: u32, thread: u32) {
   let quad = thread % STEP_QUADS;
   let line = thread / STEP_QUADS;
   const APART = THREADS / STEP_QUADS;
+  // The last step is filled with zeros.
+  let inside = DEPTH % STEP == 0u || d + 4u * quad < DEPTH;
+  let column = select(0u, d + 4u * quad, inside);
 #for l in QUERY_LOADS
-  let query_$l = raw_query(row_number(work, line + ${l}u * APART) * DEPTH + d + 4u * quad);
+  let query_$l = raw_query(row_number(work, (line + ${l}u * APART) % ROWS) * DEPTH + column);
 #end
 #for l in KEY_LOADS
-  let key_$l = raw_key(clamped_place(work, tile + line + ${l}u * APART, DEPTH) + d + 4u * quad);
+  let key_$l = raw_key(key_place(work, tile + line + ${l}u * APART) + column);
 #end
   workgroupBarrier();
 #for l in QUERY_LOADS
-  staged[query_slot(line + ${l}u * APART, quad)] = decoded_query(query_$l)[0];
+  staged[query_slot((line + ${l}u * APART) % ROWS, quad)] = select(vec4f(), decoded_query(query_$l)[0], inside);
 #end
 #for l in KEY_LOADS
-  staged[key_slot(line + ${l}u * APART, quad)] = decoded_key(key_$l)[0];
+  staged[key_slot(line + ${l}u * APART, quad)] = select(vec4f(), decoded_key(key_$l)[0], inside);
 #end
   workgroupBarrier();
 }
@@ -57,7 +61,7 @@ fn stage_queries_and_keys(work: Work, tile: u32, d: u32, thread: u32) {
 fn stage_values(work: Work, first: u32, thread: u32) {
   let column = min(thread % VALUE_QUADS * 4u, VALUE_DEPTH - 4u);
 #for l in VALUE_LOADS
-  let value_$l = raw_value(clamped_place(work, first + (thread + ${l}u * THREADS) / VALUE_QUADS, VALUE_DEPTH) + column);
+  let value_$l = raw_value(value_place(work, first + (thread + ${l}u * THREADS) / VALUE_QUADS) + column);
 #end
   workgroupBarrier();
 #for l in VALUE_LOADS
@@ -87,9 +91,22 @@ fn total_of(r: u32) -> f32 {
   return total;
 }
 
+#if ONLY_SKIPPED
+// The matrix kernel may have larger blocks of rows, which split their keys elsewhere. So all splits are done again.
+fn was_skipped(group: u32) -> bool {
+  let at = head_and_block(group);
+  let first = (at.x * params.matrix_blocks + at.y * ROWS / MATRIX_BLOCK) * params.splits;
+  var flags = 0;
+  for (var split = 0u; split < params.splits; split++) {
+    flags |= skipped(first + split);
+  }
+  return flags != 0;
+}
+#end
+
 fn run(group: u32, thread: u32) {
 #if ONLY_SKIPPED
-  if skipped(group) == 0 {
+  if !was_skipped(group) {
     return;
   }
 #end
@@ -132,7 +149,7 @@ fn run(group: u32, thread: u32) {
     }
 
 #for r in ROWS_EACH
-    scores_$r = scores_of(work, row_$r, tile + 4u * lane, scores_$r);
+    scores_$r = scores_of(row_of(work, row_$r), tile + 4u * lane, scores_$r);
     parts[row_$r * (LANES + 1u) + lane] = largest_score(scores_$r);
 #end
     update_running(thread);

@@ -38,9 +38,9 @@ std::vector<std::string_view> library_variants(const Capabilities& capabilities)
 }
 
 std::string with_emulated_matrices(const std::string& source) {
-  const std::regex load(R"(subgroupMatrixLoad<\w+, (\w+)>\(&staged, )");
+  const std::regex load(R"(subgroupMatrixLoad<(\w+), (\w+)>\(&staged, )");
   const std::regex store(R"(subgroupMatrixStore<(\w+)>\(&staged, )");
-  return std::regex_replace(std::regex_replace(source, load, "load_$1("), store, "store_$1(");
+  return std::regex_replace(std::regex_replace(source, load, "load_$1_$2("), store, "store_$1(");
 }
 
 std::string_view item_type(int words, bool atomic) {

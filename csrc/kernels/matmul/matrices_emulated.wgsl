@@ -1,4 +1,4 @@
-// For tests: matrices.wgsl in core WGSL, for any shape. An operand is only a view of `staged`.
+// For tests: matrices.wgsl in core WGSL, for any shape. A right operand is only a view of `staged`.
 // Loads and stores are renamed to the functions here, since those cannot take template arguments.
 
 const PER_ITEM = 8u >> F32_OPERANDS;
@@ -11,6 +11,8 @@ struct View {
 }
 
 alias Sums = array<f32, OWN_SUMS>;
+// The row of each quad of a lane's sums.
+alias Left = array<f32, OWN_SUMS / 4u * MATRIX_DEPTH>;
 
 var<private> lane: u32;
 
@@ -19,11 +21,11 @@ fn packed_halves(low: vec4f, high: vec4f) -> vec4u {
          (vec4u(f16_bits(low.y), f16_bits(low.w), f16_bits(high.y), f16_bits(high.w)) << vec4u(16u));
 }
 
-fn load_row_major(at: u32, stride: u32) -> View {
+fn load_Right_row_major(at: u32, stride: u32) -> View {
   return View(at * PER_ITEM, stride * PER_ITEM, 1u);
 }
 
-fn load_col_major(at: u32, stride: u32) -> View {
+fn load_Right_col_major(at: u32, stride: u32) -> View {
   return View(at * PER_ITEM, 1u, stride * PER_ITEM);
 }
 
@@ -42,12 +44,38 @@ fn place_of_sum(own: u32) -> vec2u {
   return vec2u(number / MATRIX_COLUMNS, number % MATRIX_COLUMNS);
 }
 
-fn subgroupMatrixMultiplyAccumulate(left: View, right: View, sums: Sums) -> Sums {
+fn own_rows(view: View) -> Left {
+  var rows: Left;
+  for (var i = 0u; i < OWN_SUMS / 4u * MATRIX_DEPTH; i++) {
+    rows[i] = element_of(view, place_of_sum(i / MATRIX_DEPTH * 4u).x % MATRIX_ROWS, i % MATRIX_DEPTH);
+  }
+  return rows;
+}
+
+fn load_Left_row_major(at: u32, stride: u32) -> Left {
+  return own_rows(load_Right_row_major(at, stride));
+}
+
+fn load_Left_col_major(at: u32, stride: u32) -> Left {
+  return own_rows(load_Right_col_major(at, stride));
+}
+
+fn load_Sums_row_major(first: u32, stride: u32) -> Sums {
+  var sums: Sums;
+  for (var own = 0u; own < OWN_SUMS; own++) {
+    let at = place_of_sum(own);
+    sums[own] = bitcast<f32>(staged[first + at.x % MATRIX_ROWS * stride + at.y / 4u][own % 4u]);
+  }
+  return sums;
+}
+
+fn subgroupMatrixMultiplyAccumulate(left: Left, right: View, sums: Sums) -> Sums {
+  var rows = left;
   var added = sums;
   for (var step = 0u; step < OWN_SUMS * MATRIX_DEPTH; step++) {
     let at = place_of_sum(step / MATRIX_DEPTH);
     let k = step % MATRIX_DEPTH;
-    added[step / MATRIX_DEPTH] += element_of(left, at.x % MATRIX_ROWS, k) * element_of(right, k, at.y);
+    added[step / MATRIX_DEPTH] += rows[step / (4u * MATRIX_DEPTH) * MATRIX_DEPTH + k] * element_of(right, k, at.y);
   }
   return added;
 }
