@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kManyWeights = 12 * kMiB;
 
 // A large matmul reads its operands many times, so they stay narrow. For a tiled one, only if they can be written in
-// whole words. So does any large result that is written so.
+// whole words, as for tiled attention. So does any large result that is written so.
 std::vector<bool> find_narrow_operands(const ir::Graph& graph, const Target& target) {
   using namespace ir::matmul;
   const auto is_matmul = [](const ir::Node& node) { return node.family == ir::Family::Matmul; };
@@ -26,6 +26,9 @@ std::vector<bool> find_narrow_operands(const ir::Graph& graph, const Target& tar
   };
   for (const ir::Node& node : graph.nodes) {
     if (is_tiled(node) || !node.slides.empty()) std::ranges::for_each(node.inputs, keep_narrow);
+    if (node.family == ir::Family::Attention && kernels::runs_as_tiles(node, target)) {
+      std::for_each(node.inputs.begin(), node.inputs.begin() + ir::attention::kMask, keep_narrow);
+    }
     const bool is_large = node.family != ir::Family::Map || kernels::is_large_map(node, target);
     if (target.options.exact_shapes || !is_large || !kernels::writes_whole_words(node, graph, target)) continue;
     for (const ir::BufferId buffer : node.writes()) narrow[buffer] = true;

@@ -52,6 +52,7 @@ bool writes_whole_words(const ir::Node& node, const ir::Graph& graph, const Targ
     case ir::Family::Map: return maps_into_quads(node);
     case ir::Family::Matmul: return !runs_as_matvec(node, graph, target) && stores_quads(node);
     case ir::Family::Convolution: return convolves_into_quads(node);
+    case ir::Family::Attention: return runs_as_tiles(node, target) && holds_quads(node.stores[ir::attention::kOutput]);
     default: return false;
   }
 }
