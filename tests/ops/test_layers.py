@@ -11,6 +11,8 @@ from tests.support.helpers import DEVICE, FLOATS, check, sample, with_gradients
     "layer",
     [
         lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+        lambda x: F.max_pool2d(x, (4, 3), (3, 1), (2, 0), (1, 3)),
+        lambda x: F.max_pool2d(x, 5, 1),
         lambda x: F.adaptive_max_pool2d(x, (5, 7)),
         lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
         lambda x: F.adaptive_avg_pool2d(x, (5, 30)),
