@@ -25,6 +25,10 @@ def _cache(model: Any, setup: Setup) -> Any:
         for name, pooled in getattr(layer, "compressed_states", {}).items():
             groups = setup.depth // model.config.indexer_compress_ratio
             layer.compressed_states[name] = values[:, 0, :groups, : pooled.shape[2]].contiguous()
+    # Newer versions of transformers take a text's length from these.
+    for layer in cache.layers:
+        if (count := getattr(layer, "cumulative_length_linear", None)) is not None:
+            count.fill_(setup.depth)
     return cache
 
 
