@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "engine/engine.h"
-#include "torch/ops/matmul.h"
 #include "torch/ops/pointwise.h"
 
 namespace torchwick::backend {
@@ -23,21 +22,20 @@ bool pays_to_scale(const at::Tensor& gradient) {
 }
 
 Expr units_of(Recorder& recorder, const Expr& values, int64_t rows, int64_t length, double largest) {
-  const Expr exponents = unary(Op::Bits, widened(values)) & ir::int32(0x7f800000);
-  // Within these, units and their inverses are normal numbers, for zeros and infinities too.
-  const Expr exponent = recorder.reduce(Op::Maximum, exponents, rows, length);
+  const Expr top = ir::int32(0x7f800000);
+  const Expr exponents = unary(Op::Bits, widened(values)) & top;
+  // An infinity or a NaN stays what it is, and must not crowd out the rest.
+  const Expr exponent =
+      recorder.reduce(Op::Maximum, where(equal(exponents, top), ir::int32(0), exponents), rows, length);
+  // Within these, units and their inverses are normal numbers.
   const Expr bounded = minimum(maximum(exponent, ir::int32(20 << 23)), ir::int32(253 << 23));
   return recorder.stored(unary(Op::FromBits, bounded) * real(1 / largest), rows);
 }
 
-ScaledRows scaled_to_f16(Recorder& recorder, const Expr& values, int64_t batch, int64_t rows, int64_t length,
-                         bool is_transposed) {
-  const int64_t count = batch * rows * length;
+ScaledRows scaled_to_f16(Recorder& recorder, const Expr& values, int64_t batch, int64_t rows, int64_t length) {
   const Expr units = units_of(recorder, values, batch * rows, length, kLargestScaled);
   const Expr scaled = cast(widened(values) / reindex(units, {ir::repeating(batch * rows, length, 1)}), ir::DType::F16);
-  if (!is_transposed) return {recorder.stored(scaled, count), units};
-  const Expr across = recorder.stored(transposed(scaled, batch, rows, length), count);
-  return {transposed(across, batch, length, rows), units};
+  return {recorder.stored(scaled, batch * rows * length), units};
 }
 
 }  // namespace torchwick::backend

@@ -21,8 +21,7 @@ struct ScaledRows {
   ir::Expr units;
 };
 
-// `values` is over (batch, rows, length). Where memory runs across the rows, that of the result does too.
-ScaledRows scaled_to_f16(Recorder& recorder, const ir::Expr& values, int64_t batch, int64_t rows, int64_t length,
-                         bool is_transposed = false);
+// `values` is over (batch, rows, length).
+ScaledRows scaled_to_f16(Recorder& recorder, const ir::Expr& values, int64_t batch, int64_t rows, int64_t length);
 
 }  // namespace torchwick::backend

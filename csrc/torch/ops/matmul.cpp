@@ -17,8 +17,9 @@ using at::Tensor;
 using ir::DType;
 using ir::Expr;
 
-// A narrower matmul costs little more in f32 than scaling its gradient would.
-constexpr int64_t kShortestScaled = 64;
+// A smaller or narrower matmul costs little more in f32 than scaling its gradient would.
+constexpr int64_t kFewestScaledProducts = int64_t{1} << 18;
+constexpr int64_t kShortestScaled = 8;
 
 struct Addend {
   const Tensor& tensor;
@@ -55,10 +56,15 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
   const bool plain = depth <= 1 || !is_float(a->dtype);
   Expr value =
       plain ? sum_products(call, a, b, {batch, rows, columns, depth}) : ir::result(ir::matmul::kRight, DType::F32);
-  if (std::min({rows, columns, depth}) >= kShortestScaled && pays_to_scale(left)) {
-    const auto [halves, units] = scaled_to_f16(call, a, batch, rows, depth, left.stride(-2) == 1);
-    a = halves;
-    value = value * reindex(units, {ir::repeating(batch * rows, columns, 1)});
+  const bool is_large =
+      std::min({rows, columns, depth}) >= kShortestScaled && out.numel() * depth >= kFewestScaledProducts;
+  if (is_large && pays_to_scale(left)) {
+    // With one unit, and in the order of its memory, so that a plan scales a gradient once for all the matmuls that
+    // read it.
+    const bool is_transposed = left.stride(-2) == 1;
+    const auto [halves, unit] = scaled_to_f16(call, call.read(is_transposed ? left.mT() : left), 1, 1, left.numel());
+    a = is_transposed ? transposed(halves, batch, depth, rows) : halves;
+    value = value * reindex(unit, {ir::repeating(1, out.numel(), 1)});
   }
   if (addend && !addend->alpha.equal(1)) value = value * scalar(addend->alpha, value->dtype);
   if (addend && !addend->beta.equal(0)) {

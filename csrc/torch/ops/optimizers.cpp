@@ -1,7 +1,10 @@
+#include <ATen/ops/linalg_vector_norm.h>
+
 #include <algorithm>
 #include <numeric>
 #include <span>
 
+#include "runtime/devices.h"
 #include "torch/errors.h"
 #include "torch/ops/pointwise.h"
 
@@ -15,21 +18,30 @@ using ir::Expr;
 using ir::Op;
 using Tensors = std::vector<Tensor>;
 
-// Runs each stage for a group of the tensors, as one plan. The compiler joins a stage's maps into as few dispatches as
-// the bindings allow. Tensors of one shape go together, so that few plans differ.
-void run_in_groups(Call& call, at::TensorList tensors, std::initializer_list<std::function<void(size_t)>> stages) {
-  constexpr size_t kGroup = 12;
+using Group = std::span<const size_t>;
+
+// Tensors of one size go together, so that few plans differ.
+void for_each_group(at::TensorList tensors, size_t most, const std::function<void(Group)>& work) {
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
   const auto kind = [&](size_t i) { return std::tuple(tensors[i].device().index(), tensors[i].numel()); };
   std::ranges::stable_sort(order, {}, kind);
   for (std::span rest(order); !rest.empty();) {
-    const auto candidates = rest.first(std::min(kGroup, rest.size()));
+    const auto candidates = rest.first(std::min(most, rest.size()));
     const auto group = rest.first(std::ranges::count(candidates, kind(rest[0]), kind));
-    for (const auto& stage : stages) std::ranges::for_each(group, stage);
-    call.run();
+    work(group);
     rest = rest.subspan(group.size());
   }
+}
+
+// Runs each stage for a group of the tensors, as one plan. The compiler joins a stage's maps into as few dispatches as
+// the bindings allow.
+void run_in_groups(Call& call, at::TensorList tensors, std::initializer_list<std::function<void(size_t)>> stages) {
+  constexpr size_t kGroup = 28;
+  for_each_group(tensors, kGroup, [&](Group group) {
+    for (const auto& stage : stages) std::ranges::for_each(group, stage);
+    call.run();
+  });
 }
 
 // One parameter's step. Nothing is written if the scaler found a gradient that is not finite.
@@ -146,6 +158,35 @@ void multiply_each(at::TensorList tensors, const Tensor& factor) {
   for (const Tensor& each : tensors) each.mul_(factor);
 }
 
+// For clipping. Small tensors are the rows of one reduction, which reads all of them for each element.
+Tensors norm_of_each(at::TensorList tensors, const at::Scalar& order, std::optional<at::ScalarType> dtype) {
+  constexpr int64_t kLargestJoined = kMiB;
+  constexpr int kMostJoined = 12;
+  const auto is_usual = [&](const Tensor& each) { return each.dtype() == tensors[0].dtype() && !each.requires_grad(); };
+  const bool is_plain = are_plain_floats(tensors) && std::ranges::all_of(tensors, is_usual) && !dtype && order.equal(2);
+  const int bindings =
+      is_plain ? runtime::open_device(tensors[0].device().index()).capabilities().max_storage_buffers : 0;
+  Tensors norms(tensors.size());
+  for_each_group(tensors, std::clamp(bindings / 2 - 1, 1, kMostJoined), [&](Group group) {
+    const int64_t length = tensors[group[0]].numel();
+    if (group.size() == 1 || length == 0 || length > kLargestJoined) {
+      for (const size_t i : group) norms[i] = at::linalg_vector_norm(tensors[i], order, std::nullopt, false, dtype);
+      return;
+    }
+    const Tensor joined = tensors[0].new_empty({std::ssize(group)});
+    with_torch_errors([&] {
+      Recorder recorder;
+      std::vector<Expr> rows;
+      for (const size_t i : group) rows.push_back(recorder.view(tensors[i], {length}, {1}));
+      const Expr values = widened(ir::concat(std::move(rows), std::vector(group.size(), length), 1));
+      recorder.write(joined, unary(Op::Sqrt, recorder.reduce(Op::Add, values * values, std::ssize(group), length)));
+      recorder.run();
+    });
+    for (int64_t row = 0; row < std::ssize(group); ++row) norms[group[row]] = joined[row];
+  });
+  return norms;
+}
+
 void unscale(Call& call, const Tensors& gradients, const Tensor& overflowed, const Tensor& inverse_scale) {
   TORCH_CHECK(overflowed.numel() == 1 && inverse_scale.numel() == 1, "found_inf and inv_scale must have one element");
   for (const Tensor& gradient : gradients) require_float(gradient, "unscaling");
@@ -181,6 +222,7 @@ void define_optimizer_ops(Registry& ops) {
   }
   ops.library().impl("_foreach_add_.Scalar", &add_to_each);
   ops.library().impl("_foreach_mul_.Tensor", &multiply_each);
+  ops.library().impl("_foreach_norm.Scalar", &norm_of_each);
   ops.define("_amp_foreach_non_finite_check_and_unscale_", &unscale);
   ops.define("_amp_update_scale_", &update_scale);
 }

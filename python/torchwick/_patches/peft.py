@@ -41,6 +41,25 @@ def _give_adapters_ordinary_layers(tuners: Any) -> None:
 
 
 @patches("peft.tuners.lora.layer")
+def _scale_between_the_factors(lora: Any) -> None:
+    """PEFT scales the whole output, and casts the input for autocast to cast back. Each is a pass over its gradient."""
+
+    @around(lora.Linear, "forward")
+    def forward(original: Any, layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_plain = not (args or kwargs or layer.disable_adapters or layer.merged or layer.lora_variant)
+        if not (layer.training and is_plain and x.device.type == "webgpu" and not any(layer.lora_bias.values())):
+            return original(layer, x, *args, **kwargs)
+        result = layer.base_layer(x)
+        dtype = result.dtype
+        for name in layer.active_adapters:
+            if name in layer.lora_A:
+                first, second = layer.lora_A[name], layer.lora_B[name]
+                rows = x if torch.is_autocast_enabled("webgpu") else layer._cast_input_dtype(x, first.weight.dtype)
+                result = result + second(first(layer.lora_dropout[name](rows)) * layer.scaling[name])
+        return result.to(dtype)
+
+
+@patches("peft.tuners.lora.layer")
 def _keep_the_factors_of_experts_apart(lora: Any) -> None:
     """PEFT adds their product to a copy of all the experts' weights, on every call."""
     if not hasattr(getattr(lora, "ParamWrapper", None), "get_delta_factors"):

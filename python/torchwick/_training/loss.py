@@ -11,17 +11,23 @@ from torch.autograd.function import once_differentiable
 from torchwick._extension import native
 
 # Each chunk reads all of the layer's weights, so smaller ones would cost time.
-_MOST_LOGITS = 2**26
-_FEWEST_CHUNKS = 8
+_MOST_LOGITS = 2**27
+_FEWEST_CHUNKS = 4
+_ROWS_OF_A_TILE = 128
 
 # Takes rows of hidden states, the weight and the bias.
 Project = Callable[..., Tensor]
 
 
+def _rows_at_once(rows: int, vocabulary: int) -> int:
+    share, most = math.ceil(rows / _FEWEST_CHUNKS), max(_MOST_LOGITS // vocabulary, 1)
+    return max(share, 1) if share <= most else (most - most % _ROWS_OF_A_TILE or most)
+
+
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, project: Project, targets: Tensor, ignored: int, hidden: Tensor, *layer: Any) -> Tensor:
-        step = max(min(math.ceil(len(hidden) / _FEWEST_CHUNKS), _MOST_LOGITS // len(layer[0])), 1)
+        step = _rows_at_once(len(hidden), len(layer[0]))
         layer = tuple(each if each is None else each.detach().requires_grad_(each.requires_grad) for each in layer)
         learned = [each for each, learns in zip(layer, ctx.needs_input_grad[4:], strict=True) if learns]
         to_layer = [torch.zeros_like(each, dtype=torch.float32) for each in learned]
@@ -31,12 +37,14 @@ class _SummedLoss(torch.autograd.Function):
                 logits = project(rows.requires_grad_(learns), *layer)
             loss, to_logits = native.cross_entropy(logits.detach(), own_targets, ignored, learns)
             losses.append(loss)
-            if learns:
-                to_rows, *to_learned = torch.autograd.grad(logits, [rows, *learned], to_logits)
+            edge = torch.autograd.graph.get_gradient_edge(logits) if learns else None
+            del logits
+            if edge is not None:
+                to_rows, *to_learned = torch.autograd.grad([edge], [rows, *learned], [to_logits])
                 to_hidden.append(to_rows)
                 for total, part in zip(to_layer, to_learned, strict=True):
                     total += part
-            del logits, to_logits
+            del to_logits
         if learns:
             ctx.save_for_backward(torch.cat(to_hidden), *to_layer)
         return torch.cat(losses).sum()
