@@ -70,6 +70,16 @@ def test_parameters_of_one_size_share_an_optimizers_dispatches():
     )
 
 
+def test_small_norms_are_taken_together():
+    tensors = [sample(*shape) for shape in 7 * [(4, 9), (9, 4), (5,)]] + [sample(9, 4).T, sample(0)]
+    there = [each.to(DEVICE) for each in tensors]
+    torch.webgpu.reset_stats()
+    norms = torch._foreach_norm(there)
+    assert 0 < torch.webgpu.stats()["dispatches"] < len(tensors) / 2
+    assert_same(list(norms), list(torch._foreach_norm(tensors)))
+    check(lambda *x: torch._foreach_norm([x[0][:, ::2], *x], 1), *tensors[:3])
+
+
 def test_ops_on_lists_take_repeats_and_integers_and_tell_autograd():
     def change(x, whole):
         x, whole = x.clone(), whole.clone()
