@@ -35,8 +35,11 @@ def _is_quantized(value: Any) -> bool:
 
 
 def _compile_for_device(graph: GraphModule, inputs: Sequence[Any], is_checkpoint: bool = False) -> _Runner:
+    # A backward pass has hundreds of shaders, and training meets few of the sizes that they differ by.
+    trains = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
+
     def compile_graph(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
-        return make_boxed_func(DeviceGraph(aten_graph))
+        return make_boxed_func(DeviceGraph(aten_graph, trains=trains))
 
     quantized = {place for place, each in enumerate(inputs) if _is_quantized(each)}
     partition = functools.partial(partition_joint, quantized=quantized, is_checkpoint=is_checkpoint)
