@@ -170,6 +170,14 @@ class Checkpoint:
     def has_head(self, model: Any) -> bool:
         return gguf.has_head(self.gguf_file, model) if self.gguf_file else heads.has_head(self._files.folder, model)
 
+    def has_tensors_of_head(self) -> bool:
+        """After `head`, which fetches them."""
+        if self._base is not None:
+            return self._base.has_tensors_of_head()
+        if self.gguf_file is not None:
+            return any(".nextn." in name for name in self.gguf_file.tensors)
+        return heads.has_tensors_of_head(self._files.folder)
+
     def locate(self, model: Any, head: Any = None) -> dict[str, core.Source]:
         """Where the weights of the model that came from here lie, or else its head's own. Some may be left out."""
         if self.gguf_file is not None:

@@ -157,6 +157,11 @@ def has_head(source: Path, model: Any) -> bool:
     return _stored_names(*schemes.shards_in(source), model) is not None
 
 
+def has_tensors_of_head(source: Path) -> bool:
+    """Even in a layout that we do not read, such as Nemotron's."""
+    return any(name.startswith("mtp.") for name in weights_in(*schemes.shards_in(source)))
+
+
 def load_head(source: Path, model: Any) -> Any:
     """None if the checkpoint has none. transformers skips these tensors when it loads the model."""
     with refusing(source, "its MTP head is damaged, or not as its config says"):

@@ -57,6 +57,10 @@ def _is_at_hand(model: Any) -> bool:
     return is_from_gguf or local_path(model.config.name_or_path) is not None
 
 
+def warn_of_head(reason: str) -> None:
+    warnings.warn(f"the model's MTP head is left out, which changes no reply: {reason}", stacklevel=3)
+
+
 def head_of(model: Any) -> Any:
     """The MTP head that the model would draft with, read from its source. None if it has none."""
     source, config = model.config.name_or_path, model.config.get_text_config()
@@ -64,9 +68,12 @@ def head_of(model: Any) -> Any:
     checkpoint: Checkpoint | None = None
     try:
         checkpoint = Checkpoint(source) if source and (is_declared or _is_at_hand(model)) else None
-        return None if checkpoint is None else checkpoint.head(model)
+        head = None if checkpoint is None else checkpoint.head(model)
+        if head is None and checkpoint is not None and checkpoint.has_tensors_of_head():
+            warn_of_head("torchwick does not read one of its kind")
+        return head
     except OSError as error:
         # Otherwise nothing says that there is a head.
         if is_declared or (checkpoint and checkpoint.gguf_file):
-            warnings.warn(f"the model's MTP head is left out, which changes no reply: {error}", stacklevel=2)
+            warn_of_head(str(error))
         return None

@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import torchwick
 import transformers
+from safetensors.torch import load_file, save_file
 from torchwick._extension import native
 from torchwick._weights.checkpoint import Checkpoint
 from torchwick._weights.gguf import vocabulary, writing
@@ -284,6 +285,16 @@ def test_an_mtp_head_goes_with_its_model(name, quantize, tokenizer, tmp_path):
         assert_same([actual[name].cpu() for name in expected], [each.cpu() for each in expected.values()], 1e-5)
     if name.startswith("qwen3_5") and shutil.which("llama-perplexity"):
         assert llama_cpp_perplexity(path) == pytest.approx(perplexity(model.cpu(), path), rel=0.02)
+
+
+def test_a_head_that_we_do_not_read_is_named(tokenizer, tmp_path):
+    folder = with_stored_head("qwen3", tmp_path / "model", tokenizer)
+    for file in folder.glob("*.safetensors"):
+        # Nemotron has these in its head's first layer.
+        moved = {re.sub(r"^mtp\.(?!layers)", "mtp.layers.0.", name): each for name, each in load_file(file).items()}
+        save_file({name: each.clone() for name, each in moved.items()}, file, {"format": "pt"})
+    with pytest.warns(UserWarning, match="MTP head is left out.*does not read"):
+        torchwick.save_gguf(torchwick.load(folder).cpu(), tmp_path / "a.gguf")
 
 
 def test_a_head_that_llama_cpp_has_no_place_for_is_named(tokenizer, tmp_path):

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,8 +142,7 @@ def _head_entries(layout: Layout, architecture: Architecture, model: Any, block_
     if (head := writable.head_of(model)) is None:
         return []
     if not architecture.holds_head:
-        reason = f"a {architecture.name} file is written without one"
-        warnings.warn(f"the model's MTP head is left out, which changes no reply: {reason}", stacklevel=2)
+        writable.warn_of_head(f"a {architecture.name} file is written without one")
         return []
     wanted = quantizing.block_types(head, block_type) if block_type else {}
     tensors = empty.tensors_in(head)
