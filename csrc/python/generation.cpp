@@ -217,6 +217,7 @@ void bind_session(py::module_& module) {
              return std::make_unique<Generator>(session, session.backend, options);
            }),
            py::keep_alive<1, 2>())
+      .def("prefill_to", &Generator::prefill_to, WithoutGil())
       .def("prefill", &Generator::prefill, WithoutGil())
       .def("run", &run_generator)
       .def("tokens", &Generator::tokens)

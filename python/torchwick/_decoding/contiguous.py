@@ -148,7 +148,8 @@ def plans_for(
     )
     shapes = (None if each is None else each.shape for each in optional)
     rings = tuple(each.layout.ring for each in state.caches.values())
-    layout = (*sizes, *shapes, config.is_lockstep, config.snapshots, rings, axes)
+    embedded = ((name, each.shape, each.dtype) for name, each in variables.embedded.items())
+    layout = (*sizes, *shapes, *embedded, config.is_lockstep, config.snapshots, rings, axes)
     target, drafter = Part(model, state, *model.module_for(layout), axes), None
     if drafts and drafts.model and drafts.state:
         drafter = Part(drafts.model, drafts.state, *drafts.model.module_for(("drafter", layout)))

@@ -44,6 +44,8 @@ class Prompts:
     may_forget: bool = True
     # Only for a model that needs lockstep, and has no drafts.
     timestamps: Timestamps | None = None
+    # On the device, each of (rows, the slots to prefill, ...): what the model reads in the place of those tokens.
+    embedded: dict[str, Tensor] = field(default_factory=dict)
 
     def texts(self) -> Tensor:
         """A token for each slot, even if it came as an embedding."""
@@ -73,6 +75,9 @@ class Generation:
         ends = prompts.end_tokens if keeps_recurrence and not self._reviews else []
         self._variables = variables = contiguous.variables_for(config, model.device, drafts, first, ends)
         variables.timestamps = prompts.timestamps.records(self._rows, model.device) if prompts.timestamps else None
+        for name, values in prompts.embedded.items():
+            sizes = self._rows, config.widest_chunk, *values.shape[2:]
+            variables.embedded[name] = torch.zeros(sizes, dtype=values.dtype, device=model.device)
         sources = variables.logits if first.keeps_scores else None, variables.kept_logits
         # The scores and the logits of each step, with a row for each token of its pass.
         self._seen = seen = list[Tensor](), list[Tensor]()
@@ -128,6 +133,16 @@ class Generation:
             )
             self._session.add(request)
 
+    def _prefill_embedded(self, known: int) -> None:
+        """All chunks but the last, whose values are left in the rings."""
+        embedded, self._prompts.embedded, width = self._prompts.embedded, {}, self._config.widest_chunk
+        for start in range(known, self._prompts.length, width):
+            self._generator.prefill_to(start)
+            places = torch.arange(start, min(start + width, self._prompts.length), device="cpu") % width
+            for name, ring in self._variables.embedded.items():
+                chunk = embedded[name][:, start - known :][:, :width]
+                ring.index_copy_(1, places.to(ring.device), chunk.to(ring.device))
+
     def prefill(self, known: int, logits: Tensor | None = None) -> None:
         """Where the state holds all of the prompts, `logits` are those that follow them."""
         prompts, change = self._prompts, self.model.rope_changes_at
@@ -145,6 +160,8 @@ class Generation:
                 restarts_after=self.model.restarts_after,
             )
             self._generator = core.Generator(self._session, options)
+            if prompts.embedded:
+                self._prefill_embedded(known)
             self._generator.prefill()
         except BaseException:
             self._return_random_numbers(0)

@@ -22,6 +22,8 @@ class Extras(NamedTuple):
     types: Tensor | None = None
     # More arguments for the model's `forward`.
     picture: Mapping[str, Any] = {}
+    # What its decoder is to get in the place of the tokens: see `Prompts`.
+    embedded: Mapping[str, Tensor] = {}
 
 
 class Outputs(NamedTuple):

@@ -96,7 +96,13 @@ class TargetPasses(Passes):
 
     def prefill(self, key: core.PlanKey, words: Tensor, **picture: Any) -> None:
         step, given = self._prefill_step(key, words)
-        extras = Extras(step.counts[0] - 1, adapters=given.adapter, types=given.type, picture=picture)
+        embedded = {
+            name: ring[given.sequence.clamp(max=len(ring) - 1), given.slot % ring.shape[1]]
+            for name, ring in self._variables.embedded.items()
+        }
+        extras = Extras(
+            step.counts[0] - 1, adapters=given.adapter, types=given.type, picture=picture, embedded=embedded
+        )
         self._run(step, 0 if step.slots.packed is None else self._config.prefill_row, given.row, extras)
 
     def decode(self, key: core.PlanKey, words: Tensor) -> None:

@@ -3,7 +3,7 @@
 csrc/generate/inputs.h says what each field holds.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,6 +35,8 @@ class Variables:
     end_tokens: Tensor | None = None
     # The records of `timestamps.py`.
     timestamps: Tensor | None = None
+    # Rings of (sequences, slots, ...), which hold a chunk of what is embedded of the prompts.
+    embedded: dict[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -58,7 +60,8 @@ class Variables:
         )
 
     def by_name(self) -> dict[str, Tensor]:
-        return {f"@{name}": tensor for name, tensor in vars(self).items() if tensor is not None}
+        named = vars(self) | {f"embedded.{name}": tensor for name, tensor in self.embedded.items()}
+        return {f"@{name}": tensor for name, tensor in named.items() if isinstance(tensor, Tensor)}
 
 
 def own_rows(config: core.Config, sequences: Tensor, rows: SimpleNamespace) -> Tensor:

@@ -17,7 +17,7 @@ from torchwick._decoding.plans import Guard
 from torchwick._decoding.state import Name, Shape
 from torchwick._decoding.step import Step, recorded_step
 from torchwick._extension import core, native
-from torchwick._hf import cache_dtype, long_rope
+from torchwick._hf import cache_dtype, long_rope, pictures
 from torchwick._hf.recordings import recordings_of, traced_safely
 from torchwick._hf.stepping.attention import running_as_step
 from torchwick._hf.stepping.known_caches import CACHE_ARGUMENT
@@ -179,6 +179,7 @@ class Forward:
             running_as_step(step, cache),
             long_rope.chosen_on_device(model, self._facts.long_frequencies, step),
             noting_features(model, step, hidden) if extras.leaves_features else contextlib.nullcontext(),
+            pictures.given_to_decoder(model, step, extras.embedded) if extras.embedded else contextlib.nullcontext(),
             spreading.copying_each_tensor_once(),
         ):
             arguments: dict[str, Any] = {

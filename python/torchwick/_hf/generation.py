@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from torchwick._decoding.generation import Generation, Observer
-from torchwick._hf import cache, cache_dtype, slow_loop, stored_caches, whisper
+from torchwick._hf import cache, cache_dtype, pictures, slow_loop, stored_caches, whisper
 from torchwick._hf.drafts import Assistance, Drafting
 from torchwick._hf.encoder_decoder import DecoderForward, Source
 from torchwick._hf.forward import Forward
@@ -125,7 +125,11 @@ def _suited_to(forward: Forward, call: Call, config: Any) -> Call:
 
 
 def _start(
-    forward: Forward, call: Call, drafting: Drafting | None, prefill_eagerly: Callable[[Any], Any]
+    forward: Forward,
+    call: Call,
+    drafting: Drafting | None,
+    prefill_eagerly: Callable[[Any], Any],
+    embed_or_prefill: Callable[[Callable[[], Any]], Any],
 ) -> Generation:
     """Queues the prefill. Raises NeedsSlowLoopError only before anything that a caller could see has happened."""
     prompts = call.prompts
@@ -135,18 +139,22 @@ def _start(
     if may_restart and not call.is_plain_text:
         raise NeedsSlowLoopError("it reads the text again when that outgrows its short RoPE")
     known = 0 if _outgrows(forward.restarts_after, call.known, prompts.length) else call.known
-    known = known if call.is_plain_text else prompts.length
     prompts.may_forget = not call.keeps_cache or cache.keeps_only_windows(call.cache, forward.shapes)
+    # The caller's cache gets the prompt with the reply, rounded as our state is.
+    filled, outputs = call.cache if call.is_plain_text else cache.copy_of(call.cache), None
+    # A step's own positions would choose between short and long RoPE.
+    if call.has_pictures and not (forward.has_unknown_code or forward.cross_caches or forward.rope_changes_at):
+        outputs = embed_or_prefill(lambda: prefill_eagerly(filled))
+        if type(outputs) is dict:
+            prompts.embedded, outputs = outputs, None
+    is_eager = not (call.is_plain_text or prompts.embedded)
+    known = prompts.length if is_eager else known
 
     generation = Generation(forward, prompts, drafting.start(forward, call, known) if drafting else None)
     if known and call.is_plain_text and not may_restart:
         cache.share_keys(call.cache, generation.state)
     generation.prepare(known)
-    filled, logits = call.cache, None
-    if not call.is_plain_text:
-        # The caller's cache gets the prompt with the reply, rounded as our state is.
-        filled = cache.copy_of(call.cache)
-        logits = prefill_eagerly(filled).logits[:, -1]
+    logits = (outputs or prefill_eagerly(filled)).logits[:, -1] if is_eager else None
     if known:
         cache.read_from(filled, generation.state, prompts.may_forget)
     generation.prefill(known, logits)
@@ -199,7 +207,13 @@ def _sample(
         if call.known:
             stored_caches.migrate(call.cache, model, forward.shapes)
         prefill_eagerly = functools.partial(_prefill_eagerly, model, input_ids, generation_config, arguments)
-        generation = _start(forward, call, drafting, source.prefilled if source else prefill_eagerly)
+        embed_or_prefill = functools.partial(
+            pictures.embed_or_prefill,
+            model,
+            mask=arguments.get("attention_mask"),
+            columns=call.prompts.length - call.known,
+        )
+        generation = _start(forward, call, drafting, source.prefilled if source else prefill_eagerly, embed_or_prefill)
     except NeedsSlowLoopError as error:
         reason = str(error)
         generation = None

@@ -37,6 +37,8 @@ class Call:
     known: int
     # Whether the prompt is only tokens, whose positions count up.
     is_plain_text: bool
+    # Whether it has tokens, and pictures or sounds in the place of some.
+    has_pictures: bool = False
 
     @property
     def keeps_cache(self) -> bool:
@@ -156,4 +158,5 @@ def read_call(
         observer_ends_rows=bool(host_criteria),
     )
     call = Call(prompts, host_criteria, cache, known, is_plain_text=True)
+    call.has_pictures = not has_only_tokens and "inputs_embeds" not in given
     return call if has_only_tokens and counts_up else with_eager_prefill(call, config)
