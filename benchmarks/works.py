@@ -10,7 +10,7 @@ from fast_path import fast_generate
 from few_rows import few_rows
 from models import random_tokens
 from setups import NEW_TOKENS, PROMPT, Figures, Setup
-from single_kernels import attention, matmul
+from single_kernels import attention, attention_gradients, matmul
 
 
 def _generation(setup: Setup, model: Any, **options: Any) -> Figures:
@@ -114,5 +114,6 @@ WORKS = {
         compiled_growing_loop,
         matmul,
         attention,
+        attention_gradients,
     )
 }

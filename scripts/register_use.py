@@ -1,6 +1,7 @@
 """Compiles real models' shaders with Mesa's AMD and Intel compilers, and prints registers and spills by kernel.
 
-No GPU is needed, and nothing runs: a shim makes each driver believe in one. It fails if a decode kernel spills.
+No GPU is needed, and nothing runs: a shim makes each driver believe in one. It fails if a decode kernel spills,
+or plain tiled attention.
 """
 
 import argparse
@@ -21,8 +22,15 @@ _GPUS = {
     "Iris Xe": (*_INTEL, {"INTEL_STUB_GPU_PLATFORM": "tgl"}),
     "Arc A770": (*_INTEL, {"INTEL_STUB_GPU_PLATFORM": "dg2"}),
 }
-# Only prompts and large batches use these.
-_PROMPT_KERNELS = ("matmul", "attention_tiled", "attention_matrices", "recurrence_chunk")
+# Only prompts, pictures and training use these.
+_PROMPT_KERNELS = (
+    "matmul",
+    "convolution",
+    "attention_matrices",
+    "attention_skipped",
+    "attention_to",
+    "recurrence_chunk",
+)
 
 
 def generate_with_one_layer_of_each_model() -> None:
@@ -59,6 +67,38 @@ def generate_with_one_layer_of_each_model() -> None:
         del model
         gc.collect()
         torch.webgpu.empty_cache()
+
+
+def run_picture_and_training_layers() -> None:
+    import torch
+    from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
+    from torch import nn
+
+    def on_device(module: nn.Module) -> nn.Module:
+        return module.bfloat16().to_empty(device="webgpu")
+
+    def empty(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device="webgpu")
+
+    with torch.device("meta"):
+        block = FluxSingleTransformerBlock(3072, 24, 128)
+        convolution = nn.Sequential(nn.GroupNorm(32, 256), nn.SiLU(), nn.Conv2d(256, 256, 3, padding=1))
+    with torch.no_grad():
+        compiled = torch.compile(on_device(block), backend="webgpu")
+        compiled(empty(1, 1024, 3072), empty(1, 256, 3072), empty(1, 3072), (empty(1280, 128).float(),) * 2)
+        # A VAE's one head, and a UNet's short ones.
+        for heads, depth in ((1, 512), (10, 64)):
+            nn.functional.scaled_dot_product_attention(*(empty(1, heads, 4096, depth) for _ in range(3)))
+    on_device(convolution)(empty(2, 256, 64, 64).requires_grad_()).sum().backward()
+    query, key, value = (empty(1, heads, 2048, 128).requires_grad_() for heads in (32, 8, 8))
+    nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True).sum().backward()
+
+
+def build_all_shaders() -> None:
+    generate_with_one_layer_of_each_model()
+    run_picture_and_training_layers()
+    from torchwick._extension import native
+
     print(native.describe_kernels(0)["profile"])
 
 
@@ -105,7 +145,7 @@ def main() -> None:
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        return generate_with_one_layer_of_each_model()
+        return build_all_shaders()
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         profiles, uses = zip(
@@ -123,8 +163,8 @@ def main() -> None:
     for kernel, row in sorted(rows.items()):
         print(f"| `{kernel}` |", " | ".join(f"{used} / {spills}" if used else "" for used, spills in row), "|")
     spilling = [name for name, row in rows.items() if any(spills for _, spills in row)]
-    if decoding := [name for name in spilling if not name.startswith(_PROMPT_KERNELS)]:
-        sys.exit(f"Decode kernels spill: {', '.join(decoding)}")
+    if refused := [name for name in spilling if not name.startswith(_PROMPT_KERNELS)]:
+        sys.exit(f"These must not spill: {', '.join(refused)}")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,9 @@ std::vector<bool> find_narrow_operands(const ir::Graph& graph, const Target& tar
     if (node.family == ir::Family::Attention && kernels::runs_as_tiles(node, target)) {
       std::for_each(node.inputs.begin(), node.inputs.begin() + ir::attention::kMask, keep_narrow);
     }
+    if (node.family == ir::Family::QueryGradient || node.family == ir::Family::KeyGradient) {
+      std::for_each(node.inputs.begin(), node.inputs.begin() + ir::attention::kScale, keep_narrow);
+    }
     const bool is_large = node.family != ir::Family::Map || kernels::is_large_map(node, target);
     if (target.options.exact_shapes || !is_large || !kernels::writes_whole_words(node, graph, target)) continue;
     for (const ir::BufferId buffer : node.writes()) narrow[buffer] = true;

@@ -49,6 +49,25 @@ FamilyRules attention_rules() {
   return rules;
 }
 
+FamilyRules attention_gradient_rules(Family family) {
+  using namespace attention;
+  const bool by_keys = family == Family::KeyGradient;
+  const FamilyRules forward = attention_rules();
+  const Dims rows = forward.stores[kLogSumExp].dims;
+  FamilyRules rules{.inputs = std::vector<InputRule>(kGradientInputCount, {rows, Budget::Cheap}),
+                    .stores = {{forward.inputs[kQuery].dims}},
+                    .stores_have_roles = true,
+                    .whole = forward.whole};
+  for (const Input input : {kKey, kValue, kMask}) rules.inputs[input] = forward.inputs[input];
+  rules.inputs[kQuery] = {.dims = forward.inputs[kQuery].dims, .budget = Budget::View, .in_packets = true};
+  rules.inputs[kGradient] = {.dims = forward.stores[kOutput].dims, .budget = Budget::View, .in_packets = true};
+  if (!by_keys) return rules;
+  rules.inputs[kFirstOther] = rules.inputs[kEndOther] = {{kBatch, kHeads, kKeys}, Budget::Cheap};
+  rules.stores = {{forward.inputs[kKey].dims}, {forward.inputs[kValue].dims}};
+  rules.whole = {kGroup, kQueries, kDepth, kValueDepth};
+  return rules;
+}
+
 FamilyRules recurrence_rules() {
   using namespace recurrence;
   const Dims steps = {kBatch, kSteps, kHeads};
@@ -105,6 +124,8 @@ const FamilyRules& rules_of(Family family) {
       causal_conv_rules(),
       convolution_rules(Family::Convolution),
       convolution_rules(Family::FilterGradient),
+      attention_gradient_rules(Family::QueryGradient),
+      attention_gradient_rules(Family::KeyGradient),
   };
   return kRules.at(static_cast<size_t>(family));
 }

@@ -17,7 +17,9 @@ enum class Family : uint8_t {
   Recurrence,
   CausalConv,
   Convolution,
-  FilterGradient
+  FilterGradient,
+  QueryGradient,
+  KeyGradient
 };
 
 // Reduce folds each row with `Node::combine`, and Scan yields that fold's running values. Merge takes rows made of
@@ -59,6 +61,24 @@ enum Input : uint8_t {
 enum Output : uint8_t { kOutput, kLogSumExp, kKeyAppend, kValueAppend, kOutputCount };
 // Both depths are multiples of 4, and at most this.
 constexpr int64_t kMaxDepth = 512;
+
+// The backward pass is two families with the same dimensions and the same first four inputs. For a query and a key,
+//   weight = kBoost * exp(kScale * query.key + kMask - kShift);  slope = weight * (scale * kGradient.value - kBalance)
+// QueryGradient stores each query's sum of slope * key. KeyGradient stores each key's sum of slope * query, and of
+// weight * kGradient. Such a sum goes from kFirstOther to before kEndOther. Operands, weights and slopes are all f16.
+enum GradientInput : uint8_t {
+  kGradient = kMask + 1,
+  kScale,
+  kShift,
+  kBoost,
+  kBalance,
+  kFirstOther,
+  kEndOther,
+  kGradientInputCount
+};
+// They need subgroup matrices of f16, depths that are multiples of 8, this many bindings, and so much workgroup memory.
+constexpr int kGradientBindings = 16;
+constexpr int64_t kGradientBytesOfADepth = 192;
 }  // namespace attention
 
 // Linear attention. Each head has a matrix S as its state, with a row for each element of a value. A step does this:

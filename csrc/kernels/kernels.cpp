@@ -1,5 +1,7 @@
 #include "kernels/kernels.h"
 
+#include <algorithm>
+
 #include "kernels/codegen/expr_writer.h"
 #include "kernels/rowwise/quantize.h"
 #include "kernels/work.h"
@@ -18,6 +20,8 @@ void lower_by_family(const ir::Node& node, Lowering& lowering) {
     case ir::Family::CausalConv: return lower_causal_conv(node, lowering);
     case ir::Family::Convolution:
     case ir::Family::FilterGradient: return lower_convolution(node, lowering);
+    case ir::Family::QueryGradient:
+    case ir::Family::KeyGradient: return lower_attention_gradient(node, lowering);
     case ir::Family::Attention:
       if (runs_as_decode(node, lowering.target)) return lower_attention_decode(node, lowering);
       return runs_as_tiles(node, lowering.target) ? lower_attention_tiled(node, lowering)
@@ -39,6 +43,18 @@ void lower(const ir::Node& node, Lowering& lowering) {
                 std::span(lowering.dispatches).subspan(is_matvec ? lowering.dispatches.size() - 1 : earlier));
 }
 
+void lower_sum_of_splits(ir::Store store, const ir::Expr& partial, Lowering& lowering, bool in_quads) {
+  const int64_t outputs = store.place->count();
+  ir::Expr total;
+  for (int64_t start = 0; start < partial->count(); start += outputs) {
+    const ir::Expr part = reindex(partial, {ir::Layout::contiguous(outputs, start)});
+    total = total ? total + part : part;
+  }
+  store.value =
+      rewrite(store.value, [&](const ir::Expr& term) { return term->kind == ir::Term::Kind::Result ? total : term; });
+  lower_map(ir::map(std::move(store)), lowering, in_quads);
+}
+
 bool holds_quads(const ir::Store& store) {
   return is_float(store.place->dtype) && is_packed(*store.place, 4) && (!store.guard || is_uniform(store.guard, 4));
 }
@@ -52,6 +68,8 @@ bool writes_whole_words(const ir::Node& node, const ir::Graph& graph, const Targ
     case ir::Family::Map: return maps_into_quads(node);
     case ir::Family::Matmul: return !runs_as_matvec(node, graph, target) && stores_quads(node);
     case ir::Family::Convolution: return convolves_into_quads(node);
+    case ir::Family::QueryGradient:
+    case ir::Family::KeyGradient: return std::ranges::all_of(node.stores, holds_quads);
     case ir::Family::Attention: return runs_as_tiles(node, target) && holds_quads(node.stores[ir::attention::kOutput]);
     default: return false;
   }

@@ -31,6 +31,8 @@ void lower_chain(const Chain& chain, Lowering& lowering);
 void lower_map(const ir::Node& node, Lowering& lowering, bool in_quads);
 // Whether pointwise work on so many elements keeps the GPU busy when a thread takes several.
 bool fills_gpu(int64_t elements, const Target& target);
+// Ends a kernel whose splits have left their sums in `partial`, one after another.
+void lower_sum_of_splits(ir::Store store, const ir::Expr& partial, Lowering& lowering, bool in_quads);
 bool is_large_map(const ir::Node& node, const Target& target);
 void lower_reduce(const ir::Node& node, Lowering& lowering);
 void lower_scan(const ir::Node& node, Lowering& lowering);
@@ -40,6 +42,7 @@ void lower_matmul(const ir::Node& node, Lowering& lowering);
 void lower_attention(const ir::Node& node, Lowering& lowering);
 void lower_attention_tiled(const ir::Node& node, Lowering& lowering);
 void lower_attention_decode(const ir::Node& node, Lowering& lowering);
+void lower_attention_gradient(const ir::Node& node, Lowering& lowering);
 void lower_recurrence(const ir::Node& node, Lowering& lowering);
 void lower_causal_conv(const ir::Node& node, Lowering& lowering);
 void lower_convolution(const ir::Node& node, Lowering& lowering);

@@ -48,10 +48,13 @@ int64_t arithmetic(const ir::Node& node) {
     case ir::Family::Matmul:
       for (const ir::Store& store : node.stores) work += store.place->count() * std::ssize(weights_of(store));
       return 2 * work * dims[ir::matmul::kDepth];
-    case ir::Family::Attention: {
+    case ir::Family::Attention:
+    case ir::Family::QueryGradient:
+    case ir::Family::KeyGradient: {
       using namespace ir::attention;
-      return 2 * dims[kBatch] * dims[kHeads] * dims[kGroup] * dims[kQueries] * dims[kKeys] *
-             (dims[kDepth] + dims[kValueDepth]);
+      // A gradient has up to twice the matmuls.
+      return (node.family == ir::Family::Attention ? 2 : 4) * dims[kBatch] * dims[kHeads] * dims[kGroup] *
+             dims[kQueries] * dims[kKeys] * (dims[kDepth] + dims[kValueDepth]);
     }
     // A recurrence has three multiply-adds and a product for each element of its state, and waits on each step.
     case ir::Family::Recurrence: return 16 * product_of(dims);

@@ -51,8 +51,8 @@ void lower_attention(const ir::Node& node, Lowering& lowering) {
   const int64_t unroll = lowering.target.profile.attention_unroll;
 
   const AttentionSplits splits(node, row_block_count(node, tiling.rows), AttentionSplits::kShortestSpan, lowering);
-  Hooks hooks(lowering.graph, lowering.target, {"attention", "attention_rows", "attention_keys", "attention_store"},
-              tiling.threads);
+  Hooks hooks(lowering.graph, lowering.target,
+              {"attention", "attention_rows", "attention_masks", "attention_keys", "attention_store"}, tiling.threads);
   hooks.define("SLICES", tiling.slices);
   hooks.define("FOLDED", tiling.folded);
   hooks.define("SHARED_VALUES", tiling.shared_values);

@@ -53,20 +53,6 @@ fn as_halves(operand: u32, packet: array<vec4f, 2>) -> vec4u {
   return packed_halves(packet[0], packet[1]);
 }
 
-// A row, and an item in it. Threads past the last packet take that again.
-fn packet_of(thread: u32, load: u32, rows: u32, items: u32) -> vec2u {
-  if THREADS % items == 0u && (load + 1u) * THREADS <= rows * items {
-    return vec2u(thread / items + load * THREADS / items, thread % items);
-  }
-  let number = min(thread + load * THREADS, rows * items - 1u);
-  return vec2u(number / items, number % items);
-}
-
-// A head is padded to whole matrices by repeating its end, which meets zeros in the queries.
-fn column_of(item: u32, depth: u32) -> u32 {
-  return min(8u * item, depth - 8u);
-}
-
 fn stage_queries(work: Work, thread: u32) {
 #for l in QUERY_LOADS
   let at_$l = packet_of(thread, ${l}u, ROWS, KEY_ITEMS);

@@ -6,9 +6,6 @@
 //   BOUNDED                    whether queries may differ in how many keys they see
 // Hooks: first_key, end_key, mask, mask_start, score; key_start and value_start, unless the keys are paged
 
-// The score of a key that is not seen, and the least of one that is. Both are finite: WGSL promises no infinity.
-const HIDDEN = -0x1.fffffep127f;
-const LOWEST = -0x1.fffffcp127f;
 const SHORTEST_SPAN = 64u;
 
 // Each row's first key, and the one after its last.
@@ -91,10 +88,8 @@ fn row_of(work: Work, r: u32) -> Row {
 
 // For a key within the row's bounds.
 fn inner_score_of(row: Row, key_number: u32, product: f32) -> f32 {
-  let bias = mask(row.mask_start + key_number * params.mask_stride);
-  let bounded = select(bias, LOWEST, bitcast<u32>(bias) == bitcast<u32>(HIDDEN));
   let scored = score(row.first_pair + key_number, product * bitcast<f32>(params.scale));
-  return select(scored + bounded, HIDDEN, is_minus_infinity(bias));
+  return masked(scored, mask(row.mask_start + key_number * params.mask_stride));
 }
 
 fn score_of(row: Row, key_number: u32, product: f32) -> f32 {

@@ -29,10 +29,6 @@ int64_t choose_splits(const ir::Node& node, int64_t workgroups, int64_t shortest
   return std::max({fewest, wanted, int64_t{2}});
 }
 
-ir::Expr mask_or_zero(const ir::Node& attention) {
-  return attention.inputs[kMask] ? attention.inputs[kMask] : ir::constant(0.0F);
-}
-
 bool add_packets(Hooks& hooks, const ir::Expr& keys, int key_packet, const ir::Expr& values, int value_packet) {
   const DType of_keys = hooks.add_raw_packet("_key", keys, key_packet);
   return hooks.add_raw_packet("_value", values, value_packet) == DType::F16 && of_keys == DType::F16;
@@ -127,11 +123,10 @@ bool AttentionSplits::add_row_keys(Hooks& hooks, int key_packet, int value_packe
   return add_packets(hooks, keys.flat, key_packet, values.flat, value_packet);
 }
 
-void AttentionSplits::add_scoring(Hooks& hooks, const ir::Expr& mask) const {
+void AttentionSplits::add_scoring(Hooks& hooks) const {
   const auto input_or = [&](Input input, const ir::Expr& absent) {
     return node_.inputs[input] ? node_.inputs[input] : absent;
   };
-  hooks.add_value("mask", mask);
   const ir::Expr scaled_product = ir::result(0, DType::F32);
   hooks.add_value("score", input_or(kScore, scaled_product), {scaled_product});
   hooks.add_value("first_key", input_or(kFirstKey, ir::int32(0)));
@@ -145,17 +140,16 @@ void AttentionSplits::add_scoring(Hooks& hooks, const ir::Expr& mask) const {
 }
 
 void AttentionSplits::add_dispatch(Hooks& hooks, std::string name) const {
-  add_scoring(hooks, mask_or_zero(node_));
+  hooks.add_value("mask", node_.inputs[kMask] ? node_.inputs[kMask] : ir::constant(0.0F));
+  add_scoring(hooks);
   lowering_.dispatches.push_back(hooks.finish(std::move(name), workgroups()));
 }
 
 void AttentionSplits::add_row_dispatch(Hooks& hooks, std::string name, int64_t block_rows) const {
   const int64_t heads = node_.dims[kBatch] * node_.dims[kHeads];
   const int64_t blocks = row_block_count(node_, block_rows);
-  const Strided mask = as_strided(mask_or_zero(node_), rows(), node_.dims[kKeys], 1, 1);
-  add_scoring(hooks, mask.flat);
-  hooks.add_value("mask_start", mask.starts);
-  hooks.add_parameter("mask_stride", mask.stride);
+  add_strided_mask(hooks, node_);
+  add_scoring(hooks);
   hooks.define("ROWS", block_rows);
   hooks.define("BOUNDED", node_.inputs[kFirstKey] || node_.inputs[kEndKey]);
   hooks.add_parameter("heads", heads);
@@ -168,15 +162,16 @@ void AttentionSplits::add_merge() const {
   if (!partial_) return;
   const bool few = runs_as_decode(node_, lowering_.target) || node_.dims[kQueries] == 1;
   // Many queries fill the device by themselves, and have few splits to share.
-  const int64_t columns = few ? 16 : 64;
-  Hooks merge(lowering_.graph, lowering_.target, {"attention_merge", "attention_store"}, few ? 256 : 64);
+  const int64_t columns = few ? 16 : 32;
+  Hooks merge(lowering_.graph, lowering_.target, {"attention_merge", "attention_store"}, few ? 256 : 32);
   merge.define("COLUMNS", columns);
   merge.define("VALUE_DEPTH", node_.dims[kValueDepth]);
-  add_final_stores(merge, false);
+  add_final_stores(merge, !few);
   merge.write_stores();
   merge.add_value("partial", partial_);
   merge.add_parameter("splits", splits_);
-  lowering_.dispatches.push_back(merge.finish("attention_merge", rows() * ceil_div(node_.dims[kValueDepth], columns)));
+  const int64_t pieces = ceil_div(node_.dims[kValueDepth], columns * (merge.defined("IN_QUADS") != 0 ? 4 : 1));
+  lowering_.dispatches.push_back(merge.finish("attention_merge", rows() * pieces));
 }
 
 }  // namespace torchwick::kernels

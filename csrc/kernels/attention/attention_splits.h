@@ -37,7 +37,7 @@ class AttentionSplits {
 
  private:
   void add_final_stores(Hooks& hooks, bool has_quads) const;
-  void add_scoring(Hooks& hooks, const ir::Expr& mask) const;
+  void add_scoring(Hooks& hooks) const;
   int64_t rows() const;
 
   const ir::Node& node_;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "kernels/attention/attention_splits.h"
+#include "kernels/attention/staging.h"
 #include "kernels/matmul/tiled_matmul.h"
 
 namespace torchwick::kernels {
@@ -25,9 +26,6 @@ struct Skipped {
   int64_t block_rows;
 };
 
-// A thread has as many registers for outputs as it has for a mat-vec's sums, twice over.
-int64_t output_registers(const Profile& profile) { return profile.matvec_sums > 8 ? 64 : 16; }
-
 int64_t plain_columns_each(const ir::Node& node) { return next_power_of_two(ceil_div(node.dims[kValueDepth], 64)); }
 
 int64_t plain_rows(const ir::Node& node, const Profile& profile) {
@@ -45,7 +43,7 @@ void add_plain(const ir::Node& node, const AttentionSplits& splits, const std::o
   const int64_t value_keys = 2 * step / columns_each;
 
   Hooks hooks(lowering.graph, lowering.target,
-              {"attention_tiled", "attention_rows", "attention_keys", "attention_store"}, kThreads);
+              {"attention_tiled", "attention_rows", "attention_masks", "attention_keys", "attention_store"}, kThreads);
   hooks.define("STEP", step);
   hooks.define("UNROLL", skipped ? 1 : lowering.target.profile.attention_unroll);
   hooks.define("ROWS_EACH", rows * 16 / kThreads);
@@ -75,12 +73,12 @@ struct MatrixTiling {
 };
 
 int64_t matrix_workgroup_bytes(const ir::Node& node, const MatrixTiling& tiling, const MatrixShape& shape) {
-  const auto halves = [](int64_t rows, int64_t length) { return rows * (2 * length + 16); };
   const int64_t depth = round_up(node.dims[kDepth], tiling.slices * shape.depth);
   const int64_t value_depth = round_up(node.dims[kValueDepth], tiling.slices * shape.columns);
-  const int64_t tiles = halves(tiling.keys, depth) + halves(tiling.keys, value_depth) +
-                        halves(tiling.slices * tiling.rows, 2 * tiling.keys) + halves(tiling.rows, tiling.keys);
-  return std::max(tiles, halves(tiling.rows, depth)) + 8 * tiling.rows + 64;
+  const int64_t tiles = staged_bytes(tiling.keys, depth) + staged_bytes(tiling.keys, value_depth) +
+                        staged_bytes(tiling.slices * tiling.rows, 2 * tiling.keys) +
+                        staged_bytes(tiling.rows, tiling.keys);
+  return std::max(tiles, staged_bytes(tiling.rows, depth)) + 8 * tiling.rows + 64;
 }
 
 int threads_of(const MatrixTiling& tiling, const MatrixShape& shape) {
@@ -94,11 +92,10 @@ std::optional<MatrixTiling> choose_matrix_tiling(const ir::Node& node, const Tar
   const MatrixShape& shape = *capabilities.matrices;
   if (shape.f32_operands || node.dims[kDepth] % 8 != 0 || node.dims[kValueDepth] % 8 != 0) return std::nullopt;
 
-  const int64_t sums = shape.rows * std::max(node.dims[kDepth], node.dims[kValueDepth]) / shape.subgroup_size;
-  const int64_t slices = next_power_of_two(ceil_div(sums, output_registers(target.profile)));
+  const int64_t slices = slices_for(std::max(node.dims[kDepth], node.dims[kValueDepth]), shape, target.profile);
   for (const int64_t rows : {64, 32, 16}) {
     const MatrixTiling tiling{.rows = rows, .keys = 16, .bands = 1, .slices = slices};
-    if (threads_of(tiling, shape) <= capabilities.max_workgroup_threads && threads_of(tiling, shape) <= 256 &&
+    if (threads_of(tiling, shape) <= kMostMatrixThreads &&
         matrix_workgroup_bytes(node, tiling, shape) <= capabilities.max_workgroup_bytes) {
       return tiling;
     }
@@ -118,7 +115,9 @@ void add_matrices(const ir::Node& node, const AttentionSplits& splits, const Mat
   const bool checked = !is_half(kQuery) || !is_half(kKey) || !is_half(kValue);
 
   Hooks hooks(lowering.graph, lowering.target,
-              {"attention_matrices", "attention_rows", "attention_keys", "attention_store"}, threads);
+              {"attention_matrices", "attention_staging", "attention_rows", "attention_masks", "attention_keys",
+               "attention_store"},
+              threads);
   hooks.use_matrices(shape);
   hooks.define("BANDS", tiling.bands);
   hooks.define("SLICES", tiling.slices);

@@ -39,4 +39,14 @@ Strided as_strided(const ir::Expr& operand, int64_t lines, int64_t steps, int64_
   return {rewrite(operand, flatten), ir::position(ir::Layout(starts->axes())), stride};
 }
 
+void add_strided_mask(Hooks& hooks, const ir::Node& attention) {
+  using namespace ir::attention;
+  const auto& dims = attention.dims;
+  const Strided mask = as_strided(attention.inputs[kMask] ? attention.inputs[kMask] : ir::constant(0.0F),
+                                  dims[kBatch] * dims[kHeads] * dims[kGroup] * dims[kQueries], dims[kKeys], 1, 1);
+  hooks.add_value("mask", mask.flat);
+  hooks.add_value("mask_start", mask.starts);
+  hooks.add_parameter("mask_stride", mask.stride);
+}
+
 }  // namespace torchwick::kernels

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/expr.h"
+#include "kernels/codegen/hooks.h"
 
 namespace torchwick::kernels {
 
@@ -14,5 +14,8 @@ struct Strided {
 
 // `packet` divides `inner`. Where memory has no such form, `flat` is the operand itself.
 Strided as_strided(const ir::Expr& operand, int64_t lines, int64_t steps, int64_t inner, int packet);
+
+// The hooks `mask` and `mask_start`, and the parameter `mask_stride`.
+void add_strided_mask(Hooks& hooks, const ir::Node& attention);
 
 }  // namespace torchwick::kernels

@@ -80,6 +80,20 @@ fn subgroupMatrixMultiplyAccumulate(left: Left, right: View, sums: Sums) -> Sums
   return added;
 }
 
+// Neighbouring rows share an item, so they take turns.
+fn store_col_major(first: u32, sums: Sums, stride: u32) {
+  var own_sums = sums;
+  for (var turn = 0u; turn < 4u; turn++) {
+    for (var own = 0u; own < OWN_SUMS; own++) {
+      let at = place_of_sum(own);
+      if at.x < MATRIX_ROWS && at.x % 4u == turn {
+        staged[first + at.y * stride + at.x / 4u][turn] = bitcast<u32>(own_sums[own]);
+      }
+    }
+    workgroupBarrier();
+  }
+}
+
 fn store_row_major(first: u32, sums: Sums, stride: u32) {
   var own_sums = sums;
   for (var own = 0u; own < OWN_SUMS; own += 4u) {

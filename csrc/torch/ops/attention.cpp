@@ -90,9 +90,11 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const 
   const Tensor out = new_output(query, value);
   const Tensor log_sum_exp = new_tensor(query.sizes().slice(0, 3), {}, at::kFloat, query.device());
 
-  if (!kernel_takes(query, key, value) && kernel_takes(query, key, value, 1)) {
-    const auto padded = [](const Tensor& heads) {
-      return at::constant_pad_nd(heads, {0, round_up(heads.size(3), 4) - heads.size(3)});
+  // On tensor cores, which serve many queries, a load brings eight elements.
+  const int64_t unit = query.element_size() == 2 && query.size(2) > 32 ? 8 : 4;
+  if (!kernel_takes(query, key, value, unit) && kernel_takes(query, key, value, 1)) {
+    const auto padded = [&](const Tensor& heads) {
+      return at::constant_pad_nd(heads, {0, round_up(heads.size(3), unit) - heads.size(3)});
     };
     const auto [wide, sums] =
         attend(padded(query), padded(key), padded(value), 0, causal, mask, scale_or_default(scale, query));

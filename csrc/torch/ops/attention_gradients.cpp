@@ -8,8 +8,8 @@
 #include "torch/ops/matmul.h"
 #include "torch/ops/pointwise.h"
 
-// Five matmuls for each chunk of queries, with all pointwise work in their epilogues. The weights come from the saved
-// log-sum-exp, and the heads that share keys are rows of one matmul.
+// Without tensor cores: five matmuls for each chunk of queries, with all pointwise work in their epilogues. The weights
+// come from the saved log-sum-exp, and the heads that share keys are rows of one matmul.
 namespace torchwick::backend {
 namespace {
 
@@ -19,9 +19,6 @@ using ir::Op;
 
 // So that memory is linear in the length.
 constexpr int64_t kQueriesAtOnce = 256;
-// A query whose every key is masked by a finite number below this attends evenly. Its log-sum-exp has lost their count,
-// so masked weights are scaled to their own sum.
-constexpr double kSwallowingMask = -1e7;
 
 // What all chunks share.
 struct Backward {
@@ -36,16 +33,17 @@ struct Backward {
   Tensor to_value;
 };
 
-Tensor laid_out_like(const Tensor& input, at::ScalarType dtype) {
-  return new_tensor(input.sizes(), at::infer_dense_strides(input.sizes(), input.strides()), dtype, input.device());
+Tensor laid_out_like(const Tensor& input) {
+  return new_tensor(input.sizes(), at::infer_dense_strides(input.sizes(), input.strides()), input.scalar_type(),
+                    input.device());
 }
 
-Backward start_backward(const Attended& forward, const Tensor& gradient) {
+Backward start_backward(const Attended& forward, const Tensor& gradient, const Tensor& to_query) {
   const auto floats = [&](at::IntArrayRef sizes) { return new_tensor(sizes, {}, at::kFloat, gradient.device()); };
   Backward backward{.gradient = new_tensor(gradient.sizes(), {}, forward.query.scalar_type(), gradient.device()),
                     .unit = floats({}),
                     .balance = floats(forward.log_sum_exp.sizes()),
-                    .to_query = laid_out_like(forward.query, forward.query.scalar_type()),
+                    .to_query = to_query,
                     .to_key = floats(forward.key.sizes()),
                     .to_value = floats(forward.value.sizes())};
   Recorder recorder;
@@ -126,18 +124,22 @@ void add_chunk(const Attended& forward, const Backward& backward, int64_t first)
 }  // namespace
 
 std::tuple<Tensor, Tensor, Tensor> attention_gradients(const Attended& forward, const Tensor& gradient) {
-  const Tensor to_key = laid_out_like(forward.key, forward.key.scalar_type());
-  const Tensor to_value = laid_out_like(forward.value, forward.value.scalar_type());
-  if (gradient.numel() == 0 || to_key.numel() == 0)
-    return {laid_out_like(forward.query, forward.query.scalar_type()).zero_(), to_key.zero_(), to_value.zero_()};
+  const Tensor to_query = laid_out_like(forward.query);
+  const Tensor to_key = laid_out_like(forward.key);
+  const Tensor to_value = laid_out_like(forward.value);
+  if (gradient.numel() == 0 || to_key.numel() == 0) return {to_query.zero_(), to_key.zero_(), to_value.zero_()};
+  if (has_fused_gradients(forward)) {
+    write_fused_gradients(forward, gradient, to_query, to_key, to_value);
+    return {to_query, to_key, to_value};
+  }
 
-  const Backward backward = start_backward(forward, gradient);
+  const Backward backward = start_backward(forward, gradient, to_query);
   for (int64_t first = 0; first < forward.query.size(2); first += kQueriesAtOnce) add_chunk(forward, backward, first);
   Recorder recorder;
   recorder.write(to_key, recorder.read(backward.to_key) * recorder.read(backward.unit, to_key.sizes()));
   recorder.write(to_value, recorder.read(backward.to_value) * recorder.read(backward.unit, to_value.sizes()));
   recorder.run();
-  return {backward.to_query, to_key, to_value};
+  return {to_query, to_key, to_value};
 }
 
 }  // namespace torchwick::backend

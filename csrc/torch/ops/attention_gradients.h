@@ -18,7 +18,16 @@ struct Attended {
   at::Tensor log_sum_exp;
 };
 
+// A query whose every key is masked by a finite number below this attends evenly. Its log-sum-exp has lost their count,
+// so masked weights are scaled to their own sum.
+constexpr double kSwallowingMask = -1e7;
+
 // Those of the query, the key and the value.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_gradients(const Attended& forward, const at::Tensor& gradient);
+
+// Whether the device has kernels for them. Otherwise they are made of matmuls.
+bool has_fused_gradients(const Attended& forward);
+void write_fused_gradients(const Attended& forward, const at::Tensor& gradient, const at::Tensor& to_query,
+                           const at::Tensor& to_key, const at::Tensor& to_value);
 
 }  // namespace torchwick::backend

@@ -92,6 +92,13 @@ def _attention(queries: int, keys: int, depth: int, dtype: torch.dtype) -> float
     return _random(attend, (1, 4, queries, depth), (1, 2, keys, depth), (1, 2, keys, depth), dtype=dtype)
 
 
+def _attention_gradients(slopes: Tensor, *heads: Tensor) -> tuple[Tensor, ...]:
+    with torch.enable_grad():
+        query, key, value = (each.requires_grad_() for each in heads)
+        output = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+    return torch.autograd.grad(output, heads, slopes)
+
+
 def _experts(tokens: int, dtype: torch.dtype) -> float:
     weights, chosen = torch.rand(tokens, 4).topk(2)
     hidden, gate_up, down = (torch.randn(shape).to(dtype) for shape in ((tokens, 64), (4, 128, 64), (4, 64, 64)))
@@ -189,6 +196,8 @@ def all_cases() -> Iterator[Case]:
             "experts, 80 tokens": partial(_experts, 80),
         }.items():
             yield Case(f"{kernel}, {name}", partial(run, dtype), _ALLOWED[dtype])
+    gradients = partial(_random, _attention_gradients, *[(1, 2, 100, 64)] * 4, dtype=torch.bfloat16)
+    yield Case("attention's gradients, bf16", gradients, _ALLOWED[torch.bfloat16])
     for block_type in BLOCK_TYPES:
         yield Case(f"{block_type} weights", partial(_weight_format, block_type))
     for block_type in ("Q4_K", "Q8_0"):

@@ -1,0 +1,15 @@
+// How a workgroup shares the loads of rows whose items are eight halves.
+
+// A row, and an item in it. Threads past the last packet take that again.
+fn packet_of(thread: u32, load: u32, rows: u32, items: u32) -> vec2u {
+  if THREADS % items == 0u && (load + 1u) * THREADS <= rows * items {
+    return vec2u(thread / items + load * THREADS / items, thread % items);
+  }
+  let number = min(thread + load * THREADS, rows * items - 1u);
+  return vec2u(number / items, number % items);
+}
+
+// A head is padded to whole matrices by repeating its end, which meets zeros in the other operand.
+fn column_of(item: u32, depth: u32) -> u32 {
+  return min(8u * item, depth - 8u);
+}
