@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,20 +28,31 @@ class Rows:
 
     def __getitem__(self, numbers: Tensor) -> Tensor:
         """In f32. It touches no other rows, so a mapped file is read only there."""
-        parts, numbers = list(self.parts.values()), numbers.long()
-        if len(numbers) and not 0 <= numbers.min() <= numbers.max() < len(self):
-            raise IndexError(f"a table of {len(self)} rows was asked for rows {numbers.min()} to {numbers.max()}")
-        starts = torch.tensor([0, *itertools.accumulate(map(len, parts))], device="cpu")
-        owners = torch.bucketize(numbers, starts, right=True) - 1
-        rows = parts[0].new_empty(len(numbers), parts[0].shape[1], dtype=None if self.block_type else torch.float32)
-        for owner in owners.unique().tolist():
-            is_own = owners == owner
-            rows[is_own] = parts[owner][numbers[is_own] - starts[owner]].to(rows.dtype)
+        # A step waits for this, and numpy's calls take a fraction of the time of torch's.
+        parts, wanted = list(self.parts.values()), numbers.numpy().astype(np.int64)
+        starts = np.array([0, *itertools.accumulate(each.shape[0] for each in parts)])
+        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < starts[-1]:
+            raise IndexError(f"a table of {len(self)} rows was asked for rows {wanted.min()} to {wanted.max()}")
+        if len(parts) == 1:
+            return self._expanded(parts[0].index_select(0, torch.from_numpy(wanted)))
+        owners = np.searchsorted(starts, wanted, side="right") - 1
+        rows = torch.empty(len(wanted), self._expanded(parts[0][:0]).shape[1], dtype=torch.float32, device="cpu")
+        for owner in np.unique(owners):
+            (places,) = np.nonzero(owners == owner)
+            own = parts[owner].index_select(0, torch.from_numpy(wanted[places] - starts[owner]))
+            rows.index_copy_(0, torch.from_numpy(places), self._expanded(own))
+        return rows
+
+    def _expanded(self, rows: Tensor) -> Tensor:
         if self.block_type is None:
-            return rows
+            return rows.float()
         import gguf
 
-        return torch.from_numpy(gguf.quants.dequantize(rows.numpy(), gguf.GGMLQuantizationType[self.block_type]))
+        kind = gguf.GGMLQuantizationType[self.block_type]
+        shape = gguf.quant_shape_from_byte_shape(rows.shape, kind)
+        # As one row, since that package loops over a few at a time.
+        values = gguf.quants.dequantize(rows.numpy().reshape(1, -1), kind) if len(rows) else np.zeros(0, np.float32)
+        return torch.from_numpy(values).view(shape)
 
 
 class HostTable(nn.Module):
