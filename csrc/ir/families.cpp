@@ -7,7 +7,8 @@ FamilyRules rowwise_rules(Family family) {
   using namespace rowwise;
   const Dims all = {kRows, kLength};
   if (family == Family::Map) return {.inputs = {}, .stores = {{{kRows}}}};
-  if (family == Family::Merge) return {.inputs = {{all, Budget::View}}, .stores = {{all}}, .whole = {kLength}};
+  if (family == Family::Merge || family == Family::Select)
+    return {.inputs = {{all, Budget::View}}, .stores = {{all}}, .whole = {kLength}};
   if (family == Family::Scan) {
     return {.inputs = {{all, Budget::Any}}, .stores = {{.dims = all, .takes_epilogue = true}}, .whole = {kLength}};
   }
@@ -118,6 +119,7 @@ const FamilyRules& rules_of(Family family) {
       rowwise_rules(Family::Reduce),
       rowwise_rules(Family::Scan),
       rowwise_rules(Family::Merge),
+      rowwise_rules(Family::Select),
       matmul_rules(),
       attention_rules(),
       recurrence_rules(),

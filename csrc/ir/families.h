@@ -12,6 +12,7 @@ enum class Family : uint8_t {
   Reduce,
   Scan,
   Merge,
+  Select,
   Matmul,
   Attention,
   Recurrence,
@@ -23,10 +24,13 @@ enum class Family : uint8_t {
 };
 
 // Reduce folds each row with `Node::combine`, and Scan yields that fold's running values. Merge takes rows made of
-// sorted runs, and yields where in its row each key goes when pairs of runs are merged.
+// sorted runs, and yields where in its row each key goes when pairs of runs are merged. Select takes i32 keys, and
+// stores only for the `Node::kept` largest of each row, earlier ones winning ties. It yields how many of those precede.
 namespace rowwise {
 enum Dim : uint8_t { kRows, kLength };
-}
+// One workgroup selects from a row.
+constexpr int64_t kMaxSelectedLength = 1 << 20;
+}  // namespace rowwise
 
 // Result k is the product of the left operand with input k, for any k from kRight on. Result kRowSum is the sum of that
 // input, if present, along each row. Each store takes right operands with as many columns as it has itself.

@@ -91,7 +91,7 @@ Expr Graph::add_temporary(DType dtype, int64_t count) {
 }
 
 void add_to_key(const Node& node, Key& key) {
-  key.add(node.family, node.combine, node.run_length, std::bit_cast<uint32_t>(node.scale), node.may_round,
+  key.add(node.family, node.combine, node.run_length, node.kept, std::bit_cast<uint32_t>(node.scale), node.may_round,
           node.inputs.size(), node.stores.size());
   for (const int64_t size : node.dims) key.add(size);
   if (!node.slides.empty()) key.add(node.slides.size());

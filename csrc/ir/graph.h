@@ -48,6 +48,7 @@ struct Node {
   std::vector<Store> stores = {};
   Op combine = Op::Add;
   int64_t run_length = 0;
+  int64_t kept = 0;
   float scale = 1;
   // Whether matmuls may round f32 operands to the 11 significant bits of f16.
   bool may_round = false;

@@ -15,6 +15,7 @@ void lower_by_family(const ir::Node& node, Lowering& lowering) {
     case ir::Family::Map: return lower_map(node, lowering, is_large_map(node, lowering.target));
     case ir::Family::Reduce: return lower_reduce(node, lowering);
     case ir::Family::Scan: return lower_scan(node, lowering);
+    case ir::Family::Select: return lower_select(node, lowering);
     case ir::Family::Merge: return lower_merge(node, lowering);
     case ir::Family::Recurrence: return lower_recurrence(node, lowering);
     case ir::Family::CausalConv: return lower_causal_conv(node, lowering);

@@ -36,6 +36,7 @@ void lower_sum_of_splits(ir::Store store, const ir::Expr& partial, Lowering& low
 bool is_large_map(const ir::Node& node, const Target& target);
 void lower_reduce(const ir::Node& node, Lowering& lowering);
 void lower_scan(const ir::Node& node, Lowering& lowering);
+void lower_select(const ir::Node& node, Lowering& lowering);
 void lower_merge(const ir::Node& node, Lowering& lowering);
 void lower_matvec(const ir::Node& node, Lowering& lowering);
 void lower_matmul(const ir::Node& node, Lowering& lowering);

@@ -63,6 +63,8 @@ int64_t arithmetic(const ir::Node& node) {
     case ir::Family::FilterGradient:
       return 2 * product_of(std::span(dims).first(ir::convolution::kSources)) *
              product_of(std::span(dims).subspan(ir::convolution::kPlaces));
+    // It reads each key six times.
+    case ir::Family::Select: return 6 * pointwise_work(node.inputs[0], product_of(dims));
     case ir::Family::Reduce:
     case ir::Family::Scan:
     case ir::Family::Merge: return pointwise_work(node.inputs[0], product_of(dims));

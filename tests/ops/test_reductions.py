@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.helpers import DEVICE, FLOATS, assert_same, check, sample
+from tests.support.helpers import DEVICE, FLOATS, assert_same, check, sample, stat
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -105,3 +105,18 @@ def test_scans_of_millions(shape):
         )
 
     check(scans, torch.randint(-1, 2, shape, dtype=torch.int8))
+
+
+@pytest.mark.parametrize(("rows", "length", "kept"), [(1, 9001, 512), (3, 700, 700), (70, 600, 1), (2, 1500, 1400)])
+@pytest.mark.parametrize("largest", [True, False])
+def test_an_unsorted_topk_selects_without_sorting_and_takes_the_earliest_ties(rows, length, kept, largest):
+    x = torch.randn(length, rows).t()
+    x[:, ::3] = x[:, ::3].round()
+    x[:, 5], x[:, 7], x[0, length // 2 :] = torch.nan, torch.inf, -torch.inf
+    expected = x.sort(descending=largest, stable=True).indices[:, :kept]
+    on_device = x.to(DEVICE)
+    torch.webgpu.reset_stats()
+    values, indices = (each.cpu() for each in on_device.topk(kept, largest=largest, sorted=False))
+    assert 0 < stat("dispatches") <= 4
+    assert indices.sort().values.equal(expected.sort().values)
+    assert_same(values, x.gather(1, indices), 0)

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/codegen/hooks.h"
 #include "kernels/kernels.h"
@@ -81,6 +82,22 @@ void lower_scan(const ir::Node& node, Lowering& lowering) {
   hooks.add_parameter("range", ceil_div(length, lanes));
   lowering.dispatches.push_back(
       hooks.finish(fmt::format("scan_{}", info(node.combine).name), ceil_div(node.dims[kRows] * lanes, kThreads)));
+}
+
+void lower_select(const ir::Node& node, Lowering& lowering) {
+  constexpr uint32_t kMostThreads = 1024;
+  // A few rows wait for their loads, so each wants as many threads as there may be.
+  const bool is_crowded = node.dims[kRows] * kThreads >= lowering.target.profile.busy_threads;
+  const auto most = std::min<uint32_t>(lowering.target.capabilities.max_workgroup_threads, kMostThreads);
+  const int threads = is_crowded ? kThreads : static_cast<int>(std::bit_floor(most));
+  Hooks hooks(lowering.graph, lowering.target, {"select"}, threads);
+  hooks.add_store("store", node.stores[0], {ir::result(0, ir::DType::I32)});
+  hooks.write_stores();
+  hooks.add_value("element", node.inputs[0]);
+  hooks.add_parameter("length", node.dims[kLength]);
+  hooks.add_parameter("range", ceil_div(node.dims[kLength], threads));
+  hooks.add_parameter("kept", node.kept);
+  lowering.dispatches.push_back(hooks.finish("select", node.dims[kRows]));
 }
 
 void lower_merge(const ir::Node& node, Lowering& lowering) {

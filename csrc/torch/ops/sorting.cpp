@@ -48,8 +48,26 @@ Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t leng
   return largest_keys(call, members(places_by_rank(call, maxima, rows, kept), kept), rows, kept * size, kept);
 }
 
-// The columns of the first `kept` places of each sorted row.
-Expr first_columns(Call& call, const Rows& rows, const Expr& value, bool descending, int64_t kept) {
+// The same columns as `first_columns`, in rising order.
+Expr selected_columns(Call& call, const Rows& rows, const Expr& value, bool descending, int64_t kept) {
+  const Expr order = unary(ir::Op::OrderKey, value);
+  const Expr keys = call.stored(descending ? order : ~order, rows.count() * rows.length());
+  Expr columns = call.temporary(DType::I32, rows.count() * kept);
+  const Expr starts = ir::load(columns->buffer, DType::I32, ir::Layout({{rows.count(), kept}, {rows.length(), 0}}));
+  call.add({.family = ir::Family::Select,
+            .dims = {rows.count(), rows.length()},
+            .inputs = {keys},
+            .stores = {{offset_by(starts, ir::result(0, DType::I32), 1, kept - 1), rows.column()}},
+            .kept = kept});
+  return columns;
+}
+
+// The columns of the first `kept` places of each sorted row. Unless `in_order`, they may come in any order.
+Expr first_columns(Call& call, const Rows& rows, const Expr& value, bool descending, int64_t kept, bool in_order) {
+  const bool can_select = value->dtype != DType::I64 && rows.length() <= ir::rowwise::kMaxSelectedLength;
+  if (!in_order && can_select && rows.length() > kShortRow && (kept > kMostSelected || rows.count() > kMostLongRows)) {
+    return selected_columns(call, rows, value, descending, kept);
+  }
   const int64_t most_rows = rows.length() <= kShortRow ? kMostShortRows : kMostLongRows;
   if (kept > kMostSelected || rows.count() > most_rows || value->dtype == DType::I64) {
     return reindex(sorted_columns(call, rows, value, descending),
@@ -59,11 +77,11 @@ Expr first_columns(Call& call, const Rows& rows, const Expr& value, bool descend
 }
 
 // Writes the first values and indices of each sorted row, as many as the outputs hold.
-void write_sorted(Call& call, const Tensor& self, int64_t dim, bool descending) {
+void write_sorted(Call& call, const Tensor& self, int64_t dim, bool descending, bool in_order = true) {
   if (call.output().numel() == 0) return;
   const Rows rows(call, self.sizes(), dim);
   const int64_t kept = call.output().numel() / rows.count();
-  const Expr columns = first_columns(call, rows, rows.read(self), descending, kept);
+  const Expr columns = first_columns(call, rows, rows.read(self), descending, kept, in_order);
 
   const Expr row_starts = reindex(rows.read(self), {ir::Layout({{rows.count(), rows.length()}, {kept, 0}})});
   const int64_t stride = self.dim() > 0 ? self.stride(dim) : 0;
@@ -104,7 +122,7 @@ void define_sorting_ops(Registry& ops) {
              });
   ops.define("topk", [](Call& call, const Tensor& self, int64_t k, int64_t dim, bool largest, bool sorted) {
     check<structured_topk>(call, self, k, dim, largest, sorted);
-    write_sorted(call, self, dim, largest);
+    write_sorted(call, self, dim, largest, sorted);
   });
 }
 

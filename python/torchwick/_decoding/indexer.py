@@ -139,7 +139,9 @@ def choose(step: Step, scores: Tensor, budget: int, group: int, takes_tail: bool
     counts, bases = (end - first).clamp(min=0), step.slots.bases
     complete, origin = counts // group, bases[..., None] // group if isinstance(bases, Tensor) else 0
     is_candidate = (candidates >= origin) & (candidates < origin + complete)
-    best = scores.where(is_candidate, -torch.inf).topk(kept).indices.int() - origin
+    best = scores.where(is_candidate, -torch.inf).topk(kept, sorted=False).indices.int() - origin
+    # With too few candidates, others lie among them.
+    best = best.where(complete > kept, _numbers(kept, best))
     # The tail follows the last complete group, and fills the places that are left over.
     if takes_tail and group > 1:
         best = torch.cat([best, complete], dim=2)
