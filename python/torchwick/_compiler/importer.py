@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torchwick._extension import native
 
-# Those that are written in C++.
 _EXPERT_OPS = ("experts", "frozen_experts_backward", "enter_experts", "leave_experts", "expert_outer_products")
-_OWN_OPS = {f"torchwick::{name}" for name in (*_EXPERT_OPS, "recur", "causal_conv", "causal_conv_step")}
+_HYBRID_OPS = ("recur", "recur_backward", "causal_conv", "causal_conv_step")
+_OWN_OPS = {f"torchwick::{name}" for name in (*_EXPERT_OPS, *_HYBRID_OPS)}
 
 
 def _arguments(node: Node, op: OpOverload) -> list[Any]:
