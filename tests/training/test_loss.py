@@ -8,7 +8,7 @@ import torchwick
 from torchwick._training.logits import DeferredLogits
 
 from tests.support.families import text_model
-from tests.support.helpers import DEVICE, assert_same, tiny_model
+from tests.support.helpers import DEVICE, assert_same, sample, tiny_model
 
 VOCABULARY = 8192
 TOKENS = torch.randint(VOCABULARY, (2, 70), generator=torch.Generator().manual_seed(0))
@@ -111,3 +111,22 @@ def test_a_compiled_model_keeps_its_own_loss():
     assert_same(
         run(torch.compile(model, backend="webgpu", fullgraph=True), use_cache=False).loss, run(reference).loss, 1e-4
     )
+
+
+@pytest.mark.parametrize(("temperature", "cap", "learns"), [(1.0, None, False), (0.7, 2.0, False), (1.0, None, True)])
+def test_trls_token_scores_equal_its_own_and_hold_few_logits(temperature, cap, learns):
+    function = pytest.importorskip("trl.kernels").ChunkedLogProbFunction
+    hidden, weight, shares = sample(140, 64), sample(VOCABULARY, 64) / 4, sample(140)
+    targets = torch.cat([(hidden[:70] @ weight.T).argmax(1), TOKENS[0]])
+
+    def scores(device):
+        inputs = hidden.to(device).detach().requires_grad_(), weight.to(device).detach().requires_grad_(learns)
+        options = temperature, 32768, cap, 1.0, ("log_probs", "entropy", "is_top1")
+        before = torch.webgpu.memory_allocated()
+        torch.webgpu.reset_peak_memory_stats()
+        found = [each for each in function.apply(*inputs, None, targets.to(device), *options) if each is not None]
+        assert learns or cap or torch.webgpu.max_memory_allocated() - before < 3 * 140 * VOCABULARY
+        gradients = (torch.autograd.grad(x, inputs[0], shares.to(device), retain_graph=True)[0] for x in found[:2])
+        return [*(each.detach() for each in found), *gradients]
+
+    assert_same(scores(DEVICE), scores("cpu"), 2e-4)

@@ -7,8 +7,8 @@
 
 namespace torchwick::backend {
 
-std::tuple<at::Tensor, std::optional<at::Tensor>> cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
-                                                                int64_t ignored, bool wants_gradient) {
+std::tuple<at::Tensor, std::optional<at::Tensor>, std::optional<at::Tensor>> cross_entropy(
+    const at::Tensor& logits, const at::Tensor& targets, int64_t ignored, bool wants_gradient, bool wants_entropy) {
   using ir::Expr;
   using ir::Op;
   TORCH_CHECK(logits.dim() == 2 && logits.is_floating_point() && targets.sizes() == logits.sizes().slice(0, 1),
@@ -35,8 +35,14 @@ std::tuple<at::Tensor, std::optional<at::Tensor>> cross_entropy(const at::Tensor
           gradient.emplace(logits.new_empty(logits.sizes())),
           where(rows.spread(is_ignored), real(0), weights / rows.spread(total) - cast(is_target, ir::DType::F32)));
     }
+    std::optional<at::Tensor> entropies;
+    if (wants_entropy) {
+      const Expr terms = where(equal(weights, real(0)), real(0), weights * (scores - rows.spread(largest)));
+      call.write(entropies.emplace(losses.new_empty(losses.sizes())),
+                 unary(Op::Log, total) - rows.reduce(Op::Add, terms) / total);
+    }
     call.run();
-    return std::tuple(losses, gradient);
+    return std::tuple(losses, gradient, entropies);
   });
 }
 

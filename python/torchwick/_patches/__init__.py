@@ -15,6 +15,7 @@ from torchwick._patches import (
     sentence_transformers,
     torch,
     transformers,
+    trl,
 )
 from torchwick._patches.tools import install
 
@@ -31,4 +32,5 @@ __all__ = [
     "sentence_transformers",
     "torch",
     "transformers",
+    "trl",
 ]

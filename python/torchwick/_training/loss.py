@@ -1,8 +1,8 @@
 """The cross-entropy of an output layer, a few rows at a time. Its gradients are taken while their logits exist."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +14,18 @@ from torchwick._extension import native
 _MOST_LOGITS = 2**27
 _FEWEST_CHUNKS = 4
 _ROWS_OF_A_TILE = 128
+_NO_TARGET = -100
 
 # Takes rows of hidden states, the weight and the bias.
 Project = Callable[..., Tensor]
+
+
+class _Chunk(NamedTuple):
+    losses: Tensor
+    # Of the losses' sum: for the rows, and for what else learns.
+    gradients: Sequence[Tensor]
+    entropies: Tensor | None
+    best: Tensor | None
 
 
 def _rows_at_once(rows: int, vocabulary: int) -> int:
@@ -24,27 +33,39 @@ def _rows_at_once(rows: int, vocabulary: int) -> int:
     return max(share, 1) if share <= most else (most - most % _ROWS_OF_A_TILE or most)
 
 
+def _chunks(
+    project: Project, targets: Tensor, ignored: int, inputs: Sequence[Any], learns: bool, has_metrics: bool = False
+) -> Iterator[_Chunk]:
+    hidden, *layer = (each if each is None else each.detach().requires_grad_(each.requires_grad) for each in inputs)
+    learned = [each for each in layer if each is not None and each.requires_grad]
+    step = _rows_at_once(len(hidden), len(layer[0]))
+    for rows, own_targets in zip(hidden.detach().split(step), targets.split(step), strict=True):
+        with torch.set_grad_enabled(learns):
+            logits = project(rows.requires_grad_(learns), *layer)
+        losses, to_logits, entropies = native.cross_entropy(logits.detach(), own_targets, ignored, learns, has_metrics)
+        best = logits.argmax(1) if has_metrics else None
+        edges = [torch.autograd.graph.get_gradient_edge(logits)] if learns else []
+        del logits
+        gradients = torch.autograd.grad(edges, [rows, *learned], [to_logits]) if learns else ()
+        del to_logits
+        yield _Chunk(losses, gradients, entropies, best)
+
+
+def _as_autograd_sees(inputs: Sequence[Any]) -> list[Any]:
+    return [each if each is None or torch.is_grad_enabled() else each.detach() for each in inputs]
+
+
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, project: Project, targets: Tensor, ignored: int, hidden: Tensor, *layer: Any) -> Tensor:
-        step = _rows_at_once(len(hidden), len(layer[0]))
-        layer = tuple(each if each is None else each.detach().requires_grad_(each.requires_grad) for each in layer)
-        learned = [each for each, learns in zip(layer, ctx.needs_input_grad[4:], strict=True) if learns]
+    def forward(ctx: Any, project: Project, targets: Tensor, ignored: int, *inputs: Any) -> Tensor:
+        learned = [each for each, learns in zip(inputs[1:], ctx.needs_input_grad[4:], strict=True) if learns]
         to_layer = [torch.zeros_like(each, dtype=torch.float32) for each in learned]
-        learns, losses, to_hidden = any(ctx.needs_input_grad), [], []
-        for rows, own_targets in zip(hidden.detach().split(step), targets.split(step), strict=True):
-            with torch.set_grad_enabled(learns):
-                logits = project(rows.requires_grad_(learns), *layer)
-            loss, to_logits = native.cross_entropy(logits.detach(), own_targets, ignored, learns)
-            losses.append(loss)
-            edge = torch.autograd.graph.get_gradient_edge(logits) if learns else None
-            del logits
-            if edge is not None:
-                to_rows, *to_learned = torch.autograd.grad([edge], [rows, *learned], [to_logits])
-                to_hidden.append(to_rows)
-                for total, part in zip(to_layer, to_learned, strict=True):
-                    total += part
-            del to_logits
+        learns, losses, to_hidden = any(ctx.needs_input_grad), [], list[Tensor]()
+        for chunk in _chunks(project, targets, ignored, inputs, learns):
+            losses.append(chunk.losses)
+            to_hidden += chunk.gradients[:1]
+            for total, part in zip(to_layer, chunk.gradients[1:], strict=True):
+                total += part
         if learns:
             ctx.save_for_backward(torch.cat(to_hidden), *to_layer)
         return torch.cat(losses).sum()
@@ -58,6 +79,40 @@ class _SummedLoss(torch.autograd.Function):
 
 def summed_loss(project: Project, targets: Tensor, ignored: int, *inputs: Tensor | None) -> Tensor:
     """`inputs` are those of `project`. Rows whose target is `ignored` add nothing."""
-    given = inputs if torch.is_grad_enabled() else (each if each is None else each.detach() for each in inputs)
-    total: Tensor = _SummedLoss.apply(project, targets, ignored, *given)
+    total: Tensor = _SummedLoss.apply(project, targets, ignored, *_as_autograd_sees(inputs))
     return total
+
+
+class _TokenScores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, project: Project, targets: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+        learns = any(ctx.needs_input_grad)
+        losses, gradients, entropies, best = zip(
+            *_chunks(project, targets, _NO_TARGET, inputs, learns, True), strict=True
+        )
+        if learns:
+            ctx.project = project
+            ctx.save_for_backward(torch.cat([each[0] for each in gradients]), *inputs)
+        ctx.set_materialize_grads(False)
+        return -torch.cat(losses), torch.cat(entropies), torch.cat(best) == targets
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, to_scores: Tensor | None, to_entropies: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+        of_losses, hidden, *layer = ctx.saved_tensors
+        to_hidden = torch.zeros_like(hidden) if to_scores is None else of_losses * -to_scores[:, None]
+        if to_entropies is not None:
+            # Few losses use it, so its logits are computed again. Autograd holds several copies of them.
+            step, parts = _rows_at_once(len(hidden), 8 * len(layer[0])), []
+            for rows, weights in zip(hidden.detach().split(step), to_entropies.split(step), strict=True):
+                with torch.enable_grad():
+                    scores = ctx.project(rows.requires_grad_(), *layer).float().log_softmax(1)
+                    parts += torch.autograd.grad(-(scores.exp() * scores).sum(1), rows, weights)
+            to_hidden = to_hidden + torch.cat(parts)
+        return None, None, to_hidden, None, None
+
+
+def token_scores(project: Project, targets: Tensor, *inputs: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """For a frozen layer: each target's log-probability, each row's entropy, and whether its target is its best."""
+    scores: tuple[Tensor, Tensor, Tensor] = _TokenScores.apply(project, targets, *_as_autograd_sees(inputs))
+    return scores
