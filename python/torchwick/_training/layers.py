@@ -80,13 +80,19 @@ def _run_checkpointed(layer: nn.Module, checkpoint: Any, function: Any, /, *args
     return result
 
 
+def _has_hooks(module: Any) -> bool:
+    """`Module.modules` would cost as much as the rest of a layer's call."""
+    children = [each for each in module._modules.values() if each is not None]
+    return bool(module._forward_hooks or module._forward_pre_hooks or any(map(_has_hooks, children)))
+
+
 def _suits_compiling(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if not layer.training or not args or args[0].device.type != "webgpu":
         return False
     # A cache would need a graph for each layer.
     has_cache = any(isinstance(each, Cache) for each in (*args, *kwargs.values()))
     # Those that collect outputs act only in the first of a checkpoint's calls, which must save the same tensors.
-    has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
+    has_hooks = _has_hooks(layer)
     # Only eager layers check that they keep packed sequences apart.
     return not (has_cache or has_hooks or packing.is_packed(kwargs, args[0]))
 
