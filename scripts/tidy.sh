@@ -11,4 +11,4 @@ python_headers=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
   find csrc tests/cpp -name '*.cpp' -not -path 'csrc/torch/*' -not -path 'csrc/python/*'
 } | xargs -P "$(getconf _NPROCESSORS_ONLN)" -I FILE "$tidy" --quiet FILE -- -std=c++20 -Icsrc -DFMT_HEADER_ONLY \
   -isystem "$packages/torch/include" -isystem "$packages/torch/include/kineto" \
-  -isystem "$packages/wgpu/resources" -isystem "$python_headers"
+  -isystem "$packages/wgpu/resources" -isystem "$python_headers" -isystem build/header_only
