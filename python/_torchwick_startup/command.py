@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 from _torchwick_startup import ports, serving
+from _torchwick_startup.garbage import without_collecting
 from _torchwick_startup.noise import without_noise
 from _torchwick_startup.paths import local_path
 
@@ -178,7 +179,9 @@ def _run(options: argparse.Namespace) -> None:
             print(f"Loading {options.model}", file=sys.stderr)
             stack.enter_context(without_noise())
             package = "_torchwick_startup.chat"
-        getattr(importlib.import_module(f"{package}.{options.command}"), options.command)(options)
+        with without_collecting():
+            module = importlib.import_module(f"{package}.{options.command}")
+        getattr(module, options.command)(options)
 
 
 def main() -> None:

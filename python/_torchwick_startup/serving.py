@@ -33,7 +33,7 @@ def _start_importing_for_the_engine() -> None:
     from multiprocessing import forkserver
 
     global _owner
-    forkserver.set_forkserver_preload(["torchwick._vllm.plugin.preload"])
+    forkserver.set_forkserver_preload(["_torchwick_startup.preload"])
     forkserver.ensure_running()
     _owner = os.getpid()
 

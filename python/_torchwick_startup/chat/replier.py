@@ -14,6 +14,7 @@ from _torchwick_startup.chat.pictures import Eyes, Picture, read_image
 from _torchwick_startup.chat.printer import Printer
 from _torchwick_startup.chat.prompts import Message, Prompt, Prompter
 from _torchwick_startup.extension import core
+from _torchwick_startup.garbage import without_collecting
 
 _USUAL_CONTEXT = 4096
 
@@ -41,7 +42,8 @@ class Replier:
             sys.stdout.reconfigure(errors="replace")
 
     def _unloaded(self, vision: bool) -> Any:
-        from torchwick._cli.loaded import LoadedModel
+        with without_collecting():
+            from torchwick._cli.loaded import LoadedModel
 
         return LoadedModel(self._options, self._drafts, vision)
 

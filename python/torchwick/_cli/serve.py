@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 from _torchwick_startup import serving
 from _torchwick_startup.command import add_serve_options
+from _torchwick_startup.garbage import without_collecting
 from _torchwick_startup.ports import DEFAULT_HOST
 
 from torchwick._cli import parsers
@@ -80,8 +81,9 @@ def serve(options: argparse.Namespace) -> None:
         warnings.simplefilter("ignore", FutureWarning)
     # It says if this vLLM is another than ours, before vLLM's own imports can fail for that.
     importlib.import_module("torchwick._vllm")
-    from vllm.entrypoints.cli.main import main
-    from vllm.entrypoints.cli.serve import ServeSubcommand
+    with without_collecting():
+        from vllm.entrypoints.cli.main import main
+        from vllm.entrypoints.cli.serve import ServeSubcommand
 
     usual_flags, usual_check = ServeSubcommand.subparser_init, ServeSubcommand.validate
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from _torchwick_startup import plan_cache
+from _torchwick_startup.garbage import without_collecting
 from _torchwick_startup.paths import local_path
 
 from torchwick._extension import core
@@ -198,6 +199,7 @@ class Checkpoint:
         commit = files[0].relative_to(cache / "snapshots").parts[0]
         return plan_cache.Origin([*files, cache / "refs", cache / "snapshots"], {repository: commit})
 
+    @without_collecting()
     def tokenizer(self) -> Any:
         if self._base is not None and not self._has_tokenizer():
             return self._base.tokenizer()
