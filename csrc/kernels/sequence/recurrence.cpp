@@ -15,6 +15,7 @@ constexpr int64_t kMostLanes = 8;
 // A thread has more only with narrow subgroups or none. SwiftShader takes gigabytes and minutes to compile 32.
 constexpr int64_t kMostUnrolledQuads = 8;
 constexpr int64_t kMostStagedSteps = 16;
+constexpr int64_t kUnrolledSteps = 4;
 constexpr int64_t kWidestSummedHead = 512;
 
 // The legend of recurrence.wgsl explains these.
@@ -114,6 +115,10 @@ void lower_recurrence(const ir::Node& node, Lowering& lowering) {
   hooks.define("VALUE_DEPTH", node.dims[kValueDepth]);
   hooks.define("LANES", tiling.lanes);
   hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(tiling.lanes)));
+  const bool is_long = tiling.staged % kUnrolledSteps == 0 && !node.inputs[kOutputTerm] && !tiling.loops() &&
+                       lowering.target.profile.threads_cooperate;
+  hooks.define("WOVEN", is_long && 2 * tiling.lanes <= lowering.target.capabilities.min_subgroup_size ? 2 : 1);
+  hooks.define("UNROLL", is_long && lowering.target.profile.matvec_sums >= 32 ? kUnrolledSteps : 1);
   hooks.define("QUADS", tiling.quads);
   hooks.define("LOOPS", tiling.loops());
   hooks.define("ROWS", tiling.rows);

@@ -4,6 +4,8 @@
 // Defines:
 //   HEADS, DEPTH, VALUE_DEPTH  the node's sizes
 //   LANES, SHUFFLES            the threads of the team that shares a row, and that number's logarithm
+//   WOVEN                      the teams whose lanes alternate. Neighbours that read one quad halve the cost of that.
+//   UNROLL                     the steps in a turn of the loop, so that one's output overlaps with the next
 //   QUADS                      the quads of a row that one thread holds
 //   LOOPS                      whether those are too many to unroll, and so are an array; ROWS is then 1
 //   ROWS, PASSES               a team takes ROWS rows at once, PASSES times; more than one only with OUTPUT_SUM
@@ -45,7 +47,7 @@ struct Work {
   first_row: u32,
 }
 
-// Steps past the end read the last again, and are not run.
+// Steps past the end read the last again.
 fn step_number(work: Work, step: u32) -> u32 {
   return (work.batch * params.steps + min(step, params.steps - 1u)) * HEADS + work.head;
 }
@@ -56,28 +58,65 @@ fn state_place(work: Work, row: u32, quad: u32) -> u32 {
   return number * DEPTH + min(4u * quad, DEPTH - 4u);
 }
 
+// What a thread loads for the next steps. It asks for all of it before it waits for any.
+const VECTOR_LOADS = (STAGED * PADDED + THREADS - 1u) / THREADS;
+const VALUE_LOADS = (STAGED * WIDTH + THREADS - 1u) / THREADS;
+
+// A step past the end neither decays the state nor writes to it.
 fn stage(work: Work, first: u32, thread: u32) {
-  workgroupBarrier();
-  for (var slot = thread; slot < STAGED * PADDED; slot += THREADS) {
-    let s = slot / PADDED;
-    let quad = slot % PADDED;
-    let at = step_number(work, first + s) * DEPTH + min(4u * quad, DEPTH - 4u);
-    vectors[2u * s * STRIDE + quad] = select(vec4f(), query(at)[0], 4u * quad < DEPTH);
-    vectors[(2u * s + 1u) * STRIDE + quad] = select(vec4f(), key(at)[0], 4u * quad < DEPTH);
+  var queries: array<vec4f, VECTOR_LOADS>;
+  var keys: array<vec4f, VECTOR_LOADS>;
+  var decays: array<vec4f, VECTOR_LOADS>;
+  for (var l = 0u; l < VECTOR_LOADS; l++) {
+    let slot = thread + l * THREADS;
+    if STAGED * PADDED % THREADS != 0u && slot >= STAGED * PADDED {
+      break;
+    }
+    let at = step_number(work, first + slot / PADDED) * DEPTH + min(slot % PADDED * 4u, DEPTH - 4u);
+    queries[l] = query(at)[0];
+    keys[l] = key(at)[0];
 #if COLUMN_DECAYS
-    column_decays[s * STRIDE + quad] = column_decay(at)[0];
+    decays[l] = select(vec4f(1.0), column_decay(at)[0], first + slot / PADDED < params.steps);
 #end
   }
   // Counting down gives this work to other threads than the above, where there are enough.
   let from_last = THREADS - 1u - thread;
-  for (var slot = from_last; slot < STAGED * WIDTH; slot += THREADS) {
+  var own_values: array<f32, VALUE_LOADS>;
+  for (var l = 0u; l < VALUE_LOADS; l++) {
+    let slot = from_last + l * THREADS;
+    if STAGED * WIDTH % THREADS != 0u && slot >= STAGED * WIDTH {
+      break;
+    }
     let row = min(work.first_row + slot % WIDTH, VALUE_DEPTH - 1u);
-    values[slot] = value(step_number(work, first + slot / WIDTH) * VALUE_DEPTH + row);
+    own_values[l] = value(step_number(work, first + slot / WIDTH) * VALUE_DEPTH + row);
   }
   let gated = (thread + 3u * THREADS / 4u) % THREADS;
-  if gated < STAGED {
+  var gate = vec2f(1.0, 0.0);
+  if gated < STAGED && first + gated < params.steps {
     let number = step_number(work, first + gated);
-    gates[gated] = vec2f(decay(number), erasure(number));
+    gate = vec2f(decay(number), erasure(number));
+  }
+  workgroupBarrier();
+
+  for (var l = 0u; l < VECTOR_LOADS; l++) {
+    let s = (thread + l * THREADS) / PADDED;
+    let quad = (thread + l * THREADS) % PADDED;
+    if s < STAGED {
+      vectors[2u * s * STRIDE + quad] = select(vec4f(), queries[l], 4u * quad < DEPTH);
+      vectors[(2u * s + 1u) * STRIDE + quad] = select(vec4f(), keys[l], 4u * quad < DEPTH);
+#if COLUMN_DECAYS
+      column_decays[s * STRIDE + quad] = decays[l];
+#end
+    }
+  }
+  for (var l = 0u; l < VALUE_LOADS; l++) {
+    let slot = from_last + l * THREADS;
+    if slot < STAGED * WIDTH {
+      values[slot] = select(0.0, own_values[l], first + slot / WIDTH < params.steps);
+    }
+  }
+  if gated < STAGED {
+    gates[gated] = gate;
   }
   workgroupBarrier();
 
@@ -98,7 +137,7 @@ fn stage(work: Work, first: u32, thread: u32) {
 fn team_sum(parts: vec4f) -> f32 {
   var sum = (parts.x + parts.y) + (parts.z + parts.w);
 #for step in SHUFFLES
-  sum += subgroupShuffleXor(sum, 1u << ${step}u);
+  sum += subgroupShuffleXor(sum, WOVEN << ${step}u);
 #end
   return sum;
 }
@@ -176,10 +215,10 @@ fn store_quad(work: Work, row: u32, quad: u32, state: vec4f) {
 
 fn run(group: u32, thread: u32) {
   let work = Work(group / BLOCKS / HEADS, group / BLOCKS % HEADS, group % BLOCKS * WIDTH);
-  let lane = thread % LANES;
+  let lane = thread / WOVEN % LANES;
   for (var turn = 0u; turn < PASSES; turn++) {
 #for r in ROWS
-    let row_$r = (turn * ROWS + ${r}u) * TEAMS + thread / LANES;
+    let row_$r = (turn * ROWS + ${r}u) * TEAMS + thread / (WOVEN * LANES) * WOVEN + thread % WOVEN;
 #if LOOPS
     var state: array<vec4f, QUADS>;
     for (var q = 0u; q < QUADS; q++) {
@@ -194,7 +233,10 @@ fn run(group: u32, thread: u32) {
 
     for (var first = 0u; first < params.steps; first += STAGED) {
       stage(work, first, thread);
-      for (var s = 0u; s < min(STAGED, params.steps - first); s++) {
+      for (var some = 0u; some < min(STAGED, params.steps - first); some += UNROLL) {
+#for u in UNROLL
+        {
+        let s = some + ${u}u;
 #if LOOPS
         let output = advance(&state, s, lane, values[s * WIDTH + row_0]);
         if lane == 0u {
@@ -231,6 +273,8 @@ fn run(group: u32, thread: u32) {
           outputs[s * WIDTH + row_$r] = output_$r;
         }
 #end
+#end
+        }
 #end
       }
 #if OUTPUT
