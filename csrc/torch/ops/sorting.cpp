@@ -1,6 +1,8 @@
 #include <ATen/ops/sort_meta.h>
 #include <ATen/ops/topk_meta.h>
 
+#include <cmath>
+
 #include "torch/ops/pointwise.h"
 #include "torch/ops/rows.h"
 
@@ -17,8 +19,10 @@ using ir::Expr;
 constexpr int64_t kMostRanked = 1024;
 constexpr int64_t kMostSelected = kMostRanked / 4;
 constexpr int64_t kMostLongRows = 64;
-constexpr int64_t kShortRow = 256;
+constexpr int64_t kShortRow = 512;
 constexpr int64_t kMostShortRows = 16384;
+// With more rows, as in a prompt's routing, fewer comparisons are worth a few more dispatches.
+constexpr int64_t kMostRankedRows = 64;
 
 // The places of each row's `kept` largest keys, in order.
 Expr places_by_rank(Call& call, const Expr& keys, int64_t rows, int64_t kept) {
@@ -34,9 +38,11 @@ Expr places_by_rank(Call& call, const Expr& keys, int64_t rows, int64_t kept) {
 // The largest keys lie in the groups with the largest maxima, so each round drops all other groups.
 Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t length, int64_t kept) {
   const Expr keys = call.stored(candidates, rows * length);
-  if (length <= kMostRanked) return at_places(keys, rows, places_by_rank(call, keys, rows, kept), kept);
+  // Groups of this size leave as many keys as there are groups.
+  const auto balanced = static_cast<int64_t>(std::sqrt(length / kept));
+  const int64_t size = std::max(ceil_div(length, kMostRanked), rows > kMostRankedRows && balanced > 2 ? balanced : 1);
+  if (size == 1) return at_places(keys, rows, places_by_rank(call, keys, rows, kept), kept);
 
-  const int64_t size = ceil_div(length, kMostRanked);
   const int64_t groups = ceil_div(length, size);
   const auto members = [&](const Expr& group, int64_t count) {
     const Expr place =
