@@ -1,6 +1,7 @@
 #include "generate/buckets.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/arithmetic.h"
 
@@ -9,6 +10,10 @@ namespace {
 
 // Bounds the slots that are reserved and unused, of which each takes 144 KiB in an 8B model.
 constexpr int64_t kLargestStep = 1024;
+
+int32_t width_of_rows(const Config& config, int32_t tokens) {
+  return std::max(tokens / config.sequences / kNarrowestChunk, 1) * kNarrowestChunk;
+}
 
 }  // namespace
 
@@ -36,13 +41,17 @@ std::vector<int32_t> draft_counts(int32_t most) {
   return counts;
 }
 
-int32_t widest_chunk(const Config& config) {
-  return std::max(config.chunk_tokens / config.sequences / kNarrowestChunk, 1) * kNarrowestChunk;
-}
+int32_t widest_chunk(const Config& config) { return width_of_rows(config, config.chunk_tokens); }
 
 // A chunk's padding writes keys too, and a window leaves room for no more than the widest chunk.
 int32_t chunk_width(const Config& config, int32_t tokens) {
-  if (!config.has_few_buckets) return std::min(round_up_coarsely(tokens, kNarrowestChunk), widest_chunk(config));
+  const int32_t padded = std::min(width_of_rows(config, kFewChunkWidths.back()), widest_chunk(config));
+  // Wider passes are always full, since padding would cost them more than they gain.
+  if (!config.has_few_buckets && tokens > padded) {
+    return padded *
+           static_cast<int32_t>(std::bit_floor(static_cast<uint32_t>(std::min(tokens, widest_chunk(config)) / padded)));
+  }
+  if (!config.has_few_buckets) return std::min(round_up_coarsely(tokens, kNarrowestChunk), padded);
   const auto width = std::ranges::lower_bound(kFewChunkWidths, tokens);
   return std::min(width == kFewChunkWidths.end() ? kNoLimit : *width, widest_chunk(config));
 }

@@ -87,8 +87,8 @@ void Planner::fit(PlanKey& key, int32_t capacity) const {
 }
 
 int32_t Planner::slots_for_prefill(int32_t start, int32_t end) const {
-  const int32_t tail = (end - start) % widest_chunk(config_);
-  return end - tail + chunk_width(config_, tail);
+  while (start < end) start += chunk_width(config_, end - start);
+  return start;
 }
 
 std::vector<Pass> Planner::prefill(std::span<const Span> spans, int32_t least_rows) const {

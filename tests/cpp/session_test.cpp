@@ -416,9 +416,16 @@ TEST(Buckets, EachHoldsItsCountsAndWastesLessThanHalf) {
   EXPECT_EQ(draft_counts(7), (std::vector{0, 1, 3, 7}));
 }
 
+TEST(Buckets, OnlyNarrowChunksArePadded) {
+  const Config config = contiguous({.chunk_tokens = 2048}, 1);
+  std::vector<int32_t> widths;
+  for (int32_t left = 5720; left > 0; left -= widths.back()) widths.push_back(chunk_width(config, left));
+  EXPECT_EQ(widths, (std::vector{2048, 2048, 1024, 512, 96}));
+}
+
 TEST(Buckets, NoChunkReachesPastItsReservedSlotsOrARingsSpareOnes) {
   for (int32_t rows = 1; rows <= 64; ++rows) {
-    const Config config = contiguous({}, rows);
+    const Config config = contiguous({.chunk_tokens = rows % 2 == 0 ? 512 : 2048}, rows);
     const std::vector<Sequence> sequences(rows);
     const Planner planner(config, sequences, false);
     for (const int32_t known : {0, 1, widest_chunk(config) - 1, 300}) {

@@ -1,12 +1,15 @@
 """Sets up the memory and the plans of a session over a contiguous cache."""
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
+from torchwick import _device
 from torchwick._decoding.cross_cache import CrossCache
+from torchwick._decoding.kv_cache import KVShape
 from torchwick._decoding.model import Model
 from torchwick._decoding.plans import Guard, Part, Plans
 from torchwick._decoding.state import Name, Shape, State, costs_its_reach, is_recurrent
@@ -17,6 +20,9 @@ from torchwick._extension import core, native
 SETTINGS: dict[str, Any] = {}
 # In all rows of a round. It bounds the memory of their logits.
 _MOST_ROUND_TOKENS = 256
+# Such passes fill a large GPU better, and read each expert for more tokens. They need more room to work in.
+_WIDE_CHUNK = 2048
+_WIDE_WORKING_BYTES = 2**31
 
 
 class CausalModel(Model, Protocol):
@@ -66,7 +72,26 @@ class Drafts:
         return methods.LOOKUP if self.model is None else methods.HEAD if self.features else methods.ASSISTANT
 
 
-def config_for(model: CausalModel, rows: int, drafts: Drafts | None) -> core.Config:
+@functools.cache
+def _room_on(device: torch.device) -> int:
+    """For this process, if that is a card of its own. Asking the driver in every call would be slow."""
+    is_card = _device.get_device_properties(device).kind == "discrete"
+    free = core.free_memory(device.index) if is_card else None
+    return 0 if free is None else free + _device.memory_allocated(device)
+
+
+def _suits_wide_chunks(model: CausalModel, slots: int) -> bool:
+    """A window's ring would grow with them."""
+    caches = [each for each in model.shapes.values() if isinstance(each, KVShape)]
+    if any(each.window or each.costs_its_reach for each in caches):
+        return False
+    needed = _WIDE_WORKING_BYTES + slots * sum(each.heads * sum(each.depths) * each.dtype.itemsize for each in caches)
+    devices = {model.device, *model.layer_devices.values()}
+    return all(_room_on(each) - _device.memory_allocated(each) >= needed for each in devices)
+
+
+def config_for(model: CausalModel, rows: int, drafts: Drafts | None, length: int = 0) -> core.Config:
+    """Without the `length` of the prompts, it serves any."""
     config = core.Config(
         sequences=rows,
         vocabulary=model.vocabulary,
@@ -75,6 +100,9 @@ def config_for(model: CausalModel, rows: int, drafts: Drafts | None) -> core.Con
         costs_its_reach=costs_its_reach(model.shapes, drafts.model.shapes if drafts and drafts.model else {}),
         **SETTINGS,
     )
+    models = [model, drafts.model] if drafts and drafts.model else [model]
+    if length and "chunk_tokens" not in SETTINGS and all(_suits_wide_chunks(each, rows * length) for each in models):
+        config.chunk_tokens = _WIDE_CHUNK
     if drafts:
         config.most_drafts = min(drafts.most, core.MOST_DRAFTS, max(_MOST_ROUND_TOKENS // rows - 1, 1))
         config.draft_method, config.adapts_drafts = drafts.method, drafts.adapts

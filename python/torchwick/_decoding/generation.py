@@ -59,7 +59,7 @@ class Generation:
         self.model, self._prompts, self._drafts = model, prompts, drafts
         self._rows = len(prompts.tokens)
         self._reserved: tuple[native.RandomStream, int] | None = None
-        config = self._config = contiguous.config_for(model, self._rows, drafts)
+        config = self._config = contiguous.config_for(model, self._rows, drafts, prompts.length)
         states = contiguous.states_for(model, config, drafts, prompts.may_forget)
         self.state, self._least_capacity = states[0], max(each.capacity for each in states)
 
