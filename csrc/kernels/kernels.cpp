@@ -36,12 +36,11 @@ void lower_by_family(const ir::Node& node, Lowering& lowering) {
 }  // namespace
 
 void lower(const ir::Node& node, Lowering& lowering) {
-  const size_t earlier = lowering.dispatches.size();
+  size_t first = lowering.dispatches.size();
   lower_by_family(node, lowering);
-  // A mat-vec may follow a small dispatch that rounds its rows.
-  const bool is_matvec = node.family == ir::Family::Matmul && runs_as_matvec(node, lowering.graph, lowering.target);
-  estimate_work(node, lowering.graph,
-                std::span(lowering.dispatches).subspan(is_matvec ? lowering.dispatches.size() - 1 : earlier));
+  // A matmul may follow a small dispatch that prepares its rows.
+  if (!lowering.prepared.empty() && lowering.prepared.back().dispatch == first) ++first;
+  estimate_work(node, lowering.graph, std::span(lowering.dispatches).subspan(first));
 }
 
 void lower_sum_of_splits(ir::Store store, const ir::Expr& partial, Lowering& lowering, bool in_quads) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -9,11 +10,30 @@
 
 namespace torchwick::kernels {
 
+// A matmul's left operand in the form that its kernel takes. Other matmuls of that operand share it.
+struct PreparedRows {
+  // With a scale for each row, for each strip, or for each two strips.
+  enum class Form : uint8_t { Halves, StripsOfBytes, PacketsOfBytes };
+
+  Form form;
+  // The matmul's inputs before its right operand.
+  std::vector<ir::Expr> inputs;
+  int64_t depth;
+  // The one that makes them.
+  size_t dispatch;
+  ir::Expr values = {};
+  // For each row: what its halves count in, and the sum of its kRowSum.
+  ir::Expr units = {};
+  ir::Expr sums = {};
+};
+
 // Picks and specialises the kernels for nodes. One that needs two dispatches adds a temporary to the graph.
 struct Lowering {
   ir::Graph& graph;
   const Target& target;
   std::vector<plan::Dispatch> dispatches = {};
+  // The latest few.
+  std::vector<PreparedRows> prepared = {};
 };
 
 // Small nodes that a workgroup runs in turn, with the temporaries that only they use. Their sizes select the shader.
@@ -53,8 +73,10 @@ void lower_convolution(const ir::Node& node, Lowering& lowering);
 // A round of drafts with up to this many tokens keeps the kernels of a single one.
 constexpr int64_t kFewTokens = 8;
 
-// Only the mat-vec kernel takes several stores, several right operands or a row sum.
+// Only the mat-vec kernel takes several stores or several right operands.
 bool runs_as_matvec(const ir::Node& matmul, const ir::Graph& graph, const Target& target);
+// How a tiled matmul's rows are prepared, if they are.
+std::optional<PreparedRows::Form> form_of_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target);
 // Whether a row sum costs the kernel less than a norm's own dispatches would.
 bool can_sum_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target);
 // Whether one mat-vec can take the right operands of both.

@@ -145,3 +145,20 @@ def test_a_few_rows_keep_the_fusions_of_one(gpu_kernels, monkeypatch, kind, adde
     if fuses_whole_layers():
         assert batch == one
         assert check <= one + added_by_a_check
+
+
+@pytest.mark.parametrize(
+    "block_type",
+    [pytest.param(each, marks=() if each in ("Q4_0", "Q4_K", "Q6_K") else pytest.mark.slow) for each in BLOCK_TYPES],
+)
+def test_without_tensor_cores_prompts_are_rounded_to_bytes(rounding, configure, block_type):
+    configure(SAFE="matrices")
+    depth = 256 if quantized.FORMATS[block_type].elements > 32 else 352
+    weight, expected = pair(block_type, 137, depth, dtype=torch.float16)
+    x = torch.randn(70, depth).half()
+    with torch.profiler.profile() as profile:
+        actual = in_a_step(lambda x: linear(x, weight), x)
+    assert any(each.name.startswith("matmul_bytes") for each in profile.events())
+    # Over all rows, since a few ties round the other way.
+    rounded, exact = (linear(each, expected).flatten() for each in (in_bytes(x, 32), x.float()))
+    assert relative_error(actual.flatten(), rounded) < 1e-3 < relative_error(actual.flatten(), exact)

@@ -1,5 +1,6 @@
 """The kernels on subgroup matrices: the adapter's own, which only Dawn offers, and other GPUs' shapes in emulation."""
 
+import gguf
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,8 +8,10 @@ from torchwick._extension import native
 from torchwick._weights import quantized
 
 from tests.support.experts import by_loop, by_op, problem
-from tests.support.helpers import DEVICE, assert_same, check, moved, sample
+from tests.support.few_rows import in_a_step, relative_error
+from tests.support.helpers import DEVICE, assert_same, check, moved, sample, stat
 from tests.support.kernel_choice import gpu_profile
+from tests.support.quantized import pair
 
 properties = torch.webgpu.get_device_properties()
 
@@ -157,3 +160,42 @@ def test_the_shapes_of_apple_amd_and_intel(configure, shape, transposed):
     left, right = moved([a.t().contiguous().t(), b.t().contiguous()] if transposed else [a, b.t()], DEVICE)
     assert_rows_match(left @ right, a.float() @ b.float().t())
     assert torch.webgpu.stats()["dispatches"] == (1 if "f32" in shape else 2)
+
+
+@pytest.mark.parametrize("block_type", ["Q4_0", pytest.param("Q4_K", marks=pytest.mark.slow)])
+def test_a_norm_is_taken_once_for_the_matmuls_of_a_prompt(matrices, block_type):
+    (gate, up), expected = zip(*(pair(block_type, 40, 256, dtype=torch.bfloat16) for _ in range(2)), strict=True)
+    x = (sample(40, 256) * torch.logspace(-12, 12, 40)[:, None]).bfloat16()
+
+    def layer(x, gate=gate, up=up):
+        normed = (x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+        return F.silu(F.linear(normed, gate)) * F.linear(normed, up)
+
+    with torch.profiler.profile() as profile:
+        assert relative_error(in_a_step(layer, x), layer(x.float(), *expected)) < 0.02
+    names = [each.name for each in profile.events()]
+    assert names.count("halve_rows_norm") == 1
+    assert not any(name.startswith(("reduce", "matmul_skipped")) for name in names)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_quantised_weights_past_the_range_of_f16(matrices, transposed):
+    """Each 32 columns have a size of their own, for which the tile runs again."""
+    sizes = torch.tensor([1e-30, 1, 1e-6, 1e20]).repeat_interleave(32)
+    weight, x = sample(128, 64) * sizes[:, None], sample(40, 64, dtype=torch.float16)
+    shape = (64, 128) if transposed else (128, 64)
+    blocks = gguf.quantize((weight.T if transposed else weight).contiguous().numpy(), gguf.GGMLQuantizationType.MXFP4)
+    expected = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.MXFP4))
+    weight = quantized.from_blocks(torch.from_numpy(blocks), "MXFP4", shape, torch.bfloat16)
+    actual = in_a_step(lambda x: x @ (weight if transposed else weight.T), x.bfloat16())
+    assert stat("dispatches") == 2
+    assert_rows_match(actual, x.bfloat16().float() @ (expected if transposed else expected.T))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(45, 300), pytest.param(75, 20, marks=pytest.mark.slow)])
+def test_tiles_that_are_no_powers_of_two(configure, rows, columns):
+    configure(PROFILE="discrete", EMULATE="matrices-16x16x16-f16-32")
+    x, weight = sample(rows, 72, dtype=torch.bfloat16), sample(columns, 72, dtype=torch.bfloat16)
+    x[-1] *= 1e9
+    weight[3] *= 1e-9
+    assert_rows_match(in_a_step(F.linear, x, weight), x.float() @ weight.float().T)

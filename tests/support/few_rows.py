@@ -24,8 +24,8 @@ def in_a_step(function, *inputs, options=native.DECODE):
     return result.cpu()
 
 
-def in_bytes(rows):
-    strips = rows.float().unflatten(-1, (-1, 16))
+def in_bytes(rows, sharing=16):
+    strips = rows.float().unflatten(-1, (-1, sharing))
     scales = strips.abs().amax(-1, keepdim=True) / 127
     return ((strips / scales).round() * scales).flatten(-2)
 

@@ -66,7 +66,13 @@ DispatchBuilder::DispatchBuilder(const ir::Graph& graph, const Target& target, s
   defines_ = {{"THREADS", threads}, {"GRID_WIDTH", plan::kGridWidth}, {"FOUR", 4}, {"SUBGROUP", 0}};
 }
 
+void DispatchBuilder::use_halves(const MatrixShape& shape) {
+  skeletons_.emplace_back(shape.is_emulated ? "f16_emulated" : "f16");
+  if (!shape.is_emulated) directives_ = "enable f16;\n";
+}
+
 void DispatchBuilder::use_matrices(const MatrixShape& shape) {
+  if (!shape.f32_operands) use_halves(shape);
   skeletons_.emplace_back(shape.is_emulated ? "matrices_emulated" : "matrices");
   define("MATRIX_ROWS", shape.rows);
   define("MATRIX_COLUMNS", shape.columns);

@@ -36,7 +36,9 @@ class DispatchBuilder {
   // Returns the WGSL that reads the value.
   std::string add_parameter(int64_t value);
 
-  // Adds the types and functions of matrices.wgsl. `run` then takes the subgroup's number too.
+  // Adds the functions of f16.wgsl, which a device with matrices of this shape can run.
+  void use_halves(const MatrixShape& shape);
+  // Adds those too, and the types of matrices.wgsl. `run` then takes the subgroup's number too.
   void use_matrices(const MatrixShape& shape);
 
   // For a shader whose sizes never vary: they become constants, and dividing by them is then cheap.

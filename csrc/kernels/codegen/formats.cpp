@@ -2,10 +2,20 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace torchwick::kernels {
 namespace {
 
 using enum ir::DType;
+
+// A format that these lists lack is only slower.
+constexpr std::string_view kWithoutOffsets[] = {"Q4_0",   "Q5_0",    "Q8_0",   "Q3_K",  "Q6_K",    "IQ1_S",
+                                                "IQ1_M",  "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S",
+                                                "IQ4_NL", "IQ4_XS",  "MXFP4",  "NVFP4", "FP8",     "INT4"};
+constexpr std::string_view kSharingFactors[] = {"Q4_0",   "Q4_1",  "Q5_0",    "Q5_1",    "Q8_0",  "Q4_K",
+                                                "Q5_K",   "IQ1_S", "IQ2_XXS", "IQ3_XXS", "IQ3_S", "IQ4_NL",
+                                                "IQ4_XS", "MXFP4", "FP8",     "INT4"};
 
 std::string change_compute_type(ir::DType from, ir::DType to, std::string_view value) {
   if (from == to) return std::string(value);
@@ -56,6 +66,12 @@ std::string convert(ir::DType from, ir::DType to, std::string_view value) {
   if (to == compute_type(to)) return changed;
   if (is_float(to)) return fmt::format("round_to_{}({})", name_of(to), changed);
   return decode(to, fmt::format("u32({})", changed), "0u");
+}
+
+bool has_offsets(const ir::BlockFormat& format) { return std::ranges::count(kWithoutOffsets, format.decoder()) == 0; }
+
+bool strips_share_factors(const ir::BlockFormat& format) {
+  return std::ranges::count(kSharingFactors, format.decoder()) > 0;
 }
 
 }  // namespace torchwick::kernels

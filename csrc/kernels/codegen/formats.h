@@ -3,6 +3,7 @@
 #include <string>
 #include <string_view>
 
+#include "ir/blocks.h"
 #include "ir/dtype.h"
 
 // WGSL for moving values between dtypes, and between memory and registers. Arguments and results are WGSL expressions.
@@ -16,5 +17,9 @@ std::string decode(ir::DType dtype, std::string_view word, std::string_view shif
 std::string encode(ir::DType dtype, std::string_view value);
 // Rounds or wraps as a conversion in memory would.
 std::string convert(ir::DType from, ir::DType to, std::string_view value);
+
+// Of what blocks.wgsl decodes: whether a strip may have an offset, and whether each two have the same factors.
+bool has_offsets(const ir::BlockFormat& format);
+bool strips_share_factors(const ir::BlockFormat& format);
 
 }  // namespace torchwick::kernels

@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include "kernels/matmul/matrix_tiles.h"
+#include "kernels/matmul/rounded_rows.h"
 #include "kernels/matmul/tiled_matmul.h"
 
 namespace torchwick::kernels {
@@ -12,76 +14,118 @@ constexpr int64_t kShortestSplit = 128;
 constexpr int64_t kMostSplits = 16;
 // The number of experts' tiles varies with the tokens, and is always plenty.
 constexpr int64_t kIndexedBatch = 256;
+// Halving the rows ahead pays where many tiles read each of them. It pays sooner with quantised weights, which then
+// need no second dispatch.
+constexpr int64_t kFewestHalvedColumns = 4096;
+constexpr int64_t kMostHalvedBytes = 256 * kMiB;
 
-// From sizes alone, never from timing: splitting changes the order of a sum.
-int64_t choose_splits(int64_t outputs, int64_t depth, const Profile& profile) {
-  const int64_t enough = kOutputsAThread * profile.busy_threads;
-  const int64_t wanted = std::clamp<int64_t>(std::min(enough / outputs, depth / kShortestSplit), 1, kMostSplits);
-  return ceil_div(depth, split_span(depth, wanted));
+ir::Node with_loaded_sums(ir::Node node, const ir::Expr& sums) {
+  const ir::Expr each = reindex(sums, {ir::repeating(sums->count(), node.dims[kColumns], 1)});
+  node.inputs[kRowSum] = {};
+  node.stores[0].value = rewrite(node.stores[0].value, [&](const ir::Expr& term) {
+    return term->kind == ir::Term::Kind::Result && term->slot == kRowSum ? each : term;
+  });
+  return node;
 }
 
-// The fastest first. The last fits the specification's workgroup memory, unless its operands are f32.
-std::vector<Tile> matrix_tiles(int64_t rows, bool is_indexed, const TiledMatmul& matmul, const MatrixShape& shape) {
-  // So many rows and columns give each of a subgroup's threads kOutputsAThread sums.
-  const int64_t own_rows = shape.subgroup_size >= 32 ? 32 : 16;
-  const int64_t own_columns = kOutputsAThread * shape.subgroup_size / own_rows;
-  const Tile modest = {std::min<int64_t>(rows, 64), 64, 32, own_rows / shape.rows, own_columns / shape.columns};
-  if (shape.rows != 16 || shape.columns != 16 || shape.subgroup_size != 32 || shape.f32_operands) return {modest};
+// From sizes alone, never from timing: splitting changes the order of a sum.
+int64_t plain_splits(int64_t outputs, int64_t most, const Profile& profile) {
+  return std::clamp<int64_t>(kOutputsAThread * profile.busy_threads / outputs, 1, most);
+}
 
-  // Converting operands takes many threads; without that, fewer subgroups with more matrices each are faster.
-  if (rows == kRowClasses.back() && !matmul.converts()) {
-    return {{128, 128, matmul.both_along_depth() ? 64 : 32, 4, 4}, {128, 128, 32, 4, 4}, modest};
-  }
-  if (rows <= 32) return {{32, 128, 64, is_indexed ? 2 : 1, 1}, {64, 128, 32, 2, 2}, modest};
-  return {rows <= 64 ? Tile{64, 256, 64, 2, 2} : Tile{128, 128, 64, 2, 2}, {64, 128, 32, 2, 2}, modest};
+// The fourth class starts at a third of its rows, and so counts as if it had half.
+int64_t usual_rows(int64_t rows) { return rows == kRowClasses[3] ? rows / 2 : rows; }
+
+// A step's rows never change, and padding them to a class would cost as much as more sequences.
+int64_t rows_on_matrices(const ir::Node& node, int64_t rows, const Target& target) {
+  if (is_indexed(node.inputs[kRight])) return std::min<int64_t>(rows, 128);
+  return target.options.has_one_size && !target.variants.rows ? node.dims[kRows] : usual_rows(rows);
+}
+
+std::optional<MatrixTiling> matrix_tiling(const ir::Node& node, const TiledMatmul& matmul, int64_t batch, int64_t rows,
+                                          std::pair<int64_t, int64_t> splits, bool is_halved,
+                                          const Lowering& lowering) {
+  const Target& target = lowering.target;
+  if (!may_use_matrices(node, node.inputs[kRight], target) || !matmul.suits_matrices()) return std::nullopt;
+  const bool converts_left = !is_halved && !fits_f16(node.inputs[kLeft], lowering.graph);
+  const bool converts_right = !matmul.has_strips() && !fits_f16(node.inputs[kRight], lowering.graph);
+  return choose_matrix_tiling({.batch = batch,
+                               .rows = rows_on_matrices(node, rows, target),
+                               .columns = node.dims[kColumns],
+                               .depth = node.dims[kDepth],
+                               .converted = (converts_left ? 1 : 0) + (converts_right ? 1 : 0),
+                               .fewest_splits = splits.first,
+                               .most_splits = splits.second},
+                              target);
+}
+
+// Both fit the specification's workgroup memory. Larger ones are no faster.
+Tile byte_tile(int64_t rows, const Profile& profile) {
+  return rows > 32 && profile.matvec_sums >= 32 ? Tile{64, 64, 64, 8, 4} : Tile{32, 64, 64, 4, 4};
 }
 
 }  // namespace
 
+std::optional<PreparedRows::Form> form_of_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {
+  if (!may_use_matrices(matmul, matmul.inputs[kRight], target)) {
+    return can_round_rows(matmul, graph, target) ? std::optional(PreparedRows::Form::PacketsOfBytes) : std::nullopt;
+  }
+  if (matmul.inputs[kRowSum]) return PreparedRows::Form::Halves;
+  const ir::Expr& left = matmul.inputs[kLeft];
+  const int64_t depth = matmul.dims[kDepth];
+  const bool can = !target.capabilities.matrices->f32_operands && depth % 8 == 0 && runs_along_inner(left, depth) &&
+                   2 * left->count() <= std::min(target.capabilities.max_binding_bytes, kMostHalvedBytes);
+  const int64_t fewest_columns = is_quantized_in_runs(matmul.inputs[kRight], ir::BlockFormat::kStrip, graph)
+                                     ? kFewestHalvedColumns / 4
+                                     : kFewestHalvedColumns;
+  const bool pays = target.options.exact_shapes || matmul.inputs[kRowIsUsed] ||
+                    (matmul.dims[kColumns] >= fewest_columns && !fits_f16(left, graph));
+  return can && pays ? std::optional(PreparedRows::Form::Halves) : std::nullopt;
+}
+
 void add_matmuls(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering,
-                 const Gathered* gathered) {
+                 const Gathered* gathered, const PreparedRows* prepared) {
   const Target& target = lowering.target;
-  const std::optional<MatrixShape>& shape = target.capabilities.matrices;
   TiledMatmul matmul(node, splits, lowering, gathered);
-  if (shape && may_use_matrices(node, node.inputs[kRight], target) && matmul.suits_matrices()) {
-    for (const Tile& tile : matrix_tiles(rows, is_indexed(node.inputs[kRight]), matmul, *shape)) {
-      if (matrix_workgroup_bytes(tile, *shape) <= target.capabilities.max_workgroup_bytes) {
-        return matmul.add_matrices(tile, *shape);
-      }
-    }
+  if (prepared != nullptr && prepared->form == PreparedRows::Form::PacketsOfBytes) {
+    return matmul.add_bytes(byte_tile(rows, target.profile), *prepared);
+  }
+  if (const auto tiling = matrix_tiling(node, matmul, batch, rows, {splits, splits}, prepared != nullptr, lowering)) {
+    return matmul.add_matrices(tiling->tile, *target.capabilities.matrices, prepared);
   }
   matmul.add_plain(fastest_tile(batch * splits, rows, node.dims[kColumns], target));
 }
 
-void lower_matmul(const ir::Node& node, Lowering& lowering) {
+void lower_matmul(const ir::Node& whole, Lowering& lowering) {
+  const std::optional<PreparedRows::Form> form = form_of_rows(whole, lowering.graph, lowering.target);
+  const std::optional<PreparedRows> own_rows =
+      form ? std::optional(prepare_rows(whole, *form, lowering)) : std::nullopt;
+  const PreparedRows* prepared = own_rows ? &*own_rows : nullptr;
+  const ir::Node node = prepared != nullptr && whole.inputs[kRowSum] ? with_loaded_sums(whole, prepared->sums) : whole;
+
   const bool indexed = is_indexed(node.inputs[kRight]);
   const int64_t batch = indexed ? kIndexedBatch : next_power_of_two(node.dims[kBatch]);
   int64_t rows = std::max(row_class(node.dims[kRows], lowering.target), kRowClasses[1]);
   if (indexed) rows = std::min(rows, kRowClasses[3]);
   const int64_t outputs = node.stores[0].place->count();
-  // The fourth class starts at a third of its rows, and so splits as if it had half.
-  const int64_t usual_rows = rows == kRowClasses[3] ? rows / 2 : rows;
-  const int64_t splits =
-      indexed ? 1 : choose_splits(batch * usual_rows * node.dims[kColumns], node.dims[kDepth], lowering.target.profile);
+  const int64_t depth = node.dims[kDepth];
+  const int64_t most = indexed ? 1 : std::clamp<int64_t>(depth / kShortestSplit, 1, kMostSplits);
+  const std::optional<MatrixTiling> tiling =
+      matrix_tiling(node, TiledMatmul(node, 1, lowering), batch, rows, {1, most}, prepared != nullptr, lowering);
+  const int64_t wanted =
+      tiling ? tiling->splits
+             : plain_splits(batch * usual_rows(rows) * node.dims[kColumns], most, lowering.target.profile);
+  const int64_t splits = ceil_div(depth, split_span(depth, wanted));
   // Past the last class, there may be too many rows for the splits' sums to fit a binding.
   if (splits == 1 || 4 * splits * outputs > std::min(lowering.target.capabilities.max_binding_bytes, 64 * kMiB)) {
-    return add_matmuls(node, batch, rows, 1, lowering);
+    return add_matmuls(node, batch, rows, 1, lowering, nullptr, prepared);
   }
 
   const ir::Expr partial = lowering.graph.add_temporary(ir::DType::F32, splits * outputs);
   ir::Node first = node;
   first.stores[0] = {partial, ir::result(kRight, ir::DType::F32)};
-  add_matmuls(first, batch, rows, splits, lowering);
-
-  ir::Expr total;
-  for (int64_t split = 0; split < splits; ++split) {
-    const ir::Expr part = reindex(partial, {ir::Layout::contiguous(outputs, split * outputs)});
-    total = total ? total + part : part;
-  }
-  ir::Store store = node.stores[0];
-  store.value =
-      rewrite(store.value, [&](const ir::Expr& term) { return term->kind == ir::Term::Kind::Result ? total : term; });
-  lower_map(ir::map(std::move(store)), lowering, node.dims[kColumns] % 4 == 0);
+  add_matmuls(first, batch, rows, splits, lowering, nullptr, prepared);
+  lower_sum_of_splits(node.stores[0], partial, lowering, node.dims[kColumns] % 4 == 0);
 }
 
 }  // namespace torchwick::kernels

@@ -51,12 +51,23 @@ fn stage(k: u32, thread: u32) {
 #end
 }
 
+#if ONLY_SKIPPED
+fn was_skipped(tile: Tile, within: vec2u) -> bool {
+  let lines = vec2u(SKIPPED_ROWS, SKIPPED_COLUMNS);
+  let sizes = vec2u(params.lines_0, params.lines_1);
+  let tiles = (sizes + lines - 1u) / lines;
+  let at = min(tile.first + within, sizes - 1u) / lines;
+  return skipped((tile.layer * tiles.y + at.y) * tiles.x + at.x) != 0;
+}
+#end
+
 fn run(group: u32, thread: u32) {
   let tile = tile_of(group);
 #if ONLY_SKIPPED
-  let lines = vec2u(SKIPPED_ROWS, SKIPPED_COLUMNS);
-  let tiles = (vec2u(params.lines_0, params.lines_1) + lines - 1u) / lines;
-  if skipped((tile.layer * tiles.y + tile.first.y / lines.y) * tiles.x + tile.first.x / lines.x) == 0 {
+  // That kernel's tiles are no smaller than these.
+  let last = vec2u(LINES_0, LINES_1) - 1u;
+  if !(was_skipped(tile, vec2u()) | was_skipped(tile, vec2u(last.x, 0u)) | was_skipped(tile, vec2u(0u, last.y)) |
+       was_skipped(tile, last)) {
     return;
   }
 #end
@@ -120,6 +131,12 @@ fn run(group: u32, thread: u32) {
     workgroupBarrier();
   }
 
+#if ONLY_SKIPPED
+  // A thread has one block.
+  if !was_skipped(tile, vec2u(row, column)) {
+    return;
+  }
+#end
 #for r in ROWS_EACH
 #for i in FOUR
 #for c in COLUMNS_EACH

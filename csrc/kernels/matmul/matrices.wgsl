@@ -10,10 +10,6 @@
 alias Operand = f32;
 #else
 alias Operand = f16;
-
-fn packed_halves(low: vec4f, high: vec4f) -> vec4u {
-  return vec4u(bitcast<vec2u>(vec4<f16>(low)), bitcast<vec2u>(vec4<f16>(high)));
-}
 #end
 
 alias Left = subgroup_matrix_left<Operand, MATRIX_DEPTH, MATRIX_ROWS>;

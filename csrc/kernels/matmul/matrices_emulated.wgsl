@@ -16,11 +16,6 @@ alias Left = array<f32, OWN_SUMS / 4u * MATRIX_DEPTH>;
 
 var<private> lane: u32;
 
-fn packed_halves(low: vec4f, high: vec4f) -> vec4u {
-  return vec4u(f16_bits(low.x), f16_bits(low.z), f16_bits(high.x), f16_bits(high.z)) |
-         (vec4u(f16_bits(low.y), f16_bits(low.w), f16_bits(high.y), f16_bits(high.w)) << vec4u(16u));
-}
-
 fn load_Right_row_major(at: u32, stride: u32) -> View {
   return View(at * PER_ITEM, stride * PER_ITEM, 1u);
 }

@@ -53,7 +53,7 @@ bool runs_as_matvec(const ir::Node& matmul, const ir::Graph& graph, const Target
   const int64_t rows = target.variants.rows.value_or(matmul.dims[kRows]);
   if (is_indexed(right)) return rows <= kRowClasses[0];
   const bool has_matrices = may_use_matrices(matmul, right, target);
-  if (can_round_rows(matmul, graph, target)) return rows <= (has_matrices ? kMostRoundedRows : kRowClasses[3]);
+  if (can_round_rows(matmul, graph, target)) return rows <= (has_matrices ? kMostRoundedRows : kRowClasses[1]);
   if (matmul.dims[kColumns] * matmul.dims[kDepth] < kManyWeights) {
     return rows <= (target.options.has_one_size ? kMostRowsOfSmallSteps : kRowClasses[1]);
   }
@@ -63,7 +63,7 @@ bool runs_as_matvec(const ir::Node& matmul, const ir::Graph& graph, const Target
 
 // Every workgroup repeats the norm's arithmetic, which is free only while the kernel waits for memory.
 bool can_sum_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {
-  if (!runs_as_matvec(matmul, graph, target)) return false;
+  if (!runs_as_matvec(matmul, graph, target)) return target.options.exact_shapes && form_of_rows(matmul, graph, target);
   if (can_round_rows(matmul, graph, target)) return true;
   if (target.options.exact_shapes) return matmul.dims[kRows] <= kMostSummedRows;
   // One token's experts are a batch that shares its row.
@@ -94,7 +94,9 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   const int packet = tiling.packet;
   const int shuffled = std::min(tiling.lanes, lowering.target.capabilities.min_subgroup_size);
 
-  const ir::Expr rounded = tiling.rounded && !tiling.staged ? add_rounding(node, lowering) : ir::Expr();
+  const ir::Expr rounded = tiling.rounded && !tiling.staged
+                               ? prepare_rows(node, PreparedRows::Form::StripsOfBytes, lowering).values
+                               : ir::Expr();
 
   Hooks hooks(lowering.graph, lowering.target, {"matvec"}, tiling.threads);
   // The inner dimensions of experts are those of their weights.

@@ -1,21 +1,23 @@
-// Rounds the left operand of a mat-vec to 8 bits, with a scale for each strip. A thread takes two strips. It leaves
+// Rounds the left operand of a matmul to 8 bits, with a scale for each strip. A thread takes two strips. It leaves
 // their levels and their factors in three planes of `rounded`, and after those come the rows' sums.
 //
 // Defines:
-//   ROW_SUM  whether it also sums a term along each row; a workgroup then takes a whole row
+//   ROW_SUM    whether it also sums a term along each row; a workgroup then takes a whole row
+//   ONE_SCALE  whether the two strips get the same scale
 // Hooks: left, row_sum_term, store_rounded
 
 fn round_packet(packet: u32) {
-  let first = rounded_strip(left(32u * packet));
-  let second = rounded_strip(left(32u * packet + 16u));
+  let strips = array(left(32u * packet), left(32u * packet + 16u));
+  let own = vec2u(largest_bits(strips[0]), largest_bits(strips[1]));
+  let largest = select(own, max(own, own.yx), ONE_SCALE == 1u);
+  let first = rounded_up_to(strips[0], largest.x);
+  let second = rounded_up_to(strips[1], largest.y);
   store_rounded(packet, first.levels);
   store_rounded(params.packets + packet, second.levels);
   store_rounded(2u * params.packets + packet, bitcast<vec4u>(vec4f(first.factors, second.factors)));
 }
 
 #if ROW_SUM
-var<workgroup> partial: array<f32, THREADS>;
-
 fn run(row: u32, thread: u32) {
   var sums = vec4f();
   for (var packet = row * params.row_packets + thread; packet < (row + 1u) * params.row_packets; packet += THREADS) {
@@ -25,20 +27,9 @@ fn run(row: u32, thread: u32) {
     sums += terms[$q] + terms[4 + $q];
 #end
   }
-  partial[thread] = dot(sums, vec4f(1.0));
-  workgroupBarrier();
-  if thread < 16u {
-    for (var other = thread + 16u; other < THREADS; other += 16u) {
-      partial[thread] += partial[other];
-    }
-  }
-  workgroupBarrier();
+  let total = row_totals(thread, dot(sums, vec4f(1.0)), 0u).x;
   if thread == 0u {
-    var total = 0.0;
-    for (var other = 0u; other < 16u; other++) {
-      total += partial[other];
-    }
-    store_rounded(3u * params.packets + row, vec4u(bitcast<u32>(total)));
+    store_rounded(3u * params.packets + row, vec4u(total));
   }
 }
 #else

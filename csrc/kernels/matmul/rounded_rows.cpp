@@ -1,21 +1,89 @@
-#include "kernels/matmul/rounded_rows.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
+
+#include "kernels/matmul/rounded_rows.h"
 
 namespace torchwick::kernels {
 namespace {
 
 using namespace ir::matmul;
+using Form = PreparedRows::Form;
 
 constexpr int kItemWords = 4;
+// The halves in an item.
+constexpr int kHalvedPacket = 8;
+// The matmuls of one input follow each other, but for an adapter's in between.
+constexpr size_t kRememberedRows = 3;
 
 int64_t rows_of(const ir::Node& node) { return node.dims[kBatch] * node.dims[kRows]; }
 
 int64_t packets_of(const ir::Node& node) { return rows_of(node) * node.dims[kDepth] / kRoundedPacket; }
 
 int64_t rounded_words(const ir::Node& node) { return kItemWords * (3 * packets_of(node) + rows_of(node)); }
+
+void add_item_store(Hooks& hooks, std::string_view name, const ir::Expr& temporary, int words) {
+  hooks.add_code(fmt::format("fn {}(i: u32, item: vec{}u) {{ {}[i] = item; }}\n", name, words,
+                             hooks.bind_for_writing(*temporary, words, false).name));
+}
+
+// A float for each row, of those that lie in `temporary`.
+ir::Expr each_row(const ir::Node& matmul, const ir::Expr& temporary, int64_t first, int64_t stride) {
+  return ir::load(temporary->buffer, ir::DType::F32, ir::Layout({{rows_of(matmul), stride}}, first));
+}
+
+void add_rounding(const ir::Node& matmul, PreparedRows& rows, Lowering& lowering) {
+  const ir::Expr& row_sum = matmul.inputs[kRowSum];
+  rows.values = lowering.graph.add_temporary(ir::DType::I32, rounded_words(matmul));
+  rows.sums = each_row(matmul, rows.values, 3 * packets_of(matmul) * kItemWords, kItemWords);
+  const int threads = row_sum || rows.form == Form::PacketsOfBytes ? 256 : 32;
+  Hooks hooks(lowering.graph, lowering.target, {"round_rows", "row_totals"}, threads);
+  hooks.fix_divisors(true);
+  hooks.define("ROW_SUM", static_cast<bool>(row_sum));
+  hooks.define("ONE_SCALE", rows.form == Form::PacketsOfBytes);
+  add_item_store(hooks, "store_rounded", rows.values, kItemWords);
+  hooks.add_packet("left", matmul.inputs[kLeft], ir::BlockFormat::kStrip);
+  if (row_sum) hooks.add_packet("row_sum_term", row_sum, kRoundedPacket);
+  hooks.add_parameter("packets", packets_of(matmul));
+  hooks.add_parameter("row_packets", matmul.dims[kDepth] / kRoundedPacket);
+  lowering.dispatches.push_back(hooks.finish(row_sum ? "round_rows_norm" : "round_rows",
+                                             row_sum ? rows_of(matmul) : ceil_div(packets_of(matmul), threads)));
+}
+
+void add_halving(const ir::Node& matmul, PreparedRows& rows, Lowering& lowering) {
+  const ir::Expr& row_sum = matmul.inputs[kRowSum];
+  const ir::Expr& row_is_used = matmul.inputs[kRowIsUsed];
+  const int64_t packets = matmul.dims[kDepth] / kHalvedPacket;
+  rows.values = lowering.graph.add_temporary(ir::DType::F16, rows_of(matmul) * matmul.dims[kDepth]);
+  const ir::Expr factors = lowering.graph.add_temporary(ir::DType::F32, 2 * rows_of(matmul));
+  rows.units = each_row(matmul, factors, 0, 2);
+  rows.sums = each_row(matmul, factors, 1, 2);
+  Hooks hooks(lowering.graph, lowering.target, {"halve_rows", "row_totals"}, packets <= 256 ? 64 : 256);
+  hooks.use_halves(*lowering.target.capabilities.matrices);
+  hooks.fix_divisors(lowering.target.options.exact_shapes);
+  hooks.define("ROW_SUM", static_cast<bool>(row_sum));
+  hooks.define("HAS_IDLE_ROWS", static_cast<bool>(row_is_used));
+  add_item_store(hooks, "store_halves", rows.values, kItemWords);
+  add_item_store(hooks, "store_factors", factors, 2);
+  hooks.add_packet("left", matmul.inputs[kLeft], kHalvedPacket);
+  if (row_sum) hooks.add_packet("row_sum_term", row_sum, kHalvedPacket);
+  if (row_is_used) hooks.add_value("row_is_used", row_is_used);
+  hooks.add_parameter("row_packets", packets);
+  lowering.dispatches.push_back(hooks.finish(row_sum ? "halve_rows_norm" : "halve_rows", rows_of(matmul)));
+}
+
+// Whether no later dispatch has written what the rows were made from.
+bool are_current(const PreparedRows& rows, std::span<const plan::Dispatch> dispatches) {
+  const plan::Dispatch& own = dispatches[rows.dispatch];
+  for (const plan::Dispatch& later : dispatches.subspan(rows.dispatch + 1)) {
+    for (size_t i = 0; i < later.bindings.size(); ++i) {
+      const ir::BufferId buffer = later.bindings[i].buffer;
+      if (later.shader->writable[i] && std::ranges::count(own.bindings, buffer, &plan::Binding::buffer) > 0)
+        return false;
+    }
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -34,22 +102,21 @@ bool can_round_rows(const ir::Node& matmul, const ir::Graph& graph, const Target
          std::all_of(matmul.inputs.begin() + kRight, matmul.inputs.end(), decodes_to_bytes);
 }
 
-ir::Expr add_rounding(const ir::Node& matmul, Lowering& lowering) {
-  const ir::Expr& row_sum = matmul.inputs[kRowSum];
-  ir::Expr rounded = lowering.graph.add_temporary(ir::DType::I32, rounded_words(matmul));
-  const int threads = row_sum ? 256 : 32;
-  Hooks hooks(lowering.graph, lowering.target, {"round_rows"}, threads);
-  hooks.fix_divisors(true);
-  hooks.define("ROW_SUM", static_cast<bool>(row_sum));
-  hooks.add_code(fmt::format("fn store_rounded(i: u32, item: vec4u) {{ {}[i] = item; }}\n",
-                             hooks.bind_for_writing(*rounded, kItemWords, false).name));
-  hooks.add_packet("left", matmul.inputs[kLeft], ir::BlockFormat::kStrip);
-  if (row_sum) hooks.add_packet("row_sum_term", row_sum, kRoundedPacket);
-  hooks.add_parameter("packets", packets_of(matmul));
-  hooks.add_parameter("row_packets", matmul.dims[kDepth] / kRoundedPacket);
-  lowering.dispatches.push_back(hooks.finish(row_sum ? "round_rows_norm" : "round_rows",
-                                             row_sum ? rows_of(matmul) : ceil_div(packets_of(matmul), threads)));
-  return rounded;
+PreparedRows prepare_rows(const ir::Node& matmul, Form form, Lowering& lowering) {
+  const std::span<const ir::Expr> inputs = std::span(matmul.inputs).first(kRight);
+  for (const PreparedRows& known : lowering.prepared) {
+    if (known.form == form && known.depth == matmul.dims[kDepth] &&
+        std::ranges::equal(known.inputs, inputs, ir::same) && are_current(known, lowering.dispatches)) {
+      return known;
+    }
+  }
+  PreparedRows rows{.form = form,
+                    .inputs = {inputs.begin(), inputs.end()},
+                    .depth = matmul.dims[kDepth],
+                    .dispatch = lowering.dispatches.size()};
+  form == Form::Halves ? add_halving(matmul, rows, lowering) : add_rounding(matmul, rows, lowering);
+  if (lowering.prepared.size() == kRememberedRows) lowering.prepared.erase(lowering.prepared.begin());
+  return lowering.prepared.emplace_back(std::move(rows));
 }
 
 void add_rounded_left(Hooks& hooks, const ir::Node& matmul, const ir::Expr& rounded) {

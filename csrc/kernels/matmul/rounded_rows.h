@@ -3,6 +3,7 @@
 #include "kernels/codegen/hooks.h"
 #include "kernels/kernels.h"
 
+// Left operands that a small dispatch rounds ahead of their matmuls: to f16 for tensor cores, or to bytes.
 // A GPU multiplies four bytes with four others in one instruction. Quantised weights decode to bytes, so rows that are
 // rounded to bytes too meet them at a fraction of the cost of floats.
 namespace torchwick::kernels {
@@ -15,10 +16,10 @@ bool rounds_to_bytes(const ir::Expr& quantized, const Target& target);
 // Whether the matmul's operands and the target allow it. Models in f32 are never rounded.
 bool can_round_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target);
 
-// Adds the dispatch that rounds the left operand and takes its row sums, and returns the temporary that it fills.
-ir::Expr add_rounding(const ir::Node& matmul, Lowering& lowering);
+// Adds the dispatch that rounds the left operand and takes its row sums, unless an earlier matmul's has.
+PreparedRows prepare_rows(const ir::Node& matmul, PreparedRows::Form form, Lowering& lowering);
 
-// Adds the hook `rounded`, which reads that temporary, and the parameter `packets`.
+// Adds the hook `rounded`, which reads rows of bytes, and the parameter `packets`.
 void add_rounded_left(Hooks& hooks, const ir::Node& matmul, const ir::Expr& rounded);
 
 }  // namespace torchwick::kernels

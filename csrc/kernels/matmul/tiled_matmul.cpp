@@ -3,8 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 
+#include "kernels/codegen/formats.h"
 #include "kernels/matmul/indexed.h"
+#include "kernels/matmul/rounded_rows.h"
 
 namespace torchwick::kernels {
 namespace {
@@ -14,6 +17,15 @@ using ir::DType;
 
 constexpr int64_t kLongestStep = 64;
 
+int64_t staged_bytes(const Tile& tile, const MatrixShape& shape) {
+  const auto bytes_of = [&](int64_t lines) {
+    return (shape.f32_operands ? 4 : 2) * lines * tile.step + 16 * std::max(lines, tile.step);
+  };
+  const int64_t staged = bytes_of(tile.rows) + bytes_of(tile.columns);
+  const int64_t band_rows = tile.rows / tile.rows_each;
+  return std::max(staged, 4 * band_rows * (tile.columns + 8));
+}
+
 }  // namespace
 
 int64_t split_span(int64_t depth, int64_t splits) { return round_up(ceil_div(depth, splits), kLongestStep); }
@@ -21,12 +33,7 @@ int64_t split_span(int64_t depth, int64_t splits) { return round_up(ceil_div(dep
 int64_t plain_workgroup_bytes(const Tile& tile) { return 4 * tile.step * (tile.rows + tile.columns) + 256; }
 
 int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape) {
-  const auto bytes_of = [&](int64_t lines) {
-    return (shape.f32_operands ? 4 : 2) * lines * tile.step + 16 * std::max(lines, tile.step);
-  };
-  const int64_t staged = bytes_of(tile.rows) + bytes_of(tile.columns);
-  const int64_t band_rows = tile.rows / tile.rows_each;
-  return std::max(staged, 4 * band_rows * (tile.columns + 8)) + 16;
+  return staged_bytes(tile, shape) + 4 * tile.columns + 16;
 }
 
 ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups) {
@@ -64,7 +71,7 @@ void TiledMatmul::add_store(Hooks& hooks) const {
   quads ? hooks.add_quad_store("store", node_.stores[0], sums) : hooks.add_store("store", node_.stores[0], sums);
 }
 
-void TiledMatmul::add_operand(Hooks& hooks, int side, int packet, int height) const {
+ir::Expr TiledMatmul::place_operand(Hooks& hooks, int side, int packet, int height) const {
   Operand parts = operand(side);
   const bool indexed = side == 1 && is_indexed(parts.expr);
   if (indexed) {
@@ -81,9 +88,23 @@ void TiledMatmul::add_operand(Hooks& hooks, int side, int packet, int height) co
   define("ALIGNED", packet > 1);
   define("QUADS", ceil_div(packet, 4));
   define("HEIGHT", height);
-  define("HALVES", hooks.add_raw_packet(fmt::format("_{}", side), parts.expr, packet) == DType::F16);
   define("GATHERED", is_gathered(side));
+  define("STRIPS", 0);
+  return parts.expr;
+}
+
+void TiledMatmul::add_operand(Hooks& hooks, int side, int packet, int height) const {
+  const DType raw = hooks.add_raw_packet(fmt::format("_{}", side), place_operand(hooks, side, packet, height), packet);
+  hooks.define(fmt::format("HALVES_{}", side), raw == DType::F16);
   if (is_gathered(side)) gathered_->add_hook(hooks);
+}
+
+void TiledMatmul::add_strips(Hooks& hooks) const {
+  const Operand parts = operand(1);
+  const bool in_pairs = parts.inner % kRoundedPacket == 0 && is_packed(*parts.expr, kRoundedPacket);
+  const int strips = in_pairs ? 2 : 1;
+  hooks.add_raw_strips("_1", place_operand(hooks, 1, strips * ir::BlockFormat::kStrip, 1), strips);
+  hooks.define("STRIPS_1", strips);
 }
 
 int64_t TiledMatmul::workgroups(const Tile& tile) const {
@@ -153,39 +174,60 @@ bool TiledMatmul::suits_matrices() const {
   const auto whole = [&](const Operand& parts) {
     return parts.inner % 8 == 0 && (!is_indexed(parts.expr) || is_packed(*parts.expr, 8));
   };
-  // At worst each load has a binding, beside the result, the faults and the skipped tiles.
-  int bindings = 3;
+  // At worst each load has a binding, beside the result, the faults, the rows' units and the skipped tiles.
+  int bindings = 4;
   node_.for_each_term([&](const ir::Term& term) { bindings += term.is_load() ? 1 : 0; });
   return whole(operand(0)) && whole(operand(1)) && bindings <= lowering_.target.capabilities.max_storage_buffers;
 }
 
-bool TiledMatmul::converts() const {
-  return !fits_f16(node_.inputs[kLeft], lowering_.graph) || !fits_f16(node_.inputs[kRight], lowering_.graph);
-}
-
-void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape) {
+void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape, const PreparedRows* halves) {
+  ir::Node node = node_;
+  if (halves != nullptr) node.inputs[kLeft] = halves->values;
+  TiledMatmul own(node, splits_, lowering_, gathered_);
   const int64_t subgroups =
       tile.rows * tile.columns / (tile.rows_each * tile.columns_each * shape.rows * shape.columns);
   Hooks hooks(lowering_.graph, lowering_.target, {"matmul_matrices", "matmul_tile"},
               static_cast<int>(subgroups * shape.subgroup_size));
   hooks.use_matrices(shape);
-  const bool checked = !shape.f32_operands && converts();
+  const bool decodes = !shape.f32_operands && has_strips() && !is_gathered(1);
+  const bool checked = !shape.f32_operands && !(fits_f16(node.inputs[kLeft], lowering_.graph) &&
+                                                (decodes || fits_f16(node.inputs[kRight], lowering_.graph)));
   add_store(hooks);
   if (checked) {
     skipped_ = add_skipped_flags(hooks, lowering_.graph, workgroups(tile));
     skipped_tile_ = tile;
   }
   hooks.write_stores();
-  for (const int side : {0, 1}) add_operand(hooks, side, std::max(widest_packet(operand(side)), 8), 1);
+  for (const int side : {0, 1}) {
+    side == 1 && decodes ? add_strips(hooks)
+                         : own.add_operand(hooks, side, std::max(own.widest_packet(own.operand(side)), 8), 1);
+    hooks.define(fmt::format("ITEMS_{}", side), hooks.defined(fmt::format("QUADS_{}", side)) / 2);
+  }
+  hooks.define("HAS_UNITS", halves != nullptr);
+  if (halves != nullptr) hooks.add_value("unit_of_row", halves->units);
   hooks.define("CHECKED", checked);
   hooks.define("ITEM", shape.f32_operands ? 4 : 8);
   hooks.define("MATRIX_STEPS", tile.step / shape.depth);
-  hooks.define("SHARED_ITEMS", matrix_workgroup_bytes(tile, shape) / 16 - 1);
-  for (const int side : {0, 1}) {
-    hooks.define(fmt::format("ITEMS_{}", side), hooks.defined(fmt::format("QUADS_{}", side)) / 2);
-  }
+  hooks.define("SHARED_ITEMS", staged_bytes(tile, shape) / 16);
   finish(hooks, tile, "matmul_matrices");
-  if (checked) add_plain({std::min<int64_t>(tile.rows, 64), 64, 16, 1, 1});
+  const auto within = [](int64_t lines) { return std::min<int64_t>(std::bit_floor(static_cast<size_t>(lines)), 64); };
+  if (checked) add_plain({within(tile.rows), within(tile.columns), 16, 1, 1});
+}
+
+void TiledMatmul::add_bytes(const Tile& tile, const PreparedRows& rows) {
+  const auto threads = static_cast<int>(tile.rows * tile.columns / (tile.rows_each * tile.columns_each));
+  Hooks hooks(lowering_.graph, lowering_.target, {"matmul_bytes", "matmul_tile"}, threads);
+  add_store(hooks);
+  hooks.write_stores();
+  place_operand(hooks, 0, kRoundedPacket, 1);
+  add_rounded_left(hooks, node_, rows.values);
+  add_strips(hooks);
+  const ir::BlockFormat& format = *hooks.format_of(*node_.inputs[kRight]);
+  hooks.define("HAS_OFFSETS", has_offsets(format));
+  hooks.define("SHARE_FACTORS", strips_share_factors(format));
+  hooks.define("STEP_PACKETS", tile.step / kRoundedPacket);
+  hooks.define("COLUMN_QUADS", tile.columns_each / 4);
+  finish(hooks, tile, "matmul_bytes");
 }
 
 }  // namespace torchwick::kernels

@@ -26,7 +26,7 @@ struct Gathered {
 
 // Picks the kernel and its tile, for a matmul of about `batch` times `rows`.
 void add_matmuls(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering,
-                 const Gathered* gathered = nullptr);
+                 const Gathered* gathered = nullptr, const PreparedRows* prepared = nullptr);
 
 // Builds the dispatches of a matmul that is cut into tiles, and into `splits` of its depth. With several, the node's
 // store takes each split's sums in turn.
@@ -37,11 +37,11 @@ class TiledMatmul {
   void add_plain(const Tile& tile);
   // Whether the operands can be staged in pieces of 16 bytes.
   bool suits_matrices() const;
-  // Whether an operand is not f16 already.
-  bool converts() const;
-  bool both_along_depth() const { return operand(0).along_depth && operand(1).along_depth; }
   // Where the operands may not fit f16, a plain dispatch follows that does the tiles which held such values.
-  void add_matrices(const Tile& tile, const MatrixShape& shape);
+  void add_matrices(const Tile& tile, const MatrixShape& shape, const PreparedRows* halves = nullptr);
+  void add_bytes(const Tile& tile, const PreparedRows& rows);
+  // Whether the right operand is read as quantised strips.
+  bool has_strips() const { return widest_packet(operand(1)) >= ir::BlockFormat::kStrip; }
 
  private:
   struct Operand {
@@ -55,7 +55,10 @@ class TiledMatmul {
   Operand operand(int side) const;
   int widest_packet(const Operand& operand) const;
   void add_store(Hooks& hooks) const;
+  // Adds all but the hook that reads it, and returns what that is to read.
+  ir::Expr place_operand(Hooks& hooks, int side, int packet, int height) const;
   void add_operand(Hooks& hooks, int side, int packet, int height) const;
+  void add_strips(Hooks& hooks) const;
   void finish(Hooks& hooks, const Tile& tile, std::string_view name);
   int64_t workgroups(const Tile& tile) const;
 

@@ -17,7 +17,7 @@ struct Tile {
   int64_t rows;
   int64_t columns;
   int64_t step;
-  // The share of a thread, in quads; or with subgroup matrices, that of a subgroup, in matrices.
+  // The share of a thread: in quads, or for bytes in outputs. With subgroup matrices, a subgroup's, in matrices.
   int64_t rows_each;
   int64_t columns_each;
 };

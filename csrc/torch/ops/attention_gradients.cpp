@@ -77,14 +77,7 @@ void add_chunk(const Attended& forward, const Backward& backward, int64_t first)
   const auto turned = [&](const Expr& matrices, int64_t height, int64_t width) {
     return transposed(matrices, batch, height, width);
   };
-  const Expr product = ir::result(ir::matmul::kRight, ir::DType::F32);
-  const auto multiply = [&](const Expr& left, const Expr& right, const MatmulShape& sizes, const Expr& place,
-                            const Expr& value) {
-    recorder.add({.family = ir::Family::Matmul,
-                  .dims = {sizes.batch, sizes.rows, sizes.columns, sizes.depth},
-                  .inputs = {left, {}, {}, right},
-                  .stores = {{place, cast(value, place->dtype)}}});
-  };
+  const Expr product = matmul_product();
   const int64_t depth = forward.key.size(3);
   const int64_t value_depth = forward.value.size(3);
 
@@ -99,25 +92,25 @@ void add_chunk(const Attended& forward, const Backward& backward, int64_t first)
   const Expr log_sum_exp = for_each_key(widened(asking(forward.log_sum_exp)));
   Expr weight = unary(Op::Exp, score - log_sum_exp);
   if (forward.mask.defined()) weight = where(less(log_sum_exp, real(kSwallowingMask)), real(1), weight);
-  multiply(asking(forward.query), seen(forward.key), {batch, rows, keys, depth}, weights,
-           where(is_hidden, real(0), weight));
+  add_matmul(recorder, asking(forward.query), seen(forward.key), {batch, rows, keys, depth}, weights,
+             where(is_hidden, real(0), weight));
   if (forward.mask.defined()) {
     const Expr total = recorder.reduce(Op::Add, weights, batch * rows, keys);
     recorder.store(weights, widened(weights) / for_each_key(where(equal(total, real(0)), real(1), total)));
   }
   const Expr to_scores = recorder.temporary(dtype, batch * rows * keys);
-  multiply(asking(backward.gradient), seen(forward.value), {batch, rows, keys, value_depth}, to_scores,
-           widened(weights) * (product - for_each_key(asking(backward.balance))));
+  add_matmul(recorder, asking(backward.gradient), seen(forward.value), {batch, rows, keys, value_depth}, to_scores,
+             widened(weights) * (product - for_each_key(asking(backward.balance))));
 
   const Expr to_query = asking(backward.to_query);
-  multiply(to_scores, turned(seen(forward.key), keys, depth), {batch, rows, depth, keys}, to_query,
-           product * real(forward.scale) * recorder.read(backward.unit, {batch * rows * depth}));
+  add_matmul(recorder, to_scores, turned(seen(forward.key), keys, depth), {batch, rows, depth, keys}, to_query,
+             product * real(forward.scale) * recorder.read(backward.unit, {batch * rows * depth}));
   const Expr to_key = seen(backward.to_key);
-  multiply(turned(to_scores, rows, keys), turned(asking(forward.query), rows, depth), {batch, keys, depth, rows},
-           to_key, to_key + product * real(forward.scale));
+  add_matmul(recorder, turned(to_scores, rows, keys), turned(asking(forward.query), rows, depth),
+             {batch, keys, depth, rows}, to_key, to_key + product * real(forward.scale));
   const Expr to_value = seen(backward.to_value);
-  multiply(turned(weights, rows, keys), turned(asking(backward.gradient), rows, value_depth),
-           {batch, keys, value_depth, rows}, to_value, to_value + product);
+  add_matmul(recorder, turned(weights, rows, keys), turned(asking(backward.gradient), rows, value_depth),
+             {batch, keys, value_depth, rows}, to_value, to_value + product);
   recorder.run();
 }
 

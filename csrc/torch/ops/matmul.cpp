@@ -54,8 +54,7 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
   const int64_t depth = left.size(-1);
 
   const bool plain = depth <= 1 || !is_float(a->dtype);
-  Expr value =
-      plain ? sum_products(call, a, b, {batch, rows, columns, depth}) : ir::result(ir::matmul::kRight, DType::F32);
+  Expr value = plain ? sum_products(call, a, b, {batch, rows, columns, depth}) : matmul_product();
   const bool is_large =
       std::min({rows, columns, depth}) >= kShortestScaled && out.numel() * depth >= kFewestScaledProducts;
   if (is_large && pays_to_scale(left)) {
@@ -73,11 +72,8 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const std::op
   }
   if (plain) return call.write(out, value);
   // One column lies in memory as one row does, and the kernels expect the large operand on the right.
-  const bool swapped = columns == 1 && rows > 1;
-  call.add({.family = ir::Family::Matmul,
-            .dims = {batch, swapped ? columns : rows, swapped ? rows : columns, depth},
-            .inputs = {swapped ? b : a, {}, {}, swapped ? a : b},
-            .stores = {{call.read(out), cast(value, dtype_of(out))}}});
+  if (columns == 1 && rows > 1) return add_matmul(call, b, a, {batch, columns, rows, depth}, call.read(out), value);
+  add_matmul(call, a, b, {batch, rows, columns, depth}, call.read(out), value);
 }
 
 template <class Meta>

@@ -1,7 +1,7 @@
 #include "torch/ops/pairs.h"
 
+#include "base/capabilities.h"
 #include "torch/ops/gradient_scaling.h"
-#include "torch/ops/matmul.h"
 #include "torch/ops/pointwise.h"
 
 namespace torchwick::backend {
@@ -28,7 +28,7 @@ bool pays_to_group(const Pairs::Choices& choices) {
 // idle.
 int64_t tile_rows(int64_t pairs, int64_t experts) {
   if (pairs <= 7 * experts) return pairs <= 2 * experts ? 2 : 4;
-  return pairs <= 128 * experts ? kShortestTile : 128;
+  return pairs <= 40 * experts ? kShortestTile : pairs <= 192 * experts ? 64 : 128;
 }
 
 // Each element of `table` at `places`, which are counted in rows of `width`.
@@ -90,7 +90,11 @@ Expr Pairs::gather(const Expr& table, const Expr& source, int64_t width) {
   is_used_ = less_equal(int32(0), sources);
   // Idle rows repeat the first: what was left in memory could be too large for tensor cores.
   const Expr dense = recorder_.stored(table, table->count());
-  return recorder_.stored(rows_at(dense, maximum(sources, int32(0)), rows, width), rows * width);
+  const Expr gathered = rows_at(dense, maximum(sources, int32(0)), rows, width);
+  // A tiled matmul can fetch its rows itself, from a table that any device can bind.
+  const bool is_small = dense->count() * size_of(dense->dtype) <= Capabilities().max_binding_bytes / 2;
+  return is_small && tile_rows_ >= kShortestTile && !is_backward_pass() ? gathered
+                                                                        : recorder_.stored(gathered, rows * width);
 }
 
 Expr Pairs::lay_out_tokens(const Expr& hidden, int64_t width) {
@@ -158,13 +162,6 @@ void Pairs::add_outer_products(const Expr& left, const Expr& right, const at::Te
   const int64_t rows = tiles * tile_rows_;
   const int64_t height = sums.size(1);
   const int64_t width = sums.size(2);
-  const auto multiply = [&](const Expr& a, const Expr& b, std::vector<int64_t> dims, ir::Store store) {
-    recorder_.add({.family = ir::Family::Matmul,
-                   .dims = std::move(dims),
-                   .inputs = {a, {}, {}, b},
-                   .stores = {std::move(store)}});
-  };
-  const Expr product = ir::result(ir::matmul::kRight, DType::F32);
   const Expr is_used = reindex(is_used_, {repeating(rows, height, 1)});
   const Expr used = recorder_.stored(where(is_used, left, ir::constant(0, left->dtype)), rows * height);
   const Expr owns = equal(reindex(tile_experts_, {repeating(1, held_, tiles)}), coordinate({held_, tiles}, 0));
@@ -173,11 +170,12 @@ void Pairs::add_outer_products(const Expr& left, const Expr& right, const at::Te
   for (int64_t start = 0; start < height; start += step) {
     const int64_t lines = std::min(step, height - start);
     const Expr by_tile = recorder_.temporary(DType::F32, tiles * lines * width);
-    multiply(transposed(reindex(used, {ir::narrowing(rows, height, 1, start, lines)}), tiles, tile_rows_, lines),
-             transposed(right, tiles, tile_rows_, width), {tiles, lines, width, tile_rows_}, {by_tile, product});
+    add_matmul(recorder_,
+               transposed(reindex(used, {ir::narrowing(rows, height, 1, start, lines)}), tiles, tile_rows_, lines),
+               transposed(right, tiles, tile_rows_, width), {tiles, lines, width, tile_rows_}, by_tile);
     const Expr place = recorder_.read(sums.narrow(1, start, lines));
-    multiply(owners, transposed(by_tile, 1, tiles, lines * width), {1, held_, lines * width, tiles},
-             {place, place + product});
+    add_matmul(recorder_, owners, transposed(by_tile, 1, tiles, lines * width), {1, held_, lines * width, tiles}, place,
+               place + matmul_product());
   }
 }
 
@@ -185,11 +183,8 @@ Expr Pairs::matrices(const at::Tensor& stack, const Expr& first, const Expr& whi
   return offset_by(first, which * int32(stack.stride(0)), stack.stride(0), (held_ - 1) * stack.stride(0));
 }
 
-Expr Pairs::multiply(const Expr& left, const Expr& right, std::vector<int64_t> dims, const Expr& out) {
-  recorder_.add({.family = ir::Family::Matmul,
-                 .dims = std::move(dims),
-                 .inputs = {left, {}, is_used_, right},
-                 .stores = {{out, cast(ir::result(ir::matmul::kRight, DType::F32), out->dtype)}}});
+Expr Pairs::multiply(const Expr& left, const Expr& right, const MatmulShape& shape, const Expr& out) {
+  add_matmul(recorder_, left, right, shape, out, matmul_product(), is_used_);
   return out;
 }
 

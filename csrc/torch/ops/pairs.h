@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torch/dispatch/recorder.h"
+#include "torch/ops/matmul.h"
 
 namespace torchwick::backend {
 
@@ -45,7 +45,7 @@ class Pairs {
   // Takes a row for each pair, and gives zeros for those whose expert is not held.
   ir::Expr only_held(const ir::Expr& rows, int64_t width) const;
   ir::Expr matrices(const at::Tensor& stack, const ir::Expr& first, const ir::Expr& which) const;
-  ir::Expr multiply(const ir::Expr& left, const ir::Expr& right, std::vector<int64_t> dims, const ir::Expr& out);
+  ir::Expr multiply(const ir::Expr& left, const ir::Expr& right, const MatmulShape& shape, const ir::Expr& out);
 
   Recorder& recorder_;
   int64_t tokens_;

@@ -1,0 +1,111 @@
+#include "kernels/matmul/matrix_tiles.h"
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "kernels/matmul/tiled_matmul.h"
+
+namespace torchwick::kernels {
+namespace {
+
+constexpr int64_t kSide = 16;
+constexpr int64_t kTileColumns[] = {32, 64, 128, 160, 192, 256};
+constexpr int64_t kTallestTile = 128;
+// With more matrices, a subgroup's sums spill.
+constexpr int64_t kMostMatricesEach = 14;
+// A unit runs workgroups by itself, as NVIDIA's SM and AMD's CU do.
+constexpr int64_t kThreadsOfAUnit = 512;
+
+// Microseconds on an H100, whose proportions other GPUs roughly share. Only workgroups that share a unit hide the
+// first.
+constexpr double kStepLatency = 0.58;
+constexpr double kStagedElement = 0.0017 / 64;
+constexpr double kProduct = 0.000022 / 64;
+constexpr double kStoredOutput = 0.00015;
+constexpr double kSumDispatch = 3;
+constexpr double kSummedPart = 0.000002;
+
+// The share of a subgroup that loads the fewest matrices, among those that keep about so many subgroups busy.
+std::optional<Tile> shared_out(Tile tile, int64_t subgroups) {
+  const int64_t rows = tile.rows / kSide;
+  const int64_t columns = tile.columns / kSide;
+  std::optional<Tile> best;
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (tile.rows_each = rows; tile.rows_each > 0; --tile.rows_each) {
+    for (tile.columns_each = 1; tile.columns_each <= columns; ++tile.columns_each) {
+      const int64_t each = tile.rows_each * tile.columns_each;
+      if (rows % tile.rows_each != 0 || columns % tile.columns_each != 0 || each > kMostMatricesEach) continue;
+      const int64_t count = rows * columns / each;
+      const int64_t cost = 16 * std::abs(count - subgroups) + tile.rows_each + tile.columns_each;
+      if (count > 2 * subgroups || cost >= least) continue;
+      least = cost;
+      best = tile;
+    }
+  }
+  return best;
+}
+
+std::vector<Tile> tiles_for(const MatrixWork& work, const MatrixShape& shape, const Capabilities& limits) {
+  const auto fits = [&](const Tile& tile) {
+    const int64_t each = tile.rows_each * tile.columns_each * shape.rows * shape.columns;
+    return matrix_workgroup_bytes(tile, shape) <= limits.max_workgroup_bytes &&
+           tile.rows * tile.columns / each * shape.subgroup_size <= limits.max_workgroup_threads;
+  };
+  std::vector<Tile> tiles;
+  if (shape.rows == kSide && shape.columns == kSide && shape.subgroup_size == 32 && !shape.f32_operands) {
+    const int64_t fewest_blocks = ceil_div(work.rows, kTallestTile);
+    for (const int64_t blocks : {fewest_blocks, 2 * fewest_blocks}) {
+      for (const int64_t columns : kTileColumns) {
+        const int64_t rows = round_up(ceil_div(work.rows, blocks), kSide);
+        // Converting floats takes many threads.
+        const int64_t subgroups = rows * columns <= 64 * 64 ? 4 : work.converted == 2 && rows > 64 ? 16 : 8;
+        const std::optional<Tile> tile = shared_out({rows, columns, work.depth <= 32 ? 32 : 64, 1, 1}, subgroups);
+        if (tile && fits(*tile)) tiles.push_back(*tile);
+      }
+    }
+  }
+  if (!tiles.empty()) return tiles;
+  // Each thread has 32 sums. This fits the specification's workgroup memory, unless its operands are f32.
+  const int64_t own_rows = shape.subgroup_size >= 32 ? 32 : 16;
+  const Tile modest = {work.rows <= 32 ? 32 : 64, 64, 32, own_rows / shape.rows,
+                       32 * shape.subgroup_size / own_rows / shape.columns};
+  return fits(modest) ? std::vector{modest} : tiles;
+}
+
+double microseconds_for(const MatrixWork& work, const MatrixTiling& tiling, const Target& target) {
+  const auto& [tile, splits] = tiling;
+  const int64_t units = std::max<int64_t>(target.profile.busy_threads / kThreadsOfAUnit, 1);
+  const int64_t workgroups =
+      work.batch * ceil_div(work.rows, tile.rows) * ceil_div(work.columns, tile.columns) * splits;
+  const int64_t each_unit = ceil_div(workgroups, units);
+  // A unit has no more memory than one workgroup may take, where compute shares a queue with graphics.
+  const int64_t together =
+      target.capabilities.max_workgroup_bytes / matrix_workgroup_bytes(tile, *target.capabilities.matrices);
+  const auto steps = static_cast<double>(ceil_div(split_span(work.depth, splits), tile.step));
+  const auto outputs = static_cast<double>(tile.rows * tile.columns);
+  const double staged = static_cast<double>(tile.columns) + 0.25 * static_cast<double>(tile.rows);
+  const double busy =
+      steps * static_cast<double>(tile.step) * (kStagedElement * staged + kProduct * outputs) + kStoredOutput * outputs;
+  const auto parts = static_cast<double>(splits * work.batch * work.rows * work.columns);
+  return static_cast<double>(ceil_div(each_unit, together)) * (steps + 2) * kStepLatency +
+         static_cast<double>(each_unit) * busy + (splits > 1 ? kSumDispatch + kSummedPart * parts : 0);
+}
+
+}  // namespace
+
+std::optional<MatrixTiling> choose_matrix_tiling(const MatrixWork& work, const Target& target) {
+  std::optional<MatrixTiling> best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Tile& tile : tiles_for(work, *target.capabilities.matrices, target.capabilities)) {
+    for (int64_t splits = work.fewest_splits; splits <= work.most_splits; ++splits) {
+      const double time = microseconds_for(work, {tile, splits}, target);
+      if (time >= least) continue;
+      least = time;
+      best = {tile, splits};
+    }
+  }
+  return best;
+}
+
+}  // namespace torchwick::kernels

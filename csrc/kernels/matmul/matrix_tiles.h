@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/matmul/tiles.h"
+
+// Chooses a tile for the matmul on subgroup matrices, and its splits, by an estimate of their time. A split changes the
+// order of a sum, so timing cannot choose it.
+namespace torchwick::kernels {
+
+struct MatrixWork {
+  int64_t batch;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  // The operands that are turned from other floats into f16 as they are staged.
+  int converted;
+  int64_t fewest_splits;
+  int64_t most_splits;
+};
+
+struct MatrixTiling {
+  Tile tile;
+  int64_t splits;
+};
+
+// None if no tile fits the workgroup memory.
+std::optional<MatrixTiling> choose_matrix_tiling(const MatrixWork& work, const Target& target);
+
+}  // namespace torchwick::kernels
