@@ -20,8 +20,9 @@ def _cache(model: Any, setup: Setup) -> Any:
     _, heads, _, depth = layers[0].keys.shape
     values = torch.randn(1, heads, setup.depth, depth, generator=torch.Generator().manual_seed(0))
     values = values.bfloat16().to(setup.device, layers[0].keys.dtype)
+    scale = min(scale_of(setup.shape, norm) for norm in ("input_layernorm", "attn_hyper_connection.hc_norm"))
     for layer in layers:
-        layer.keys, layer.values = _KEY_SCALE * values.flip(2), scale_of(setup.shape, "input_layernorm") * values
+        layer.keys, layer.values = _KEY_SCALE * values.flip(2), scale * values
         for name, pooled in getattr(layer, "compressed_states", {}).items():
             groups = setup.depth // model.config.indexer_compress_ratio
             layer.compressed_states[name] = values[:, 0, :groups, : pooled.shape[2]].contiguous()
