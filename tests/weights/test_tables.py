@@ -48,6 +48,21 @@ def test_it_stays_on_the_host_and_the_model_works_as_before(source, tmp_path):
     assert generate(model.to("cpu")).equal(generate(reference))
 
 
+@NEWER
+@pytest.mark.parametrize("block_type", ["Q4_0", "Q5_1"])
+@pytest.mark.slow_except("Q4_0")
+def test_rows_of_blocks_are_expanded_on_the_device(block_type):
+    reference, kind = sparse_model("flash-next"), gguf.GGMLQuantizationType[block_type]
+    weight = reference.get_submodule(TABLE).weight.data
+    blocks = gguf.quants.quantize(weight.numpy(), kind)
+    weight.copy_(torch.from_numpy(gguf.quants.dequantize(blocks, kind)))
+    model = copy.deepcopy(reference)
+    tables.keep_on_host(model, TABLE, tables.Rows({"weight": torch.from_numpy(blocks)}, block_type))
+    compare((reference, torchwick.optimize(model)), PADDED[:2])
+    numbers = torch.tensor([3, 0, 3], device=DEVICE)
+    assert_same(model.get_submodule(TABLE)(numbers), weight[[3, 0, 3]], 1e-6)
+
+
 def with_empty_table(folder, rows):
     """Its shards are the holes of a sparse file. Returns their bytes."""
     model = sparse_model("flash-next")

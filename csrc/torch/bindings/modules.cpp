@@ -61,6 +61,7 @@ void bind_modules(py::module_& module) {
           py::arg("name"), py::arg("input") = std::vector<int32_t>(), py::call_guard<py::gil_scoped_release>());
   module.def("dry_run", &dry_run);
   module.def("call_on_host", &call_on_host);
+  module.def("blocks_from_host", &blocks_from_host);
   module.def("pause", &backend::pause);
 }
 

@@ -8,6 +8,8 @@
 #include <map>
 #include <set>
 
+#include "torch/device/quantized.h"
+#include "torch/device/storage.h"
 #include "torch/errors.h"
 
 namespace torchwick::backend {
@@ -16,7 +18,9 @@ namespace {
 void record_call(Trace& trace, HostCall::Function function, const at::Tensor& input, const at::Tensor& output) {
   TORCH_CHECK(input.numel() > 0 && output.numel() > 0, "a recorded host call cannot take empty tensors");
   const auto operand = [&](const at::Tensor& tensor) {
-    return HostCall::Operand{trace.buffer_of(tensor.storage()), tensor.scalar_type(), tensor.sizes().vec()};
+    const ir::BufferId buffer = trace.buffer_of(tensor.storage());
+    if (format_of(tensor) == nullptr) return HostCall::Operand{buffer, tensor.scalar_type(), tensor.sizes().vec()};
+    return HostCall::Operand{buffer, at::kByte, {allocation_of(tensor.storage())->stored_bytes()}};
   };
   const at::Tensor whole = input.clone(at::MemoryFormat::Contiguous);
   trace.host_calls().push_back({std::move(function), operand(whole), operand(output), trace.graph().nodes.size()});
@@ -130,6 +134,24 @@ at::Tensor call_on_host(HostCall::Function function, const at::Tensor& input, at
   const at::Tensor on_host = at::empty(sizes, input.options().device(at::kCPU));
   function(input.cpu().contiguous(), on_host);
   return output.copy_(on_host);
+}
+
+at::Tensor blocks_from_host(HostCall::Function function, const at::Tensor& input, std::string_view format,
+                            at::IntArrayRef sizes, at::ScalarType dtype) {
+  const ir::BlockFormat& blocks = ir::block_format(format);
+  const int64_t count = c10::multiply_integers(sizes);
+  Trace* trace = Trace::active();
+  if (trace == nullptr) {
+    const at::Tensor on_host = at::empty({blocks.bytes_for(count)}, at::TensorOptions(at::kCPU).dtype(at::kByte));
+    function(input.cpu().contiguous(), on_host);
+    return as_quantized(on_host.to(input.device()), format, sizes, dtype);
+  }
+  const int64_t bytes = count * static_cast<int64_t>(c10::elementSize(dtype));
+  const c10::Storage storage =
+      storage_over({.bytes = bytes, .block = {}, .format = &blocks, .decoded = dtype}, input.device());
+  at::Tensor output = tensor_over(storage, dtype, sizes, {}, 0);
+  record_call(*trace, std::move(function), input, output);
+  return output;
 }
 
 at::Tensor sent_to(c10::Device device, const at::Tensor& input) {

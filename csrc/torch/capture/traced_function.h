@@ -41,6 +41,9 @@ void dry_run(const std::function<void()>& function);
 
 // Has `function` fill a CPU tensor of `sizes` from a CPU copy of `input`. Under a trace, that happens in each run.
 at::Tensor call_on_host(HostCall::Function function, const at::Tensor& input, at::IntArrayRef sizes);
+// As that, for a quantised tensor. `function` fills its bytes, in the device's order.
+at::Tensor blocks_from_host(HostCall::Function function, const at::Tensor& input, std::string_view format,
+                            at::IntArrayRef sizes, at::ScalarType dtype);
 // Under a trace: a copy on another device, which each run makes through the host.
 at::Tensor sent_to(c10::Device device, const at::Tensor& input);
 // Under a trace: each run stops here, until its caller resumes it.

@@ -51,8 +51,8 @@ def _word_for(layout: BlockFormat) -> torch.dtype:
     return torch.uint8 if any(size % 2 for size in layout.field_bytes) else torch.int16
 
 
-def _grouped(blocks: Tensor, layout: BlockFormat) -> Tensor:
-    """Reorders rows of block bytes."""
+def grouped(blocks: Tensor, layout: BlockFormat) -> Tensor:
+    """Puts rows of block bytes in the device's order."""
     if missing := -len(blocks) % layout.group_blocks:
         blocks = torch.cat([blocks, blocks.new_zeros(missing, blocks.shape[1])])
     groups = blocks.view(_word_for(layout)).unflatten(0, (-1, layout.group_blocks))
@@ -113,7 +113,7 @@ def quantize(tensor: Tensor, block_type: str, dtype: torch.dtype | None = None, 
     layout = FORMATS[block_type]
     memory, filled = _memory(layout.bytes_for(tensor.numel()), in_host), 0
     for piece in tensor.detach().flatten().split(_CHAPTER):
-        groups = _grouped(ROUNDINGS[block_type](piece.to("webgpu").float().view(-1, layout.elements)), layout)
+        groups = grouped(ROUNDINGS[block_type](piece.to("webgpu").float().view(-1, layout.elements)), layout)
         memory[filled : filled + len(groups)].copy_(groups)
         filled += len(groups)
     return native.as_quantized(memory, block_type, tensor.shape, dtype or tensor.dtype)

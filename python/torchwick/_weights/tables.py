@@ -3,6 +3,7 @@
 `torch.save` of a model stores these classes' names.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchwick._extension import native
+from torchwick._weights import quantized
 
 # A smaller one goes to the device, which spares each step a wait for the host.
 LARGE = 2**28
@@ -26,33 +28,31 @@ class Rows:
     def __len__(self) -> int:
         return sum(map(len, self.parts.values()))
 
-    def __getitem__(self, numbers: Tensor) -> Tensor:
-        """In f32. It touches no other rows, so a mapped file is read only there."""
+    def stored(self, numbers: Tensor) -> Tensor:
+        """As they are stored. It touches no other rows, so a mapped file is read only there."""
         # A step waits for this, and numpy's calls take a fraction of the time of torch's.
         parts, wanted = list(self.parts.values()), numbers.numpy().astype(np.int64)
         starts = np.array([0, *itertools.accumulate(each.shape[0] for each in parts)])
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < starts[-1]:
             raise IndexError(f"a table of {len(self)} rows was asked for rows {wanted.min()} to {wanted.max()}")
         if len(parts) == 1:
-            return self._expanded(parts[0].index_select(0, torch.from_numpy(wanted)))
+            return parts[0].index_select(0, torch.from_numpy(wanted))
         owners = np.searchsorted(starts, wanted, side="right") - 1
-        rows = torch.empty(len(wanted), self._expanded(parts[0][:0]).shape[1], dtype=torch.float32, device="cpu")
+        rows = parts[0].new_empty(len(wanted), parts[0].shape[1], dtype=None if self.block_type else torch.float32)
         for owner in np.unique(owners):
             (places,) = np.nonzero(owners == owner)
             own = parts[owner].index_select(0, torch.from_numpy(wanted[places] - starts[owner]))
-            rows.index_copy_(0, torch.from_numpy(places), self._expanded(own))
+            rows.index_copy_(0, torch.from_numpy(places), own.to(rows.dtype))
         return rows
 
-    def _expanded(self, rows: Tensor) -> Tensor:
+    def __getitem__(self, numbers: Tensor) -> Tensor:
+        """In f32."""
+        rows = self.stored(numbers)
         if self.block_type is None:
             return rows.float()
         import gguf
 
-        kind = gguf.GGMLQuantizationType[self.block_type]
-        shape = gguf.quant_shape_from_byte_shape(rows.shape, kind)
-        # As one row, since that package loops over a few at a time.
-        values = gguf.quants.dequantize(rows.numpy().reshape(1, -1), kind) if len(rows) else np.zeros(0, np.float32)
-        return torch.from_numpy(values).view(shape)
+        return torch.from_numpy(gguf.quants.dequantize(rows.numpy(), gguf.GGMLQuantizationType[self.block_type]))
 
 
 class HostTable(nn.Module):
@@ -75,10 +75,20 @@ class HostTable(nn.Module):
     def _look_up(self, numbers: Tensor, words: Tensor) -> None:
         words.view(torch.float32).copy_(self.rows[numbers])
 
+    def _look_up_blocks(self, layout: quantized.BlockFormat, numbers: Tensor, groups: Tensor) -> None:
+        groups.copy_(quantized.grouped(self.rows.stored(numbers).view(-1, layout.block_bytes), layout))
+
+    def _on_device(self, numbers: Tensor) -> Tensor:
+        """Blocks are expanded there, unless that takes a code book."""
+        block_type, sizes = self.rows.block_type or "", (len(numbers), self.embedding_dim)
+        if (layout := quantized.FORMATS.get(block_type)) and not layout.book_bytes:
+            look_up = functools.partial(self._look_up_blocks, layout)
+            return native.blocks_from_host(look_up, numbers, block_type, sizes, torch.float32).clone()
+        return native.call_on_host(self._look_up, numbers, sizes).view(torch.float32)
+
     def forward(self, numbers: Tensor) -> Tensor:
         if numbers.device.type == "webgpu" and numbers.numel():
-            words = native.call_on_host(self._look_up, numbers.flatten().int(), (numbers.numel(), self.embedding_dim))
-            rows = words.view(torch.float32)
+            rows = self._on_device(numbers.flatten().int())
         else:
             rows = self.rows[numbers.flatten().cpu()].to(numbers.device)
         return rows.view(*numbers.shape, self.embedding_dim).to(self.like.dtype)
