@@ -8,9 +8,10 @@
 namespace torchwick::compiler {
 namespace {
 
-void undo_copies(ir::Graph& graph) {
+void undo_copies(ir::Graph& graph, const Target& target) {
   Dataflow flow(graph);
   restore_in_place_writes(flow);
+  join_interleaved_writes(flow, target);
   group_repeated_heads(flow);
 }
 
@@ -30,7 +31,7 @@ void fuse(ir::Graph& graph, const Target& target) {
 }  // namespace
 
 plan::Plan compile(ir::Graph graph, const Target& target) {
-  undo_copies(graph);
+  undo_copies(graph, target);
   remove_dead_nodes(graph);
   bound_attention_keys(graph, target);
   unpack_paired_matmuls(graph);

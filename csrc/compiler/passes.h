@@ -16,6 +16,9 @@ void remove_dead_nodes(ir::Graph& graph);
 // Functionalisation copies the whole cache on every step; the write can go straight into it.
 void restore_in_place_writes(Dataflow& flow);
 
+// RoPE may write the even elements and then the odd ones. As one store they need no atomics, and can be fused.
+void join_interleaved_writes(Dataflow& flow, const Target& target);
+
 // Callers copy each head of keys once for every query head that shares it; the kernel can share it instead.
 void group_repeated_heads(Dataflow& flow);
 

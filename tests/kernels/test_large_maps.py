@@ -33,3 +33,13 @@ def complex_pairs(x):
 )
 def test_in_runs(gpu_kernels, function, width):
     check(function, sample(45, 92, width, dtype=torch.bfloat16), compiled=True)
+
+
+def test_writes_of_the_even_and_the_odd_elements_become_one(gpu_kernels):
+    def rotated(x):
+        out = torch.empty_like(x)
+        out[..., 0::2] = x[..., 0::2] - x[..., 1::2]
+        out[..., 1::2] = x[..., 0::2] + x[..., 1::2]
+        return out * 2
+
+    assert check(rotated, sample(45, 92, 72, dtype=torch.bfloat16), compiled=True) == 1
