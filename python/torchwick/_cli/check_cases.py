@@ -23,6 +23,7 @@ _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _ALLOWED = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 # Weights this small have block scales that are subnormal in f16.
 _TINY = 2e-5
+_PADDED = partial(functional.conv2d, padding=1)
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,7 @@ def all_cases() -> Iterator[Case]:
     yield Case("scans", partial(_random, lambda x: x.cumsum(1), (3, 5000)))
     yield Case("sorting", partial(_random, lambda x: x.sort(stable=True), (3, 3000)))
     yield Case("indexing", _indexing)
-    yield Case("convolution", partial(_random, functional.conv2d, (2, 8, 12, 12), (16, 8, 3, 3)))
+    yield Case("depthwise convolution", partial(_random, partial(_PADDED, groups=8), (2, 8, 12, 12), (8, 1, 3, 3)))
     yield Case("causal convolution", partial(_random, qwen3_5.causal_conv1d_fn, (2, 200, 40), (200, 4)))
     yield Case("delta rule, 1 step", partial(_delta_rule, 1))
     yield Case("delta rule, 40 steps", partial(_delta_rule, 40))
@@ -192,6 +193,7 @@ def all_cases() -> Iterator[Case]:
             "decode attention, head of 256": partial(_attention, 1, 90, 256),
             "attention of 6 queries": partial(_attention, 6, 200, 64),
             "prompt attention": partial(_attention, 100, 100, 64),
+            "convolution": lambda dtype: _random(_PADDED, (2, 8, 12, 12), (16, 8, 3, 3), dtype=dtype),
             "experts, 1 token": partial(_experts, 1),
             "experts, 80 tokens": partial(_experts, 80),
         }.items():
