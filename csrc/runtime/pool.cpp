@@ -5,13 +5,16 @@
 #include <vector>
 
 #include "base/error.h"
+#include "gpu/memory_size.h"
 #include "runtime/segments.h"
 
 namespace torchwick::runtime {
 namespace {
 
-// The pool never holds more than this beyond the most that was ever in use.
+// The pool holds this much beyond the most that was ever in use, until that proves too little.
 constexpr int64_t kSlack = 64 * kMiB;
+constexpr int64_t kMostLearnedSlack = 4096 * kMiB;
+constexpr size_t kRememberedDrops = 1024;
 
 // As many of the widest elements as a kernel can index.
 constexpr int64_t kLargestMemory = int64_t{8} << 31;
@@ -23,6 +26,8 @@ constexpr std::string_view kWaysOut =
 int64_t size_class(int64_t bytes) {
   return round_up(bytes, std::clamp<int64_t>(next_power_of_two(bytes) / 8, 512, 64 * kKiB));
 }
+
+bool serves(int64_t buffer_bytes, int64_t size) { return size <= buffer_bytes && buffer_bytes <= size + size / 8; }
 
 }  // namespace
 
@@ -39,7 +44,7 @@ std::unique_ptr<gpu::Buffer> Pool::take(int64_t bytes) {
 
   std::unique_ptr<gpu::Buffer> buffer;
   if (const auto fit = idle_.lower_bound({size, 0});
-      fit != idle_.end() && fit->first.first <= std::min(size + size / 8, largest)) {
+      fit != idle_.end() && serves(fit->first.first, size) && fit->first.first <= largest) {
     buffer = std::move(fit->second.buffer);
     idle_.erase(fit);
   } else {
@@ -56,7 +61,11 @@ std::unique_ptr<gpu::Buffer> Pool::create(int64_t bytes) {
     fail<OutOfMemory>("out of memory: {} more, with {} in use, would pass the {} of TORCHWICK_MEMORY_LIMIT; {}",
                       format_bytes(bytes), format_bytes(use_.allocated), format_bytes(budget_), kWaysOut);
   }
-  const int64_t bound = std::min(std::max(high_water_, use_.allocated + bytes) + kSlack, budget_);
+  const auto most_reserved = [&] {
+    return std::min(std::max(high_water_, use_.allocated + bytes) + kSlack + learned_slack_, budget_);
+  };
+  if (use_.reserved + bytes > most_reserved()) learn_if_dropped(bytes);
+  const int64_t bound = most_reserved();
   // Each shrinking may force a submission, so it makes room for more than this one buffer.
   if (use_.reserved + bytes > bound) shrink_to(bound - bytes - kSlack / 2);
 
@@ -82,6 +91,19 @@ std::unique_ptr<gpu::Buffer> Pool::create(int64_t bytes) {
   return std::make_unique<gpu::Buffer>(std::move(buffer));
 }
 
+// A step whose layers differ in size would otherwise destroy each one's buffers to make the next one's, and making a
+// buffer takes longer than most kernels. A size that never comes back, as of a growing cache, earns no room.
+void Pool::learn_if_dropped(int64_t bytes) {
+  const auto dropped = std::ranges::find_if(dropped_, [&](int64_t each) { return serves(each, bytes); });
+  if (adapter_ == nullptr || dropped == dropped_.end() || learned_slack_ + bytes > kMostLearnedSlack) return;
+  dropped_.erase(dropped);
+  // Some drivers would move other buffers into the host's memory, and not refuse.
+  const std::optional<gpu::MemorySize> memory = gpu::memory_size(*adapter_);
+  const bool has_room = memory ? std::min(memory->free, memory->total - use_.reserved) - bytes > memory->total / 8
+                               : learned_slack_ + bytes <= 8 * kSlack;
+  if (has_room) learned_slack_ += bytes;
+}
+
 void Pool::give_back(std::unique_ptr<gpu::Buffer> buffer) {
   const std::pair key(buffer->bytes, buffer->id);
   use_.allocated -= buffer->bytes;
@@ -101,6 +123,8 @@ void Pool::shrink_to(int64_t reserved) {
   for (const auto& entry : entries) {
     if (use_.reserved <= reserved) return;
     use_.reserved -= entry->second.buffer->bytes;
+    dropped_.push_front(entry->second.buffer->bytes);
+    if (dropped_.size() > kRememberedDrops) dropped_.pop_back();
     idle_.erase(entry);
   }
 }
@@ -108,6 +132,8 @@ void Pool::shrink_to(int64_t reserved) {
 void Pool::release_idle() {
   shrink_to(0);
   high_water_ = use_.allocated;
+  dropped_.clear();
+  learned_slack_ = 0;
   // wgpu frees a destroyed buffer once it knows that the GPU is done with it.
   queue_.wait();
 }

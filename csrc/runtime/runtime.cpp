@@ -26,7 +26,7 @@ Runtime::Runtime(const gpu::Adapter& adapter, const Settings& settings)
     : settings_(settings),
       device_(adapter, settings),
       queue_(device_, settings),
-      tensors_(device_, queue_, gpu::Usage::Storage, settings.memory_limit),
+      tensors_(device_, queue_, gpu::Usage::Storage, settings.memory_limit, &adapter),
       host_tensors_(device_, queue_, gpu::Usage::HostStorage),
       uniforms_(device_, queue_, gpu::Usage::Uniform),
       readbacks_(device_, queue_, gpu::Usage::Readback),

@@ -110,6 +110,19 @@ def test_memory_figures_follow_tensors():
     assert torch.webgpu.memory_reserved() == before
 
 
+def test_the_pool_keeps_the_sizes_that_come_back_and_no_others():
+    def reserved_after(mebibytes):
+        for each in mebibytes:
+            torch.empty(each * 2**20, dtype=torch.uint8, device=DEVICE)
+        return (torch.webgpu.memory_reserved() - before) / 2**20
+
+    torch.webgpu.empty_cache()
+    before = torch.webgpu.memory_reserved()
+    assert reserved_after([40, 50, 60, 80]) <= 80 + 64
+    assert reserved_after([40, 50, 60, 80] * 4) == 230
+    torch.webgpu.empty_cache()
+
+
 def test_stats_count_and_reset():
     (torch.ones(10).to(DEVICE) + 1).cpu()
     expected = {"dispatches": 1, "submits": 1, "readbacks": 1, "bytes_uploaded": 40, "bytes_downloaded": 40}
