@@ -10,6 +10,7 @@ import torchwick
 import transformers
 from torch import nn
 from torch._dynamo.utils import counters
+from torchwick import _compiler
 from torchwick._extension import native
 
 from tests.support.helpers import DEVICE, assert_same, run_python, sample, stat, tiny_model
@@ -45,6 +46,18 @@ def test_equal_blocks_are_compiled_once_and_any_size_twice():
             assert_same(model((x := sample(2, length, 32)).to(DEVICE)), reference(x), 1e-4)
     assert counters["stats"]["unique_graphs"] == 2
     assert dispatches_of(model, x) < dispatches_of(reference.to(DEVICE), x)
+
+
+def test_stages_of_other_widths_keep_fixed_sizes(monkeypatch):
+    def stages():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Sequential(nn.Linear(n, n), nn.Linear(n, 2 * n)) for n in (4, 8, 16)))
+
+    traced, compile_graph = [], _compiler._compile_for_device
+    monkeypatch.setattr(_compiler, "_compile_for_device", lambda *x, **k: traced.extend(x[1]) or compile_graph(*x, **k))
+    with torch.no_grad():
+        assert_same(torchwick.optimize(stages())((x := sample(3, 4)).to(DEVICE)), stages()(x))
+    assert len(traced) == 15 and all(isinstance(each, torch.Tensor) for each in traced)
 
 
 def test_a_model_without_blocks_is_compiled_whole():

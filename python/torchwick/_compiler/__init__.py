@@ -34,12 +34,14 @@ def _is_quantized(value: Any) -> bool:
     return is_plain and native.block_format(value) is not None
 
 
-def _compile_for_device(graph: GraphModule, inputs: Sequence[Any], is_checkpoint: bool = False) -> _Runner:
+def _compile_for_device(
+    graph: GraphModule, inputs: Sequence[Any], is_checkpoint: bool = False, builds_ahead: bool = True
+) -> _Runner:
     # A backward pass has hundreds of shaders, and training meets few of the sizes that they differ by.
     trains = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
 
     def compile_graph(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
-        return make_boxed_func(DeviceGraph(aten_graph, trains=trains))
+        return make_boxed_func(DeviceGraph(aten_graph, builds_ahead=builds_ahead and not trains))
 
     quantized = {place for place, each in enumerate(inputs) if _is_quantized(each)}
     partition = functools.partial(partition_joint, quantized=quantized, is_checkpoint=is_checkpoint)
@@ -70,6 +72,13 @@ def _compile_for_host(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
 def checkpoint_backend(gm: GraphModule, example_inputs: Sequence[Any]) -> _Runner:
     """The backward pass repeats what it needs of the forward one."""
     return _compile_for_device(gm, example_inputs, is_checkpoint=True)
+
+
+def block_backend(gm: GraphModule, example_inputs: Sequence[Any]) -> _Runner:
+    """A picture or a sound comes in few sizes, so shaders are built only as they are needed."""
+    if "webgpu" in device_types(gm, example_inputs):
+        return _compile_for_device(gm, example_inputs, builds_ahead=False)
+    return webgpu_backend(gm, example_inputs)
 
 
 def webgpu_backend(gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None) -> _Runner:

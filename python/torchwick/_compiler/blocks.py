@@ -1,5 +1,7 @@
 """Compiles a model a block at a time. Dynamo then traces equal blocks once, however deep the model is."""
 
+import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +9,11 @@ import torch
 from torch import nn
 
 from torchwick._calls import route_calls
-from torchwick._compiler import webgpu_backend
+from torchwick._compiler import block_backend
 
 # Dynamo's settings belong to a thread, and the public way to change them costs as much as calling a block.
 _enter_settings = torch._dynamo.config._make_closure_patcher(
-    # Blocks of one class share a limit, and a UNet has a dozen shapes of them.
+    # Equal blocks share a limit, and may differ in their settings, adapters and hooks.
     recompile_limit=128,
     # A hook that is added later must run.
     skip_nnmodule_hook_guards=False,
@@ -22,7 +24,7 @@ _enter_settings = torch._dynamo.config._make_closure_patcher(
 )
 
 
-def compiled(function: Callable[..., Any], backend: Any = webgpu_backend, **options: Any) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], backend: Any, **options: Any) -> Callable[..., Any]:
     """For code that the user has not asked to compile, and which must therefore work as it does eagerly."""
     run = torch.compile(function, backend=backend, **options)
 
@@ -45,11 +47,20 @@ def _call(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return block._call_impl(*args, **kwargs)
 
 
+@functools.cache
+def _compiled_call(kind: type, shapes: tuple[torch.Size, ...]) -> Callable[..., Any]:
+    """For the blocks of one class whose weights have these shapes.
+
+    Dynamo keeps what it has learned with a function's code. With one for all the stages of a UNet, it would take their
+    sizes to vary, which is several times as slow to trace, and would try each stage's guards in turn.
+    """
+    code = _call.__code__.replace(co_name=f"{kind.__name__}_{_compiled_call.cache_info().currsize}")
+    return compiled(types.FunctionType(code, globals()), block_backend)
+
+
 class _CompiledCall:
     def __init__(self, block: nn.Module) -> None:
-        # Dynamo starts at the first frame outside torch. Each class's own `forward` has a cache of its own.
-        is_torchs = type(block).forward.__module__.startswith("torch.")
-        self._compiled = compiled(_call if is_torchs else nn.Module._call_impl)
+        self._compiled = _compiled_call(type(block), tuple(each.shape for each in block.parameters()))
         # Known once it has been given a list.
         self._changes_lists: bool | None = None
 

@@ -101,10 +101,10 @@ def _split(
 class DeviceGraph:
     """`traced_on_cpu` says that the recorded values are on the CPU although the graph will run on the device.
 
-    Where sizes vary, the first run builds the shaders for all of them, unless the graph `trains`.
+    Where sizes vary, a graph that `builds_ahead` gets the shaders for all of them at its first run.
     """
 
-    def __init__(self, module: GraphModule, traced_on_cpu: bool = False, trains: bool = False) -> None:
+    def __init__(self, module: GraphModule, traced_on_cpu: bool = False, builds_ahead: bool = True) -> None:
         graph = module.graph
         for node in graph.find_nodes(op="call_function", target=operator.getitem):
             node.all_input_nodes[0].append(node)
@@ -128,7 +128,7 @@ class DeviceGraph:
         # Host constants, such as a new cache's empty tensors, would otherwise cut the graph in every layer.
         constants = {node for node in eager if node.target is aten.lift_fresh_copy.default}
         calls.sort(key=lambda node: node not in constants)
-        sizes_vary = not trains and any(isinstance(node.meta.get("val"), torch.SymInt) for node in self._inputs)
+        sizes_vary = builds_ahead and any(isinstance(node.meta.get("val"), torch.SymInt) for node in self._inputs)
         self._parts = _split(calls, eager, _find_last_uses([*calls, graph.output_node()]), sizes_vary)
 
     def __call__(self, *inputs: Any) -> Any:
