@@ -41,6 +41,7 @@ plan::Plan compile(ir::Graph graph, const Target& target) {
   merge_duplicates(graph);
   fuse(graph, target);
   remove_dead_nodes(graph);
+  turn_matmuls(graph, target);
   widen_temporaries(graph, target);
 
   const std::map<size_t, kernels::Chain> chains = find_chains(Dataflow(graph), target);

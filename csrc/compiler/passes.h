@@ -62,6 +62,9 @@ void fuse_matvec_norms(Dataflow& flow, const Target& target);
 // Joins neighbouring pointwise nodes that do not depend on each other.
 void batch_maps(Dataflow& flow, const Target& target);
 
+// A tile is stored along its columns. Where memory runs along the rows, the two operands change places.
+void turn_matmuls(ir::Graph& graph, const Target& target);
+
 // Gives narrow elements of temporaries a word each, so that writing them needs no atomics.
 void widen_temporaries(ir::Graph& graph, const Target& target);
 

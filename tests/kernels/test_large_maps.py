@@ -43,3 +43,11 @@ def test_writes_of_the_even_and_the_odd_elements_become_one(gpu_kernels):
         return out * 2
 
     assert check(rotated, sample(45, 92, 72, dtype=torch.bfloat16), compiled=True) == 1
+
+
+def test_a_matmul_stores_into_a_transposed_residual(gpu_kernels):
+    inputs = sample(2, 72, 136).mT, sample(2, 136, 40), sample(72, 40) / 8, sample(72)
+    assert (
+        check(lambda x, *others: x + F.linear(*others), *(x.bfloat16() for x in inputs), compiled=True, tolerance=3e-2)
+        == 1
+    )

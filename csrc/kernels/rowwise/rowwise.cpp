@@ -51,7 +51,7 @@ void lower_reduce(const ir::Node& node, Lowering& lowering) {
   int64_t chunks = ceil_div(walk, kLongestWalk);
   // Each thread has one load on its way, and it takes many more of those to keep the memory busy than the cores.
   const int64_t threads = (packet > 1 ? 8 : 1) * profile.busy_threads;
-  if (walk > 64) chunks = std::max(chunks, std::min(walk / 8, threads / (rows * lanes)));
+  if (walk * packet > 128 || walk > 64) chunks = std::max(chunks, std::min(walk / 8, threads / (rows * lanes)));
 
   ir::Node first = node;
   ir::Node second = node;
