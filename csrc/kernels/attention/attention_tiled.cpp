@@ -29,7 +29,8 @@ struct Skipped {
 int64_t plain_columns_each(const ir::Node& node) { return next_power_of_two(ceil_div(node.dims[kValueDepth], 64)); }
 
 int64_t plain_rows(const ir::Node& node, const Profile& profile) {
-  return 16 * std::clamp<int64_t>(output_registers(profile) / (4 * plain_columns_each(node)), 1, 4);
+  return 16 * std::clamp<int64_t>(output_registers(profile) / (4 * plain_columns_each(node)), 1,
+                                  has_few_registers(profile) ? 2 : 4);
 }
 
 void add_plain(const ir::Node& node, const AttentionSplits& splits, const std::optional<Skipped>& skipped,
@@ -37,8 +38,8 @@ void add_plain(const ir::Node& node, const AttentionSplits& splits, const std::o
   constexpr int kThreads = 256;
   const int64_t columns_each = plain_columns_each(node);
   const int64_t rows = std::gcd(plain_rows(node, lowering.target.profile), skipped ? skipped->block_rows : 0);
-  const bool long_steps =
-      lowering.target.capabilities.max_workgroup_bytes >= kLongStepBytes && node.dims[kDepth] % 32 == 0;
+  const bool long_steps = lowering.target.capabilities.max_workgroup_bytes >= kLongStepBytes &&
+                          node.dims[kDepth] % 32 == 0 && !has_few_registers(lowering.target.profile);
   const int64_t step = long_steps ? 32 : 16;
   const int64_t value_keys = 2 * step / columns_each;
 

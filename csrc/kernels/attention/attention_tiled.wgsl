@@ -166,15 +166,13 @@ fn run(group: u32, thread: u32) {
     for (var first = 0u; first < KEYS; first += VALUE_KEYS) {
       stage_values(work, tile + first, thread);
       for (var quad = 0u; quad < VALUE_KEYS / 4u; quad++) {
+#for r in ROWS_EACH
+        let shares_$r = weights[row_$r * (LANES + 1u) + first / 4u + quad];
+#end
 #for j in FOUR
 #for c in COLUMNS_EACH
         let value_${j}_$c = staged[(4u * quad + ${j}u) * VALUE_QUADS + ${c}u * LANES + lane];
-#end
-#end
 #for r in ROWS_EACH
-        let shares_$r = weights[row_$r * (LANES + 1u) + first / 4u + quad];
-#for j in FOUR
-#for c in COLUMNS_EACH
         output_${r}_$c = fma(vec4f(shares_$r[$j]), value_${j}_$c, output_${r}_$c);
 #end
 #end
