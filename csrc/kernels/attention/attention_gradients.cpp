@@ -19,13 +19,6 @@ using namespace ir::attention;
 constexpr int64_t kManyKeyLines = 32768;
 constexpr int64_t kQuerySplits = 4;
 
-struct GradientTiling {
-  int64_t own;
-  int64_t tile;
-  int64_t bands;
-  int64_t slices;
-};
-
 class GradientKernel {
  public:
   GradientKernel(const ir::Node& node, const MatrixShape& shape, Lowering& lowering)
@@ -55,29 +48,25 @@ class GradientKernel {
   int64_t own_lines() const { return by_keys_ ? node_.dims[kKeys] : query_lines(); }
   int64_t longest_depth() const { return std::max(node_.dims[kDepth], node_.dims[kValueDepth]); }
 
-  int64_t slice_of(const GradientTiling& tiling) const {
-    return round_up(ceil_div(longest_depth(), tiling.slices), std::lcm(shape_.depth, shape_.columns));
+  int64_t slice_of(const MatrixTiling& tiling) const {
+    return round_up(ceil_div(longest_depth(), tiling.slices), std::lcm(tiling.rounds * shape_.depth, shape_.columns));
   }
 
-  int threads_of(const GradientTiling& tiling) const {
-    return static_cast<int>(tiling.own / (tiling.bands * shape_.rows) * 2 * tiling.slices * shape_.subgroup_size);
-  }
-
-  bool fits(const GradientTiling& tiling) const {
-    const auto [queries, keys] = by_keys_ ? std::pair(tiling.tile, tiling.own) : std::pair(tiling.own, tiling.tile);
+  bool fits(const MatrixTiling& tiling) const {
+    const auto [queries, keys] = by_keys_ ? std::pair(tiling.tile, tiling.rows) : std::pair(tiling.rows, tiling.tile);
     const int64_t line = 2 * tiling.slices * slice_of(tiling);
     const int64_t looping = staged_bytes(2 * tiling.tile, line) + staged_bytes(2 * tiling.slices * queries, 2 * keys) +
                             staged_bytes((by_keys_ ? 2 : 1) * queries, keys);
-    const int64_t bytes = std::max({looping, staged_bytes(tiling.own, line),
-                                    staged_bytes(2 * tiling.slices * tiling.own, int64_t{2} * shape_.columns)});
-    return threads_of(tiling) <= kMostMatrixThreads &&
-           bytes + 8 * tiling.own + 16 <= lowering_.target.capabilities.max_workgroup_bytes;
+    const int64_t bytes = std::max({looping, staged_bytes(tiling.rows, line / tiling.rounds),
+                                    staged_bytes(2 * tiling.slices * tiling.rows, int64_t{2} * shape_.columns)});
+    return 2 * threads_of(tiling, shape_) <= 256 &&
+           bytes + 8 * tiling.rows + 16 <= lowering_.target.capabilities.max_workgroup_bytes;
   }
 
-  GradientTiling choose_tiling() const {
+  MatrixTiling choose_tiling() const {
     for (int64_t slices = slices_for(longest_depth(), shape_, lowering_.target.profile); slices > 0; slices /= 2) {
-      for (const auto& [own, tile] : {std::pair(32, 32), std::pair(32, 16), std::pair(16, 16)}) {
-        const GradientTiling tiling{.own = own, .tile = tile, .bands = 1, .slices = slices};
+      for (const auto& [own, tile] : {std::pair(64, 32), {64, 16}, {32, 16}, {16, 16}}) {
+        const MatrixTiling tiling{.rows = own, .tile = tile, .slices = slices};
         if (fits(tiling)) return tiling;
       }
     }
@@ -117,10 +106,10 @@ class GradientKernel {
   }
 
   void add_dispatch(const std::vector<ir::Store>& stores, int64_t splits) const {
-    const GradientTiling tiling = choose_tiling();
-    const int threads = threads_of(tiling);
+    const MatrixTiling tiling = choose_tiling();
+    const int threads = 2 * threads_of(tiling, shape_);
     const int64_t slice = slice_of(tiling);
-    const int64_t blocks = ceil_div(own_lines(), tiling.own);
+    const int64_t blocks = ceil_div(own_lines(), tiling.rows);
     Hooks hooks(lowering_.graph, lowering_.target, {"attention_gradients", "attention_masks", "attention_staging"},
                 threads);
     hooks.use_matrices(shape_);
@@ -130,16 +119,14 @@ class GradientKernel {
     hooks.define("GROUP", node_.dims[kGroup]);
     hooks.define("DEPTH_0", node_.dims[kDepth]);
     hooks.define("DEPTH_1", node_.dims[kValueDepth]);
-    hooks.define("OWN", tiling.own);
-    hooks.define("BANDS", tiling.bands);
-    hooks.define("SLICES", tiling.slices);
+    hooks.define("OWN", tiling.rows);
+    define_slices(hooks, tiling, slice, shape_);
     hooks.define("TILE_MATRICES", tiling.tile / shape_.columns);
     hooks.define("TILE_STEPS", tiling.tile / shape_.depth);
-    hooks.define("DEPTH_MATRICES", slice / shape_.depth);
     hooks.define("OUTPUT_MATRICES", ceil_div(slice / shape_.columns, by_keys_ ? 1 : 2));
-    hooks.define("OWN_LOADS", ceil_div(tiling.own * tiling.slices * slice / 8, threads));
+    hooks.define("OWN_LOADS", ceil_div(tiling.rows * tiling.slices * slice / tiling.rounds / 8, threads));
     hooks.define("TILE_LOADS", ceil_div(tiling.tile * tiling.slices * slice / 8, threads));
-    hooks.define("EIGHTHS", next_power_of_two(ceil_div(tiling.own * tiling.tile / 8, threads)));
+    hooks.define("EIGHTHS", next_power_of_two(ceil_div(tiling.rows * tiling.tile / 8, threads)));
     for (size_t side = 0; side < stores.size(); ++side) add_quads(hooks, fmt::format("store_{}", side), stores[side]);
     hooks.write_stores();
     add_inputs(hooks);

@@ -5,12 +5,12 @@
 // Two phases alternate: subgroups multiply while the next tile is on its way, and then threads turn the products into
 // weights and slopes. Those lie by queries in both passes, so that a thread needs the terms of only one.
 //
-// Defines, beside those of matrices.wgsl:
+// Defines, beside those of attention_staging.wgsl and matrices.wgsl:
 //   GROUP, DEPTH_0, DEPTH_1          the node's sizes
-//   OWN, BANDS, SLICES               the own lines, and how subgroups share them
+//   OWN, BANDS                       the own lines, and a subgroup's matrices of them
 //   TILE_MATRICES, TILE_STEPS        the matrices in a tile: as columns of products, and as depth of gradients
-//   DEPTH_MATRICES, OUTPUT_MATRICES  those along a slice, and along a subgroup's part of a gradient
-//   OWN_LOADS, TILE_LOADS            a thread's loads for one side
+//   OUTPUT_MATRICES                  those along a subgroup's part of a gradient
+//   OWN_LOADS, TILE_LOADS            a thread's loads for one side, in a round and in a tile
 //   EIGHTHS                          a thread's weights, over 8
 //   MASKED                           whether there is a mask
 // Hooks, where n is the side: own_n, other_n, store_n; first_other, end_other, mask, mask_start, scale, shift, boost,
@@ -24,8 +24,8 @@ const KEYS = select(TILE, OWN, BY_KEYS == 1u);
 const SHARERS = KEYS / 8u / EIGHTHS;
 
 // An item holds eight halves or four sums, and each row has one of padding.
-const SLICE_ITEMS = DEPTH_MATRICES * MATRIX_DEPTH / 8u;
 const SIDE_ITEMS = SLICES * SLICE_ITEMS;
+const OWN_STRIDE = PARTS * ROUND_ITEMS + 1u;
 const STRIDE = 2u * SIDE_ITEMS + 1u;
 const SUM_STRIDE = KEYS / 4u + 1u;
 const WEIGHT_STRIDE = KEYS / 8u + 1u;
@@ -36,7 +36,7 @@ const WEIGHTS = SLOPES + QUERIES * WEIGHT_STRIDE;
 const END = WEIGHTS + BY_KEYS * QUERIES * WEIGHT_STRIDE;
 
 // First the own lines. Then two tiles in turn, each part's products, slopes and weights. In the end, gradients.
-var<workgroup> staged: array<vec4u, max(END, OWN * max(STRIDE, PARTS * OUTPUT_STRIDE))>;
+var<workgroup> staged: array<vec4u, max(END, OWN * max(OWN_STRIDE, PARTS * OUTPUT_STRIDE))>;
 // Each own line's first other line, and the one after its last.
 var<workgroup> bounds: array<vec2u, OWN>;
 var<workgroup> all_bounds: vec2u;
@@ -102,17 +102,18 @@ fn find_work(group: u32, thread: u32) -> Work {
   return work;
 }
 
-fn stage_own(work: Work, thread: u32) {
+fn stage_own(work: Work, round: u32, thread: u32) {
 #for l in OWN_LOADS
-  let at_$l = packet_of(thread, ${l}u, OWN, SIDE_ITEMS);
+  let at_$l = packet_of(thread, ${l}u, OWN, SLICES * ROUND_ITEMS);
+  let item_$l = item_in_row(round, at_$l.y);
 #for side in SIDES
-  let own_${side}_$l = own_$side(own_number(work, at_$l.x) * DEPTH_$side + column_of(at_$l.y, DEPTH_$side));
+  let own_${side}_$l = own_$side(own_number(work, at_$l.x) * DEPTH_$side + column_of(item_$l, DEPTH_$side));
 #end
 #end
 #for l in OWN_LOADS
 #for side in SIDES
-  let padded_${side}_$l = select(vec4u(), own_${side}_$l, at_$l.y < DEPTH_$side / 8u);
-  staged[at_$l.x * STRIDE + ${side}u * SIDE_ITEMS + at_$l.y] = padded_${side}_$l;
+  let padded_${side}_$l = select(vec4u(), own_${side}_$l, item_$l < DEPTH_$side / 8u);
+  staged[at_$l.x * OWN_STRIDE + ${side}u * SLICES * ROUND_ITEMS + at_$l.y] = padded_${side}_$l;
 #end
 #end
 }
@@ -253,42 +254,47 @@ fn run(group: u32, thread: u32, subgroup: u32) {
   let work = find_work(group, thread);
   let corner = corner_of(thread);
   let seen = common_bounds(corner);
-  var terms = terms_of(work, work.first_own + corner.x);
+  var terms = terms_of(work, select(work.first_own, work.begin, BY_KEYS == 1u) + corner.x);
   fetch_tile(work, work.begin, thread);
-  stage_own(work, thread);
-  workgroupBarrier();
   let part = subgroup / DOWN;
 #for b in BANDS
   let band_$b = (subgroup % DOWN * BANDS + ${b}u) * MATRIX_ROWS;
-#for d in DEPTH_MATRICES
-  let line_at_${b}_$d = band_$b * STRIDE + part * SLICE_ITEMS + ${d}u * MATRIX_DEPTH / 8u;
-  let line_${b}_$d = subgroupMatrixLoad<Left, row_major>(&staged, line_at_${b}_$d, STRIDE);
-#end
 #for c in OUTPUT_MATRICES
   var output_${b}_$c = Sums();
 #end
 #end
+#for h in ROUNDS
+  stage_own(work, ${h}u, thread);
   workgroupBarrier();
+#for b in BANDS
+#for d in ROUND_MATRICES
+  let line_at_${b}_${h}_$d = band_$b * OWN_STRIDE + part * ROUND_ITEMS + ${d}u * MATRIX_DEPTH / 8u;
+  let line_${b}_${h}_$d = subgroupMatrixLoad<Left, row_major>(&staged, line_at_${b}_${h}_$d, OWN_STRIDE);
+#end
+#end
+  workgroupBarrier();
+#end
   stage_tile(0u, thread);
   workgroupBarrier();
+  fetch_tile(work, work.begin + TILE, thread);
 
   var room = 0u;
   for (var tile = work.begin; tile < work.end; tile += TILE) {
-    fetch_tile(work, tile + TILE, thread);
-#if BY_KEYS
-    terms = terms_of(work, tile + corner.x);
-#end
 #for k in TILE_MATRICES
 #for b in BANDS
     var sums_${b}_$k = Sums();
 #end
 #end
-#for d in DEPTH_MATRICES
+#for h in ROUNDS
+#for d in ROUND_MATRICES
 #for k in TILE_MATRICES
-    let other_at_${k}_$d = room + ${k}u * MATRIX_COLUMNS * STRIDE + part * SLICE_ITEMS + ${d}u * MATRIX_DEPTH / 8u;
-    let other_${k}_$d = subgroupMatrixLoad<Right, col_major>(&staged, other_at_${k}_$d, STRIDE);
+    {
+      let along = part * SLICE_ITEMS + ${h}u * ROUND_ITEMS + ${d}u * MATRIX_DEPTH / 8u;
+      let other = subgroupMatrixLoad<Right, col_major>(&staged, room + ${k}u * MATRIX_COLUMNS * STRIDE + along, STRIDE);
 #for b in BANDS
-    sums_${b}_$k = subgroupMatrixMultiplyAccumulate(line_${b}_$d, other_${k}_$d, sums_${b}_$k);
+      sums_${b}_$k = subgroupMatrixMultiplyAccumulate(line_${b}_${h}_$d, other, sums_${b}_$k);
+#end
+    }
 #end
 #end
 #end
@@ -311,6 +317,13 @@ fn run(group: u32, thread: u32, subgroup: u32) {
     }
     workgroupBarrier();
 
+    // A barrier waits for every load, so these come first in their phase.
+    if tile + TILE < work.end {
+      fetch_tile(work, tile + 2u * TILE, thread);
+#if BY_KEYS
+      terms = terms_of(work, tile + TILE + corner.x);
+#end
+    }
     // A key's gradient weighs queries by slopes, and a value's weighs gradients by weights. A query's has all parts.
 #for n in TILE_STEPS
 #for b in BANDS

@@ -1,32 +1,37 @@
-// Attention on subgroup matrices, with f16 operands and f32 sums. A subgroup takes BANDS matrices of rows, and one of
-// SLICES slices of their depth. Two phases alternate: subgroups multiply while the next keys are on their way, and
-// then threads turn scores into weights.
+// Attention on subgroup matrices, with f16 operands and f32 sums. A subgroup takes BANDS matrices of rows. For their
+// scores it takes one of SLICES slices of the depth and one of ACROSS parts of a tile's keys, and of their outputs, an
+// equal part. Two phases alternate: subgroups multiply while the next keys are on their way, and then threads turn
+// scores into weights.
 //
 // The rows of a matrix can be scaled one by one only through memory. So weights are relative to a *reference*, which
 // follows a row's largest score only when that has passed it by HEADROOM.
 // Where CHECKED, a workgroup whose operands escape f16 stores nothing, and says so.
 //
-// Defines, beside those of attention_rows.wgsl and matrices.wgsl:
-//   BANDS, SLICES                        a subgroup's matrices of rows, and the subgroups that share those
-//   KEY_MATRICES, KEY_STEPS              the matrices in a tile of keys: as columns of scores, and as depth of outputs
-//   DEPTH_MATRICES, VALUE_MATRICES       those along a slice of a key, and of a value
-//   VALUE_TILES                          the pieces of a slice of a value that are as long as a tile of keys
-//   QUERY_LOADS, KEY_LOADS, VALUE_LOADS  a thread's loads for a tile
+// Defines, beside those of attention_rows.wgsl, attention_staging.wgsl and matrices.wgsl:
+//   BANDS, ACROSS                        as above
+//   KEY_MATRICES, KEY_STEPS              a subgroup's matrices of keys: as columns of scores, and as depth of outputs
+//   VALUE_MATRICES                       those along its part of a value
+//   VALUE_TILES                          the pieces of that part that are as long as its part of the keys
+//   QUERY_LOADS, KEY_LOADS, VALUE_LOADS  a thread's loads for a round, and for a tile
+//   AHEAD                                the tiles that are loaded at once
 //   SHUFFLES, EIGHTHS                    the logarithm of the threads that share a row, and each one's scores over 8
 //   PLAIN                                whether a score is the scaled product, with no mask or formula
 //   HALVES                               whether keys and values are loaded as f16
 //   CHECKED                              whether operands are tested against f16's range
 // Hooks: raw_ and decoded_ for each of query, key and value; store_skipped
 
-const KEYS = KEY_MATRICES * MATRIX_COLUMNS;
+const OWN_KEYS = KEY_MATRICES * MATRIX_COLUMNS;
+const KEYS = ACROSS * OWN_KEYS;
+const OWN_COLUMNS = VALUE_MATRICES * MATRIX_COLUMNS;
 const SHARERS = 1u << SHUFFLES;
 const DOWN = ROWS / (BANDS * MATRIX_ROWS);
 // A weight stays far below f16's largest value.
 const HEADROOM = 8.0;
 
 // An item holds eight halves or four sums, and each row has one of padding.
-const KEY_ITEMS = SLICES * DEPTH_MATRICES * MATRIX_DEPTH / 8u;
-const VALUE_ITEMS = SLICES * VALUE_MATRICES * MATRIX_COLUMNS / 8u;
+const KEY_ITEMS = SLICES * SLICE_ITEMS;
+const VALUE_ITEMS = SLICES * ACROSS * OWN_COLUMNS / 8u;
+const QUERY_STRIDE = SLICES * ROUND_ITEMS + 1u;
 const KEY_STRIDE = KEY_ITEMS + 1u;
 const VALUE_STRIDE = VALUE_ITEMS + 1u;
 const SUM_STRIDE = KEYS / 4u + 1u;
@@ -36,15 +41,15 @@ const SUMS = VALUES + KEYS * VALUE_STRIDE;
 const WEIGHTS = SUMS + SLICES * ROWS * SUM_STRIDE;
 
 // First the queries. Then keys, values, each slice's sums, and weights.
-var<workgroup> staged: array<vec4u, max(ROWS * KEY_STRIDE, WEIGHTS + ROWS * WEIGHT_STRIDE)>;
+var<workgroup> staged: array<vec4u, max(ROWS * QUERY_STRIDE, WEIGHTS + ROWS * WEIGHT_STRIDE)>;
 var<workgroup> escaped: atomic<u32>;
 // The latest tile at which a reference moved.
 var<workgroup> moved_at: atomic<u32>;
 
 // The largest magnitudes that the thread has staged: of queries, keys and values.
 var<private> magnitudes: vec4f;
-var<private> keys: array<Raw_key, KEY_LOADS>;
-var<private> values: array<Raw_value, VALUE_LOADS>;
+var<private> keys: array<array<Raw_key, KEY_LOADS>, AHEAD>;
+var<private> values: array<array<Raw_value, VALUE_LOADS>, AHEAD>;
 
 fn as_halves(operand: u32, packet: array<vec4f, 2>) -> vec4u {
 #if CHECKED
@@ -53,37 +58,50 @@ fn as_halves(operand: u32, packet: array<vec4f, 2>) -> vec4u {
   return packed_halves(packet[0], packet[1]);
 }
 
-fn stage_queries(work: Work, thread: u32) {
+fn stage_queries(work: Work, round: u32, thread: u32) {
 #for l in QUERY_LOADS
-  let at_$l = packet_of(thread, ${l}u, ROWS, KEY_ITEMS);
-  let raw_$l = raw_query(row_number(work, at_$l.x) * DEPTH + column_of(at_$l.y, DEPTH));
+  let at_$l = packet_of(thread, ${l}u, ROWS, SLICES * ROUND_ITEMS);
+  let item_$l = item_in_row(round, at_$l.y);
+  let raw_$l = raw_query(row_number(work, at_$l.x) * DEPTH + column_of(item_$l, DEPTH));
 #end
 #for l in QUERY_LOADS
-  staged[at_$l.x * KEY_STRIDE + at_$l.y] = select(vec4u(), as_halves(0u, decoded_query(raw_$l)), at_$l.y < DEPTH / 8u);
+  staged[at_$l.x * QUERY_STRIDE + at_$l.y] = select(vec4u(), as_halves(0u, decoded_query(raw_$l)), item_$l < DEPTH / 8u);
 #end
 }
 
-fn fetch_keys(work: Work, tile: u32, thread: u32) {
+fn fetch_keys(work: Work, tile: u32, ahead: u32, thread: u32) {
 #for l in KEY_LOADS
   let at_$l = packet_of(thread, ${l}u, KEYS, KEY_ITEMS);
-  keys[$l] = raw_key(key_place(work, tile + at_$l.x) + column_of(at_$l.y, DEPTH));
+  keys[ahead][$l] = raw_key(key_place(work, tile + at_$l.x) + column_of(at_$l.y, DEPTH));
 #end
 }
 
-fn fetch_values(work: Work, tile: u32, thread: u32) {
-#for l in VALUE_LOADS
-  let at_$l = packet_of(thread, ${l}u, KEYS, VALUE_ITEMS);
-  values[$l] = raw_value(value_place(work, tile + at_$l.x) + column_of(at_$l.y, VALUE_DEPTH));
+// What is staged while `tile` is weighed: its values, and the next tile's keys. A barrier waits for every load, so this
+// comes first in the phase of multiplying.
+fn fetch(work: Work, tile: u32, thread: u32) {
+  if (tile - work.begin) / KEYS % AHEAD != 0u {
+#for a in AHEAD
+    keys[$a] = keys[min($a + 1u, AHEAD - 1u)];
+    values[$a] = values[min($a + 1u, AHEAD - 1u)];
 #end
+  } else if tile < work.end {
+#for a in AHEAD
+    fetch_keys(work, tile + ($a + 1u) * KEYS, ${a}u, thread);
+#for l in VALUE_LOADS
+    let at_${a}_$l = packet_of(thread, ${l}u, KEYS, VALUE_ITEMS);
+    values[$a][$l] = raw_value(value_place(work, tile + $a * KEYS + at_${a}_$l.x) + column_of(at_${a}_$l.y, VALUE_DEPTH));
+#end
+#end
+  }
 }
 
 fn stage_keys(thread: u32) {
 #for l in KEY_LOADS
   let at_$l = packet_of(thread, ${l}u, KEYS, KEY_ITEMS);
 #if HALVES
-  staged[at_$l.x * KEY_STRIDE + at_$l.y] = keys[$l];
+  staged[at_$l.x * KEY_STRIDE + at_$l.y] = keys[0][$l];
 #else
-  staged[at_$l.x * KEY_STRIDE + at_$l.y] = as_halves(1u, decoded_key(keys[$l]));
+  staged[at_$l.x * KEY_STRIDE + at_$l.y] = as_halves(1u, decoded_key(keys[0][$l]));
 #end
 #end
 }
@@ -92,9 +110,9 @@ fn stage_values(thread: u32) {
 #for l in VALUE_LOADS
   let at_$l = packet_of(thread, ${l}u, KEYS, VALUE_ITEMS);
 #if HALVES
-  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = values[$l];
+  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = values[0][$l];
 #else
-  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = as_halves(2u, decoded_value(values[$l]));
+  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = as_halves(2u, decoded_value(values[0][$l]));
 #end
 #end
 }
@@ -187,15 +205,15 @@ fn fade_own_sums(thread: u32, fade: f32) {
 // Neighbours take neighbouring quads, so that their stores join.
 fn store_sums(work: Work, thread: u32, first_column: u32) {
   const QUADS = KEYS / 4u;
-  const SLICE_COLUMNS = VALUE_MATRICES * MATRIX_COLUMNS;
   workgroupBarrier();
   for (var number = thread; number < SLICES * ROWS * QUADS; number += THREADS) {
     let line = number / QUADS;
-    let column = first_column + number % QUADS * 4u;
+    let part = 4u * (line / ROWS * QUADS + number % QUADS) / OWN_KEYS;
+    let column = first_column + 4u * number % OWN_KEYS;
     let sums = bitcast<vec4f>(staged[SUMS + line * SUM_STRIDE + number % QUADS]);
     let softmax = bitcast<vec4f>(staged[WEIGHTS + line % ROWS]);
-    if column < SLICE_COLUMNS {
-      store_outputs(work, line % ROWS, line / ROWS * SLICE_COLUMNS + column, sums, softmax.x, softmax.y);
+    if column < OWN_COLUMNS {
+      store_outputs(work, line % ROWS, part * OWN_COLUMNS + column, sums, softmax.x, softmax.y);
     }
   }
   workgroupBarrier();
@@ -209,46 +227,54 @@ fn run(group: u32, thread: u32, subgroup: u32) {
   let work = find_work(group, thread);
   let row = row_of(work, thread / SHARERS % ROWS);
   if work.begin < work.end {
-    fetch_keys(work, work.begin, thread);
+    fetch_keys(work, work.begin, 0u, thread);
   }
-  stage_queries(work, thread);
-  workgroupBarrier();
   let band = subgroup % DOWN * BANDS * MATRIX_ROWS;
-  let slice = subgroup / DOWN % SLICES;
-  let keys_at = slice * KEY_ITEMS / SLICES;
-  let values_at = VALUES + slice * VALUE_ITEMS / SLICES;
+  let part = subgroup / DOWN % (SLICES * ACROSS);
+  let slice = part / ACROSS;
+  let keys_at = part % ACROSS * OWN_KEYS * KEY_STRIDE + slice * SLICE_ITEMS;
+  let values_at = VALUES + part * OWN_COLUMNS / 8u;
 #for b in BANDS
   let band_$b = band + ${b}u * MATRIX_ROWS;
-  let sums_at_$b = SUMS + (slice * ROWS + band_$b) * SUM_STRIDE;
-#for d in DEPTH_MATRICES
-  let query_at_${b}_$d = band_$b * KEY_STRIDE + keys_at + ${d}u * MATRIX_DEPTH / 8u;
-  let query_${b}_$d = subgroupMatrixLoad<Left, row_major>(&staged, query_at_${b}_$d, KEY_STRIDE);
-#end
+  let sums_at_$b = SUMS + (slice * ROWS + band_$b) * SUM_STRIDE + part % ACROSS * OWN_KEYS / 4u;
 #for t in VALUE_TILES
 #for k in KEY_MATRICES
   var output_${b}_${t}_$k = Sums();
 #end
 #end
 #end
+#for h in ROUNDS
+  stage_queries(work, ${h}u, thread);
   workgroupBarrier();
+#for b in BANDS
+#for d in ROUND_MATRICES
+  let query_at_${b}_${h}_$d = band_$b * QUERY_STRIDE + slice * ROUND_ITEMS + ${d}u * MATRIX_DEPTH / 8u;
+  let query_${b}_${h}_$d = subgroupMatrixLoad<Left, row_major>(&staged, query_at_${b}_${h}_$d, QUERY_STRIDE);
+#end
+#end
+  workgroupBarrier();
+#end
   stage_keys(thread);
   workgroupBarrier();
+  fetch(work, work.begin, thread);
 
   var softmax = Softmax(LOWEST, 0.0, 1.0);
   for (var tile = work.begin; tile < work.end; tile += KEYS) {
-    fetch_keys(work, tile + KEYS, thread);
-    fetch_values(work, tile, thread);
 #for k in KEY_MATRICES
 #for b in BANDS
     var sums_${b}_$k = Sums();
 #end
 #end
-#for d in DEPTH_MATRICES
+#for h in ROUNDS
+#for d in ROUND_MATRICES
 #for k in KEY_MATRICES
-    let key_at_${k}_$d = keys_at + ${k}u * MATRIX_COLUMNS * KEY_STRIDE + ${d}u * MATRIX_DEPTH / 8u;
-    let key_${k}_$d = subgroupMatrixLoad<Right, col_major>(&staged, key_at_${k}_$d, KEY_STRIDE);
+    {
+      let at = keys_at + ${k}u * MATRIX_COLUMNS * KEY_STRIDE + ${h}u * ROUND_ITEMS + ${d}u * MATRIX_DEPTH / 8u;
+      let key = subgroupMatrixLoad<Right, col_major>(&staged, at, KEY_STRIDE);
 #for b in BANDS
-    sums_${b}_$k = subgroupMatrixMultiplyAccumulate(query_${b}_$d, key_${k}_$d, sums_${b}_$k);
+      sums_${b}_$k = subgroupMatrixMultiplyAccumulate(query_${b}_${h}_$d, key, sums_${b}_$k);
+#end
+    }
 #end
 #end
 #end
@@ -283,6 +309,7 @@ fn run(group: u32, thread: u32, subgroup: u32) {
 #end
     }
 
+    fetch(work, tile + KEYS, thread);
 #for n in KEY_STEPS
 #for b in BANDS
     let weights_at_${b}_$n = WEIGHTS + band_$b * WEIGHT_STRIDE + ${n}u * MATRIX_DEPTH / 8u;
@@ -291,7 +318,7 @@ fn run(group: u32, thread: u32, subgroup: u32) {
 #for t in VALUE_TILES
 #for k in KEY_MATRICES
     if $t * KEY_MATRICES + $k < VALUE_MATRICES {
-      let at = values_at + ${n}u * MATRIX_DEPTH * VALUE_STRIDE + (${t}u * KEYS + ${k}u * MATRIX_COLUMNS) / 8u;
+      let at = values_at + ${n}u * MATRIX_DEPTH * VALUE_STRIDE + (${t}u * OWN_KEYS + ${k}u * MATRIX_COLUMNS) / 8u;
       let value = subgroupMatrixLoad<Right, row_major>(&staged, at, VALUE_STRIDE);
 #for b in BANDS
       output_${b}_${t}_$k = subgroupMatrixMultiplyAccumulate(weights_${b}_$n, value, output_${b}_${t}_$k);
@@ -330,6 +357,6 @@ fn run(group: u32, thread: u32, subgroup: u32) {
   subgroupMatrixStore<row_major>(&staged, sums_at_$b + ${k}u * MATRIX_COLUMNS / 4u, output_${b}_${t}_$k, SUM_STRIDE);
 #end
 #end
-  store_sums(work, thread, ${t}u * KEYS);
+  store_sums(work, thread, ${t}u * OWN_KEYS);
 #end
 }

@@ -145,7 +145,8 @@ void AttentionSplits::add_dispatch(Hooks& hooks, std::string name) const {
   lowering_.dispatches.push_back(hooks.finish(std::move(name), workgroups()));
 }
 
-void AttentionSplits::add_row_dispatch(Hooks& hooks, std::string name, int64_t block_rows) const {
+void AttentionSplits::add_row_dispatch(Hooks& hooks, std::string name, int64_t block_rows,
+                                       std::optional<int64_t> workgroups) const {
   const int64_t heads = node_.dims[kBatch] * node_.dims[kHeads];
   const int64_t blocks = row_block_count(node_, block_rows);
   add_strided_mask(hooks, node_);
@@ -155,7 +156,7 @@ void AttentionSplits::add_row_dispatch(Hooks& hooks, std::string name, int64_t b
   hooks.add_parameter("heads", heads);
   hooks.add_parameter("queries", node_.dims[kQueries]);
   hooks.add_parameter("blocks", blocks / heads);
-  lowering_.dispatches.push_back(hooks.finish(std::move(name), blocks * splits_));
+  lowering_.dispatches.push_back(hooks.finish(std::move(name), workgroups.value_or(blocks * splits_)));
 }
 
 void AttentionSplits::add_merge() const {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+#include <string>
+
 #include "kernels/codegen/hooks.h"
 #include "kernels/kernels.h"
 
@@ -31,7 +34,8 @@ class AttentionSplits {
   void add_dispatch(Hooks& hooks, std::string name) const;
   // These two take the place of those in the kernels of attention_rows.wgsl.
   bool add_row_keys(Hooks& hooks, int key_packet, int value_packet) const;
-  void add_row_dispatch(Hooks& hooks, std::string name, int64_t block_rows) const;
+  void add_row_dispatch(Hooks& hooks, std::string name, int64_t block_rows,
+                        std::optional<int64_t> workgroups = {}) const;
   // Comes last.
   void add_merge() const;
 

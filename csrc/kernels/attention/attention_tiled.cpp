@@ -2,6 +2,7 @@
 #include <bit>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "kernels/attention/attention_splits.h"
 #include "kernels/attention/staging.h"
@@ -17,6 +18,9 @@ constexpr int64_t kPlainKeys = 64;
 // What the plain kernel needs with steps of 16 and of 32.
 constexpr int64_t kShortStepBytes = 32 * kKiB;
 constexpr int64_t kLongStepBytes = 40 * kKiB;
+// The kernel for skipped blocks rarely has work, so it is made to be quick to compile and to start.
+constexpr int64_t kRedoneRows = 32;
+constexpr int64_t kRedoingWorkgroups = 128;
 // With fewer keys than this to a split, joining the splits costs more than it saves.
 constexpr int64_t kShortestSpan = 1024;
 
@@ -37,7 +41,8 @@ void add_plain(const ir::Node& node, const AttentionSplits& splits, const std::o
                Lowering& lowering) {
   constexpr int kThreads = 256;
   const int64_t columns_each = plain_columns_each(node);
-  const int64_t rows = std::gcd(plain_rows(node, lowering.target.profile), skipped ? skipped->block_rows : 0);
+  const int64_t rows =
+      std::gcd(plain_rows(node, lowering.target.profile), skipped ? std::gcd(skipped->block_rows, kRedoneRows) : 0);
   const bool long_steps = lowering.target.capabilities.max_workgroup_bytes >= kLongStepBytes &&
                           node.dims[kDepth] % 32 == 0 && !has_few_registers(lowering.target.profile);
   const int64_t step = long_steps ? 32 : 16;
@@ -56,34 +61,27 @@ void add_plain(const ir::Node& node, const AttentionSplits& splits, const std::o
   hooks.define("ONLY_SKIPPED", skipped.has_value());
   splits.add_stores(hooks, true);
   hooks.write_stores();
-  if (skipped) {
-    hooks.add_value("skipped", skipped->flags);
-    hooks.define("MATRIX_BLOCK", skipped->block_rows);
-    hooks.add_parameter("matrix_blocks", ceil_div(node.dims[kGroup] * node.dims[kQueries], skipped->block_rows));
-  }
   hooks.add_raw_packet("_query", node.inputs[kQuery], 4);
   splits.add_row_keys(hooks, 4, 4);
-  splits.add_row_dispatch(hooks, skipped ? "attention_skipped" : "attention_tiled", rows);
+  if (!skipped) return splits.add_row_dispatch(hooks, "attention_tiled", rows);
+  hooks.add_value("skipped", skipped->flags);
+  hooks.add_parameter("matrix_rows", skipped->block_rows);
+  hooks.add_parameter("matrix_blocks", ceil_div(node.dims[kGroup] * node.dims[kQueries], skipped->block_rows));
+  hooks.add_parameter("workgroups", kRedoingWorkgroups);
+  splits.add_row_dispatch(hooks, "attention_skipped", rows, kRedoingWorkgroups);
 }
 
-struct MatrixTiling {
-  int64_t rows;
-  int64_t keys;
-  int64_t bands;
-  int64_t slices;
-};
+int64_t key_slice(const ir::Node& node, const MatrixTiling& tiling, const MatrixShape& shape) {
+  return round_up(ceil_div(node.dims[kDepth], tiling.slices), tiling.rounds * shape.depth);
+}
 
 int64_t matrix_workgroup_bytes(const ir::Node& node, const MatrixTiling& tiling, const MatrixShape& shape) {
-  const int64_t depth = round_up(node.dims[kDepth], tiling.slices * shape.depth);
-  const int64_t value_depth = round_up(node.dims[kValueDepth], tiling.slices * shape.columns);
-  const int64_t tiles = staged_bytes(tiling.keys, depth) + staged_bytes(tiling.keys, value_depth) +
-                        staged_bytes(tiling.slices * tiling.rows, 2 * tiling.keys) +
-                        staged_bytes(tiling.rows, tiling.keys);
-  return std::max(tiles, staged_bytes(tiling.rows, depth)) + 8 * tiling.rows + 64;
-}
-
-int threads_of(const MatrixTiling& tiling, const MatrixShape& shape) {
-  return static_cast<int>(tiling.rows / (tiling.bands * shape.rows) * tiling.slices * shape.subgroup_size);
+  const int64_t depth = tiling.slices * key_slice(node, tiling, shape);
+  const int64_t value_depth = round_up(node.dims[kValueDepth], tiling.slices * tiling.across * shape.columns);
+  const int64_t tiles = staged_bytes(tiling.tile, depth) + staged_bytes(tiling.tile, value_depth) +
+                        staged_bytes(tiling.slices * tiling.rows, 2 * tiling.tile) +
+                        staged_bytes(tiling.rows, tiling.tile);
+  return std::max(tiles, staged_bytes(tiling.rows, depth / tiling.rounds)) + 8 * tiling.rows + 64;
 }
 
 // The kernel takes matrices of f16, and loads eight elements at once.
@@ -94,9 +92,10 @@ std::optional<MatrixTiling> choose_matrix_tiling(const ir::Node& node, const Tar
   if (shape.f32_operands || node.dims[kDepth] % 8 != 0 || node.dims[kValueDepth] % 8 != 0) return std::nullopt;
 
   const int64_t slices = slices_for(std::max(node.dims[kDepth], node.dims[kValueDepth]), shape, target.profile);
-  for (const int64_t rows : {64, 32, 16}) {
-    const MatrixTiling tiling{.rows = rows, .keys = 16, .bands = 1, .slices = slices};
-    if (threads_of(tiling, shape) <= kMostMatrixThreads &&
+  // The more scores a tile has, the less its barriers and the wait for its keys count.
+  for (const auto& [rows, keys] : {std::pair(128, 32), {64, 32}, {64, 16}, {32, 16}, {16, 16}}) {
+    const MatrixTiling tiling{.rows = rows, .tile = keys, .slices = slices};
+    if (threads_of(tiling, shape) <= 256 &&
         matrix_workgroup_bytes(node, tiling, shape) <= capabilities.max_workgroup_bytes) {
       return tiling;
     }
@@ -108,10 +107,10 @@ void add_matrices(const ir::Node& node, const AttentionSplits& splits, const Mat
                   const MatrixShape& shape, Lowering& lowering) {
   const int threads = threads_of(tiling, shape);
   const auto sharers =
-      std::min<int64_t>({threads / tiling.rows, tiling.keys / 8, lowering.target.capabilities.min_subgroup_size});
-  const int64_t depth_matrices = ceil_div(node.dims[kDepth], tiling.slices * shape.depth);
-  const int64_t value_matrices = ceil_div(node.dims[kValueDepth], tiling.slices * shape.columns);
-  const auto loads = [&](int64_t rows, int64_t slice) { return ceil_div(rows * tiling.slices * slice / 8, threads); };
+      std::min<int64_t>({threads / tiling.rows, tiling.tile / 8, lowering.target.capabilities.min_subgroup_size});
+  const int64_t slice = key_slice(node, tiling, shape);
+  const int64_t value_matrices = ceil_div(node.dims[kValueDepth], tiling.slices * tiling.across * shape.columns);
+  const auto loads = [&](int64_t rows, int64_t part) { return ceil_div(rows * tiling.slices * part / 8, threads); };
   const auto is_half = [&](Input input) { return fits_f16(node.inputs[input], lowering.graph); };
   const bool checked = !is_half(kQuery) || !is_half(kKey) || !is_half(kValue);
 
@@ -120,18 +119,18 @@ void add_matrices(const ir::Node& node, const AttentionSplits& splits, const Mat
                "attention_store"},
               threads);
   hooks.use_matrices(shape);
-  hooks.define("BANDS", tiling.bands);
-  hooks.define("SLICES", tiling.slices);
-  hooks.define("KEY_MATRICES", tiling.keys / shape.columns);
-  hooks.define("KEY_STEPS", tiling.keys / shape.depth);
-  hooks.define("DEPTH_MATRICES", depth_matrices);
+  define_slices(hooks, tiling, slice, shape);
+  hooks.define("ACROSS", tiling.across);
+  hooks.define("AHEAD", tiling.ahead);
+  hooks.define("KEY_MATRICES", tiling.tile / tiling.across / shape.columns);
+  hooks.define("KEY_STEPS", tiling.tile / shape.depth);
   hooks.define("VALUE_MATRICES", value_matrices);
-  hooks.define("VALUE_TILES", ceil_div(value_matrices * shape.columns, tiling.keys));
-  hooks.define("QUERY_LOADS", loads(tiling.rows, depth_matrices * shape.depth));
-  hooks.define("KEY_LOADS", loads(tiling.keys, depth_matrices * shape.depth));
-  hooks.define("VALUE_LOADS", loads(tiling.keys, value_matrices * shape.columns));
+  hooks.define("VALUE_TILES", ceil_div(tiling.across * value_matrices * shape.columns, tiling.tile));
+  hooks.define("QUERY_LOADS", loads(tiling.rows, slice / tiling.rounds));
+  hooks.define("KEY_LOADS", loads(tiling.tile, slice));
+  hooks.define("VALUE_LOADS", loads(tiling.tile, tiling.across * value_matrices * shape.columns));
   hooks.define("SHUFFLES", std::countr_zero(static_cast<uint64_t>(sharers)));
-  hooks.define("EIGHTHS", tiling.keys / sharers / 8);
+  hooks.define("EIGHTHS", tiling.tile / sharers / 8);
   hooks.define("PLAIN", !node.inputs[kMask] && !node.inputs[kScore]);
   hooks.define("CHECKED", checked);
   splits.add_stores(hooks, true);

@@ -7,7 +7,6 @@
 //   QUERY_LOADS, KEY_LOADS, VALUE_LOADS  a thread's loads for each of those stages
 //   UNROLL                               the quads of depth in one turn of the inner loop
 //   ONLY_SKIPPED                         whether it does only the work that the matrix kernel skipped
-//   MATRIX_BLOCK                         the rows of that kernel's workgroups, a multiple of ROWS
 // Hooks: raw_ and decoded_ for each of query, key and value; skipped
 
 const LANES = 16u;
@@ -91,25 +90,7 @@ fn total_of(r: u32) -> f32 {
   return total;
 }
 
-#if ONLY_SKIPPED
-// The matrix kernel may have larger blocks of rows, which split their keys elsewhere. So all splits are done again.
-fn was_skipped(group: u32) -> bool {
-  let at = head_and_block(group);
-  let first = (at.x * params.matrix_blocks + at.y * ROWS / MATRIX_BLOCK) * params.splits;
-  var flags = 0;
-  for (var split = 0u; split < params.splits; split++) {
-    flags |= skipped(first + split);
-  }
-  return flags != 0;
-}
-#end
-
-fn run(group: u32, thread: u32) {
-#if ONLY_SKIPPED
-  if !was_skipped(group) {
-    return;
-  }
-#end
+fn attend(group: u32, thread: u32) {
   if thread < ROWS {
     running[thread] = vec2f(LOWEST, 0.0);
   }
@@ -192,3 +173,45 @@ fn run(group: u32, thread: u32) {
 #end
 #end
 }
+
+#if ONLY_SKIPPED
+var<workgroup> any_skipped: atomic<u32>;
+
+// The matrix kernel may have larger blocks of rows, which split their keys elsewhere. So all splits are done again.
+fn was_skipped(group: u32) -> bool {
+  let at = head_and_block(group);
+  let first = (at.x * params.matrix_blocks + at.y * ROWS / params.matrix_rows) * params.splits;
+  var flags = 0;
+  for (var split = 0u; split < params.splits; split++) {
+    flags |= skipped(first + split);
+  }
+  return flags != 0;
+}
+
+// Mostly nothing was skipped, and starting a workgroup for each block would be all the cost. So a few share them.
+fn run(group: u32, thread: u32) {
+  let count = params.heads * params.blocks * params.splits;
+  if thread == 0u {
+    atomicStore(&any_skipped, 0u);
+  }
+  workgroupBarrier();
+  for (var each = group + thread * params.workgroups; each < count; each += THREADS * params.workgroups) {
+    if was_skipped(each) {
+      atomicStore(&any_skipped, 1u);
+    }
+  }
+  if workgroupUniformLoad(&any_skipped) == 0u {
+    return;
+  }
+  for (var each = group; each < count; each += params.workgroups) {
+    if was_skipped(each) {
+      attend(each, thread);
+      workgroupBarrier();
+    }
+  }
+}
+#else
+fn run(group: u32, thread: u32) {
+  attend(group, thread);
+}
+#end
