@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cstdint>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -50,6 +52,30 @@ std::vector<bool> find_narrow_operands(const ir::Graph& graph, const Target& tar
   return narrow;
 }
 
+// The first and the last dispatch that bind a temporary.
+struct Life {
+  ir::BufferId buffer;
+  size_t first;
+  size_t last;
+};
+
+std::vector<Life> lives_of_temporaries(const ir::Graph& graph, const std::vector<plan::Dispatch>& dispatches) {
+  std::vector<Life> lives;
+  std::vector<size_t> places(graph.buffers.size(), SIZE_MAX);
+  for (size_t number = 0; number < dispatches.size(); ++number) {
+    for (const plan::Binding& binding : dispatches[number].bindings) {
+      if (binding.buffer == plan::kFaultBuffer || graph.buffers[binding.buffer].external) continue;
+      size_t& place = places[binding.buffer];
+      if (place == SIZE_MAX) {
+        place = lives.size();
+        lives.push_back({binding.buffer, number, number});
+      }
+      lives[place].last = number;
+    }
+  }
+  return lives;
+}
+
 }  // namespace
 
 void widen_temporaries(ir::Graph& graph, const Target& target) {
@@ -80,45 +106,37 @@ void widen_temporaries(ir::Graph& graph, const Target& target) {
 }
 
 plan::Plan assign_memory(const ir::Graph& graph, std::vector<plan::Dispatch> dispatches) {
-  constexpr ir::BufferId kUnassigned = -1;
   plan::Plan plan;
-  std::vector<ir::BufferId> numbers(graph.buffers.size(), kUnassigned);
+  std::vector<ir::BufferId> numbers(graph.buffers.size());
   for (size_t id = 0; id < graph.buffers.size(); ++id) {
     if (graph.buffers[id].external) numbers[id] = static_cast<ir::BufferId>(plan.argument_count++);
   }
 
-  std::vector<const plan::Binding*> last_use(graph.buffers.size());
-  for (const plan::Dispatch& dispatch : dispatches) {
-    for (const plan::Binding& binding : dispatch.bindings) {
-      if (binding.buffer != plan::kFaultBuffer) last_use[binding.buffer] = &binding;
+  std::vector<Life> lives = lives_of_temporaries(graph, dispatches);
+  // In the order of their use, a small one with a long life would keep a large buffer from the next large one.
+  std::ranges::stable_sort(lives, std::greater(), [&](const Life& life) { return graph.buffers[life.buffer].bytes; });
+  // For each scratch buffer, the last dispatch of each of its tenants, by their first.
+  std::vector<std::map<size_t, size_t>> tenants;
+  for (const Life& life : lives) {
+    const auto is_free = [&](const std::map<size_t, size_t>& spans) {
+      const auto later = spans.upper_bound(life.last);
+      return later == spans.begin() || std::prev(later)->second < life.first;
+    };
+    // The smallest that is free.
+    size_t scratch = std::find_if(tenants.rbegin(), tenants.rend(), is_free).base() - tenants.begin();
+    if (scratch == 0) {
+      plan.scratch_bytes.push_back(graph.buffers[life.buffer].bytes);
+      tenants.emplace_back();
+      scratch = tenants.size();
     }
+    tenants[scratch - 1].emplace(life.first, life.last);
+    numbers[life.buffer] = static_cast<ir::BufferId>(plan.argument_count + scratch - 1);
   }
 
-  std::multimap<int64_t, ir::BufferId> idle;
-  const auto scratch_bytes = [&](ir::BufferId number) -> int64_t& {
-    return plan.scratch_bytes[number - plan.argument_count];
-  };
-  const auto take_scratch = [&](int64_t bytes) {
-    if (idle.empty()) {
-      plan.scratch_bytes.push_back(bytes);
-      return static_cast<ir::BufferId>(plan.argument_count + plan.scratch_bytes.size() - 1);
-    }
-    // Where none fits, the largest grows. Otherwise ever longer temporaries would each get a buffer.
-    const ir::BufferId number = idle.extract(idle.lower_bound(std::min(bytes, idle.rbegin()->first))).mapped();
-    scratch_bytes(number) = std::max(scratch_bytes(number), bytes);
-    return number;
-  };
-
   for (plan::Dispatch& dispatch : dispatches) {
-    std::vector<ir::BufferId> finished;
     for (plan::Binding& binding : dispatch.bindings) {
-      const ir::BufferId id = binding.buffer;
-      if (id == plan::kFaultBuffer) continue;
-      if (numbers[id] == kUnassigned) numbers[id] = take_scratch(graph.buffers[id].bytes);
-      if (!graph.buffers[id].external && last_use[id] == &binding) finished.push_back(numbers[id]);
-      binding.buffer = numbers[id];
+      if (binding.buffer != plan::kFaultBuffer) binding.buffer = numbers[binding.buffer];
     }
-    for (const ir::BufferId number : finished) idle.emplace(scratch_bytes(number), number);
   }
   plan.dispatches = std::move(dispatches);
   return plan;
