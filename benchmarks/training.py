@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 import torchwick
-from models import QUANTIZATIONS, SHAPES, is_mixture, random_model, random_tokens, with_layers, write_gguf
+from models import QUANTIZATIONS, SHAPES, random_model, random_tokens, with_layers, write_gguf
 from torchwick._training import fitting
 
 IMAGE_MODELS = {"resnet-50": "resnet50", "vit-base": "vit_base_patch16_224"}
@@ -62,7 +62,7 @@ class Training:
         figures = {"first loss": self.step().item(), "first step, s": time.perf_counter() - start}
         self._backend.reset_peak_memory_stats()
         figures["second loss"] = self.step().item()
-        return figures | {"peak, MiB": self._backend.max_memory_reserved() / 2**20}
+        return figures | {"peak, MiB": self._backend.max_memory_allocated() / 2**20}
 
 
 def _device_of(side: str) -> str:
@@ -81,13 +81,13 @@ def base_model(side: str, shape: str, quantization: str | None, file: Path, max_
     return torchwick.optimize(model, max_memory=max_memory) if side == "torchwick" else model
 
 
-def with_lora(model: Any, shape: str, offloads: bool = False) -> Any:
+def with_lora(model: Any, offloads: bool = False) -> Any:
     """On all linear layers, or on attention's alone in a mixture."""
     import peft
 
     fitting.set_checkpointing(model, True, offloads)
     torch.manual_seed(0)
-    modules = _ATTENTION if is_mixture(shape) else "all-linear"
+    modules = _ATTENTION if any(name.endswith("experts") for name, _ in model.named_modules()) else "all-linear"
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules=modules)).train()
 
 
@@ -112,7 +112,7 @@ def _measure(side: str, options: argparse.Namespace, file: Path) -> dict[str, fl
     else:
         shape = with_layers(options.model, options.layers)
         model = base_model(side, shape, options.quantization, file, options.max_memory)
-        training = on_text(with_lora(model, shape, options.offload and side == "torchwick"), options.tokens)
+        training = on_text(with_lora(model, options.offload and side == "torchwick"), options.tokens)
     figures = training.start()
     seconds = training.seconds(options.steps)
     return (
