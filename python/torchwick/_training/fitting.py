@@ -50,13 +50,10 @@ def _peak_of_a_step(model: Any, length: int) -> int:
     tokens = torch.arange(length, device=model.device)[None] % model.config.get_text_config().vocab_size
     before = _device.memory_allocated()
     _device.reset_peak_memory_stats()
-    try:
-        with torch.autocast("webgpu", model.dtype) if model.dtype != torch.float32 else contextlib.nullcontext():
-            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        return _device.max_memory_allocated() - before
-    finally:
-        model.zero_grad()
+    with torch.autocast("webgpu", model.dtype) if model.dtype != torch.float32 else contextlib.nullcontext():
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
+    return _device.max_memory_allocated() - before
 
 
 def _most_tokens(model: Any, longest: int, room: float) -> int:
@@ -64,22 +61,29 @@ def _most_tokens(model: Any, longest: int, room: float) -> int:
     length = max(min(longest, _LONGEST_TRIAL), 2)
     while length > 1:
         try:
-            # The first step also times its kernels, which takes memory of its own.
+            # The first step also times its kernels, and makes the gradients, whose growth would hide the checkpoints'.
             _, half, whole = (_peak_of_a_step(model, each) for each in (length, length // 2, length))
         except torch.OutOfMemoryError:
             length //= 2
         else:
             for_each = max(whole - half, 1) / (length - length // 2)
             return max(int(length + (room - whole) / for_each), 0)
+        finally:
+            model.zero_grad()
         gc.collect()
     return 0
 
 
+def _room_for(model: Any, free: int) -> float:
+    """What a step's activations may take of the bytes that the weights leave free."""
+    # Each weight that learns has a gradient, and two numbers in AdamW.
+    return free * _USABLE_SHARE - 3 * sum(each.nbytes for each in model.parameters() if each.requires_grad)
+
+
 def choose(model: Any, longest: int) -> Choice:
     """The fastest that fits. `model` is a PEFT model, in training mode."""
-    # AdamW has two numbers for each weight, and a step's gradients wait while the next batch makes its own.
-    state = 3 * sum(each.nbytes for each in model.parameters() if each.requires_grad)
-    room, base = _device.mem_get_info()[0] * _USABLE_SHARE - state, model.get_base_model()
+    _device.empty_cache()
+    room, base = _room_for(model, _device.mem_get_info()[0]), model.get_base_model()
     ways = [(False, False)]
     if base.supports_gradient_checkpointing:
         ways += [(True, False), (True, True)][: 1 + ("offload" in inspect.signature(_enabling(base)).parameters)]
