@@ -36,10 +36,13 @@ int64_t plain_splits(int64_t outputs, int64_t most, const Profile& profile) {
 // The fourth class starts at a third of its rows, and so counts as if it had half.
 int64_t usual_rows(int64_t rows) { return rows == kRowClasses[3] ? rows / 2 : rows; }
 
-// A step's rows never change, and padding them to a class would cost as much as more sequences.
+// A step's rows never change, and padding them to a class would cost as much as more sequences. Past the last
+// class, the count decides how well the tiles fill the GPU.
 int64_t rows_on_matrices(const ir::Node& node, int64_t rows, const Target& target) {
   if (is_indexed(node.inputs[kRight])) return std::min<int64_t>(rows, 128);
-  return target.options.has_one_size && !target.variants.rows ? node.dims[kRows] : usual_rows(rows);
+  if (target.variants.rows) return usual_rows(rows);
+  if (node.dims[kRows] > kRowClasses.back()) return round_up(node.dims[kRows], 128);
+  return target.options.has_one_size ? node.dims[kRows] : usual_rows(rows);
 }
 
 std::optional<MatrixTiling> matrix_tiling(const ir::Node& node, const TiledMatmul& matmul, int64_t batch, int64_t rows,
