@@ -1,8 +1,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
+#include "kernels/matmul/matrix_tiles.h"
 #include "kernels/matmul/tiled_matmul.h"
 
 namespace torchwick::kernels {
@@ -16,7 +18,10 @@ constexpr int kDirectThreads = 256;
 // The direct kernel's threads wait for their loads in turn.
 constexpr int64_t kLongestDirectSplit = 128;
 constexpr int64_t kShortestTiledSplit = 512;
+constexpr int64_t kMostUnrolledSplits = 8;
 constexpr int64_t kSumsAThread = 32;
+
+int64_t rows_of_tiles(const ir::Node& matmul) { return std::max(matmul.dims[ir::matmul::kRows], kRowClasses[1]); }
 
 // For each group, a matmul of the factor's rows, one for each output channel, with the matrix of windows.
 class WindowProduct {
@@ -49,23 +54,27 @@ class WindowProduct {
         .may_round = node_.may_round};
 
     const int64_t outputs = groups_ * rows_ * columns_;
+    const std::optional<MatrixTiling> tiling = tiling_of(matmul, lowering);
     const int64_t enough = kSumsAThread * lowering.target.profile.busy_threads;
     const int64_t wanted =
-        std::max(std::min(enough / outputs, depth_ / kShortestTiledSplit), ceil_div(depth_, kMaxMatmulDepth));
+        tiling ? tiling->splits : std::clamp(enough / outputs, fewest_splits(), most_splits(lowering));
     const int64_t splits = ceil_div(depth_, split_span(depth_, wanted));
     const Expr partial = splits > 1 ? lowering.graph.add_temporary(DType::F32, splits * outputs) : Expr();
     matmul.stores = {partial ? ir::Store{partial, ir::result(ir::matmul::kRight, DType::F32)}
                              : with_result(store(turned), ir::result(ir::matmul::kRight, DType::F32))};
-    const int64_t rows = std::max(row_class(matmul.dims[ir::matmul::kRows], lowering.target), kRowClasses[1]);
-    add_matmuls(matmul, next_power_of_two(groups_), rows, splits, lowering, &gathered);
-    if (partial) add_up(reindex(partial, {ir::Layout({{outputs, 1}, {splits, outputs}})}), store(turned), lowering);
+    const int64_t rows = rows_of_tiles(matmul);
+    add_matmuls(matmul, groups_, tiling ? rows : std::max(row_class(rows, lowering.target), kRowClasses[1]), splits,
+                lowering, &gathered);
+    if (!partial) return;
+    if (splits <= kMostUnrolledSplits) return lower_sum_of_splits(store(turned), partial, lowering, stores_quads());
+    add_up(reindex(partial, {ir::Layout({{outputs, 1}, {splits, outputs}})}), store(turned), lowering);
   }
 
   void lower_direct(Lowering& lowering) const {
     const int64_t outputs = groups_ * rows_ * columns_;
     const int64_t most_sums = lowering.target.capabilities.max_binding_bytes / 4;
     const int64_t wanted = sums_places_ ? std::min(ceil_div(depth_, kLongestDirectSplit), most_sums / outputs) : 1;
-    const int64_t splits = std::max(wanted, ceil_div(depth_, kMaxMatmulDepth));
+    const int64_t splits = std::max(wanted, fewest_splits());
     const Expr sum = ir::result(0, DType::F32);
     const Expr partial = splits > 1 ? lowering.graph.add_temporary(DType::F32, outputs * splits) : Expr();
 
@@ -92,6 +101,27 @@ class WindowProduct {
 
  private:
   int64_t over_axes(Dim first) const { return node_.dims[first] * node_.dims[first + 1] * node_.dims[first + 2]; }
+
+  int64_t fewest_splits() const { return ceil_div(depth_, kMaxMatmulDepth); }
+
+  int64_t most_splits(const Lowering& lowering) const {
+    const int64_t room = std::min(lowering.target.capabilities.max_binding_bytes, 64 * kMiB);
+    return std::max(std::min(depth_ / kShortestTiledSplit, room / (4 * groups_ * rows_ * columns_)), fewest_splits());
+  }
+
+  // A layer's channels never vary, so its tile is chosen for them, and not for a class of sizes.
+  std::optional<MatrixTiling> tiling_of(const ir::Node& matmul, const Lowering& lowering) const {
+    if (!may_use_matrices(matmul, matmul.inputs[ir::matmul::kRight], lowering.target)) return std::nullopt;
+    const auto converts = [&](const Expr& operand) { return !fits_f16(operand, lowering.graph); };
+    return choose_matrix_tiling({.batch = groups_,
+                                 .rows = rows_of_tiles(matmul),
+                                 .columns = matmul.dims[ir::matmul::kColumns],
+                                 .depth = depth_,
+                                 .converted = static_cast<int>(std::ranges::count_if(node_.inputs, converts)),
+                                 .fewest_splits = fewest_splits(),
+                                 .most_splits = most_splits(lowering)},
+                                lowering.target);
+  }
 
   // From the order (groups, rows, places) to that of the output's domain.
   ir::Layout by_rows() const { return ir::Layout({{groups_ * rows_, 1}, {places_, groups_ * rows_}}); }
