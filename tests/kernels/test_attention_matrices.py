@@ -102,6 +102,16 @@ def test_heads_that_only_the_forward_pass_may_take(matrices, depth):
     assert_same(actual / size, expected / size, 1e-2)
 
 
+def test_one_split_of_the_keys_escapes_f16(matrices):
+    query, key, value = heads(40, 1100, dtype=torch.bfloat16)
+    key[1, 1, -1], query[1, 3:, :, 0] = 0, 2.0**-16
+    key[1, 1, -1, 0] = 2.0**19
+    expected = attend(query.float(), key.float(), value.float())
+    with torch.profiler.profile() as profile:
+        assert_same(attend(*moved([query, key, value], DEVICE)).float(), expected, 4e-3)
+    assert {each.name for each in profile.events()} >= {"attention_matrices", "attention_merge"}
+
+
 def test_compiled(matrices):
     compare(heads(75, 75, dtype=torch.bfloat16), function=torch.compile(attend, backend="webgpu"), is_causal=True)
 
