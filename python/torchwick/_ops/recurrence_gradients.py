@@ -68,7 +68,7 @@ class _Chunks:
         return (later @ earlier.mT) * gaps.exp()
 
     def _spread(self, shares: Tensor, parts: Tensor, other_shares: Tensor, other: Tensor | None) -> Tensor:
-        total = (shares @ parts.flatten(3)).unflatten(3, parts.shape[3:])
+        total: Tensor = (shares @ parts.flatten(3)).unflatten(3, parts.shape[3:])
         return total if other is None else total + other_shares[..., None, None] * other[:, :, None]
 
     def states(self, written: Tensor, initial: Tensor | None) -> Tensor:
@@ -143,13 +143,13 @@ def gradients(to_outputs: Tensor, to_final: Tensor | None, *others: Any) -> list
 
     with torch.autocast("webgpu", enabled=False):
         inputs = [query * (factor_of(query) * scale), key * factor_of(key), value, log_decay]
-        to_query, to_key, to_value, *others = _plain_gradients(inputs, erasure, initial, to_outputs, to_final)
+        to_query, to_key, to_value, *rest = _plain_gradients(inputs, erasure, initial, to_outputs, to_final)
     # A step's decay scales all that is read from then on, but for what is written from then on.
     balance = (_dot(to_outputs, outputs) - _dot(to_value, value)).squeeze(-1)
     to_log_decay = balance.flip(1).cumsum(1).flip(1)
     if to_final is not None:
         to_log_decay = to_log_decay + (to_final * final).sum((2, 3))[:, None]
 
-    found = before_scaling(to_query, query) * scale, before_scaling(to_key, key), to_value, to_log_decay, *others
+    found = before_scaling(to_query, query) * scale, before_scaling(to_key, key), to_value, to_log_decay, *rest
     pairs = zip(found, given, strict=True)
     return [each.new_empty(each.shape).copy_(ours) for ours, each in pairs if ours is not None and each is not None]

@@ -27,13 +27,14 @@ def _scores(given: dict[str, Any]) -> tuple[Tensor | None, ...]:
     dtype = torch.get_autocast_dtype("webgpu") if torch.is_autocast_enabled("webgpu") else given["hidden"].dtype
 
     def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if dtype == torch.float32:
+            weight, bias = weight.float(), bias if bias is None else bias.float()
         # Autocast leaves quantised weights in their blocks.
         with torch.autocast("webgpu", dtype, enabled=dtype != torch.float32):
-            layer = (each if each is None or dtype != torch.float32 else each.float() for each in (weight, bias))
-            logits = torch.nn.functional.linear(hidden, *layer)
+            logits: Tensor = torch.nn.functional.linear(hidden, weight, bias)
         if cap is not None:
-            return (logits.float() * (scale / cap)).tanh() * (cap / temperature)
-        return logits if scale == temperature else logits.float() * (scale / temperature)
+            return (logits.float() * (scale / cap)).tanh() * float(cap / temperature)
+        return logits if scale == temperature else logits.float() * float(scale / temperature)
 
     scores, entropies, is_best = token_scores(
         project, given["targets"], given["hidden"], given["weight"], given["bias"]

@@ -36,10 +36,13 @@ def _rows_at_once(rows: int, vocabulary: int) -> int:
 def _chunks(
     project: Project, targets: Tensor, ignored: int, inputs: Sequence[Any], learns: bool, has_metrics: bool = False
 ) -> Iterator[_Chunk]:
-    hidden, *layer = (each if each is None else each.detach().requires_grad_(each.requires_grad) for each in inputs)
+    hidden = inputs[0].detach()
+    layer: list[Any] = [
+        each if each is None else each.detach().requires_grad_(each.requires_grad) for each in inputs[1:]
+    ]
     learned = [each for each in layer if each is not None and each.requires_grad]
     step = _rows_at_once(len(hidden), len(layer[0]))
-    for rows, own_targets in zip(hidden.detach().split(step), targets.split(step), strict=True):
+    for rows, own_targets in zip(hidden.split(step), targets.split(step), strict=True):
         with torch.set_grad_enabled(learns):
             logits = project(rows.requires_grad_(learns), *layer)
         losses, to_logits, entropies = native.cross_entropy(logits.detach(), own_targets, ignored, learns, has_metrics)
