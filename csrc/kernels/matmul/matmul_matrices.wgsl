@@ -137,9 +137,9 @@ fn row_unit(tile: Tile, row: u32) -> f32 {
 fn has_escaped(tile: Tile, group: u32, thread: u32) -> bool {
   var seen = false;
 #if HAS_UNITS
-  // Beside an outlier past f16's range, the rest of its row may be lost.
+  // Beside an outlier of 2^27 or more, the rest of its row may be lost.
   for (var row = thread; row < LINES_0; row += THREADS) {
-    seen |= row_unit(tile, row) > 2.0;
+    seen |= row_unit(tile, row) > 0x1p12f;
   }
 #end
 #for side in SIDES
