@@ -76,8 +76,9 @@ std::optional<PreparedRows::Form> form_of_rows(const ir::Node& matmul, const ir:
   if (matmul.inputs[kRowSum]) return PreparedRows::Form::Halves;
   const ir::Expr& left = matmul.inputs[kLeft];
   const int64_t depth = matmul.dims[kDepth];
+  const int64_t bytes = 2 * matmul.dims[kBatch] * matmul.dims[kRows] * depth;
   const bool can = !target.capabilities.matrices->f32_operands && depth % 8 == 0 && runs_along_inner(left, depth) &&
-                   2 * left->count() <= std::min(target.capabilities.max_binding_bytes, kMostHalvedBytes);
+                   bytes <= std::min(target.capabilities.max_binding_bytes, kMostHalvedBytes);
   const int64_t fewest_columns = is_quantized_in_runs(matmul.inputs[kRight], ir::BlockFormat::kStrip, graph)
                                      ? kFewestHalvedColumns / 4
                                      : kFewestHalvedColumns;

@@ -8,7 +8,7 @@
 
 fn round_packet(packet: u32) {
   let strips = array(left(32u * packet), left(32u * packet + 16u));
-  let own = vec2u(largest_bits(strips[0]), largest_bits(strips[1]));
+  let own = vec2u(largest_of_strip(strips[0]), largest_of_strip(strips[1]));
   let largest = select(own, max(own, own.yx), ONE_SCALE == 1u);
   let first = rounded_up_to(strips[0], largest.x);
   let second = rounded_up_to(strips[1], largest.y);

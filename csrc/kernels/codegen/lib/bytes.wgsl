@@ -21,7 +21,7 @@ fn byte_dot(x: vec4u, y: vec4u) -> i32 {
 }
 
 // The largest magnitude, as bits, so that an infinity or a NaN reaches the scale.
-fn largest_bits(quads: array<vec4f, 4>) -> u32 {
+fn largest_of_strip(quads: array<vec4f, 4>) -> u32 {
   let bits = max(max(bitcast<vec4u>(abs(quads[0])), bitcast<vec4u>(abs(quads[1]))),
                  max(bitcast<vec4u>(abs(quads[2])), bitcast<vec4u>(abs(quads[3]))));
   return max(max(bits.x, bits.y), max(bits.z, bits.w));
@@ -37,7 +37,7 @@ fn rounded_up_to(quads: array<vec4f, 4>, bits: u32) -> RoundedStrip {
 }
 
 fn rounded_strip(quads: array<vec4f, 4>) -> RoundedStrip {
-  return rounded_up_to(quads, largest_bits(quads));
+  return rounded_up_to(quads, largest_of_strip(quads));
 }
 
 // The levels less their zero. Only those around 128 use their top bit, so no byte carries into the next.
