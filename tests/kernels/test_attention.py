@@ -7,6 +7,7 @@ from torchwick._extension import native
 
 from tests.support.attention import attend, heads
 from tests.support.helpers import DEVICE, FLOATS, TOLERANCES, assert_same, check, moved, sample, traced, with_gradients
+from tests.support.kernel_choice import running
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -42,10 +43,8 @@ def test_head_sizes_with_many_queries(depth, value_depth):
 @pytest.mark.parametrize(("depth", "value_depth"), [(40, 40), (30, 260), (512, 512)])
 def test_any_head_takes_the_tiled_kernels_and_has_gradients(depth, value_depth):
     query, key, _ = heads(70, 50, depth, query_heads=2, key_heads=1)
-    with torch.profiler.profile() as profile:
+    with running("attention_rows" if native.describe_kernels(0)["profile"] == "software" else "attention_tiled"):
         check(attend, query, key, sample(2, 1, 50, value_depth), sample(70, 50), tolerance=1e-4)
-    is_tiled = native.describe_kernels(0)["profile"] != "software"
-    assert any(each.name.startswith("attention_tiled") for each in profile.events()) == is_tiled
     check(with_gradients(attend), query, key, sample(2, 1, 50, value_depth), tolerance=1e-4)
 
 

@@ -7,12 +7,11 @@ from torchwick._extension import native
 
 from tests.support.attention import attend, heads
 from tests.support.helpers import DEVICE, assert_same, moved, sample
-from tests.support.kernel_choice import gpu_profile
+from tests.support.kernel_choice import gpu_profile, running
 
 pytestmark = pytest.mark.skipif(
     torch.webgpu.get_device_properties().max_storage_buffers < 16, reason="the gradients need more bindings"
 )
-KERNELS = {"attention_matrices", "attention_to_queries", "attention_to_keys"}
 
 
 @pytest.fixture
@@ -30,9 +29,8 @@ def compare(inputs, mask=None, slopes=None, function=attend, **options):
         output = function(*(each.requires_grad_() for each in tensors), mask, **options)
         return [each.detach().cpu().float() for each in (output, *torch.autograd.grad(output, tensors, slopes))]
 
-    with torch.profiler.profile() as profile:
+    with running("attention_matrices", "attention_to_queries", "attention_to_keys"):
         actual = results(function, *moved([inputs, slopes, mask], DEVICE))
-    assert {each.name for each in profile.events()} >= KERNELS
     with sdpa_kernel(SDPBackend.MATH):
         wide_mask = mask.float() if mask is not None and mask.is_floating_point() else mask
         expected = results(attend, [each.float() for each in inputs], slopes.float(), wide_mask)
@@ -94,9 +92,8 @@ def test_heads_that_only_the_forward_pass_may_take(matrices, depth):
         pytest.skip("too little workgroup memory")
     inputs = heads(40, 40, depth, torch.bfloat16, query_heads=2, key_heads=1)
     inputs[2][1] *= 2.0**30
-    with torch.profiler.profile() as profile:
+    with running("attention_matrices"):
         actual = attend(*moved(inputs, DEVICE)).cpu().float()
-    assert "attention_matrices" in {each.name for each in profile.events()}
     expected = attend(*(each.float() for each in inputs))
     size = expected.abs().amax((2, 3), keepdim=True)
     assert_same(actual / size, expected / size, 1e-2)
@@ -107,9 +104,8 @@ def test_one_split_of_the_keys_escapes_f16(matrices):
     key[1, 1, -1], query[1, 3:, :, 0] = 0, 2.0**-16
     key[1, 1, -1, 0] = 2.0**19
     expected = attend(query.float(), key.float(), value.float())
-    with torch.profiler.profile() as profile:
+    with running("attention_matrices", "attention_merge"):
         assert_same(attend(*moved([query, key, value], DEVICE)).float(), expected, 4e-3)
-    assert {each.name for each in profile.events()} >= {"attention_matrices", "attention_merge"}
 
 
 def test_compiled(matrices):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import torch
 from torchwick._extension import native
 
 
@@ -26,3 +27,13 @@ def kernel_settings():
         yield change
     finally:
         native.configure({})
+
+
+@contextlib.contextmanager
+def running(*kernels):
+    """Proves that the block runs kernels whose names start so. Older versions of torch don't profile ours."""
+    with torch.profiler.profile() as profile:
+        yield
+    names = {each.name for each in profile.events()}
+    missing = [kernel for kernel in kernels if not any(name.startswith(kernel) for name in names)]
+    assert not missing or torch.__version__ < "2.14", missing
