@@ -103,6 +103,10 @@ def _finish(model: torch.nn.Module, cache_dtype: str | None) -> None:
         from torchwick._compiler.blocks import compile_each
 
         compile_each(blocks)
+    for encoder in structure.encoders_in(model):
+        from torchwick._hf.short_calls import replay_short_calls
+
+        replay_short_calls(encoder)
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:

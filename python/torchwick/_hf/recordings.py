@@ -51,11 +51,13 @@ def _functions_beside(model: Any) -> list[Any]:
         ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation),
     ]
     # Dynamo leaves what it compiles among a file's globals, under names with two underscores.
-    named = [value for file in files for name, value in vars(file).items() if not name.startswith("__")]
-    return registered + [value for value in named if type(value) is types.FunctionType]
+    function = types.FunctionType
+    return registered + [
+        value for file in files for name, value in vars(file).items() if type(value) is function and name[:2] != "__"
+    ]
 
 
-def _guard_of(model: Any) -> Any:
+def guard_of(model: Any) -> Any:
     autocast = torch.is_autocast_enabled("webgpu") and torch.get_autocast_dtype("webgpu")
     settings = [autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision, len(_global_hooks())]
     modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
@@ -84,10 +86,10 @@ def _changes(table: dict[str, Any], before: dict[str, Any]) -> list[str]:
 
 def _record_until_settled(model: Any, record: Callable[[], _Result]) -> _Result:
     """A first run may fill in a setting. A model whose state changes in every run needs every run."""
-    before = _guard_of(model)
+    before = guard_of(model)
     for _ in range(2):
         recording = record()
-        before, earlier = _guard_of(model), before
+        before, earlier = guard_of(model), before
         if before == earlier:
             return recording
     raise native.NotRecordableError("its forward pass changes the model's Python state")
@@ -175,7 +177,7 @@ by_model: "weakref.WeakKeyDictionary[Any, Recordings]" = weakref.WeakKeyDictiona
 def recordings_of(model: Any) -> Recordings:
     """A model whose guard is not complete is recorded again for each call."""
     with _lock:
-        guard, known = _guard_of(model), by_model.get(model)
+        guard, known = guard_of(model), by_model.get(model)
         if known is None or known.guard != guard:
             known = by_model[model] = Recordings(guard, set())
         elif not guard.is_complete:

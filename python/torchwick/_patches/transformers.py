@@ -208,6 +208,16 @@ def _use_our_attention_while_recording(modeling: Any) -> None:
         around(modeling.AttentionInterface, name)(look_up)
 
 
+@patches("transformers.utils.import_utils")
+def _tell_that_a_call_is_traced(utilities: Any) -> None:
+    """As while CUDA captures a graph, the model then does not look whether a mask hides anything."""
+
+    @around(utilities, "is_cuda_stream_capturing")
+    def or_tracing(original: Any) -> bool:
+        short_calls = None if torch.compiler.is_compiling() else sys.modules.get("torchwick._hf.short_calls")
+        return bool(original() or (short_calls is not None and short_calls.is_tracing()))
+
+
 @patches("transformers.masking_utils")
 def _build_no_mask_while_recording(masking: Any) -> None:
     @around(masking.AttentionMaskInterface, "__getitem__")

@@ -33,6 +33,15 @@ def can_generate(model: Any) -> bool:
     return any(each.__name__ == "GenerationMixin" for each in type(model).__mro__)
 
 
+def encoders_in(model: nn.Module) -> list[nn.Module]:
+    """Its outermost models from transformers, unless they generate or serve a pipeline, which calls them rarely."""
+    if can_generate(model) or isinstance(model, Pipeline):
+        return []
+    if any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__):
+        return [model]
+    return [encoder for child in model.children() for encoder in encoders_in(child)]
+
+
 def is_causal_lm(model: Any) -> bool:
     return can_generate(model) and not model.config.is_encoder_decoder
 
