@@ -23,7 +23,6 @@ _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _ALLOWED = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 # Weights this small have block scales that are subnormal in f16.
 _TINY = 2e-5
-_PADDED = partial(functional.conv2d, padding=1)
 
 
 @dataclass(frozen=True)
@@ -117,6 +116,11 @@ def _delta_rule(steps: int) -> float:
     return _random(rule, *[(1, steps, 2, 128)] * 3, (2, 1, steps, 2), (1, 2, 128, 128))
 
 
+def _convolution(groups: int, dtype: torch.dtype) -> float:
+    padded = partial(functional.conv2d, padding=1, groups=groups)
+    return _random(padded, (2, 8, 12, 12), (16, 8 // groups, 3, 3), dtype=dtype)
+
+
 def _random_weight(block_type: str, dtype: torch.dtype, deviation: float = 0.05) -> tuple[Tensor, Tensor]:
     """On the device, and as `gguf` decodes it."""
     blocks = random_blocks(block_type, (40, 256), deviation)
@@ -178,7 +182,7 @@ def all_cases() -> Iterator[Case]:
     yield Case("scans", partial(_random, lambda x: x.cumsum(1), (3, 5000)))
     yield Case("sorting", partial(_random, lambda x: x.sort(stable=True), (3, 3000)))
     yield Case("indexing", _indexing)
-    yield Case("depthwise convolution", partial(_random, partial(_PADDED, groups=8), (2, 8, 12, 12), (8, 1, 3, 3)))
+    yield Case("depthwise convolution", partial(_convolution, 8, torch.float32))
     yield Case("causal convolution", partial(_random, qwen3_5.causal_conv1d_fn, (2, 200, 40), (200, 4)))
     yield Case("delta rule, 1 step", partial(_delta_rule, 1))
     yield Case("delta rule, 40 steps", partial(_delta_rule, 40))
@@ -193,7 +197,7 @@ def all_cases() -> Iterator[Case]:
             "decode attention, head of 256": partial(_attention, 1, 90, 256),
             "attention of 6 queries": partial(_attention, 6, 200, 64),
             "prompt attention": partial(_attention, 100, 100, 64),
-            "convolution": lambda dtype: _random(_PADDED, (2, 8, 12, 12), (16, 8, 3, 3), dtype=dtype),
+            "convolution": partial(_convolution, 1),
             "experts, 1 token": partial(_experts, 1),
             "experts, 80 tokens": partial(_experts, 80),
         }.items():

@@ -60,7 +60,8 @@ def _compiled_call(kind: type, shapes: tuple[torch.Size, ...]) -> Callable[..., 
 
 class _CompiledCall:
     def __init__(self, block: nn.Module) -> None:
-        self._compiled = _compiled_call(type(block), tuple(each.shape for each in block.parameters()))
+        kind: type = type(block)
+        self._compiled = _compiled_call(kind, tuple(each.shape for each in block.parameters()))
         # Known once it has been given a list.
         self._changes_lists: bool | None = None
 

@@ -29,7 +29,7 @@ def _is_on_device(value: Any) -> bool:
 
 def _key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
     """None unless they are short tensors and plain settings."""
-    key: list[Hashable] = [*kwargs]
+    key: list[Any] = [*kwargs]
     for value in (*args, *kwargs.values()):
         if type(value) in _SETTINGS:
             key.append((type(value), value))
@@ -42,7 +42,7 @@ def _key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
 
 def _may_replay(model: nn.Module) -> bool:
     """The stance is also how another trace keeps compiled code out."""
-    is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
     is_eager = torch._dynamo.eval_frame._stance.stance != "default"
     return not (torch.is_grad_enabled() or model.training or is_transformed or is_eager)
 
