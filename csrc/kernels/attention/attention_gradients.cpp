@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "base/error.h"
 #include "kernels/attention/staging.h"
@@ -18,6 +22,8 @@ using namespace ir::attention;
 // workgroups share a key's queries.
 constexpr int64_t kManyKeyLines = 32768;
 constexpr int64_t kQuerySplits = 4;
+
+constexpr MatrixTiling kGradientTilings[] = {{128, 16, 2}, {64, 16}, {32, 16}, {16, 16}};
 
 class GradientKernel {
  public:
@@ -52,23 +58,19 @@ class GradientKernel {
     return round_up(ceil_div(longest_depth(), tiling.slices), std::lcm(tiling.rounds * shape_.depth, shape_.columns));
   }
 
-  bool fits(const MatrixTiling& tiling) const {
+  int64_t workgroup_bytes(const MatrixTiling& tiling) const {
     const auto [queries, keys] = by_keys_ ? std::pair(tiling.tile, tiling.rows) : std::pair(tiling.rows, tiling.tile);
     const int64_t line = 2 * tiling.slices * slice_of(tiling);
     const int64_t looping = staged_bytes(2 * tiling.tile, line) + staged_bytes(2 * tiling.slices * queries, 2 * keys) +
                             staged_bytes((by_keys_ ? 2 : 1) * queries, keys);
-    const int64_t bytes = std::max({looping, staged_bytes(tiling.rows, line / tiling.rounds),
-                                    staged_bytes(2 * tiling.slices * tiling.rows, int64_t{2} * shape_.columns)});
-    return 2 * threads_of(tiling, shape_) <= 256 &&
-           bytes + 8 * tiling.rows + 16 <= lowering_.target.capabilities.max_workgroup_bytes;
+    return std::max({looping, staged_bytes(tiling.rows, line / tiling.rounds),
+                     staged_bytes(2 * tiling.slices * tiling.rows, int64_t{2} * shape_.columns)});
   }
 
   MatrixTiling choose_tiling() const {
-    for (int64_t slices = slices_for(longest_depth(), shape_, lowering_.target.profile); slices > 0; slices /= 2) {
-      for (const auto& [own, tile] : {std::pair(64, 32), {64, 16}, {32, 16}, {16, 16}}) {
-        const MatrixTiling tiling{.rows = own, .tile = tile, .slices = slices};
-        if (fits(tiling)) return tiling;
-      }
+    const auto bytes = [&](const MatrixTiling& tiling) { return workgroup_bytes(tiling); };
+    if (const auto found = first_that_fits(kGradientTilings, longest_depth(), 2, bytes, shape_, lowering_.target)) {
+      return *found;
     }
     fail("the gradients of heads of {} do not fit this device's workgroups", longest_depth());
   }

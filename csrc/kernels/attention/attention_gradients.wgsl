@@ -317,7 +317,7 @@ fn run(group: u32, thread: u32, subgroup: u32) {
     }
     workgroupBarrier();
 
-    // A barrier waits for every load, so these come first in their phase.
+    // Both matmuls hide the wait for these.
     if tile + TILE < work.end {
       fetch_tile(work, tile + 2u * TILE, thread);
 #if BY_KEYS

@@ -13,8 +13,8 @@
 //   VALUE_MATRICES                       those along its part of a value
 //   VALUE_TILES                          the pieces of that part that are as long as its part of the keys
 //   QUERY_LOADS, KEY_LOADS, VALUE_LOADS  a thread's loads for a round, and for a tile
-//   AHEAD                                the tiles that are loaded at once
 //   SHUFFLES, EIGHTHS                    the logarithm of the threads that share a row, and each one's scores over 8
+//   STAGES_FIRST                         whether keys and values are staged before a tile is weighed, or after
 //   PLAIN                                whether a score is the scaled product, with no mask or formula
 //   HALVES                               whether keys and values are loaded as f16
 //   CHECKED                              whether operands are tested against f16's range
@@ -48,8 +48,8 @@ var<workgroup> moved_at: atomic<u32>;
 
 // The largest magnitudes that the thread has staged: of queries, keys and values.
 var<private> magnitudes: vec4f;
-var<private> keys: array<array<Raw_key, KEY_LOADS>, AHEAD>;
-var<private> values: array<array<Raw_value, VALUE_LOADS>, AHEAD>;
+var<private> keys: array<Raw_key, KEY_LOADS>;
+var<private> values: array<Raw_value, VALUE_LOADS>;
 
 fn as_halves(operand: u32, packet: array<vec4f, 2>) -> vec4u {
 #if CHECKED
@@ -69,28 +69,21 @@ fn stage_queries(work: Work, round: u32, thread: u32) {
 #end
 }
 
-fn fetch_keys(work: Work, tile: u32, ahead: u32, thread: u32) {
+fn fetch_keys(work: Work, tile: u32, thread: u32) {
 #for l in KEY_LOADS
   let at_$l = packet_of(thread, ${l}u, KEYS, KEY_ITEMS);
-  keys[ahead][$l] = raw_key(key_place(work, tile + at_$l.x) + column_of(at_$l.y, DEPTH));
+  keys[$l] = raw_key(key_place(work, tile + at_$l.x) + column_of(at_$l.y, DEPTH));
 #end
 }
 
-// What is staged while `tile` is weighed: its values, and the next tile's keys. A barrier waits for every load, so this
-// comes first in the phase of multiplying.
+// What is staged when `tile` is weighed: its values, and the next tile's keys. The branch keeps NVIDIA's compiler from
+// moving the loads past the matmuls that hide their wait.
 fn fetch(work: Work, tile: u32, thread: u32) {
-  if (tile - work.begin) / KEYS % AHEAD != 0u {
-#for a in AHEAD
-    keys[$a] = keys[min($a + 1u, AHEAD - 1u)];
-    values[$a] = values[min($a + 1u, AHEAD - 1u)];
-#end
-  } else if tile < work.end {
-#for a in AHEAD
-    fetch_keys(work, tile + ($a + 1u) * KEYS, ${a}u, thread);
+  if tile < work.end {
+    fetch_keys(work, tile + KEYS, thread);
 #for l in VALUE_LOADS
-    let at_${a}_$l = packet_of(thread, ${l}u, KEYS, VALUE_ITEMS);
-    values[$a][$l] = raw_value(value_place(work, tile + $a * KEYS + at_${a}_$l.x) + column_of(at_${a}_$l.y, VALUE_DEPTH));
-#end
+    let at_$l = packet_of(thread, ${l}u, KEYS, VALUE_ITEMS);
+    values[$l] = raw_value(value_place(work, tile + at_$l.x) + column_of(at_$l.y, VALUE_DEPTH));
 #end
   }
 }
@@ -99,9 +92,9 @@ fn stage_keys(thread: u32) {
 #for l in KEY_LOADS
   let at_$l = packet_of(thread, ${l}u, KEYS, KEY_ITEMS);
 #if HALVES
-  staged[at_$l.x * KEY_STRIDE + at_$l.y] = keys[0][$l];
+  staged[at_$l.x * KEY_STRIDE + at_$l.y] = keys[$l];
 #else
-  staged[at_$l.x * KEY_STRIDE + at_$l.y] = as_halves(1u, decoded_key(keys[0][$l]));
+  staged[at_$l.x * KEY_STRIDE + at_$l.y] = as_halves(1u, decoded_key(keys[$l]));
 #end
 #end
 }
@@ -110,9 +103,9 @@ fn stage_values(thread: u32) {
 #for l in VALUE_LOADS
   let at_$l = packet_of(thread, ${l}u, KEYS, VALUE_ITEMS);
 #if HALVES
-  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = values[0][$l];
+  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = values[$l];
 #else
-  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = as_halves(2u, decoded_value(values[0][$l]));
+  staged[VALUES + at_$l.x * VALUE_STRIDE + at_$l.y] = as_halves(2u, decoded_value(values[$l]));
 #end
 #end
 }
@@ -227,7 +220,7 @@ fn run(group: u32, thread: u32, subgroup: u32) {
   let work = find_work(group, thread);
   let row = row_of(work, thread / SHARERS % ROWS);
   if work.begin < work.end {
-    fetch_keys(work, work.begin, 0u, thread);
+    fetch_keys(work, work.begin, thread);
   }
   let band = subgroup % DOWN * BANDS * MATRIX_ROWS;
   let part = subgroup / DOWN % (SLICES * ACROSS);
@@ -285,11 +278,18 @@ fn run(group: u32, thread: u32, subgroup: u32) {
 #end
     workgroupBarrier();
 
+#if STAGES_FIRST
     stage_keys(thread);
     stage_values(thread);
+#end
     if has_sums(thread) {
       softmax = weigh(work, row, tile, thread, softmax);
     }
+#if STAGES_FIRST
+#else
+    stage_keys(thread);
+    stage_values(thread);
+#end
     if workgroupUniformLoad(&moved_at) == tile && tile > work.begin {
 #for t in VALUE_TILES
 #for k in KEY_MATRICES

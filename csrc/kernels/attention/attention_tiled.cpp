@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <bit>
+#include <iterator>
 #include <numeric>
 #include <optional>
-#include <utility>
+#include <vector>
 
 #include "kernels/attention/attention_splits.h"
 #include "kernels/attention/staging.h"
@@ -24,6 +25,9 @@ constexpr int64_t kRedoingWorkgroups = 128;
 // With fewer keys than this to a split, joining the splits costs more than it saves.
 constexpr int64_t kShortestSpan = 1024;
 
+// The more scores a tile has, the less its barriers and the wait for its keys count.
+constexpr MatrixTiling kMatrixTilings[] = {{128, 32, 2, 2}, {128, 16}, {64, 16}, {32, 16}, {16, 16}};
+
 // The workgroups of a matrix kernel that left their rows to the plain one.
 struct Skipped {
   ir::Expr flags;
@@ -33,8 +37,9 @@ struct Skipped {
 int64_t plain_columns_each(const ir::Node& node) { return next_power_of_two(ceil_div(node.dims[kValueDepth], 64)); }
 
 int64_t plain_rows(const ir::Node& node, const Profile& profile) {
-  return 16 * std::clamp<int64_t>(output_registers(profile) / (4 * plain_columns_each(node)), 1,
-                                  has_few_registers(profile) ? 2 : 4);
+  // They bound a thread's quads of outputs.
+  const bool few = has_few_registers(profile);
+  return 16 * std::clamp<int64_t>((few ? 4 : 16) / plain_columns_each(node), 1, few ? 2 : 4);
 }
 
 void add_plain(const ir::Node& node, const AttentionSplits& splits, const std::optional<Skipped>& skipped,
@@ -81,7 +86,7 @@ int64_t matrix_workgroup_bytes(const ir::Node& node, const MatrixTiling& tiling,
   const int64_t tiles = staged_bytes(tiling.tile, depth) + staged_bytes(tiling.tile, value_depth) +
                         staged_bytes(tiling.slices * tiling.rows, 2 * tiling.tile) +
                         staged_bytes(tiling.rows, tiling.tile);
-  return std::max(tiles, staged_bytes(tiling.rows, depth / tiling.rounds)) + 8 * tiling.rows + 64;
+  return std::max(tiles, staged_bytes(tiling.rows, depth / tiling.rounds));
 }
 
 // The kernel takes matrices of f16, and loads eight elements at once.
@@ -91,16 +96,12 @@ std::optional<MatrixTiling> choose_matrix_tiling(const ir::Node& node, const Tar
   const MatrixShape& shape = *capabilities.matrices;
   if (shape.f32_operands || node.dims[kDepth] % 8 != 0 || node.dims[kValueDepth] % 8 != 0) return std::nullopt;
 
-  const int64_t slices = slices_for(std::max(node.dims[kDepth], node.dims[kValueDepth]), shape, target.profile);
-  // The more scores a tile has, the less its barriers and the wait for its keys count.
-  for (const auto& [rows, keys] : {std::pair(128, 32), {64, 32}, {64, 16}, {32, 16}, {16, 16}}) {
-    const MatrixTiling tiling{.rows = rows, .tile = keys, .slices = slices};
-    if (threads_of(tiling, shape) <= 256 &&
-        matrix_workgroup_bytes(node, tiling, shape) <= capabilities.max_workgroup_bytes) {
-      return tiling;
-    }
-  }
-  return std::nullopt;
+  const int64_t depth = std::max(node.dims[kDepth], node.dims[kValueDepth]);
+  std::vector<MatrixTiling> candidates(std::begin(kMatrixTilings), std::end(kMatrixTilings));
+  // With short heads, the softmax is most of the work. Two smaller workgroups can overlap it with the matmuls.
+  if (depth <= 64) candidates[0].rows /= 2;
+  const auto bytes = [&](const MatrixTiling& tiling) { return matrix_workgroup_bytes(node, tiling, shape); };
+  return first_that_fits(candidates, depth, 1, bytes, shape, target);
 }
 
 void add_matrices(const ir::Node& node, const AttentionSplits& splits, const MatrixTiling& tiling,
@@ -120,8 +121,9 @@ void add_matrices(const ir::Node& node, const AttentionSplits& splits, const Mat
               threads);
   hooks.use_matrices(shape);
   define_slices(hooks, tiling, slice, shape);
+  // The matmuls of the largest tile end before its keys arrive, and no second workgroup fills that wait.
+  hooks.define("STAGES_FIRST", tiling.across == 1 || tiling.rows < kMatrixTilings[0].rows);
   hooks.define("ACROSS", tiling.across);
-  hooks.define("AHEAD", tiling.ahead);
   hooks.define("KEY_MATRICES", tiling.tile / tiling.across / shape.columns);
   hooks.define("KEY_STEPS", tiling.tile / shape.depth);
   hooks.define("VALUE_MATRICES", value_matrices);
