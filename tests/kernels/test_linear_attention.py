@@ -106,6 +106,7 @@ def test_a_step_of_the_convolution_moves_its_past_on(dtype, compiled):
     [
         (delta_rule, lambda: delta_inputs(19)),
         (delta_rule, lambda: delta_inputs(300, batch=1)[:-1]),
+        (delta_rule, lambda: delta_inputs(1)),
         (mamba, lambda: mamba_inputs(19)),
         (convolve, lambda: (sample(2, 9, 19), sample(9, 4), sample(9))),
     ],

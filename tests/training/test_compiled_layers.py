@@ -1,12 +1,14 @@
 """Layers that are compiled for training, against the CPU's eager ones."""
 
 import copy
+import gc
 import logging
 
 import pytest
 import torch
 import torchwick
 from torch._dynamo.utils import counters
+from torchwick._training import fitting
 
 from tests.support.families import text_model
 from tests.support.helpers import DEVICE, assert_same, stat, tiny_model
@@ -84,6 +86,26 @@ def test_one_graph_serves_all_layers_and_lengths_and_drops_what_eager_layers_dro
     assert len(calls) >= 6
     assert dispatches < 0.75 * eager_dispatches
     assert_same(compiled, [each.cpu() for each in eager], 1e-4)
+
+
+def test_checkpoints_in_host_memory_leave_the_device_and_give_the_same_gradients():
+    reference = with_lora(tiny_model("Qwen3", num_hidden_layers=3), target_modules=["v_proj", "up_proj"])
+    loss(reference).backward()
+    model = torchwick.optimize(copy.deepcopy(reference))
+    held = []
+    for offloads in (False, True):
+        model.zero_grad()
+        fitting.set_checkpointing(model.get_base_model(), True, offloads)
+        gc.collect()
+        before = torch.webgpu.memory_allocated()
+        total = loss(model)
+        held.append(torch.webgpu.memory_allocated() - before)
+        total.backward()
+        del total
+        assert_same(gradients(model), gradients(reference), 2e-4)
+    # The first layer's input stays, since its gradient is asked for.
+    assert held[0] - held[1] >= 2 * 4 * TOKENS.numel() * model.config.hidden_size
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_an_adapter_on_quantised_experts_expands_none_of_them_and_generates_fast():
