@@ -2,6 +2,9 @@
 
 A language model trains LoRA of rank 16 on one sequence, through PEFT, with checkpointing. An image model trains all of
 its weights on 32 pictures. Both use bf16 autocast and fused AdamW.
+
+Importing torchwick breaks CUDA's backward pass, and `models` imports it. So each side has a process of its own, and
+those two are imported only where they are used.
 """
 
 import argparse
@@ -15,13 +18,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
-import torchwick
-from models import QUANTIZATIONS, SHAPES, random_model, random_tokens, with_layers, write_gguf
-from torchwick._training import fitting
+import transformers
 
 IMAGE_MODELS = {"resnet-50": "resnet50", "vit-base": "vit_base_patch16_224"}
-SIDES = ("torchwick", "cuda", "liger")
 _PICTURES = 32
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"]
 _MOST_LOSS_ERROR = 0.05
@@ -65,85 +66,96 @@ class Training:
         return figures | {"peak, MiB": self._backend.max_memory_allocated() / 2**20}
 
 
-def _device_of(side: str) -> str:
-    return "webgpu" if side == "torchwick" else "cuda"
+def in_own_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
-def base_model(side: str, shape: str, quantization: str | None, file: Path, max_memory: str | None = None) -> Any:
-    """Ours reads quantised weights from the file. CUDA has the same ones, expanded to bf16."""
-    if side == "torchwick" and quantization:
-        return torchwick.load(file, torch.bfloat16, max_memory=max_memory)
-    model = random_model(shape, torch.bfloat16, _device_of(side), quantization)
+def base_model(side: str, source: str | Path, max_memory: str | None = None) -> Any:
+    if side == "torchwick":
+        import torchwick
+
+        return torchwick.load(source, torch.bfloat16, max_memory=max_memory)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).to("cuda")
     if side == "liger":
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
         _apply_liger_kernel_to_instance(model)
-    return torchwick.optimize(model, max_memory=max_memory) if side == "torchwick" else model
+    return model
 
 
 def with_lora(model: Any, offloads: bool = False) -> Any:
     """On all linear layers, or on attention's alone in a mixture."""
-    import peft
-
-    fitting.set_checkpointing(model, True, offloads)
+    model.gradient_checkpointing_enable({"use_reentrant": False}, **({"offload": True} if offloads else {}))
     torch.manual_seed(0)
     modules = _ATTENTION if any(name.endswith("experts") for name, _ in model.named_modules()) else "all-linear"
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules=modules)).train()
 
 
-def on_text(model: Any, length: int) -> Training:
-    tokens = random_tokens(length).to(model.device)
-    return Training(model, model.device.type, lambda model: model(tokens, labels=tokens, use_cache=False).loss)
+def on_text(model: Any, tokens: list[int]) -> Training:
+    row = torch.tensor([tokens], device=model.device)
+    return Training(model, model.device.type, lambda model: model(row, labels=row, use_cache=False).loss)
 
 
 def on_pictures(side: str, name: str) -> Training:
     import timm
 
     torch.manual_seed(0)
-    model, device = timm.create_model(IMAGE_MODELS[name]).train(), _device_of(side)
-    pictures, labels = torch.randn(_PICTURES, 3, 224, 224).to(device), torch.arange(_PICTURES).to(device)
-    model = torchwick.optimize(model) if side == "torchwick" else model.to(device)
+    model, pictures = timm.create_model(IMAGE_MODELS[name]).train(), torch.randn(_PICTURES, 3, 224, 224)
+    if side == "torchwick":
+        import torchwick
+
+        model, device = torchwick.optimize(model), "webgpu"
+    else:
+        model, device = model.to("cuda"), "cuda"
+    pictures, labels = pictures.to(device), torch.arange(_PICTURES, device=device)
     return Training(model, device, lambda model: torch.nn.functional.cross_entropy(model(pictures), labels))
 
 
-def _measure(side: str, options: argparse.Namespace, file: Path) -> dict[str, float]:
+def _measure(side: str, options: argparse.Namespace, folder: Path, tokens: list[int]) -> dict[str, float]:
     if options.model in IMAGE_MODELS:
         training = on_pictures(side, options.model)
     else:
-        shape = with_layers(options.model, options.layers)
-        model = base_model(side, shape, options.quantization, file, options.max_memory)
-        training = on_text(with_lora(model, options.offload and side == "torchwick"), options.tokens)
+        source = folder / ("model.gguf" if side == "torchwick" and options.quantization else "checkpoint")
+        model = base_model(side, source, options.max_memory)
+        training = on_text(with_lora(model, options.offload and side == "torchwick"), tokens)
     figures = training.start()
     seconds = training.seconds(options.steps)
-    return (
-        figures
-        | {"ms": 1000 * seconds}
-        | ({} if options.model in IMAGE_MODELS else {"tok/s": options.tokens / seconds})
-    )
+    return figures | {"ms": 1000 * seconds} | ({"tok/s": len(tokens) / seconds} if tokens else {})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=[*SHAPES, *IMAGE_MODELS])
+    import models
+
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model", choices=[*models.SHAPES, *IMAGE_MODELS])
     parser.add_argument("--layers", type=int, help="keep only the first ones")
-    parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of our weights")
+    parser.add_argument("--quantization", choices=models.QUANTIZATIONS, help="peers get those weights in bf16")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=5, help="that are timed")
     parser.add_argument("--max-memory", metavar="SIZE", help="for our weights, such as 8GiB")
     parser.add_argument("--offload", action="store_true", help="keep our checkpoints in host memory")
-    parser.add_argument("--peers", choices=SIDES[1:], nargs="*", default=["cuda"])
+    parser.add_argument("--peers", choices=["cuda", "liger"], nargs="*", default=["cuda"])
     options = parser.parse_args()
     if options.model in IMAGE_MODELS and (options.quantization or "liger" in options.peers):
         parser.error("--quantization and Liger are for language models")
 
-    with tempfile.TemporaryDirectory() as folder:
-        file, results = Path(folder, "model.gguf"), {}
-        if options.quantization:
-            write_gguf(with_layers(options.model, options.layers), torch.bfloat16, options.quantization, file)
-        for side in ("torchwick", *options.peers):
-            # Liger changes transformers' classes.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                results[side] = pool.submit(_measure, side, options, file).result()
+    with tempfile.TemporaryDirectory() as name:
+        folder, tokens = Path(name), []
+        if options.model not in IMAGE_MODELS:
+            shape, tokens = (
+                models.with_layers(options.model, options.layers),
+                models.random_tokens(options.tokens)[0].tolist(),
+            )
+            if options.quantization:
+                models.write_gguf(shape, torch.bfloat16, options.quantization, folder / "model.gguf")
+            if options.peers or not options.quantization:
+                models.random_model(shape, torch.bfloat16, "cpu", options.quantization).save_pretrained(
+                    folder / "checkpoint"
+                )
+        results = {
+            side: in_own_process(_measure, side, options, folder, tokens) for side in ("torchwick", *options.peers)
+        }
     ours = results["torchwick"]
     for side, theirs in results.items():
         if not abs(ours["first loss"] - theirs["first loss"]) <= _MOST_LOSS_ERROR:
