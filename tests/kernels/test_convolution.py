@@ -61,4 +61,5 @@ def test_a_large_group_norm_turns_its_output_for_the_convolution(gpu_kernels, dt
         return F.conv2d(F.silu(F.group_norm(x, 4, scale, shift)), weight)
 
     inputs = sample(2, 24, 76, 74) + 3, sample(24), sample(24), sample(4, 24, 1, 1) / 16
-    assert check(block, *(each.to(dtype) for each in inputs), compiled=True) <= 5
+    # Each sum takes up to two, the tables one, and the convolution a second for tiles that f16 cannot hold.
+    assert check(block, *(each.to(dtype) for each in inputs), compiled=True) <= 7 + (dtype == torch.bfloat16)

@@ -46,8 +46,5 @@ def test_writes_of_the_even_and_the_odd_elements_become_one(gpu_kernels):
 
 
 def test_a_matmul_stores_into_a_transposed_residual(gpu_kernels):
-    inputs = sample(2, 72, 136).mT, sample(2, 136, 40), sample(72, 40) / 8, sample(72)
-    assert (
-        check(lambda x, *others: x + F.linear(*others), *(x.bfloat16() for x in inputs), compiled=True, tolerance=3e-2)
-        == 1
-    )
+    inputs = [each.half() for each in (sample(2, 72, 136).mT, sample(2, 136, 40), sample(72, 40) / 8, sample(72))]
+    assert check(lambda x, *others: x + F.linear(*others), *inputs, compiled=True, tolerance=5e-3) == 1
