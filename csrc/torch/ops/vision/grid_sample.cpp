@@ -1,5 +1,6 @@
 #include <ATen/native/GridSamplerUtils.h>
 
+#include "torch/errors.h"
 #include "torch/ops/pointwise.h"
 #include "torch/ops/taps.h"
 #include "torch/ops/vision/samples.h"
