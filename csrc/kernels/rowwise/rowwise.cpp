@@ -25,9 +25,9 @@ void add_fold(Hooks& hooks, const ir::Node& node, int packet = 1) {
 
 int64_t lanes_for(int64_t length) { return std::min<int64_t>(next_power_of_two(ceil_div(length, 4)), kThreads); }
 
-// The elements that a thread loads at once.
+// The elements that a thread loads at once. Integers, such as the bounds of a mask, keep one shader for all lengths.
 int packet_to_fold(const ir::Node& node, const Target& target) {
-  if (!fills_gpu(node.dims[kRows] * node.dims[kLength], target)) return 1;
+  if (!is_float(node.inputs[0]->dtype) || !fills_gpu(node.dims[kRows] * node.dims[kLength], target)) return 1;
   for (const int length : {8, 4}) {
     const auto is_whole = [&](const ir::Term& term) {
       return term.is_load() && is_float(term.dtype) && is_packed(term, length);
