@@ -116,6 +116,7 @@ class Adapter:
         config = self._config
         with refusing(self._folder, _DAMAGED):
             tensors = None if config.is_prompt_learning else adapter_names.fitted(config, self._tensors, model)
+            _check_layers(self._tensors if tensors is None else tensors, model)
             _resize(model, self._vocabulary_size(model.config.get_text_config().vocab_size))
             wanted = quantizing.wanted_types(model, block_type)
             # An adapter may be for the tower alone.
@@ -133,6 +134,14 @@ class Adapter:
                     model._hf_peft_config_loaded = True
         placement.place(model, wanted, budget)
         return model
+
+
+def _check_layers(tensors: Mapping[str, Tensor], model: nn.Module) -> None:
+    """PEFT before 0.22 drops the tensors of layers that the model lacks, and does not say so."""
+    numbers = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    for name in tensors:
+        if (layer := re.search(r"(?<!mtp)\.layers\.(\d+)\.", name)) and layer[1] not in numbers:
+            raise ValueError(f"it has unexpected adapter keys, such as {name}")
 
 
 def _is_activated(config: Any) -> bool:
