@@ -40,7 +40,11 @@ Expr rows_at(const Expr& table, const Expr& places, int64_t count, int64_t width
 }  // namespace
 
 Pairs::Pairs(Recorder& recorder, const Choices& choices)
-    : recorder_(recorder), tokens_(choices.tokens), count_(choices.chosen->count()), held_(choices.held) {
+    : recorder_(recorder),
+      tokens_(choices.tokens),
+      count_(choices.chosen->count()),
+      held_(choices.held),
+      are_quantized_(choices.are_quantized) {
   const Expr checked =
       ir::apply(ir::Op::CheckIndex, {cast(choices.chosen, DType::I64), int32(0), int32(choices.total)});
   const Expr number = checked - int32(choices.first);
@@ -91,10 +95,9 @@ Expr Pairs::gather(const Expr& table, const Expr& source, int64_t width) {
   // Idle rows repeat the first: what was left in memory could be too large for tensor cores.
   const Expr dense = recorder_.stored(table, table->count());
   const Expr gathered = rows_at(dense, maximum(sources, int32(0)), rows, width);
-  // A tiled matmul can fetch its rows itself, from a table that any device can bind.
+  // Rows that meet quantised weights are rounded first, which can gather them too, from a table that any device binds.
   const bool is_small = dense->count() * size_of(dense->dtype) <= Capabilities().max_binding_bytes / 2;
-  return is_small && tile_rows_ >= kShortestTile && !is_backward_pass() ? gathered
-                                                                        : recorder_.stored(gathered, rows * width);
+  return is_small && are_quantized_ && !is_backward_pass() ? gathered : recorder_.stored(gathered, rows * width);
 }
 
 Expr Pairs::lay_out_tokens(const Expr& hidden, int64_t width) {

@@ -51,6 +51,7 @@ class Pairs {
   int64_t tokens_;
   int64_t count_;
   int64_t held_;
+  bool are_quantized_;
   // Each pair's expert among those held, or -1.
   ir::Expr experts_;
   int64_t tile_rows_ = 1;
