@@ -10,7 +10,7 @@ fn weight_pair(word: u32, holds_floats: bool, zero: f16, scale: f16, offset: f16
   return fma(select(whole, bitcast<vec2<f16>>(float_pair(word)), holds_floats), vec2(scale), vec2(offset));
 }
 
-// Eight weights of a strip, times `factor`.
+// Eight weights of a strip, times `factor`. The middle two of each four have changed places.
 fn strip_halves(strip: Strip, words: vec2u, factor: f32) -> vec4u {
   let zero = f16(1024.0 + strip.zero);
   let scale = f16(scale_of(strip) * factor);
@@ -19,5 +19,9 @@ fn strip_halves(strip: Strip, words: vec2u, factor: f32) -> vec4u {
                  weight_pair(words.x >> 8u, strip.holds_floats, zero, scale, offset));
   let high = vec4(weight_pair(words.y, strip.holds_floats, zero, scale, offset),
                   weight_pair(words.y >> 8u, strip.holds_floats, zero, scale, offset));
-  return vec4u(bitcast<vec2u>(low.xzyw), bitcast<vec2u>(high.xzyw));
+  return vec4u(bitcast<vec2u>(low), bitcast<vec2u>(high));
+}
+
+fn with_middles_swapped(item: vec4u) -> vec4u {
+  return vec4u(bitcast<vec2u>(bitcast<vec4<f16>>(item.xy).xzyw), bitcast<vec2u>(bitcast<vec4<f16>>(item.zw).xzyw));
 }

@@ -1,5 +1,6 @@
 // Turns the left operand of a tiled matmul into f16. A workgroup takes a row, and divides it by its "unit": the power
-// of two that brings its largest element to between 2^14 and 2^15.
+// of two that brings its largest element to between 2^14 and 2^15. The middle two of each four
+// elements change places, since quantised weights decode in that order at less cost.
 //
 // Defines:
 //   ROW_SUM        whether it also sums a term along each row
@@ -31,7 +32,7 @@ fn run(row: u32, thread: u32) {
   let unit = unit_for(totals.y, 14u);
   for (var packet = first; packet < end; packet += THREADS) {
     let quads = left(8u * packet);
-    store_halves(packet, packed_halves(quads[0] * inverse_of_unit(unit), quads[1] * inverse_of_unit(unit)));
+    store_halves(packet, packed_halves(quads[0].xzyw * inverse_of_unit(unit), quads[1].xzyw * inverse_of_unit(unit)));
   }
   if thread == 0u {
     store_factors(row, vec2u(bitcast<u32>(unit), totals.x));

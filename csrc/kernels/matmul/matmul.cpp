@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "kernels/matmul/matrix_tiles.h"
 #include "kernels/matmul/rounded_rows.h"

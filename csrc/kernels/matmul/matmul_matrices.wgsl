@@ -12,7 +12,7 @@
 //   HALVES_n                 whether the operand is f16 already
 //   STRIPS_n                 the strips in a packet, if it is decoded in f16
 //   CHECKED                  whether other operands are tested against f16's range
-//   HAS_UNITS                whether halve_rows.wgsl has scaled the rows
+//   HAS_UNITS                whether halve_rows.wgsl has scaled the rows, and swapped places along the depth
 // Hooks: decoded_n, unit_of_row, store_skipped
 
 const ACROSS = LINES_1 / (MATRIX_COLUMNS * COLUMNS_EACH);
@@ -81,35 +81,54 @@ fn fit_factors(thread: u32) -> bool {
 }
 #end
 
+// Where the rows' depth is out of order, the right operand follows: within its items, or by the places of its rows.
+#for side in SIDES
+const SWAPS_$side = HAS_UNITS == 1u && ${side}u == 1u && ALONG_DEPTH_$side == 1u;
+
+fn staged_slot_$side(at: vec2u) -> u32 {
+  let swapped = (at.x & ~3u) | (at.x % 2u * 2u) | (at.x / 2u % 2u);
+  return slot_$side(vec2u(select(at.x, swapped, HAS_UNITS == 1u && ${side}u == 1u && !SWAPS_$side), at.y));
+}
+#end
+
+#if F32_OPERANDS
+#else
+fn swapped_if(item: vec4u, swaps: bool) -> vec4u {
+  return select(item, with_middles_swapped(item), swaps);
+}
+#end
+
 fn stage(k: u32, thread: u32) {
 #for side in SIDES
 #for l in LOADS_$side
   if has_unit_$side(thread, ${l}u) {
     let at = unit_$side(thread, ${l}u);
+    let slot = staged_slot_$side(at);
 #if STRIPS_$side
     let strips = decoded_$side(fetched_${side}_${l}_0);
 #for s in STRIPS_$side
     let items_$s = array(strip_halves(strips[$s], strips[$s].levels.xy, factor_$l),
                          strip_halves(strips[$s], strips[$s].levels.zw, factor_$l));
-    staged[slot_$side(at) + 2u * ${s}u] = select(vec4u(), items_$s[0], is_inside_$side(k, at));
-    staged[slot_$side(at) + 2u * ${s}u + 1u] = select(vec4u(), items_$s[1], is_inside_$side(k, at));
+    staged[slot + 2u * ${s}u] = select(vec4u(), swapped_if(items_$s[0], !SWAPS_$side), is_inside_$side(k, at));
+    staged[slot + 2u * ${s}u + 1u] = select(vec4u(), swapped_if(items_$s[1], !SWAPS_$side), is_inside_$side(k, at));
     largest_scale_$l = max(largest_scale_$l, max(abs(scale_of(strips[$s])), abs(strips[$s].offset) / 64.0));
 #end
 #else
 #if F32_OPERANDS
     let quads = decoded_$side(fetched_${side}_${l}_0);
 #for q in QUADS_$side
-    staged[slot_$side(at) + ${q}u] = select(vec4u(), bitcast<vec4u>(quads[$q]), is_inside_$side(k, at));
+    staged[slot + ${q}u] = select(vec4u(), bitcast<vec4u>(quads[$q]), is_inside_$side(k, at));
 #end
 #else
 #if HALVES_$side
-    staged[slot_$side(at)] = select(vec4u(), fetched_${side}_${l}_0, is_inside_$side(k, at));
+    staged[slot] = select(vec4u(), swapped_if(fetched_${side}_${l}_0, SWAPS_$side), is_inside_$side(k, at));
 #else
     let quads = decoded_$side(fetched_${side}_${l}_0);
 #for i in ITEMS_$side
     let low_$i = quads[2 * $i];
     let high_$i = quads[2 * $i + 1];
-    staged[slot_$side(at) + ${i}u] = select(vec4u(), packed_halves(low_$i, high_$i), is_inside_$side(k, at));
+    let item_$i = packed_halves(select(low_$i, low_$i.xzyw, SWAPS_$side), select(high_$i, high_$i.xzyw, SWAPS_$side));
+    staged[slot + ${i}u] = select(vec4u(), item_$i, is_inside_$side(k, at));
 #if ALONG_DEPTH_$side
     largest_${side}_$l = max(largest_${side}_$l, max(largest_of(low_$i), largest_of(high_$i)));
 #else

@@ -1,6 +1,7 @@
 #include "kernels/matmul/matrix_tiles.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <limits>
 #include <vector>
 
@@ -59,7 +60,8 @@ std::vector<Tile> tiles_for(const MatrixWork& work, const MatrixShape& shape, co
       for (const int64_t columns : kTileColumns) {
         const int64_t rows = round_up(ceil_div(work.rows, blocks), kSide);
         // Converting floats takes many threads.
-        const int64_t subgroups = rows * columns <= 64 * 64 ? 4 : work.converted == 2 && rows > 64 ? 16 : 8;
+        const bool converts_much = work.converted == 2 && rows == kTallestTile && columns == kTallestTile;
+        const int64_t subgroups = rows * columns <= 64 * 64 ? 4 : converts_much ? 16 : 8;
         const std::optional<Tile> tile = shared_out({rows, columns, work.depth <= 32 ? 32 : 64, 1, 1}, subgroups);
         if (tile && fits(*tile)) tiles.push_back(*tile);
       }
@@ -84,7 +86,8 @@ double microseconds_for(const MatrixWork& work, const MatrixTiling& tiling, cons
       target.capabilities.max_workgroup_bytes / matrix_workgroup_bytes(tile, *target.capabilities.matrices);
   const auto steps = static_cast<double>(ceil_div(split_span(work.depth, splits), tile.step));
   const auto outputs = static_cast<double>(tile.rows * tile.columns);
-  const double staged = static_cast<double>(tile.columns) + 0.25 * static_cast<double>(tile.rows);
+  const double row_share = work.converted == 2 ? 0.75 : 0.25;
+  const double staged = static_cast<double>(tile.columns) + row_share * static_cast<double>(tile.rows);
   const double busy =
       steps * static_cast<double>(tile.step) * (kStagedElement * staged + kProduct * outputs) + kStoredOutput * outputs;
   const auto parts = static_cast<double>(splits * work.batch * work.rows * work.columns);

@@ -123,6 +123,7 @@ void TiledMatmul::finish(Hooks& hooks, const Tile& tile, std::string_view name) 
     hooks.define(fmt::format("LOADS_{}", side), ceil_div(units, hooks.defined("THREADS")));
   }
   hooks.define("SIDES", 2);
+  hooks.define("REPEATS_UNITS", hooks.defined("SUBGROUP") > 0);
   hooks.define("STEP", tile.step);
   hooks.define("WHOLE_STEPS", depth % tile.step == 0);
   hooks.define("ROWS_EACH", tile.rows_each);
