@@ -33,7 +33,7 @@ def _scores(given: dict[str, Any]) -> tuple[Tensor | None, ...]:
         with torch.autocast("webgpu", dtype, enabled=dtype != torch.float32):
             logits: Tensor = torch.nn.functional.linear(hidden, weight, bias)
         if cap is not None:
-            return (logits.float() * (scale / cap)).tanh() * float(cap / temperature)
+            return (logits.float() * float(scale / cap)).tanh() * float(cap / temperature)
         return logits if scale == temperature else logits.float() * float(scale / temperature)
 
     scores, entropies, is_best = token_scores(

@@ -116,13 +116,13 @@ class Adapter:
         config = self._config
         with refusing(self._folder, _DAMAGED):
             tensors = None if config.is_prompt_learning else adapter_names.fitted(config, self._tensors, model)
-            _check_layers(self._tensors if tensors is None else tensors, model)
             _resize(model, self._vocabulary_size(model.config.get_text_config().vocab_size))
             wanted = quantizing.wanted_types(model, block_type)
             # An adapter may be for the tower alone.
             if tensors != {}:
                 with _on_the_cpu(model, config) if self.reads_base else contextlib.nullcontext():
                     wrapped = self._wrap(model, tensors)
+                _check_layers(self._tensors if tensors is None else tensors, model)
                 # PaCA writes into these in each forward pass, so they must be floats.
                 for weight in [each.get_base_layer().weight for each in model.modules() if hasattr(each, "paca_delta")]:
                     wanted.pop(weight, None)
