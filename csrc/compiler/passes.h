@@ -59,7 +59,7 @@ void merge_sibling_matvecs(Dataflow& flow, const Target& target);
 // A norm scales a whole row, so a mat-vec can sum the squares as it goes and scale its results instead.
 void fuse_matvec_norms(Dataflow& flow, const Target& target);
 
-// Joins neighbouring pointwise nodes that do not depend on each other.
+// Joins neighbouring pointwise nodes that do not depend on each other. Small ones may join those at the start.
 void batch_maps(Dataflow& flow, const Target& target);
 
 // A tile is stored along its columns. Where memory runs along the rows, the two operands change places.
