@@ -22,7 +22,7 @@ from tests.support.few_rows import (
 )
 from tests.support.generation import generate
 from tests.support.helpers import DEVICE, assert_same, fuses_whole_layers, stat
-from tests.support.kernel_choice import gpu_profile
+from tests.support.kernel_choice import gpu_profile, running
 from tests.support.quantized import OFTEN_TESTED, pair
 
 
@@ -156,9 +156,8 @@ def test_without_tensor_cores_prompts_are_rounded_to_bytes(rounding, configure, 
     depth = 256 if quantized.FORMATS[block_type].elements > 32 else 352
     weight, expected = pair(block_type, 137, depth, dtype=torch.float16)
     x = torch.randn(70, depth).half()
-    with torch.profiler.profile() as profile:
+    with running("matmul_bytes"):
         actual = in_a_step(lambda x: linear(x, weight), x)
-    assert any(each.name.startswith("matmul_bytes") for each in profile.events())
     # Over all rows, since a few ties round the other way.
     rounded, exact = (linear(each, expected).flatten() for each in (in_bytes(x, 32), x.float()))
     assert relative_error(actual.flatten(), rounded) < 1e-3 < relative_error(actual.flatten(), exact)

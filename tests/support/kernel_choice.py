@@ -32,8 +32,9 @@ def kernel_settings():
 @contextlib.contextmanager
 def running(*kernels):
     """Proves that the block runs kernels whose names start so. Older versions of torch don't profile ours."""
+    names = []
     with torch.profiler.profile() as profile:
-        yield
-    names = {each.name for each in profile.events()}
+        yield names
+    names += [each.name for each in profile.events()]
     missing = [kernel for kernel in kernels if not any(name.startswith(kernel) for name in names)]
     assert not missing or torch.__version__ < "2.14", missing

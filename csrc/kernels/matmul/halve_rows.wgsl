@@ -1,21 +1,11 @@
 // Turns the left operand of a tiled matmul into f16. A workgroup takes a row, and divides it by its "unit": the power
-// of two that brings its largest element to between 2^14 and 2^15. The middle two of each four
-// elements change places, since quantised weights decode in that order at less cost.
+// of two that brings its largest element to between 2^14 and 2^15.
 //
 // Defines:
-//   ROW_SUM        whether it also sums a term along each row
-//   HAS_IDLE_ROWS  whether some rows hold nothing. They get a unit of 0, and their products are not stored.
-// Hooks: left, row_sum_term, row_is_used, store_halves, store_factors
+//   ROW_SUM  whether it also sums a term along each row
+// Hooks: left, row_sum_term, store_halves, store_factors
 
 fn run(row: u32, thread: u32) {
-#if HAS_IDLE_ROWS
-  if !row_is_used(row) {
-    if thread == 0u {
-      store_factors(row, vec2u());
-    }
-    return;
-  }
-#end
   let first = row * params.row_packets + thread;
   let end = (row + 1u) * params.row_packets;
   var sums = vec4f();
@@ -32,7 +22,7 @@ fn run(row: u32, thread: u32) {
   let unit = unit_for(totals.y, 14u);
   for (var packet = first; packet < end; packet += THREADS) {
     let quads = left(8u * packet);
-    store_halves(packet, packed_halves(quads[0].xzyw * inverse_of_unit(unit), quads[1].xzyw * inverse_of_unit(unit)));
+    store_halves(packet, packed_halves(quads[0] * inverse_of_unit(unit), quads[1] * inverse_of_unit(unit)));
   }
   if thread == 0u {
     store_factors(row, vec2u(bitcast<u32>(unit), totals.x));

@@ -16,9 +16,9 @@ constexpr int64_t kShortestSplit = 128;
 constexpr int64_t kMostSplits = 16;
 // The number of experts' tiles varies with the tokens, and is always plenty.
 constexpr int64_t kIndexedBatch = 256;
-// Halving the rows ahead pays where many tiles read each of them. It pays sooner with quantised weights, which then
-// need no second dispatch.
+// Halving the rows ahead pays where many tiles read each of them. With exact shapes it also takes a norm's place.
 constexpr int64_t kFewestHalvedColumns = 4096;
+constexpr int64_t kShortestHalvedSide = 1024;
 constexpr int64_t kMostHalvedBytes = 256 * kMiB;
 
 ir::Node with_loaded_sums(ir::Node node, const ir::Expr& sums) {
@@ -38,13 +38,10 @@ int64_t plain_splits(int64_t outputs, int64_t most, const Profile& profile) {
 // The fourth class starts at a third of its rows, and so counts as if it had half.
 int64_t usual_rows(int64_t rows) { return rows == kRowClasses[3] ? rows / 2 : rows; }
 
-// A step's rows never change, and padding them to a class would cost as much as more sequences. Past the last
-// class, the count decides how well the tiles fill the GPU.
+// Past the last class, the count of rows decides how well the tiles fill the GPU.
 int64_t rows_on_matrices(const ir::Node& node, int64_t rows, const Target& target) {
-  if (is_indexed(node.inputs[kRight])) return std::min<int64_t>(rows, 128);
-  if (target.variants.rows) return usual_rows(rows);
-  if (node.dims[kRows] > kRowClasses.back()) return round_up(node.dims[kRows], 128);
-  return target.options.has_one_size ? node.dims[kRows] : usual_rows(rows);
+  const bool is_past_classes = !target.variants.rows && node.dims[kRows] > kRowClasses.back();
+  return is_past_classes ? round_up(node.dims[kRows], 128) : usual_rows(rows);
 }
 
 std::optional<MatrixTiling> matrix_tiling(const ir::Node& node, const TiledMatmul& matmul, int64_t batch, int64_t rows,
@@ -53,15 +50,18 @@ std::optional<MatrixTiling> matrix_tiling(const ir::Node& node, const TiledMatmu
   const Target& target = lowering.target;
   if (!may_use_matrices(node, node.inputs[kRight], target) || !matmul.suits_matrices()) return std::nullopt;
   const bool converts_left = !is_halved && !fits_f16(node.inputs[kLeft], lowering.graph);
-  const bool converts_right = !matmul.has_strips() && !fits_f16(node.inputs[kRight], lowering.graph);
-  return choose_matrix_tiling({.batch = batch,
-                               .rows = rows_on_matrices(node, rows, target),
-                               .columns = node.dims[kColumns],
-                               .depth = node.dims[kDepth],
-                               .converted = (converts_left ? 1 : 0) + (converts_right ? 1 : 0),
-                               .fewest_splits = splits.first,
-                               .most_splits = splits.second},
-                              target);
+  const bool converts_right = !fits_f16(node.inputs[kRight], lowering.graph);
+  const MatrixWork work = {.batch = batch,
+                           .rows = rows_on_matrices(node, rows, target),
+                           .columns = node.dims[kColumns],
+                           .depth = node.dims[kDepth],
+                           .converted = (converts_left ? 1 : 0) + (converts_right ? 1 : 0),
+                           .fewest_splits = splits.first,
+                           .most_splits = splits.second};
+  if (is_halved || matmul.gathers() || rows == kRowClasses.back()) return choose_matrix_tiling(work, target);
+  const std::optional<Tile> tile = tile_for_short_matmul(rows, is_indexed(node.inputs[kRight]), target.capabilities);
+  const int64_t enough = plain_splits(batch * usual_rows(rows) * work.columns, work.most_splits, target.profile);
+  return tile ? std::optional(MatrixTiling{*tile, std::max(enough, work.fewest_splits)}) : std::nullopt;
 }
 
 // Both fit the specification's workgroup memory. Larger ones are no faster.
@@ -81,11 +81,12 @@ std::optional<PreparedRows::Form> form_of_rows(const ir::Node& matmul, const ir:
   const int64_t bytes = 2 * matmul.dims[kBatch] * matmul.dims[kRows] * depth;
   const bool can = !target.capabilities.matrices->f32_operands && depth % 8 == 0 && runs_along_inner(left, depth) &&
                    bytes <= std::min(target.capabilities.max_binding_bytes, kMostHalvedBytes);
-  const int64_t fewest_columns = is_quantized_in_runs(matmul.inputs[kRight], ir::BlockFormat::kStrip, graph)
-                                     ? kFewestHalvedColumns / 4
-                                     : kFewestHalvedColumns;
-  const bool pays = target.options.exact_shapes || matmul.inputs[kRowIsUsed] ||
-                    (matmul.dims[kColumns] >= fewest_columns && !fits_f16(left, graph));
+  // Decoding quantised weights bounds their tiles, whatever the rows are.
+  const ir::Expr& right = matmul.inputs[kRight];
+  if (is_indexed(right) || is_quantized_in_runs(right, ir::BlockFormat::kStrip, graph)) return std::nullopt;
+  const bool is_wide = target.options.exact_shapes ? std::min(matmul.dims[kColumns], depth) >= kShortestHalvedSide
+                                                   : matmul.dims[kColumns] >= kFewestHalvedColumns;
+  const bool pays = is_wide && row_class(matmul.dims[kRows], target) > kRowClasses[3] && !fits_f16(left, graph);
   return can && pays ? std::optional(PreparedRows::Form::Halves) : std::nullopt;
 }
 

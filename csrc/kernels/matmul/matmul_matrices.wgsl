@@ -1,18 +1,14 @@
 // A workgroup computes a tile of outputs on subgroup matrices, with f32 sums. A subgroup takes ROWS_EACH x COLUMNS_EACH
 // matrices. Where CHECKED, a tile whose operands escape f16 stores nothing, and says so.
 //
-// Quantised weights are decoded in f16, times a power of two that suits nearly all. If it did not, the tile runs once
-// more, with a factor for each column.
-//
 // Defines, beside those of matmul_tile.wgsl and matrices.wgsl, where n is the side:
 //   ROWS_EACH, COLUMNS_EACH  a subgroup's matrices
 //   MATRIX_STEPS             the matrices along the depth of a step
 //   ITEM, ITEMS_n            the operands in an item of `staged`, and the items in a packet
 //   SHARED_ITEMS             the size of `staged`
 //   HALVES_n                 whether the operand is f16 already
-//   STRIPS_n                 the strips in a packet, if it is decoded in f16
-//   CHECKED                  whether other operands are tested against f16's range
-//   HAS_UNITS                whether halve_rows.wgsl has scaled the rows, and swapped places along the depth
+//   CHECKED                  whether the operands are tested against f16's range
+//   HAS_UNITS                whether halve_rows.wgsl has scaled the rows
 // Hooks: decoded_n, unit_of_row, store_skipped
 
 const ACROSS = LINES_1 / (MATRIX_COLUMNS * COLUMNS_EACH);
@@ -40,101 +36,30 @@ var<private> largest_${side}_$l: array<vec4f, QUADS_$side>;
 #end
 #end
 
-#if STRIPS_1
-const USUAL_FACTOR = 128.0;
-// For each of the thread's loads: the factor of its weights, and the largest of their scales.
-#for l in LOADS_1
-var<private> factor_$l = USUAL_FACTOR;
-var<private> largest_scale_$l: f32;
-#end
-var<workgroup> has_strayed: atomic<u32>;
-var<workgroup> largest_scales: array<atomic<u32>, LINES_1>;
-
-// Columns that lie in one packet share their factor.
-fn unit_of_column(column: u32) -> f32 {
-  return unit_for(atomicLoad(&largest_scales[select(column / PACKET_1 * PACKET_1, column, ALONG_DEPTH_1 == 1u)]), 7u);
-}
-
-// Returns whether it has changed them.
-fn fit_factors(thread: u32) -> bool {
-#for l in LOADS_1
-  if largest_scale_$l >= 256.0 / USUAL_FACTOR || (largest_scale_$l < 0x1p-9f / USUAL_FACTOR && largest_scale_$l > 0.0) {
-    atomicStore(&has_strayed, 1u);
-  }
-#end
-  if workgroupUniformLoad(&has_strayed) == 0u {
-    return false;
-  }
-  for (var line = thread; line < LINES_1; line += THREADS) {
-    atomicStore(&largest_scales[line], 0u);
-  }
-  workgroupBarrier();
-#for l in LOADS_1
-  let column_$l = min(unit_1(thread, ${l}u)[1u - ALONG_DEPTH_1], LINES_1 - 1u);
-  atomicMax(&largest_scales[column_$l], bitcast<u32>(largest_scale_$l));
-#end
-  workgroupBarrier();
-#for l in LOADS_1
-  factor_$l = inverse_of_unit(unit_of_column(column_$l));
-#end
-  return true;
-}
-#end
-
-// Where the rows' depth is out of order, the right operand follows: within its items, or by the places of its rows.
-#for side in SIDES
-const SWAPS_$side = HAS_UNITS == 1u && ${side}u == 1u && ALONG_DEPTH_$side == 1u;
-
-fn staged_slot_$side(at: vec2u) -> u32 {
-  let swapped = (at.x & ~3u) | (at.x % 2u * 2u) | (at.x / 2u % 2u);
-  return slot_$side(vec2u(select(at.x, swapped, HAS_UNITS == 1u && ${side}u == 1u && !SWAPS_$side), at.y));
-}
-#end
-
-#if F32_OPERANDS
-#else
-fn swapped_if(item: vec4u, swaps: bool) -> vec4u {
-  return select(item, with_middles_swapped(item), swaps);
-}
-#end
-
 fn stage(k: u32, thread: u32) {
 #for side in SIDES
 #for l in LOADS_$side
   if has_unit_$side(thread, ${l}u) {
     let at = unit_$side(thread, ${l}u);
-    let slot = staged_slot_$side(at);
-#if STRIPS_$side
-    let strips = decoded_$side(fetched_${side}_${l}_0);
-#for s in STRIPS_$side
-    let items_$s = array(strip_halves(strips[$s], strips[$s].levels.xy, factor_$l),
-                         strip_halves(strips[$s], strips[$s].levels.zw, factor_$l));
-    staged[slot + 2u * ${s}u] = select(vec4u(), swapped_if(items_$s[0], !SWAPS_$side), is_inside_$side(k, at));
-    staged[slot + 2u * ${s}u + 1u] = select(vec4u(), swapped_if(items_$s[1], !SWAPS_$side), is_inside_$side(k, at));
-    largest_scale_$l = max(largest_scale_$l, max(abs(scale_of(strips[$s])), abs(strips[$s].offset) / 64.0));
-#end
-#else
 #if F32_OPERANDS
     let quads = decoded_$side(fetched_${side}_${l}_0);
 #for q in QUADS_$side
-    staged[slot + ${q}u] = select(vec4u(), bitcast<vec4u>(quads[$q]), is_inside_$side(k, at));
+    staged[slot_$side(at) + ${q}u] = select(vec4u(), bitcast<vec4u>(quads[$q]), is_inside_$side(k, at));
 #end
 #else
 #if HALVES_$side
-    staged[slot] = select(vec4u(), swapped_if(fetched_${side}_${l}_0, SWAPS_$side), is_inside_$side(k, at));
+    staged[slot_$side(at)] = select(vec4u(), fetched_${side}_${l}_0, is_inside_$side(k, at));
 #else
     let quads = decoded_$side(fetched_${side}_${l}_0);
 #for i in ITEMS_$side
     let low_$i = quads[2 * $i];
     let high_$i = quads[2 * $i + 1];
-    let item_$i = packed_halves(select(low_$i, low_$i.xzyw, SWAPS_$side), select(high_$i, high_$i.xzyw, SWAPS_$side));
-    staged[slot + ${i}u] = select(vec4u(), item_$i, is_inside_$side(k, at));
+    staged[slot_$side(at) + ${i}u] = select(vec4u(), packed_halves(low_$i, high_$i), is_inside_$side(k, at));
 #if ALONG_DEPTH_$side
     largest_${side}_$l = max(largest_${side}_$l, max(largest_of(low_$i), largest_of(high_$i)));
 #else
     largest_${side}_$l[2 * $i] = max(largest_${side}_$l[2 * $i], abs(low_$i));
     largest_${side}_$l[2 * $i + 1] = max(largest_${side}_$l[2 * $i + 1], abs(high_$i));
-#end
 #end
 #end
 #end
@@ -185,15 +110,8 @@ fn has_escaped(tile: Tile, group: u32, thread: u32) -> bool {
 
 fn run(group: u32, thread: u32, subgroup: u32) {
   let tile = tile_of(group);
-  // An expert's rows in use come first.
-  if INDEXED_1 == 1u && CHECKED == 0u && row_unit(tile, 0u) == 0.0 {
-    return;
-  }
   if thread == 0u {
     atomicStore(&escaped, 0u);
-#if STRIPS_1
-    atomicStore(&has_strayed, 0u);
-#end
   }
   // A subgroup's rows of matrices lie DOWN apart, so that the subgroups' r-th rows make a band of the tile.
   let row = subgroup / ACROSS * MATRIX_ROWS;
@@ -204,10 +122,6 @@ fn run(group: u32, thread: u32, subgroup: u32) {
 #end
 #end
 
-#if STRIPS_1
-  var is_refitted = false;
-  loop {
-#end
   fetch_step(tile, tile.begin, thread);
   for (var k = tile.begin; k < tile.end; k += STEP) {
     stage(k, thread);
@@ -241,18 +155,6 @@ fn run(group: u32, thread: u32, subgroup: u32) {
 #end
     workgroupBarrier();
   }
-#if STRIPS_1
-    if is_refitted || !fit_factors(thread) {
-      break;
-    }
-    is_refitted = true;
-#for r in ROWS_EACH
-#for c in COLUMNS_EACH
-    sums_${r}_$c = Sums();
-#end
-#end
-  }
-#end
 #if CHECKED
   if has_escaped(tile, group, thread) {
     return;
@@ -267,18 +169,7 @@ fn run(group: u32, thread: u32, subgroup: u32) {
   workgroupBarrier();
   for (var quad = thread; quad < DOWN * MATRIX_ROWS * QUADS; quad += THREADS) {
     let at = vec2u(${r}u * DOWN * MATRIX_ROWS + quad / QUADS, quad % QUADS * 4u);
-    var sums = bitcast<vec4f>(staged[quad + quad / QUADS * 2u]);
-#if STRIPS_1
-    if is_refitted {
-      sums *= vec4f(unit_of_column(at.y), unit_of_column(at.y + 1u), unit_of_column(at.y + 2u), unit_of_column(at.y + 3u));
-    } else {
-      sums *= 1.0 / USUAL_FACTOR;
-    }
-#end
-    let unit = row_unit(tile, at.x);
-    if unit != 0.0 {
-      store_quad(tile, at, sums * unit);
-    }
+    store_quad(tile, at, bitcast<vec4f>(staged[quad + quad / QUADS * 2u]) * row_unit(tile, at.x));
   }
   workgroupBarrier();
 #end

@@ -7,8 +7,6 @@
 //   ALONG_DEPTH_n      whether the operand is contiguous in depth; otherwise it is across lines
 //   QUADS_n, HEIGHT_n  the quads in a packet, and the packets in a unit
 //   UNITS_n, LOADS_n   the units in a step, and the most that one thread takes
-//   REPEATS_UNITS      whether threads that lack a unit take another's too. Around subgroup matrices, NVIDIA's
-//                      driver does not overlap loads with the arithmetic if only some threads make them.
 //   ALIGNED_n          whether a packet is one load
 //   INDEXED_n          whether an offset picks the matrix
 //   GATHERED_n         whether `gathered` finds its packets
@@ -49,12 +47,11 @@ const INNER_$side = select(LINES_$side, STEP, ALONG_DEPTH_$side == 1u);
 
 // Threads that the left operand leaves idle are the first to take the right.
 fn unit_number_$side(thread: u32, load: u32) -> u32 {
-  let number = (thread + ${side}u * (THREADS - UNITS_0 % THREADS)) % THREADS + load * THREADS;
-  return select(number, number % UNITS_$side, REPEATS_UNITS == 1u && (load + 1u) * THREADS > UNITS_$side);
+  return (thread + ${side}u * (THREADS - UNITS_0 % THREADS)) % THREADS + load * THREADS;
 }
 
 fn has_unit_$side(thread: u32, load: u32) -> bool {
-  return REPEATS_UNITS == 1u || (load + 1u) * THREADS <= UNITS_$side || unit_number_$side(thread, load) < UNITS_$side;
+  return (load + 1u) * THREADS <= UNITS_$side || unit_number_$side(thread, load) < UNITS_$side;
 }
 
 fn unit_$side(thread: u32, load: u32) -> vec2u {

@@ -47,32 +47,40 @@ std::optional<Tile> shared_out(Tile tile, int64_t subgroups) {
   return best;
 }
 
+bool fits(const Tile& tile, const Capabilities& limits) {
+  const MatrixShape& shape = *limits.matrices;
+  const int64_t each = tile.rows_each * tile.columns_each * shape.rows * shape.columns;
+  return matrix_workgroup_bytes(tile, shape) <= limits.max_workgroup_bytes &&
+         tile.rows * tile.columns / each * shape.subgroup_size <= limits.max_workgroup_threads;
+}
+
+// The only shape for which tiles have been tuned.
+bool is_tuned(const MatrixShape& shape) {
+  return shape.rows == kSide && shape.columns == kSide && shape.subgroup_size == 32 && !shape.f32_operands;
+}
+
+// Each thread has 32 sums. This fits the specification's workgroup memory, unless its operands are f32.
+Tile modest_tile(int64_t rows, const MatrixShape& shape) {
+  const int64_t own_rows = shape.subgroup_size >= 32 ? 32 : 16;
+  return {rows <= 32 ? 32 : 64, 64, 32, own_rows / shape.rows, 32 * shape.subgroup_size / own_rows / shape.columns};
+}
+
 std::vector<Tile> tiles_for(const MatrixWork& work, const MatrixShape& shape, const Capabilities& limits) {
-  const auto fits = [&](const Tile& tile) {
-    const int64_t each = tile.rows_each * tile.columns_each * shape.rows * shape.columns;
-    return matrix_workgroup_bytes(tile, shape) <= limits.max_workgroup_bytes &&
-           tile.rows * tile.columns / each * shape.subgroup_size <= limits.max_workgroup_threads;
-  };
   std::vector<Tile> tiles;
-  if (shape.rows == kSide && shape.columns == kSide && shape.subgroup_size == 32 && !shape.f32_operands) {
+  if (is_tuned(shape)) {
     const int64_t fewest_blocks = ceil_div(work.rows, kTallestTile);
     for (const int64_t blocks : {fewest_blocks, 2 * fewest_blocks}) {
       for (const int64_t columns : kTileColumns) {
         const int64_t rows = round_up(ceil_div(work.rows, blocks), kSide);
         // Converting floats takes many threads.
-        const bool converts_much = work.converted == 2 && rows == kTallestTile && columns == kTallestTile;
-        const int64_t subgroups = rows * columns <= 64 * 64 ? 4 : converts_much ? 16 : 8;
+        const int64_t subgroups = rows * columns <= 64 * 64 ? 4 : work.converted == 2 && rows > 64 ? 16 : 8;
         const std::optional<Tile> tile = shared_out({rows, columns, work.depth <= 32 ? 32 : 64, 1, 1}, subgroups);
-        if (tile && fits(*tile)) tiles.push_back(*tile);
+        if (tile && fits(*tile, limits)) tiles.push_back(*tile);
       }
     }
   }
-  if (!tiles.empty()) return tiles;
-  // Each thread has 32 sums. This fits the specification's workgroup memory, unless its operands are f32.
-  const int64_t own_rows = shape.subgroup_size >= 32 ? 32 : 16;
-  const Tile modest = {work.rows <= 32 ? 32 : 64, 64, 32, own_rows / shape.rows,
-                       32 * shape.subgroup_size / own_rows / shape.columns};
-  return fits(modest) ? std::vector{modest} : tiles;
+  if (const Tile modest = modest_tile(work.rows, shape); tiles.empty() && fits(modest, limits)) return {modest};
+  return tiles;
 }
 
 double microseconds_for(const MatrixWork& work, const MatrixTiling& tiling, const Target& target) {
@@ -86,8 +94,7 @@ double microseconds_for(const MatrixWork& work, const MatrixTiling& tiling, cons
       target.capabilities.max_workgroup_bytes / matrix_workgroup_bytes(tile, *target.capabilities.matrices);
   const auto steps = static_cast<double>(ceil_div(split_span(work.depth, splits), tile.step));
   const auto outputs = static_cast<double>(tile.rows * tile.columns);
-  const double row_share = work.converted == 2 ? 0.75 : 0.25;
-  const double staged = static_cast<double>(tile.columns) + row_share * static_cast<double>(tile.rows);
+  const double staged = static_cast<double>(tile.columns) + 0.25 * static_cast<double>(tile.rows);
   const double busy =
       steps * static_cast<double>(tile.step) * (kStagedElement * staged + kProduct * outputs) + kStoredOutput * outputs;
   const auto parts = static_cast<double>(splits * work.batch * work.rows * work.columns);
@@ -96,6 +103,17 @@ double microseconds_for(const MatrixWork& work, const MatrixTiling& tiling, cons
 }
 
 }  // namespace
+
+std::optional<Tile> tile_for_short_matmul(int64_t rows, bool is_indexed, const Capabilities& capabilities) {
+  if (is_tuned(*capabilities.matrices)) {
+    const Tile taller = rows <= 64 ? Tile{64, 256, 64, 2, 2} : Tile{128, 128, 64, 2, 2};
+    for (const Tile& tile : {rows <= 32 ? Tile{32, 128, 64, is_indexed ? 2 : 1, 1} : taller, Tile{64, 128, 32, 2, 2}}) {
+      if (fits(tile, capabilities)) return tile;
+    }
+  }
+  const Tile modest = modest_tile(rows, *capabilities.matrices);
+  return fits(modest, capabilities) ? std::optional(modest) : std::nullopt;
+}
 
 std::optional<MatrixTiling> choose_matrix_tiling(const MatrixWork& work, const Target& target) {
   std::optional<MatrixTiling> best;

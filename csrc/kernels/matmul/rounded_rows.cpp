@@ -52,7 +52,6 @@ void add_rounding(const ir::Node& matmul, PreparedRows& rows, Lowering& lowering
 
 void add_halving(const ir::Node& matmul, PreparedRows& rows, Lowering& lowering) {
   const ir::Expr& row_sum = matmul.inputs[kRowSum];
-  const ir::Expr& row_is_used = matmul.inputs[kRowIsUsed];
   const int64_t packets = matmul.dims[kDepth] / kHalvedPacket;
   rows.values = lowering.graph.add_temporary(ir::DType::F16, rows_of(matmul) * matmul.dims[kDepth]);
   const ir::Expr factors = lowering.graph.add_temporary(ir::DType::F32, 2 * rows_of(matmul));
@@ -62,12 +61,10 @@ void add_halving(const ir::Node& matmul, PreparedRows& rows, Lowering& lowering)
   hooks.use_halves(*lowering.target.capabilities.matrices);
   hooks.fix_divisors(lowering.target.options.exact_shapes);
   hooks.define("ROW_SUM", static_cast<bool>(row_sum));
-  hooks.define("HAS_IDLE_ROWS", static_cast<bool>(row_is_used));
   add_item_store(hooks, "store_halves", rows.values, kItemWords);
   add_item_store(hooks, "store_factors", factors, 2);
   hooks.add_packet("left", matmul.inputs[kLeft], kHalvedPacket);
   if (row_sum) hooks.add_packet("row_sum_term", row_sum, kHalvedPacket);
-  if (row_is_used) hooks.add_value("row_is_used", row_is_used);
   hooks.add_parameter("row_packets", packets);
   lowering.dispatches.push_back(hooks.finish(row_sum ? "halve_rows_norm" : "halve_rows", rows_of(matmul)));
 }

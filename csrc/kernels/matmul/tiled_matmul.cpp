@@ -89,7 +89,6 @@ ir::Expr TiledMatmul::place_operand(Hooks& hooks, int side, int packet, int heig
   define("QUADS", ceil_div(packet, 4));
   define("HEIGHT", height);
   define("GATHERED", is_gathered(side));
-  define("STRIPS", 0);
   return parts.expr;
 }
 
@@ -104,7 +103,6 @@ void TiledMatmul::add_strips(Hooks& hooks) const {
   const bool in_pairs = parts.inner % kRoundedPacket == 0 && is_packed(*parts.expr, kRoundedPacket);
   const int strips = in_pairs ? 2 : 1;
   hooks.add_raw_strips("_1", place_operand(hooks, 1, strips * ir::BlockFormat::kStrip, 1), strips);
-  hooks.define("STRIPS_1", strips);
 }
 
 int64_t TiledMatmul::workgroups(const Tile& tile) const {
@@ -123,7 +121,6 @@ void TiledMatmul::finish(Hooks& hooks, const Tile& tile, std::string_view name) 
     hooks.define(fmt::format("LOADS_{}", side), ceil_div(units, hooks.defined("THREADS")));
   }
   hooks.define("SIDES", 2);
-  hooks.define("REPEATS_UNITS", hooks.defined("SUBGROUP") > 0);
   hooks.define("STEP", tile.step);
   hooks.define("WHOLE_STEPS", depth % tile.step == 0);
   hooks.define("ROWS_EACH", tile.rows_each);
@@ -190,9 +187,8 @@ void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape, const
   Hooks hooks(lowering_.graph, lowering_.target, {"matmul_matrices", "matmul_tile"},
               static_cast<int>(subgroups * shape.subgroup_size));
   hooks.use_matrices(shape);
-  const bool decodes = !shape.f32_operands && has_strips() && !is_gathered(1);
   const bool checked = !shape.f32_operands && !(fits_f16(node.inputs[kLeft], lowering_.graph) &&
-                                                (decodes || fits_f16(node.inputs[kRight], lowering_.graph)));
+                                                fits_f16(node.inputs[kRight], lowering_.graph));
   add_store(hooks);
   if (checked) {
     skipped_ = add_skipped_flags(hooks, lowering_.graph, workgroups(tile));
@@ -200,8 +196,7 @@ void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape, const
   }
   hooks.write_stores();
   for (const int side : {0, 1}) {
-    side == 1 && decodes ? add_strips(hooks)
-                         : own.add_operand(hooks, side, std::max(own.widest_packet(own.operand(side)), 8), 1);
+    own.add_operand(hooks, side, std::max(own.widest_packet(own.operand(side)), 8), 1);
     hooks.define(fmt::format("ITEMS_{}", side), hooks.defined(fmt::format("QUADS_{}", side)) / 2);
   }
   hooks.define("HAS_UNITS", halves != nullptr);

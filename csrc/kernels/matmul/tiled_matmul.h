@@ -40,8 +40,7 @@ class TiledMatmul {
   // Where the operands may not fit f16, a plain dispatch follows that does the tiles which held such values.
   void add_matrices(const Tile& tile, const MatrixShape& shape, const PreparedRows* halves = nullptr);
   void add_bytes(const Tile& tile, const PreparedRows& rows);
-  // Whether the right operand is read as quantised strips.
-  bool has_strips() const { return widest_packet(operand(1)) >= ir::BlockFormat::kStrip; }
+  bool gathers() const { return gathered_ != nullptr; }
 
  private:
   struct Operand {

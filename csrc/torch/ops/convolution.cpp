@@ -60,7 +60,7 @@ class Convolution {
 
   // Each phase becomes channels of its own in a convolution without a stride, so that no zeros need lie between the
   // gradient's elements.
-  void to_input(const Channelled& gradient, const Tensor& input, ir::Store store) const {
+  void to_input(const Channelled& gradient, const Tensor& input, const ir::Store& store) const {
     const Tensor filters = without_gaps().unflatten(0, {groups_, -1});
     Dims places;
     Dims interleaved = {input.size(0)};
@@ -248,8 +248,7 @@ void convolve(Call& call, const Tensor& input, const Tensor& weight, const Optio
   if (is_given(bias)) value = value + widened(call.read(bias.value(), output.movedim(1, -1).sizes()));
   ir::Store store = with_channels_last(call, output, value);
   const Channelled image = convolution.image(input);
-  transposed ? convolution.to_input(image, output, std::move(store))
-             : convolution.forward(image, output, std::move(store));
+  transposed ? convolution.to_input(image, output, store) : convolution.forward(image, output, std::move(store));
 }
 
 void convolve_backward(Call& call, const Tensor& gradient, const Tensor& input, const Tensor& weight,

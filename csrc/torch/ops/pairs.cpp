@@ -95,7 +95,7 @@ Expr Pairs::gather(const Expr& table, const Expr& source, int64_t width) {
   // Idle rows repeat the first: what was left in memory could be too large for tensor cores.
   const Expr dense = recorder_.stored(table, table->count());
   const Expr gathered = rows_at(dense, maximum(sources, int32(0)), rows, width);
-  // Rows that meet quantised weights are rounded first, which can gather them too, from a table that any device binds.
+  // A matmul with quantised weights has time to fetch its rows itself, from a table that any device can bind.
   const bool is_small = dense->count() * size_of(dense->dtype) <= Capabilities().max_binding_bytes / 2;
   return is_small && are_quantized_ && !is_backward_pass() ? gathered : recorder_.stored(gathered, rows * width);
 }

@@ -48,17 +48,10 @@ fn small_levels(word: u32) -> vec4f {
 const LEVEL_UNIT = 0x1p-24f;
 
 // An 8-bit float has the bits of an f16 that is 256 times smaller, once its sign has moved up one place.
-fn float_pair(word: u32) -> u32 {
-  return ((word & 0x007f007fu) << 7u) | ((word & 0x00800080u) << 8u);
-}
-
 fn float_levels(word: u32) -> vec4f {
-  return vec4f(unpack_halves(float_pair(word)), unpack_halves(float_pair(word >> 8u))).xzyw;
-}
-
-// What multiplies a whole level, or the f16 that a float level makes.
-fn scale_of(strip: Strip) -> f32 {
-  return select(strip.scale, strip.scale / LEVEL_UNIT, strip.holds_floats);
+  let pairs = vec2u(word, word >> 8u);
+  let halves = ((pairs & vec2u(0x007f007fu)) << vec2u(7u)) | ((pairs & vec2u(0x00800080u)) << vec2u(8u));
+  return vec4f(unpack_halves(halves.x), unpack_halves(halves.y)).xzyw;
 }
 
 // `word` has four of the strip's levels.
