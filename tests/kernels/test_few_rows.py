@@ -21,7 +21,7 @@ from tests.support.few_rows import (
     rounding,  # noqa: F401 - a fixture.
 )
 from tests.support.generation import generate
-from tests.support.helpers import DEVICE, assert_same, fuses_whole_layers, stat
+from tests.support.helpers import DEVICE, assert_same, fuses_whole_layers, moved, stat, traced
 from tests.support.kernel_choice import gpu_profile, running
 from tests.support.quantized import OFTEN_TESTED, pair
 
@@ -161,3 +161,22 @@ def test_without_tensor_cores_prompts_are_rounded_to_bytes(rounding, configure, 
     # Over all rows, since a few ties round the other way.
     rounded, exact = (linear(each, expected).flatten() for each in (in_bytes(x, 32), x.float()))
     assert relative_error(actual.flatten(), rounded) < 1e-3 < relative_error(actual.flatten(), exact)
+
+
+@pytest.mark.parametrize("changes_the_row", [False, True])
+def test_a_small_map_runs_at_the_start_of_a_step_unless_it_must_wait(gpu_kernels, changes_the_row):
+    x, weight = torch.randn(1, 64), torch.randn(8, 64)
+    first, last, row, matrix = moved([torch.zeros(4), torch.zeros(4), x, weight], DEVICE)
+    result = torch.empty(1, 8, device=DEVICE)
+
+    def step():
+        first.add_(1)
+        result.copy_(linear(row, matrix))
+        (row if changes_the_row else last).add_(2)
+
+    run = traced(step, options=native.DECODE)
+    torch.webgpu.reset_stats()
+    run()
+    assert stat("dispatches") == 2 + changes_the_row
+    assert_same([result, first], [linear(x, weight), torch.ones(4)])
+    assert_same([row, last], [x + 2, torch.zeros(4)] if changes_the_row else [x, torch.full((4,), 2.0)])
