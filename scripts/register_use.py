@@ -63,7 +63,12 @@ def generate_with_one_layer_of_each_model() -> None:
             setattr(model.get_submodule(path), last, torch.nn.Parameter(tensor, requires_grad=False))
         torchwick.optimize(model.eval())
         for rows, length in ((1, 6), (1, 600), (4, 6)):
-            model.generate(torch.zeros(rows, length, dtype=torch.long), max_new_tokens=2, pad_token_id=1)
+            try:
+                model.generate(torch.zeros(rows, length, dtype=torch.long), max_new_tokens=2, pad_token_id=1)
+            except RuntimeError as error:
+                # These drivers compile shaders, and run none.
+                if "returns no token" not in str(error):
+                    raise
         del model
         gc.collect()
         torch.webgpu.empty_cache()

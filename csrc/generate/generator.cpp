@@ -11,6 +11,8 @@ namespace {
 
 // With fewer steps left, a smaller batch is not worth its plan.
 constexpr int32_t kFewestStepsToShrink = 16;
+// Only a step that ran ahead can yield nothing, unless the driver drops our work.
+constexpr int kMostEmptySteps = 16;
 
 void check_finite(const Outcome& outcome) {
   if (!outcome.has_failed) return;
@@ -179,6 +181,7 @@ void Generator::review(Result& result, const Observer& observer) {
 }
 
 void Generator::run(const Observer& observer) {
+  int empty_steps = 0;
   while (!has_ended()) {
     const bool may_run_ahead = queued_.size() == 1 && !options_.reviews && session_.is_confident();
     if ((queued_.empty() || may_run_ahead) && queue_step(observer)) continue;
@@ -189,6 +192,8 @@ void Generator::run(const Observer& observer) {
     const Result result = session_.result(queued_.front());
     queued_.pop_front();
     take(result, observer);
+    empty_steps = gains_.back() > 0 ? 0 : empty_steps + 1;
+    if (empty_steps > kMostEmptySteps) fail("the GPU runs steps but returns no token; run `torchwick check`");
   }
 }
 
