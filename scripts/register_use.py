@@ -128,6 +128,7 @@ def _compile_for(gpu: str, root: Path) -> tuple[str, dict[str, tuple[int, int]]]
         "VK_DRIVER_FILES": str(root / "usr/share/vulkan/icd.d" / manifest),
         "MESA_SHADER_CACHE_DISABLE": "true",
         "TORCHWICK_EMULATE": "no-gpu",
+        "TORCHWICK_PLAN_CACHE": "0",
         "TORCHWICK_DEBUG": "wgsl",
     }
     done = subprocess.run([sys.executable, __file__, "--child", root], env=environment, capture_output=True, text=True)
