@@ -18,7 +18,7 @@ constexpr int64_t kMostMatricesEach = 14;
 // A unit runs workgroups by itself, as NVIDIA's SM and AMD's CU do.
 constexpr int64_t kThreadsOfAUnit = 512;
 
-// Microseconds on an H100, whose proportions other GPUs roughly share. Only workgroups that share a unit hide the
+// Microseconds on an H200, whose proportions other GPUs roughly share. Only workgroups that share a unit hide the
 // first.
 constexpr double kStepLatency = 0.58;
 constexpr double kStagedElement = 0.0017 / 64;
