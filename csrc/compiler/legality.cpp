@@ -4,19 +4,15 @@
 #include <utility>
 
 #include "compiler/dataflow.h"
+#include "kernels/bindings.h"
 #include "kernels/rowwise/quantize.h"
 
 namespace torchwick::compiler {
 namespace {
 
-using ir::Op;
 using ir::Term;
 
 constexpr int64_t kLargestExpression = 160;
-
-bool has_windows(const Term& access, const ir::Graph& graph, const Capabilities& capabilities) {
-  return graph.buffers[access.buffer].bytes > capabilities.max_binding_bytes;
-}
 
 // Whether only the thread that writes an element uses `load`, and only to read that element.
 bool reads_own_element(const Term& load, const ir::Node& node, const ir::Store& store) {
@@ -47,34 +43,6 @@ bool is_ordered_by_kernel(const Term& load, const ir::Node& node, size_t store) 
          (load.is_direct_load() && place.is_direct_load() && load.index == place.index && load.dtype == place.dtype);
 }
 
-bool reports_faults(const Term& term) {
-  const bool divides = term.is(Op::TruncDiv) || term.is(Op::FloorDiv) || term.is(Op::Remainder) || term.is(Op::Fmod);
-  return term.is(Op::CheckIndex) || term.is(Op::Require) || (divides && !is_float(term.dtype));
-}
-
-// Never too few: floats that a kernel may read in packets are taken to need a binding of their own.
-size_t count_bindings(const ir::Node& node, const ir::Graph& graph, const Capabilities& capabilities) {
-  std::vector<const Term*> packed;
-  for (size_t input = 0; input < node.inputs.size(); ++input) {
-    if (!node.input_rule(input).in_packets) continue;
-    visit(node.inputs[input], [&](const Term& term) {
-      if (is_float(term.dtype)) packed.push_back(&term);
-    });
-  }
-
-  const std::vector<ir::BufferId> written = node.writes();
-  std::vector<std::pair<ir::BufferId, const Term*>> bound;
-  bool faults = false;
-  node.for_each_term([&](const Term& term) {
-    faults = faults || reports_faults(term);
-    if (!term.is_load() || std::ranges::count(written, term.buffer) > 0) return;
-    const bool alone = has_windows(term, graph, capabilities) || std::ranges::count(packed, &term) > 0;
-    const std::pair<ir::BufferId, const Term*> binding(term.buffer, alone ? &term : nullptr);
-    if (alone || std::ranges::count(bound, binding) == 0) bound.push_back(binding);
-  });
-  return written.size() + bound.size() + (faults ? 1 : 0);
-}
-
 }  // namespace
 
 std::vector<const Term*> racing_loads(const ir::Node& node, const ir::Graph& graph, const Capabilities& capabilities) {
@@ -84,7 +52,7 @@ std::vector<const Term*> racing_loads(const ir::Node& node, const ir::Graph& gra
       const ir::Store& store = node.stores[s];
       if (!store.place || store.place->buffer != load->buffer) continue;
       const bool apart = load->end_byte() <= store.place->first_byte() || store.place->end_byte() <= load->first_byte();
-      if (apart && !has_windows(*load, graph, capabilities)) continue;
+      if (apart && !kernels::has_windows(*load, graph, capabilities)) continue;
       if (!reads_own_element(*load, node, store) && !is_ordered_by_kernel(*load, node, s)) racing.push_back(load);
     }
   }
@@ -100,7 +68,7 @@ bool fits_one_dispatch(const ir::Node& node, const ir::Graph& graph, const Capab
     if (!small(store.place) || !small(store.value) || !small(store.guard)) return false;
   }
   return places == node.writes().size() && std::ranges::all_of(node.inputs, small) &&
-         std::cmp_less_equal(count_bindings(node, graph, capabilities), capabilities.max_storage_buffers) &&
+         std::cmp_less_equal(kernels::count_bindings(node, graph, capabilities), capabilities.max_storage_buffers) &&
          racing_loads(node, graph, capabilities).empty();
 }
 

@@ -198,3 +198,24 @@ def test_tiles_that_are_no_powers_of_two(configure):
     with running("matmul_matrices_48x"):
         actual = to_weight(*moved([x, weight, gradient], DEVICE))
     assert_rows_match(actual, to_weight(x.float(), weight, gradient.float()))
+
+
+@pytest.mark.parametrize(("block_type", "transposed", "depth"), [("Q4_K", False, 512), ("Q8_0", True, 576)])
+def test_many_rows_stream_past_their_weights(configure, block_type, transposed, depth):
+    """The last matrix of rows is partly empty, and one row's outlier sends its tile to the second kernel."""
+    if (native.describe_kernels(0)["matrices"] or "").startswith("16x16x16"):
+        columns, depth = 8160, 5 * depth
+    elif properties.max_workgroup_bytes == 2**15:
+        # A small matmul fills a small GPU.
+        configure(PROFILE="integrated", EMULATE="matrices-16x16x16-f16-32")
+        columns = 992
+    else:
+        pytest.skip("the sizes are for other limits")
+    x = (sample(437, depth) * torch.logspace(-12, 7, 437)[:, None]).bfloat16()
+    x[300, 5] *= 1e12
+    weight = sample(*((depth, columns) if transposed else (columns, depth)), dtype=torch.bfloat16)
+    weight = quantized.quantize(weight.to(DEVICE), block_type)
+    with running("halve_rows", "matmul_matrices_256x64"):
+        actual = in_a_step(lambda x: x @ (weight if transposed else weight.T), x)
+    expected = weight.cpu().float()
+    assert relative_error(actual, x.float() @ (expected if transposed else expected.T)) < 0.01

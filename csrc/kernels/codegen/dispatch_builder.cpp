@@ -40,7 +40,9 @@ std::vector<std::string_view> library_variants(const Capabilities& capabilities)
 std::string with_emulated_matrices(const std::string& source) {
   const std::regex load(R"(subgroupMatrixLoad<(\w+), (\w+)>\(&staged, )");
   const std::regex store(R"(subgroupMatrixStore<(\w+)>\(&staged, )");
-  return std::regex_replace(std::regex_replace(source, load, "load_$1_$2("), store, "store_$1(");
+  const std::regex load_halved(R"(subgroupMatrixLoad<Left, row_major>\(&b\d+, )");
+  const std::string loading = std::regex_replace(source, load, "load_$1_$2(");
+  return std::regex_replace(std::regex_replace(loading, load_halved, "load_halved("), store, "store_$1(");
 }
 
 std::string_view item_type(int words, bool atomic) {
@@ -78,6 +80,7 @@ void DispatchBuilder::use_matrices(const MatrixShape& shape) {
   define("MATRIX_COLUMNS", shape.columns);
   define("MATRIX_DEPTH", shape.depth);
   define("F32_OPERANDS", shape.f32_operands);
+  define("STAGES_LEFT", 1);
   define("SUBGROUP", shape.subgroup_size);
   define("SETS_SUBGROUP", shape.sets_subgroup_size);
   define("EMULATED", shape.is_emulated);

@@ -62,9 +62,9 @@ class WindowProduct {
     const Expr partial = splits > 1 ? lowering.graph.add_temporary(DType::F32, splits * outputs) : Expr();
     matmul.stores = {partial ? ir::Store{partial, ir::result(ir::matmul::kRight, DType::F32)}
                              : with_result(store(turned), ir::result(ir::matmul::kRight, DType::F32))};
-    const int64_t rows = rows_of_tiles(matmul);
-    add_matmuls(matmul, groups_, tiling ? rows : std::max(row_class(rows, lowering.target), kRowClasses[1]), splits,
-                lowering, &gathered);
+    const int64_t rows = std::max(row_class(rows_of_tiles(matmul), lowering.target), kRowClasses[1]);
+    TiledMatmul(matmul, splits, lowering, &gathered)
+        .add(groups_, rows, tiling ? std::optional(tiling->tile) : std::nullopt);
     if (!partial) return;
     if (splits <= kMostUnrolledSplits) return lower_sum_of_splits(store(turned), partial, lowering, stores_quads());
     add_up(reindex(partial, {ir::Layout({{outputs, 1}, {splits, outputs}})}), store(turned), lowering);

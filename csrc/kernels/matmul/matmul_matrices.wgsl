@@ -8,7 +8,8 @@
 //   SHARED_ITEMS             the size of `staged`
 //   HALVES_n                 whether the operand is f16 already
 //   CHECKED                  whether the operands are tested against f16's range
-//   HAS_UNITS                whether halve_rows.wgsl has scaled the rows
+//   STAGES_LEFT              otherwise subgroups load its matrices straight from the binding HALVED_BINDING
+//   TRACKED_n                the sets of lines that a thread stages
 // Hooks: decoded_n, unit_of_row, store_skipped
 
 const ACROSS = LINES_1 / (MATRIX_COLUMNS * COLUMNS_EACH);
@@ -23,16 +24,14 @@ const STRIDE_$side = INNER_$side / ITEM + 1u;
 const SIZE_$side = LINES_$side * STEP / INNER_$side * STRIDE_$side;
 
 fn slot_$side(at: vec2u) -> u32 {
-  return ${side}u * SIZE_0 + at.x * STRIDE_$side + at.y / ITEM;
+  return ${side}u * STAGES_LEFT * SIZE_0 + at.x * STRIDE_$side + at.y / ITEM;
 }
 
 // The largest magnitudes that the thread has staged: of one line, or of each line in a packet.
-#for l in LOADS_$side
 #if ALONG_DEPTH_$side
-var<private> largest_${side}_$l: f32;
+var<private> largest_$side: array<f32, TRACKED_$side>;
 #else
-var<private> largest_${side}_$l: array<vec4f, QUADS_$side>;
-#end
+var<private> largest_$side: array<array<vec4f, QUADS_$side>, TRACKED_$side>;
 #end
 #end
 
@@ -51,15 +50,16 @@ fn stage(k: u32, thread: u32) {
     staged[slot_$side(at)] = select(vec4u(), fetched_${side}_${l}_0, is_inside_$side(k, at));
 #else
     let quads = decoded_$side(fetched_${side}_${l}_0);
+    let largest = &largest_$side[$l % TRACKED_$side];
 #for i in ITEMS_$side
     let low_$i = quads[2 * $i];
     let high_$i = quads[2 * $i + 1];
     staged[slot_$side(at) + ${i}u] = select(vec4u(), packed_halves(low_$i, high_$i), is_inside_$side(k, at));
 #if ALONG_DEPTH_$side
-    largest_${side}_$l = max(largest_${side}_$l, max(largest_of(low_$i), largest_of(high_$i)));
+    *largest = max(*largest, max(largest_of(low_$i), largest_of(high_$i)));
 #else
-    largest_${side}_$l[2 * $i] = max(largest_${side}_$l[2 * $i], abs(low_$i));
-    largest_${side}_$l[2 * $i + 1] = max(largest_${side}_$l[2 * $i + 1], abs(high_$i));
+    (*largest)[2 * $i] = max((*largest)[2 * $i], abs(low_$i));
+    (*largest)[2 * $i + 1] = max((*largest)[2 * $i + 1], abs(high_$i));
 #end
 #end
 #end
@@ -70,7 +70,7 @@ fn stage(k: u32, thread: u32) {
 }
 
 fn row_unit(tile: Tile, row: u32) -> f32 {
-#if HAS_UNITS
+#if HALVED_0
   return unit_of_row(tile.batch.x * params.lines_0 + min(tile.first.x + row, params.lines_0 - 1u));
 #else
   return 1.0;
@@ -80,19 +80,19 @@ fn row_unit(tile: Tile, row: u32) -> f32 {
 #if CHECKED
 fn has_escaped(tile: Tile, group: u32, thread: u32) -> bool {
   var seen = false;
-#if HAS_UNITS
+#if HALVED_0
   // Beside an outlier of 2^27 or more, the rest of its row may be lost.
   for (var row = thread; row < LINES_0; row += THREADS) {
     seen |= row_unit(tile, row) > 0x1p12f;
   }
 #end
 #for side in SIDES
-#for l in LOADS_$side
+#for l in TRACKED_$side
 #if ALONG_DEPTH_$side
-  seen |= escapes_f16(vec4f(largest_${side}_$l));
+  seen |= escapes_f16(vec4f(largest_$side[$l]));
 #else
 #for q in QUADS_$side
-  seen |= escapes_f16(largest_${side}_$l[$q]);
+  seen |= escapes_f16(largest_$side[$l][$q]);
 #end
 #end
 #end
@@ -117,6 +117,12 @@ fn run(group: u32, thread: u32, subgroup: u32) {
   let row = subgroup / ACROSS * MATRIX_ROWS;
   let column = subgroup % ACROSS * COLUMNS_EACH * MATRIX_COLUMNS;
 #for r in ROWS_EACH
+#if STAGES_LEFT
+#else
+  // Past the last row, it takes the last matrix again.
+  let last_$r = (params.lines_0 - 1u) / MATRIX_ROWS * MATRIX_ROWS;
+  let first_$r = item_of_halves(min(tile.first.x + row + ${r}u * DOWN * MATRIX_ROWS, last_$r), 0u);
+#end
 #for c in COLUMNS_EACH
   var sums_${r}_$c = Sums();
 #end
@@ -141,11 +147,16 @@ fn run(group: u32, thread: u32, subgroup: u32) {
 #end
 #end
 #for r in ROWS_EACH
+#if STAGES_LEFT
       let left_at_$r = vec2u(row + ${r}u * DOWN * MATRIX_ROWS, ${s}u * MATRIX_DEPTH);
 #if ALONG_DEPTH_0
       let left_$r = subgroupMatrixLoad<Left, row_major>(&staged, slot_0(left_at_$r), STRIDE_0);
 #else
       let left_$r = subgroupMatrixLoad<Left, col_major>(&staged, slot_0(left_at_$r.yx), STRIDE_0);
+#end
+#else
+      let left_at_$r = first_$r + (k / MATRIX_DEPTH + ${s}u) * MATRIX_ROWS * HALVES_STRIDE;
+      let left_$r = subgroupMatrixLoad<Left, row_major>(&b$HALVED_BINDING, left_at_$r, HALVES_STRIDE);
 #end
 #for c in COLUMNS_EACH
       sums_${r}_$c = subgroupMatrixMultiplyAccumulate(left_$r, right_$c, sums_${r}_$c);

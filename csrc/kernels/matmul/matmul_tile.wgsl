@@ -10,6 +10,7 @@
 //   ALIGNED_n          whether a packet is one load
 //   INDEXED_n          whether an offset picks the matrix
 //   GATHERED_n         whether `gathered` finds its packets
+//   HALVED_n           whether it lies as halved_rows.wgsl says
 //   STORE_QUADS        whether `store` takes a quad
 // Hooks: raw_n, gathered, place, store
 
@@ -72,6 +73,9 @@ fn fetch_$side(tile: Tile, k: u32, within: vec2u) -> Raw_$side {
 #if GATHERED_$side
   return gathered(tile.batch[$side], min(at.x, sizes.x - 1u), min(at.y, sizes.y - PACKET_$side));
 #else
+#if HALVED_$side
+  return raw_$side(8u * item_of_halves(tile.batch[$side] * sizes.x + min(at.x, sizes.x - 1u), min(at.y, sizes.y - 8u)));
+#else
 #if INDEXED_$side
   let start = tile.batch[$side] + min(at.x, sizes.x - 1u) * params.stride;
 #else
@@ -82,6 +86,7 @@ fn fetch_$side(tile: Tile, k: u32, within: vec2u) -> Raw_$side {
 #else
   let each = start + min(at.y + vec4u(0u, 1u, 2u, 3u), vec4u(sizes.y - 1u));
   return array(vec4f(raw_$side(each.x)[0].x, raw_$side(each.y)[0].x, raw_$side(each.z)[0].x, raw_$side(each.w)[0].x));
+#end
 #end
 #end
 }

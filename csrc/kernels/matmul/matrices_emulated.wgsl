@@ -55,6 +55,19 @@ fn load_Left_col_major(at: u32, stride: u32) -> Left {
   return own_rows(load_Right_col_major(at, stride));
 }
 
+#if STAGES_LEFT
+#else
+fn load_halved(first: u32, stride: u32) -> Left {
+  var rows: Left;
+  for (var i = 0u; i < OWN_SUMS / 4u * MATRIX_DEPTH; i++) {
+    let k = i % MATRIX_DEPTH;
+    let item = b$HALVED_BINDING[first + place_of_sum(i / MATRIX_DEPTH * 4u).x % MATRIX_ROWS * stride + k / 8u];
+    rows[i] = unpack_halves(item[k / 2u % 4u])[k % 2u];
+  }
+  return rows;
+}
+#end
+
 fn load_Sums_row_major(first: u32, stride: u32) -> Sums {
   var sums: Sums;
   for (var own = 0u; own < OWN_SUMS; own++) {

@@ -12,20 +12,26 @@ namespace {
 
 constexpr int64_t kSide = 16;
 constexpr int64_t kTileColumns[] = {32, 64, 128, 160, 192, 256};
-constexpr int64_t kTallestTile = 128;
 // With more matrices, a subgroup's sums spill.
 constexpr int64_t kMostMatricesEach = 14;
 // A unit runs workgroups by itself, as NVIDIA's SM and AMD's CU do.
 constexpr int64_t kThreadsOfAUnit = 512;
 
-// Microseconds on an H200, whose proportions other GPUs roughly share. Only workgroups that share a unit hide the
-// first.
-constexpr double kStepLatency = 0.58;
+// Four subgroups lie one below the other, and share only the weights. Two such workgroups fill a unit's registers.
+constexpr int64_t kStreamingColumns = 64;
+constexpr int64_t kStreamingBand = 4 * kSide;
+constexpr int64_t kTallestStreamingTile = 256;
+
+// Microseconds on an H100, whose proportions other GPUs roughly share. Only workgroups that share a unit hide the
+// first two.
+constexpr double kStepLatency = 0.64;
+constexpr double kStreamedLatency = 0.68 / 64;
 constexpr double kStagedElement = 0.0017 / 64;
-constexpr double kProduct = 0.000022 / 64;
-constexpr double kStoredOutput = 0.00015;
-constexpr double kSumDispatch = 3;
-constexpr double kSummedPart = 0.000002;
+constexpr double kProduct = 0.000023 / 64;
+constexpr double kStreamedProduct = 0.000016 / 64;
+constexpr double kStoredOutput = 0.0003;
+constexpr double kSumDispatch = 5;
+constexpr double kSummedPart = 0.000001;
 
 // The share of a subgroup that loads the fewest matrices, among those that keep about so many subgroups busy.
 std::optional<Tile> shared_out(Tile tile, int64_t subgroups) {
@@ -68,14 +74,21 @@ Tile modest_tile(int64_t rows, const MatrixShape& shape) {
 std::vector<Tile> tiles_for(const MatrixWork& work, const MatrixShape& shape, const Capabilities& limits) {
   std::vector<Tile> tiles;
   if (is_tuned(shape)) {
-    const int64_t fewest_blocks = ceil_div(work.rows, kTallestTile);
+    const int64_t fewest_blocks = ceil_div(work.rows, kTallestStagedTile);
     for (const int64_t blocks : {fewest_blocks, 2 * fewest_blocks}) {
       for (const int64_t columns : kTileColumns) {
         const int64_t rows = round_up(ceil_div(work.rows, blocks), kSide);
         // Converting floats takes many threads.
-        const int64_t subgroups = rows * columns <= 64 * 64 ? 4 : work.converted == 2 && rows > 64 ? 16 : 8;
+        const int64_t subgroups = rows * columns < 64 * 64 ? 4 : work.converted == 2 && rows > 64 ? 16 : 8;
         const std::optional<Tile> tile = shared_out({rows, columns, work.depth <= 32 ? 32 : 64, 1, 1}, subgroups);
         if (tile && fits(*tile, limits)) tiles.push_back(*tile);
+      }
+    }
+    if (work.is_halved && work.batch == 1 && work.rows > kTallestStagedTile) {
+      const int64_t rows = round_up(ceil_div(work.rows, ceil_div(work.rows, kTallestStreamingTile)), kStreamingBand);
+      for (const int64_t step : {128, 64}) {
+        const Tile tile = {rows, kStreamingColumns, step, rows / kStreamingBand, kStreamingColumns / kSide, false};
+        if (fits(tile, limits)) tiles.push_back(tile);
       }
     }
   }
@@ -94,32 +107,31 @@ double microseconds_for(const MatrixWork& work, const MatrixTiling& tiling, cons
       target.capabilities.max_workgroup_bytes / matrix_workgroup_bytes(tile, *target.capabilities.matrices);
   const auto steps = static_cast<double>(ceil_div(split_span(work.depth, splits), tile.step));
   const auto outputs = static_cast<double>(tile.rows * tile.columns);
+  const auto depth = steps * static_cast<double>(tile.step);
   const double staged = static_cast<double>(tile.columns) + 0.25 * static_cast<double>(tile.rows);
+  const double latency = (steps + 2) * kStepLatency + (tile.stages_left ? 0 : depth * kStreamedLatency);
   const double busy =
-      steps * static_cast<double>(tile.step) * (kStagedElement * staged + kProduct * outputs) + kStoredOutput * outputs;
+      depth * (tile.stages_left ? kStagedElement * staged + kProduct * outputs : kStreamedProduct * outputs) +
+      kStoredOutput * outputs;
   const auto parts = static_cast<double>(splits * work.batch * work.rows * work.columns);
-  return static_cast<double>(ceil_div(each_unit, together)) * (steps + 2) * kStepLatency +
-         static_cast<double>(each_unit) * busy + (splits > 1 ? kSumDispatch + kSummedPart * parts : 0);
+  return static_cast<double>(ceil_div(each_unit, together)) * latency + static_cast<double>(each_unit) * busy +
+         (splits > 1 ? kSumDispatch + kSummedPart * parts : 0);
+}
+
+// Only staging can leave out what lies past the end of a split.
+bool has_whole_steps(int64_t depth, const MatrixTiling& tiling) {
+  const int64_t span = split_span(depth, tiling.splits);
+  return depth % tiling.tile.step == 0 && span % tiling.tile.step == 0 && ceil_div(depth, span) == tiling.splits;
 }
 
 }  // namespace
-
-std::optional<Tile> tile_for_short_matmul(int64_t rows, bool is_indexed, const Capabilities& capabilities) {
-  if (is_tuned(*capabilities.matrices)) {
-    const Tile taller = rows <= 64 ? Tile{64, 256, 64, 2, 2} : Tile{128, 128, 64, 2, 2};
-    for (const Tile& tile : {rows <= 32 ? Tile{32, 128, 64, is_indexed ? 2 : 1, 1} : taller, Tile{64, 128, 32, 2, 2}}) {
-      if (fits(tile, capabilities)) return tile;
-    }
-  }
-  const Tile modest = modest_tile(rows, *capabilities.matrices);
-  return fits(modest, capabilities) ? std::optional(modest) : std::nullopt;
-}
 
 std::optional<MatrixTiling> choose_matrix_tiling(const MatrixWork& work, const Target& target) {
   std::optional<MatrixTiling> best;
   double least = std::numeric_limits<double>::infinity();
   for (const Tile& tile : tiles_for(work, *target.capabilities.matrices, target.capabilities)) {
     for (int64_t splits = work.fewest_splits; splits <= work.most_splits; ++splits) {
+      if (!tile.stages_left && !has_whole_steps(work.depth, {tile, splits})) continue;
       const double time = microseconds_for(work, {tile, splits}, target);
       if (time >= least) continue;
       least = time;

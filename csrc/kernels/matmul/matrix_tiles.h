@@ -8,6 +8,8 @@
 // cannot choose it.
 namespace torchwick::kernels {
 
+constexpr int64_t kTallestStagedTile = 128;
+
 struct MatrixWork {
   int64_t batch;
   int64_t rows;
@@ -17,6 +19,8 @@ struct MatrixWork {
   int converted;
   int64_t fewest_splits;
   int64_t most_splits;
+  // Whether halve_rows.wgsl has prepared the left operand.
+  bool is_halved = false;
 };
 
 struct MatrixTiling {
@@ -24,12 +28,8 @@ struct MatrixTiling {
   int64_t splits;
 };
 
-// Both return none if no tile fits the workgroup memory.
-
-// For a class of rows up to 512. Loading and converting the weights bounds such a matmul, so it wants as many threads
-// as there may be, in many workgroups.
-std::optional<Tile> tile_for_short_matmul(int64_t rows, bool is_indexed, const Capabilities& capabilities);
-// By an estimate of the time, which follows the waves that the workgroups make.
+// By an estimate of the time, which follows the waves that the workgroups make. None if no tile fits the workgroup
+// memory.
 std::optional<MatrixTiling> choose_matrix_tiling(const MatrixWork& work, const Target& target);
 
 }  // namespace torchwick::kernels

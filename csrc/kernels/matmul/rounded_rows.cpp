@@ -52,20 +52,24 @@ void add_rounding(const ir::Node& matmul, PreparedRows& rows, Lowering& lowering
 
 void add_halving(const ir::Node& matmul, PreparedRows& rows, Lowering& lowering) {
   const ir::Expr& row_sum = matmul.inputs[kRowSum];
-  const int64_t packets = matmul.dims[kDepth] / kHalvedPacket;
-  rows.values = lowering.graph.add_temporary(ir::DType::F16, rows_of(matmul) * matmul.dims[kDepth]);
+  const MatrixShape& shape = *lowering.target.capabilities.matrices;
+  const int64_t depth = matmul.dims[kDepth];
+  rows.values = lowering.graph.add_temporary(ir::DType::F16, round_up(rows_of(matmul), shape.rows) * depth);
   const ir::Expr factors = lowering.graph.add_temporary(ir::DType::F32, 2 * rows_of(matmul));
   rows.units = each_row(matmul, factors, 0, 2);
   rows.sums = each_row(matmul, factors, 1, 2);
-  Hooks hooks(lowering.graph, lowering.target, {"halve_rows", "row_totals"}, packets <= 256 ? 64 : 256);
-  hooks.use_halves(*lowering.target.capabilities.matrices);
+  Hooks hooks(lowering.graph, lowering.target, {"halve_rows", "halved_rows", "row_totals"},
+              depth <= 256 * kHalvedPacket ? 64 : 256);
+  hooks.use_halves(shape);
+  hooks.define("MATRIX_ROWS", shape.rows);
+  hooks.define("MATRIX_DEPTH", shape.depth);
   hooks.fix_divisors(lowering.target.options.exact_shapes);
   hooks.define("ROW_SUM", static_cast<bool>(row_sum));
   add_item_store(hooks, "store_halves", rows.values, kItemWords);
   add_item_store(hooks, "store_factors", factors, 2);
   hooks.add_packet("left", matmul.inputs[kLeft], kHalvedPacket);
   if (row_sum) hooks.add_packet("row_sum_term", row_sum, kHalvedPacket);
-  hooks.add_parameter("row_packets", packets);
+  hooks.add_parameter("depth", depth);
   lowering.dispatches.push_back(hooks.finish(row_sum ? "halve_rows_norm" : "halve_rows", rows_of(matmul)));
 }
 

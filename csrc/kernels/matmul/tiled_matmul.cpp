@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
+#include "kernels/bindings.h"
 #include "kernels/codegen/formats.h"
 #include "kernels/matmul/indexed.h"
 #include "kernels/matmul/rounded_rows.h"
@@ -21,9 +23,14 @@ int64_t staged_bytes(const Tile& tile, const MatrixShape& shape) {
   const auto bytes_of = [&](int64_t lines) {
     return (shape.f32_operands ? 4 : 2) * lines * tile.step + 16 * std::max(lines, tile.step);
   };
-  const int64_t staged = bytes_of(tile.rows) + bytes_of(tile.columns);
+  const int64_t staged = (tile.stages_left ? bytes_of(tile.rows) : 0) + bytes_of(tile.columns);
   const int64_t band_rows = tile.rows / tile.rows_each;
   return std::max(staged, 4 * band_rows * (tile.columns + 8));
+}
+
+// Both fit the specification's workgroup memory. Larger ones are no faster.
+Tile byte_tile(int64_t rows, const Profile& profile) {
+  return rows > 32 && profile.matvec_sums >= 32 ? Tile{64, 64, 64, 8, 4} : Tile{32, 64, 64, 4, 4};
 }
 
 }  // namespace
@@ -32,9 +39,7 @@ int64_t split_span(int64_t depth, int64_t splits) { return round_up(ceil_div(dep
 
 int64_t plain_workgroup_bytes(const Tile& tile) { return 4 * tile.step * (tile.rows + tile.columns) + 256; }
 
-int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape) {
-  return staged_bytes(tile, shape) + 4 * tile.columns + 16;
-}
+int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape) { return staged_bytes(tile, shape) + 16; }
 
 ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups) {
   ir::Expr flags = graph.add_temporary(DType::I32, workgroups);
@@ -89,6 +94,7 @@ ir::Expr TiledMatmul::place_operand(Hooks& hooks, int side, int packet, int heig
   define("QUADS", ceil_div(packet, 4));
   define("HEIGHT", height);
   define("GATHERED", is_gathered(side));
+  define("HALVED", 0);
   return parts.expr;
 }
 
@@ -115,10 +121,14 @@ void TiledMatmul::finish(Hooks& hooks, const Tile& tile, std::string_view name) 
   for (const int side : {0, 1}) {
     const int64_t lines = side == 0 ? tile.rows : tile.columns;
     const auto defined = [&](std::string_view what) { return hooks.defined(fmt::format("{}_{}", what, side)); };
-    const int64_t units = lines * tile.step / (4 * defined("QUADS") * defined("HEIGHT"));
+    const int64_t packet = 4 * defined("QUADS");
+    const int64_t units = side == 1 || tile.stages_left ? lines * tile.step / (packet * defined("HEIGHT")) : 0;
+    const int64_t loads = ceil_div(units, hooks.defined("THREADS"));
+    const bool loads_share_lines = defined("ALONG_DEPTH") == 0 && hooks.defined("THREADS") * packet % lines == 0;
     hooks.define(fmt::format("LINES_{}", side), lines);
     hooks.define(fmt::format("UNITS_{}", side), units);
-    hooks.define(fmt::format("LOADS_{}", side), ceil_div(units, hooks.defined("THREADS")));
+    hooks.define(fmt::format("LOADS_{}", side), loads);
+    hooks.define(fmt::format("TRACKED_{}", side), loads_share_lines ? 1 : std::max<int64_t>(loads, 1));
   }
   hooks.define("SIDES", 2);
   hooks.define("STEP", tile.step);
@@ -135,6 +145,16 @@ void TiledMatmul::finish(Hooks& hooks, const Tile& tile, std::string_view name) 
   if (const ir::Expr& right = node_.inputs[kRight]; right->is_load() && lowering_.target.profile.has_own_memory) {
     dispatch.scattered_reads = plan::binding_of(dispatch, right->buffer);
   }
+}
+
+void TiledMatmul::add(int64_t batch, int64_t rows, const std::optional<Tile>& on_matrices,
+                      const PreparedRows* prepared) {
+  const Target& target = lowering_.target;
+  if (prepared != nullptr && prepared->form == PreparedRows::Form::PacketsOfBytes) {
+    return add_bytes(byte_tile(rows, target.profile), *prepared);
+  }
+  if (on_matrices && suits_matrices()) return add_matrices(*on_matrices, *target.capabilities.matrices, prepared);
+  add_plain(fastest_tile(batch * splits_, rows, node_.dims[kColumns], target));
 }
 
 void TiledMatmul::add_plain(const Tile& tile) {
@@ -172,19 +192,23 @@ bool TiledMatmul::suits_matrices() const {
   const auto whole = [&](const Operand& parts) {
     return parts.inner % 8 == 0 && (!is_indexed(parts.expr) || is_packed(*parts.expr, 8));
   };
-  // At worst each load has a binding, beside the result, the faults, the rows' units and the skipped tiles.
-  int bindings = 4;
-  node_.for_each_term([&](const ir::Term& term) { bindings += term.is_load() ? 1 : 0; });
-  return whole(operand(0)) && whole(operand(1)) && bindings <= lowering_.target.capabilities.max_storage_buffers;
+  // The halved rows, their units and the skipped tiles may add one each.
+  const Capabilities& limits = lowering_.target.capabilities;
+  const size_t bindings = count_bindings(node_, lowering_.graph, limits) + 3;
+  return whole(operand(0)) && whole(operand(1)) && std::cmp_less_equal(bindings, limits.max_storage_buffers);
 }
 
 void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape, const PreparedRows* halves) {
   ir::Node node = node_;
-  if (halves != nullptr) node.inputs[kLeft] = halves->values;
+  std::vector<std::string_view> skeletons = {"matmul_matrices", "matmul_tile"};
+  if (halves != nullptr) {
+    node.inputs[kLeft] = halves->values;
+    skeletons.emplace_back("halved_rows");
+  }
   TiledMatmul own(node, splits_, lowering_, gathered_);
   const int64_t subgroups =
       tile.rows * tile.columns / (tile.rows_each * tile.columns_each * shape.rows * shape.columns);
-  Hooks hooks(lowering_.graph, lowering_.target, {"matmul_matrices", "matmul_tile"},
+  Hooks hooks(lowering_.graph, lowering_.target, std::move(skeletons),
               static_cast<int>(subgroups * shape.subgroup_size));
   hooks.use_matrices(shape);
   const bool checked = !shape.f32_operands && !(fits_f16(node.inputs[kLeft], lowering_.graph) &&
@@ -199,8 +223,12 @@ void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape, const
     own.add_operand(hooks, side, std::max(own.widest_packet(own.operand(side)), 8), 1);
     hooks.define(fmt::format("ITEMS_{}", side), hooks.defined(fmt::format("QUADS_{}", side)) / 2);
   }
-  hooks.define("HAS_UNITS", halves != nullptr);
-  if (halves != nullptr) hooks.add_value("unit_of_row", halves->units);
+  hooks.define("STAGES_LEFT", tile.stages_left);
+  if (halves != nullptr) {
+    hooks.define("HALVED_0", 1);
+    hooks.define("HALVED_BINDING", std::stoi(hooks.bind_for_reading(*halves->values, 4).name.substr(1)));
+    hooks.add_value("unit_of_row", halves->units);
+  }
   hooks.define("CHECKED", checked);
   hooks.define("ITEM", shape.f32_operands ? 4 : 8);
   hooks.define("MATRIX_STEPS", tile.step / shape.depth);

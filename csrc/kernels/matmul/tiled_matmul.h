@@ -24,23 +24,17 @@ struct Gathered {
   std::function<void(Hooks&)> add_hook;
 };
 
-// Picks the kernel and its tile, for a matmul of about `batch` times `rows`.
-void add_matmuls(const ir::Node& node, int64_t batch, int64_t rows, int64_t splits, Lowering& lowering,
-                 const Gathered* gathered = nullptr, const PreparedRows* prepared = nullptr);
-
 // Builds the dispatches of a matmul that is cut into tiles, and into `splits` of its depth. With several, the node's
 // store takes each split's sums in turn.
 class TiledMatmul {
  public:
   TiledMatmul(const ir::Node& node, int64_t splits, Lowering& lowering, const Gathered* gathered = nullptr);
 
+  // Picks the kernel, for a matmul of about `batch` times `rows`. `on_matrices` is its tile on those, if it has one.
+  void add(int64_t batch, int64_t rows, const std::optional<Tile>& on_matrices, const PreparedRows* prepared = nullptr);
   void add_plain(const Tile& tile);
   // Whether the operands can be staged in pieces of 16 bytes.
   bool suits_matrices() const;
-  // Where the operands may not fit f16, a plain dispatch follows that does the tiles which held such values.
-  void add_matrices(const Tile& tile, const MatrixShape& shape, const PreparedRows* halves = nullptr);
-  void add_bytes(const Tile& tile, const PreparedRows& rows);
-  bool gathers() const { return gathered_ != nullptr; }
 
  private:
   struct Operand {
@@ -58,6 +52,9 @@ class TiledMatmul {
   ir::Expr place_operand(Hooks& hooks, int side, int packet, int height) const;
   void add_operand(Hooks& hooks, int side, int packet, int height) const;
   void add_strips(Hooks& hooks) const;
+  // Where the operands may not fit f16, a plain dispatch follows that does the tiles which held such values.
+  void add_matrices(const Tile& tile, const MatrixShape& shape, const PreparedRows* halves);
+  void add_bytes(const Tile& tile, const PreparedRows& rows);
   void finish(Hooks& hooks, const Tile& tile, std::string_view name);
   int64_t workgroups(const Tile& tile) const;
 

@@ -20,6 +20,8 @@ struct Tile {
   // The share of a thread: in quads, or for bytes in outputs. With subgroup matrices, a subgroup's, in matrices.
   int64_t rows_each;
   int64_t columns_each;
+  // Otherwise subgroups load their matrices of it straight from the halved rows.
+  bool stages_left = true;
 };
 
 // The tile of the plain kernel for `batch` matmuls with outputs of this shape. Every tile adds in the same order.
