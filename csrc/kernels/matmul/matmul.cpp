@@ -83,7 +83,7 @@ std::optional<PreparedRows::Form> form_of_rows(const ir::Node& matmul, const ir:
                    !is_indexed(right) && bytes <= std::min(target.capabilities.max_binding_bytes, kMostHalvedBytes);
   const bool is_wide = target.options.exact_shapes || matmul.dims[kColumns] >= kFewestHalvedColumns;
   const bool is_tall = rows_on_matrices(matmul, row_class(matmul.dims[kRows], target), target) > kTallestStagedTile;
-  const bool pays = is_wide && is_tall && depth >= kShortestHalvedDepth && !fits_f16(right, graph);
+  const bool pays = is_wide && is_tall && depth >= kShortestHalvedDepth;
   return can && pays ? std::optional(PreparedRows::Form::Halves) : std::nullopt;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 #include <limits>
 #include <vector>
 
@@ -71,6 +72,12 @@ Tile modest_tile(int64_t rows, const MatrixShape& shape) {
   return {rows <= 32 ? 32 : 64, 64, 32, own_rows / shape.rows, 32 * shape.subgroup_size / own_rows / shape.columns};
 }
 
+// Loading wide weights bounds a matmul of few rows. There the estimate flatters all but these tiles, by up to a fifth.
+bool suits_few_rows(const MatrixWork& work, const Tile& tile) {
+  return work.columns >= 512 && tile.rows >= work.rows &&
+         (tile.columns == 128 || (tile.columns == 256 && tile.rows > 32));
+}
+
 std::vector<Tile> tiles_for(const MatrixWork& work, const MatrixShape& shape, const Capabilities& limits) {
   std::vector<Tile> tiles;
   if (is_tuned(shape)) {
@@ -78,12 +85,15 @@ std::vector<Tile> tiles_for(const MatrixWork& work, const MatrixShape& shape, co
     for (const int64_t blocks : {fewest_blocks, 2 * fewest_blocks}) {
       for (const int64_t columns : kTileColumns) {
         const int64_t rows = round_up(ceil_div(work.rows, blocks), kSide);
-        // Converting floats takes many threads.
-        const int64_t subgroups = rows * columns < 64 * 64 ? 4 : work.converted == 2 && rows > 64 ? 16 : 8;
+        // Converting floats takes many threads. Short tiles of a batch, such as experts', are plenty.
+        const bool wants_threads = work.converted == 2 && (rows > 64 || work.batch == 1);
+        const int64_t subgroups = rows * columns < 64 * 64 ? 4 : wants_threads ? 16 : 8;
         const std::optional<Tile> tile = shared_out({rows, columns, work.depth <= 32 ? 32 : 64, 1, 1}, subgroups);
         if (tile && fits(*tile, limits)) tiles.push_back(*tile);
       }
     }
+    const auto suits = [&](const Tile& tile) { return suits_few_rows(work, tile); };
+    if (std::ranges::any_of(tiles, suits)) std::erase_if(tiles, std::not_fn(suits));
     if (work.is_halved && work.batch == 1 && work.rows > kTallestStagedTile) {
       const int64_t rows = round_up(ceil_div(work.rows, ceil_div(work.rows, kTallestStreamingTile)), kStreamingBand);
       for (const int64_t step : {128, 64}) {
