@@ -219,3 +219,13 @@ def test_many_rows_stream_past_their_weights(configure, block_type, transposed, 
         actual = in_a_step(lambda x: x @ (weight if transposed else weight.T), x)
     expected = weight.cpu().float()
     assert relative_error(actual, x.float() @ (expected if transposed else expected.T)) < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_halved_rows_of_a_batch(matrices, dtype):
+    """The second matrix of the batch starts within a subgroup matrix of the halved rows."""
+    x = (sample(2, 197, 528) * torch.logspace(-3, 3, 197)[:, None]).to(dtype)
+    weight = (sample(2, 72, 528) / 32).to(dtype)
+    with running("halve_rows", "matmul_matrices"):
+        actual = in_a_step(lambda x, weight: x @ weight.mT, x, weight)
+    assert relative_error(actual, x.float() @ weight.float().mT) < 0.01
