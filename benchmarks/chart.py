@@ -64,7 +64,7 @@ def main() -> None:
         axes.set_title(title)
     panels[0].set_yticks(range(len(models)), models)
     panels[0].invert_yaxis()
-    panels[0].legend(frameon=False, loc="lower right")
+    figure.legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=len(COLOURS))
     save(figure, options.picture)
 
 
