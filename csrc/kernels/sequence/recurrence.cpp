@@ -39,9 +39,10 @@ Tiling choose_tiling(const ir::Node& node, bool sums_outputs, const Target& targ
   const int64_t depth_quads = node.dims[kDepth] / 4;
   const int64_t lanes =
       std::min({kMostLanes, int64_t{target.capabilities.min_subgroup_size}, next_power_of_two(depth_quads)});
-  // One token's heads leave most of a GPU idle, so each takes all the threads that it can.
+  // One token's heads leave most of a GPU idle, so each takes all the threads that it can. Older cards, which have no
+  // tensor cores, would have too few registers for them.
   const bool is_lone = sums_outputs && target.options.has_one_size && node.dims[kBatch] * node.dims[kSteps] == 1 &&
-                       lanes == kMostLanes && target.profile.matvec_sums >= 32;
+                       lanes == kMostLanes && target.profile.matvec_sums >= 32 && target.capabilities.matrices;
   const int64_t widest = is_lone ? std::min(target.capabilities.max_workgroup_threads, kMostThreads) : 256;
   const int64_t most_threads = target.profile.threads_cooperate ? widest : 64;
   const int64_t threads = std::clamp<int64_t>(next_power_of_two(node.dims[kValueDepth] * lanes), 32, most_threads);
