@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kSide = 16;
 constexpr int64_t kTileColumns[] = {32, 64, 128, 160, 192, 256};
-// With more matrices, a subgroup's sums spill.
+// With more matrices, the sums of a subgroup that stages both operands spill.
 constexpr int64_t kMostMatricesEach = 14;
 // A unit runs workgroups by itself, as NVIDIA's SM and AMD's CU do.
 constexpr int64_t kThreadsOfAUnit = 512;
