@@ -93,6 +93,8 @@ void bind_devices(py::module_& module) {
   module.def("all_adapters", [] { return describe_adapters(runtime::library_choice().adapters); });
   module.def("device_adapters", [] { return describe_adapters(runtime::device_adapters()); });
   module.def("free_memory", &free_memory, WithoutGil());
+  module.def(
+      "allocated_memory", [](int index) { return runtime::open_device(index).memory_use().allocated; }, WithoutGil());
   module.def("finish_work", &finish_work, WithoutGil());
   bind_counters(module);
 }

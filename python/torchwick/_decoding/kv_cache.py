@@ -179,6 +179,8 @@ class ContiguousCache(KVCache):
     def grow(self, capacity: int) -> None:
         """A tensor at a time, so that the old and the new cache never both exist. No capacity empties it."""
         capacity = min(capacity, self.layout.ring or capacity)
+        # Empty caches share their list.
+        self.tensors = list(self.tensors)
         for number, old in enumerate(self.tensors):
             if capacity == 0:
                 self.tensors[number] = old.new_empty(*old.shape[:2], 0, old.shape[3])

@@ -1,6 +1,8 @@
 """What a model remembers of its texts, in all its layers: KV caches, rows of recurrent state, and cross-attention."""
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -57,9 +59,10 @@ class State:
     ) -> "State":
         """`devices` are by layer. Its caches have no room until `grow`."""
         state = State({}, {})
+        empty_cache = functools.cache(lambda shape, on: ContiguousCache(shape, sequences, on, spare_slots, snapshots))
         for name, shape in shapes.items():
             if isinstance(shape, KVShape):
-                state.caches[name] = ContiguousCache(shape, sequences, devices[name.layer], spare_slots, snapshots)
+                state.caches[name] = copy.copy(empty_cache(shape, devices[name.layer]))
             else:
                 state.recurrent[name] = shape.make(rows + snapshots, devices[name.layer])
         return state

@@ -84,6 +84,19 @@ def _mark_a_cache_that_was_passed_in(utilities: Any) -> None:
         return original(model, config, arguments, *args, **kwargs)
 
 
+@patches("transformers.generation.utils")
+def _check_special_tokens_on_the_cpu(utilities: Any) -> None:
+    """Each of its checks would wait for the device."""
+
+    @around(utilities.GenerationMixin, "_prepare_special_tokens")
+    def prepare(original: Any, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        is_ours = str(device := kwargs.get("device")).startswith("webgpu")
+        original(model, config, *args, **kwargs | ({"device": "cpu"} if is_ours else {}))
+        for name, tokens in vars(config).items():
+            if is_ours and name.endswith("_token_tensor") and tokens is not None:
+                setattr(config, name, tokens.to(device))
+
+
 @patches("transformers.integrations.moe")
 def _run_experts_as_one_op(moe: Any) -> None:
     """The default implementations copy the chosen weights, or read the routing back."""
