@@ -26,7 +26,10 @@ int32_t token_bucket(int32_t tokens) {
   return tokens < kNarrowestChunk ? tokens : round_up_coarsely(tokens, kNarrowestChunk);
 }
 
-int32_t row_bucket(int32_t rows) { return rows <= 2 * kNarrowestChunk ? rows : round_up_coarsely(rows, 1, 4); }
+// Tensor cores take 16 rows at a time, and padding beyond that would make a batch slower in all than a smaller one.
+int32_t row_bucket(int32_t rows) {
+  return rows <= 2 * kNarrowestChunk ? rows : round_up_coarsely(rows, 1, rows > 128 && rows <= 256 ? 8 : 4);
+}
 
 std::vector<int32_t> buckets_up_to(int32_t most, int32_t (*bucket_of)(int32_t)) {
   std::vector<int32_t> buckets;
