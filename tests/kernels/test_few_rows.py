@@ -93,9 +93,10 @@ def test_f32_models_eager_calls_and_the_safe_setting_are_not_rounded(configure):
     assert relative_error(in_a_step(lambda x: linear(x, halves), x), exact) < 1e-3
 
 
-def test_grouped_experts_are_rounded_too(rounding):
-    stacks, expected = zip(*(pair("Q4_0", 6, n, 64, dtype=torch.bfloat16) for n in (128, 64)), strict=True)
-    hidden, chosen, shares = problem(12, count=6, width=64)[:3]
+@pytest.mark.parametrize(("tokens", "count"), [(12, 6), (17, 16)], ids=["grouped", "ungrouped"])
+def test_the_experts_of_a_batch_are_rounded_too(rounding, tokens, count):
+    stacks, expected = zip(*(pair("Q4_0", count, n, 64, dtype=torch.bfloat16) for n in (128, 64)), strict=True)
+    hidden, chosen, shares = problem(tokens, count=count, width=64)[:3]
     hidden = hidden.bfloat16()
     actual = in_a_step(lambda *routing: by_op(*routing, *stacks), hidden, chosen, shares)
     assert relative_error(actual, by_loop(hidden.float(), chosen, shares, *expected)) < 0.04

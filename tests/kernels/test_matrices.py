@@ -29,6 +29,10 @@ def assert_rows_match(actual, expected):
         assert_same(actual.cpu().float() / size, expected / size, 1e-2)
 
 
+def has_tuned_matrices():
+    return (native.describe_kernels(0)["matrices"] or "").startswith("16x16x16")
+
+
 def attend(*qkv):
     return F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
 
@@ -203,7 +207,7 @@ def test_tiles_that_are_no_powers_of_two(configure):
 @pytest.mark.parametrize(("block_type", "transposed", "depth"), [("Q4_K", False, 512), ("Q8_0", True, 576)])
 def test_many_rows_stream_past_their_weights(configure, block_type, transposed, depth):
     """The last matrix of rows is partly empty, and one row's outlier sends its tile to the second kernel."""
-    if (native.describe_kernels(0)["matrices"] or "").startswith("16x16x16"):
+    if has_tuned_matrices():
         columns, depth = 8160, 5 * depth
     elif properties.max_workgroup_bytes == 2**15:
         # A small matmul fills a small GPU.
@@ -219,6 +223,85 @@ def test_many_rows_stream_past_their_weights(configure, block_type, transposed, 
         actual = in_a_step(lambda x: x @ (weight if transposed else weight.T), x)
     expected = weight.cpu().float()
     assert relative_error(actual, x.float() @ (expected if transposed else expected.T)) < 0.01
+
+
+@pytest.fixture
+def streaming(configure):
+    if not has_tuned_matrices():
+        configure(PROFILE="discrete", EMULATE="matrices-16x16x16-f16-32")
+    if not native.describe_kernels(0)["rounds_activations"]:
+        pytest.skip("no products of bytes")
+
+
+def encoded(values, block_type):
+    """By the `gguf` package, and what that says the blocks hold."""
+    kind = gguf.GGMLQuantizationType[block_type]
+    blocks = gguf.quantize(values.numpy(), kind)
+    weight = quantized.from_blocks(torch.from_numpy(blocks), block_type, values.shape, torch.bfloat16)
+    return weight, torch.from_numpy(gguf.dequantize(blocks, kind))
+
+
+def in_a_prompt(function, *inputs):
+    """A step would give such small weights to the mat-vec."""
+    return in_a_step(function, *inputs, options=native.PREFILL)
+
+
+@pytest.mark.parametrize("block_type", ["Q4_0", "Q6_K"])
+@pytest.mark.parametrize("rows", [13, 17, 33, 48, 49, 65, 81, 97, 129, 161, 193])
+def test_a_batch_of_any_size_streams_past_large_weights(block_type, rows):
+    if not has_tuned_matrices():
+        pytest.skip("too large to emulate")
+    weight = quantized.quantize(
+        sample(36864 if rows == 13 else 7000, 4096, dtype=torch.bfloat16).to(DEVICE), block_type
+    )
+    x = sample(rows, 4096, dtype=torch.bfloat16)
+    with running("matmul_matrices"):
+        actual = in_a_step(lambda x: F.linear(x, weight), x)
+    assert relative_error(actual, x.float() @ weight.cpu().float().T) < 0.01
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(30, 192), (50, 256)])
+def test_weights_with_f16_factors_need_no_second_kernel(streaming, rows, depth):
+    """Some of them are subnormal in f16, and the rows are far outside its range."""
+    weight, expected = encoded(sample(72, depth) * torch.logspace(-6, 2, 72)[:, None], "Q4_0")
+    x = (sample(rows, depth) * torch.logspace(-12, 12, rows)[:, None]).bfloat16()
+    with running("halve_rows", "matmul_matrices") as names:
+        actual = in_a_prompt(lambda x: F.linear(x, weight), x)
+    assert not any(name.startswith("matmul_skipped") for name in names)
+    sizes = x.float().abs().amax(-1, keepdim=True)
+    assert_rows_match(actual / sizes, x.float() @ expected.T / sizes)
+
+
+def test_a_weight_that_overflows_f16_leaves_no_finite_result(streaming):
+    weight = sample(72, 192)
+    weight[5, 7] = 1e5
+    weight = quantized.quantize(weight.bfloat16().to(DEVICE), "Q4_0")
+    actual = in_a_prompt(lambda x: F.linear(x, weight), sample(30, 192, dtype=torch.bfloat16))
+    assert actual.isfinite().equal((torch.arange(72) != 5).expand(30, -1))
+
+
+def test_weights_with_wider_factors_keep_their_range(streaming):
+    (weight, expected), x = encoded(sample(72, 192) * 1e-12, "MXFP4"), sample(30, 192, dtype=torch.bfloat16)
+    assert_rows_match(in_a_prompt(lambda x: F.linear(x, weight), x), x.float() @ expected.T)
+
+
+def test_the_tiles_of_experts_stream_past_their_weights(streaming):
+    hidden, chosen, shares, *stacks = problem(60, count=4, width=128, inner=64, dtype=torch.bfloat16)
+    stacks = [quantized.quantize(each.to(DEVICE), "Q8_0") for each in stacks]
+    with running("halve_rows", "matmul_matrices_32x"):
+        actual = in_a_prompt(lambda *inputs: by_op(*inputs, *stacks), hidden, chosen, shares)
+    assert relative_error(actual, by_loop(hidden, chosen, shares, *(each.cpu() for each in stacks)).float()) < 0.02
+
+
+def test_a_long_epilogue_leaves_the_matmul_on_matrices(matrices):
+    def layer(x, weight, *others):
+        return sum(others, F.linear(x, weight))
+
+    others = [sample(136, 144, dtype=torch.bfloat16) for _ in range(7)]
+    inputs = sample(136, 72, dtype=torch.bfloat16), sample(144, 72, dtype=torch.bfloat16), *others
+    with running("matmul_matrices", "map"):
+        actual = in_a_prompt(layer, *inputs)
+    assert relative_error(actual, layer(*(each.float() for each in inputs))) < 0.02
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

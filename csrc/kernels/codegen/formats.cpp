@@ -70,6 +70,10 @@ std::string convert(ir::DType from, ir::DType to, std::string_view value) {
 
 bool has_offsets(const ir::BlockFormat& format) { return std::ranges::count(kWithoutOffsets, format.decoder()) == 0; }
 
+bool has_f16_factors(const ir::BlockFormat& format) {
+  return format.name.starts_with('Q') || format.name.starts_with("IQ");
+}
+
 bool strips_share_factors(const ir::BlockFormat& format) {
   return std::ranges::count(kSharingFactors, format.decoder()) > 0;
 }

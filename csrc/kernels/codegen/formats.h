@@ -21,5 +21,7 @@ std::string convert(ir::DType from, ir::DType to, std::string_view value);
 // Of what blocks.wgsl decodes: whether a strip may have an offset, and whether each two have the same factors.
 bool has_offsets(const ir::BlockFormat& format);
 bool strips_share_factors(const ir::BlockFormat& format);
+// Whether its factors are f16, so that its weights are no finer than f16's subnormals.
+bool has_f16_factors(const ir::BlockFormat& format);
 
 }  // namespace torchwick::kernels

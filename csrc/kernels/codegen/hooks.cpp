@@ -62,6 +62,17 @@ void Hooks::add_quad_store(std::string_view name, const ir::Store& store, const 
       {Pending::Form::Quad, signature(name, results, true), store, bind_for_writing(*store.place, words, false), 4});
 }
 
+void Hooks::add_late_quad_store(std::string_view name, const ir::Store& store, const Results& results) {
+  add_quad_store(fmt::format("{}_words", name), store, results);
+  Pending words = pending_.back();
+  const int count = words.buffer.words;
+  pending_.back().form = Pending::Form::QuadToWords;
+  pending_.back().signature += fmt::format(" -> vec{}u", count);
+  words.form = Pending::Form::Words;
+  words.signature = fmt::format("{}(i: u32, words: vec{}u)", name, count);
+  pending_.push_back(std::move(words));
+}
+
 void Hooks::add_run_store(std::string_view name, const ir::Store& store, int length) {
   const auto words = static_cast<int>(length * size_of(stored_type(*store.place)) / 4);
   share_bindings(true);
@@ -74,6 +85,8 @@ void Hooks::write_stores() {
     switch (pending.form) {
       case Pending::Form::Element: write_element_store(pending); break;
       case Pending::Form::Word: write_word_store(pending); break;
+      case Pending::Form::QuadToWords: writer_.statement(fmt::format("return {};", packet_words(pending))); break;
+      case Pending::Form::Words:
       case Pending::Form::Packet:
       case Pending::Form::Quad: write_packet_store(pending); break;
     }
@@ -137,11 +150,10 @@ void Hooks::write_word_store(const Pending& pending) {
   writer_.statement(fmt::format("{} = bits;", word));
 }
 
-void Hooks::write_packet_store(const Pending& pending) {
+std::string Hooks::packet_words(const Pending& pending) {
   const auto& [form, name, store, buffer, length] = pending;
-  const std::string at = writer_.address(store.place, buffer, {"i"});
-  if (store.guard) writer_.statement(fmt::format("if !{} {{ return; }}", writer_.value(store.guard, {"i"})));
-  const ir::Expr value = form == Pending::Form::Quad ? value_to_encode(store, buffer.stored) : ir::Expr();
+  if (form == Pending::Form::Words) return "words";
+  const ir::Expr value = form == Pending::Form::Packet ? ir::Expr() : value_to_encode(store, buffer.stored);
   const auto lane_bits = [&](int lane) {
     return encode(pending.buffer.stored, value ? writer_.value(value, {"i", lane, pending.length})
                                                : fmt::format("values[{}][{}]", lane / 4, lane % 4));
@@ -153,8 +165,14 @@ void Hooks::write_packet_store(const Pending& pending) {
                         ? lane_bits(word)
                         : fmt::format("{} | ({} << 16u)", lane_bits(2 * word), lane_bits(2 * word + 1)));
   }
-  writer_.statement(
-      fmt::format("{}[{} / {}u] = vec{}u({});", buffer.name, at, length, buffer.words, fmt::join(words, ", ")));
+  return fmt::format("vec{}u({})", buffer.words, fmt::join(words, ", "));
+}
+
+void Hooks::write_packet_store(const Pending& pending) {
+  const auto& [form, name, store, buffer, length] = pending;
+  const std::string at = writer_.address(store.place, buffer, {"i"});
+  if (store.guard) writer_.statement(fmt::format("if !{} {{ return; }}", writer_.value(store.guard, {"i"})));
+  writer_.statement(fmt::format("{}[{} / {}u] = {};", buffer.name, at, length, packet_words(pending)));
 }
 
 void Hooks::add_value(std::string_view name, const ir::Expr& expr, const Results& results) {
@@ -182,10 +200,13 @@ ir::DType Hooks::add_raw_packet(std::string_view suffix, const ir::Expr& expr, i
   ir::DType dtype = ir::DType::F32;
   std::string type = fmt::format("array<vec4f, {}>", count);
   std::vector<std::string> quads;
-  if (whole && format_of(*expr) != nullptr && length == ir::BlockFormat::kStrip) {
+  const bool is_strip = whole && format_of(*expr) != nullptr && length == ir::BlockFormat::kStrip;
+  define(fmt::format("LEVELS{}", suffix), is_strip && format_of(*expr)->decoder() != "FP8");
+  if (is_strip) {
     type = add_packed_strips(suffix, expr, 1);
-    const std::string strip = fmt::format("unpacked_{}(raw[0])", bind_blocks(*expr).name);
-    for (int64_t q = 0; q < count; ++q) quads.push_back(fmt::format("strip_quad({}, {}u)", strip, q));
+    add_code(fmt::format("fn strip{0}(raw: Raw{0}) -> Strip {{ return unpacked_{1}(raw[0]); }}\n", suffix,
+                         bind_blocks(*expr).name));
+    for (int64_t q = 0; q < count; ++q) quads.push_back(fmt::format("strip_quad(strip{}(raw), {}u)", suffix, q));
   } else if (whole && format_of(*expr) == nullptr && size_of(stored_type(*expr)) == 2) {
     dtype = expr->dtype;
     type = fmt::format("vec{}u", length / 2);

@@ -29,6 +29,9 @@ class Hooks : public DispatchBuilder {
   void add_packet_store(std::string_view name, const ir::Store& store, int length);
   // fn name(i, results: vec4f...), for i a multiple of 4 and a store that `holds_quads`.
   void add_quad_store(std::string_view name, const ir::Store& store, const Results& results = {});
+  // The same in two steps, so that a kernel can ask for what several quads load before it stores any: fn name_words(i,
+  // results...) -> words, and fn name(i, words). The first ignores the store's guard.
+  void add_late_quad_store(std::string_view name, const ir::Store& store, const Results& results);
   // fn name(i), for a float place that `is_packed` in `length` elements, which fill at most 16 bytes.
   void add_run_store(std::string_view name, const ir::Store& store, int length);
   // Writes the stores, once all are bound.
@@ -40,6 +43,7 @@ class Hooks : public DispatchBuilder {
   void add_packet(std::string_view name, const ir::Expr& expr, int length);
   // A packet in two steps, so that a kernel can work while memory answers: the type Raw, fn raw(i) -> Raw, and
   // fn decoded(Raw) -> array<vec4f, length / 4>, all suffixed. Returns the dtype of the elements in a Raw.
+  // Defines LEVELS, suffixed: whether a Raw is a strip of integers, which fn strip(Raw) then gives.
   ir::DType add_raw_packet(std::string_view suffix, const ir::Expr& expr, int length);
   // The same for `count` strips of a quantised load that `is_packed` in so many: decoded(Raw) -> array<Strip, count>.
   void add_raw_strips(std::string_view suffix, const ir::Expr& load, int count);
@@ -51,7 +55,7 @@ class Hooks : public DispatchBuilder {
   // Adds `raw`, and returns its type.
   std::string add_packed_strips(std::string_view suffix, const ir::Expr& load, int count);
   struct Pending {
-    enum class Form : uint8_t { Element, Word, Packet, Quad };
+    enum class Form : uint8_t { Element, Word, Packet, Quad, QuadToWords, Words };
 
     Form form;
     std::string signature;
@@ -62,6 +66,7 @@ class Hooks : public DispatchBuilder {
 
   void write_element_store(const Pending& pending);
   void write_word_store(const Pending& pending);
+  std::string packet_words(const Pending& pending);
   void write_packet_store(const Pending& pending);
 
   ExprWriter writer_{*this};

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "kernels/matmul/matrix_tiles.h"
@@ -22,6 +23,15 @@ constexpr int64_t kFewestHalvedColumns = 2048;
 constexpr int64_t kShortestHalvedDepth = 512;
 constexpr int64_t kMostHalvedBytes = 256 * kMiB;
 constexpr int64_t kMostPartialBytes = 64 * kMiB;
+constexpr size_t kMostEpilogueBuffers = 5;
+
+size_t buffers_in(const ir::Expr& expr) {
+  std::set<ir::BufferId> buffers;
+  visit(expr, [&](const ir::Term& term) {
+    if (term.is_load()) buffers.insert(term.buffer);
+  });
+  return buffers.size();
+}
 
 ir::Node with_loaded_sums(ir::Node node, const ir::Expr& sums) {
   const ir::Expr each = reindex(sums, {ir::repeating(sums->count(), node.dims[kColumns], 1)});
@@ -51,19 +61,22 @@ int64_t rows_on_matrices(const ir::Node& node, int64_t rows, const Target& targe
 std::optional<MatrixTiling> matrix_tiling(const ir::Node& node, int64_t batch, int64_t rows, int64_t most_splits,
                                           bool is_halved, Lowering& lowering) {
   const Target& target = lowering.target;
-  if (!may_use_matrices(node, node.inputs[kRight], target) || !TiledMatmul(node, 1, lowering).suits_matrices()) {
-    return std::nullopt;
-  }
+  const ir::Expr& right = node.inputs[kRight];
+  const TiledMatmul tiled(node, 1, lowering);
+  if (!may_use_matrices(node, right, target) || !tiled.suits_matrices()) return std::nullopt;
   const bool converts_left = !is_halved && !fits_f16(node.inputs[kLeft], lowering.graph);
-  const bool converts_right = !fits_f16(node.inputs[kRight], lowering.graph);
-  const MatrixWork work = {.batch = batch,
-                           .rows = rows_on_matrices(node, rows, target),
-                           .columns = node.dims[kColumns],
-                           .depth = node.dims[kDepth],
-                           .converted = (converts_left ? 1 : 0) + (converts_right ? 1 : 0),
-                           .fewest_splits = 1,
-                           .most_splits = most_splits,
-                           .is_halved = is_halved};
+  const bool converts_right = !fits_f16(right, lowering.graph);
+  const MatrixWork work = {
+      .batch = batch,
+      .rows = rows_on_matrices(node, rows, target),
+      .columns = node.dims[kColumns],
+      .depth = node.dims[kDepth],
+      .converted = (converts_left ? 1 : 0) + (converts_right ? 1 : 0),
+      .fewest_splits = 1,
+      .most_splits = most_splits,
+      .can_stream = is_halved && (batch == 1 || is_indexed(right)),
+      .runs_along_depth = tiled.runs_along_depth(),
+      .has_quantized_weights = right->is_load() && lowering.graph.buffers[right->buffer].format != nullptr};
   return choose_matrix_tiling(work, target);
 }
 
@@ -80,10 +93,13 @@ std::optional<PreparedRows::Form> form_of_rows(const ir::Node& matmul, const ir:
   const int64_t depth = matmul.dims[kDepth];
   const int64_t bytes = 2 * round_up(matmul.dims[kBatch] * matmul.dims[kRows], shape.rows) * depth;
   const bool can = !shape.f32_operands && depth % shape.depth == 0 && runs_along_inner(left, depth) &&
-                   !is_indexed(right) && bytes <= std::min(target.capabilities.max_binding_bytes, kMostHalvedBytes);
+                   (!is_indexed(right) || matmul.dims[kRows] % shape.rows == 0) &&
+                   bytes <= std::min(target.capabilities.max_binding_bytes, kMostHalvedBytes);
   const bool is_wide = target.options.exact_shapes || matmul.dims[kColumns] >= kFewestHalvedColumns;
   const bool is_tall = rows_on_matrices(matmul, row_class(matmul.dims[kRows], target), target) > kTallestStagedTile;
-  const bool pays = is_wide && is_tall && depth >= kShortestHalvedDepth;
+  const bool is_reused = is_wide && is_tall && depth >= kShortestHalvedDepth && !is_indexed(right);
+  // Where the weights need no test either, halving takes the place of the dispatch for skipped tiles.
+  const bool pays = is_reused || may_trust_range(right, graph, target);
   return can && pays ? std::optional(PreparedRows::Form::Halves) : std::nullopt;
 }
 
@@ -103,14 +119,21 @@ void lower_matmul(const ir::Node& whole, Lowering& lowering) {
   const int64_t fitting = std::min(target.capabilities.max_binding_bytes, kMostPartialBytes) /
                           (4 * batch * std::max(rows, node.dims[kRows]) * node.dims[kColumns]);
   const int64_t most = indexed ? 1 : std::clamp<int64_t>(std::min(depth / kShortestSplit, fitting), 1, kMostSplits);
+  const ir::Store store = node.stores[0];
+  node.stores[0] = {store.place, ir::result(kRight, ir::DType::F32)};
   const std::optional<MatrixTiling> tiling = matrix_tiling(node, batch, rows, most, prepared != nullptr, lowering);
   const int64_t wanted =
       tiling ? tiling->splits : plain_splits(batch * usual_rows(rows) * node.dims[kColumns], most, target.profile);
-  const int64_t splits = ceil_div(depth, split_span(depth, wanted));
+  const int64_t splits = ceil_div(depth, split_span(depth, wanted, tiling ? tiling->tile.step : 1));
 
-  const ir::Store store = node.stores[0];
-  const ir::Expr partial =
-      splits > 1 ? lowering.graph.add_temporary(ir::DType::F32, splits * store.place->count()) : ir::Expr();
+  node.stores[0] = store;
+  // A long epilogue is faster with a map's many threads, and may leave the matrix kernel too few bindings.
+  const bool is_crowded =
+      tiling && fitting > 0 &&
+      (buffers_in(store.value) > kMostEpilogueBuffers || !TiledMatmul(node, splits, lowering).suits_matrices());
+  const ir::Expr partial = splits > 1 || is_crowded
+                               ? lowering.graph.add_temporary(ir::DType::F32, splits * store.place->count())
+                               : ir::Expr();
   if (partial) node.stores[0] = {partial, ir::result(kRight, ir::DType::F32)};
   TiledMatmul(node, splits, lowering).add(batch, rows, tiling ? std::optional(tiling->tile) : std::nullopt, prepared);
   if (partial) lower_sum_of_splits(store, partial, lowering, node.dims[kColumns] % 4 == 0);

@@ -12,7 +12,7 @@
 //   GATHERED_n         whether `gathered` finds its packets
 //   HALVED_n           whether it lies as halved_rows.wgsl says
 //   STORE_QUADS        whether `store` takes a quad
-// Hooks: raw_n, gathered, place, store
+// Hooks: raw_n, gathered, place, store, store_words
 
 struct Tile {
   // The first line of each side.
@@ -124,16 +124,25 @@ fn fetch_step(tile: Tile, k: u32, thread: u32) {
 #end
 }
 
+// Past the edges, it is the last quad's.
+fn output_place(tile: Tile, within: vec2u) -> u32 {
+  let at = min(tile.first + within, vec2u(params.lines_0 - 1u, (params.lines_1 - 1u) & ~3u));
+  return (tile.layer * params.lines_0 + at.x) * params.lines_1 + at.y;
+}
+
+fn has_output(tile: Tile, within: vec2u) -> bool {
+  return all(tile.first + within < vec2u(params.lines_0, params.lines_1));
+}
+
 fn store_quad(tile: Tile, within: vec2u, sums: vec4f) {
-  let at = tile.first + within;
-  if at.x >= params.lines_0 || at.y >= params.lines_1 {
+  if !has_output(tile, within) {
     return;
   }
-  let start = (tile.layer * params.lines_0 + at.x) * params.lines_1 + at.y;
+  let start = output_place(tile, within);
 #if STORE_QUADS
-  store(start, sums);
+  store(start, store_words(start, sums));
 #else
-  for (var j = 0u; j < min(params.lines_1 - at.y, 4u); j++) {
+  for (var j = 0u; j < min(params.lines_1 - tile.first.y - within.y, 4u); j++) {
     store(start + j, sums[j]);
   }
 #end

@@ -19,8 +19,10 @@ struct MatrixWork {
   int converted;
   int64_t fewest_splits;
   int64_t most_splits;
-  // Whether halve_rows.wgsl has prepared the left operand.
-  bool is_halved = false;
+  // Whether halve_rows.wgsl has prepared the left operand, and each matrix of the batch starts at a subgroup's.
+  bool can_stream = false;
+  bool runs_along_depth = false;
+  bool has_quantized_weights = false;
 };
 
 struct MatrixTiling {

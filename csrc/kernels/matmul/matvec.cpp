@@ -21,6 +21,14 @@ constexpr int64_t kMostRowsOfSmallSteps = 40;
 // With more rows than these, tensor cores are faster than the mat-vec of bytes, and than that of floats.
 constexpr int64_t kMostRoundedRows = 20;
 constexpr int64_t kMostFloatRows = 9;
+// A step knows its rows. Tiles cost it a few dispatches, which are worth so many of the mat-vec's products. Of bytes,
+// the first rows cost no more than a tile's.
+constexpr int64_t kMostRowsOfSteps = 256;
+constexpr int64_t kMostFloatProducts = 32 * kMiB;
+constexpr int64_t kMostRoundedProducts = 128 * kMiB;
+constexpr int64_t kFreeRoundedRows = 12;
+// From so many on, the rows of a batch often meet the same expert.
+constexpr int64_t kFewestSharingPairs = 16;
 // With more rows of floats, a norm is faster by itself.
 constexpr int64_t kMostSummedRows = 7;
 
@@ -53,8 +61,14 @@ bool runs_as_matvec(const ir::Node& matmul, const ir::Graph& graph, const Target
   const int64_t rows = target.variants.rows.value_or(matmul.dims[kRows]);
   if (is_indexed(right)) return rows <= kRowClasses[0];
   const bool has_matrices = may_use_matrices(matmul, right, target);
-  if (can_round_rows(matmul, graph, target)) return rows <= (has_matrices ? kMostRoundedRows : kRowClasses[1]);
-  if (matmul.dims[kColumns] * matmul.dims[kDepth] < kManyWeights) {
+  const bool rounds = can_round_rows(matmul, graph, target);
+  const int64_t weights = matmul.dims[kColumns] * matmul.dims[kDepth];
+  if (has_matrices && target.options.has_one_size && !target.variants.rows && matmul.dims[kBatch] == 1) {
+    if (rounds) return rows <= kMostRowsOfSteps && (rows - kFreeRoundedRows) * weights <= kMostRoundedProducts;
+    if (rows <= kMostRowsOfSteps && rows * weights <= kMostFloatProducts) return true;
+  }
+  if (rounds) return rows <= (has_matrices ? kMostRoundedRows : kRowClasses[1]);
+  if (weights < kManyWeights) {
     return rows <= (target.options.has_one_size ? kMostRowsOfSmallSteps : kRowClasses[1]);
   }
   return has_matrices && target.options.exact_shapes && !target.variants.rows ? rows <= kMostFloatRows
@@ -132,6 +146,9 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   hooks.define("SKIPS", indexed && !tiling.fenced && !tiling.staged && (rounded || !row_sum));
   hooks.define("HAS_EMPTY_TILES", static_cast<bool>(node.inputs[kRowIsUsed]));
   hooks.define("SINGLE_ROW", batch * rows == 1);
+  hooks.define("BATCH_FIRST",
+               indexed && rows == 1 && batch >= kFewestSharingPairs && lowering.target.options.exact_shapes);
+  hooks.add_parameter("batch", batch);
 
   const int64_t row_blocks = ceil_div(rows, tiling.rows);
   hooks.add_parameter("rows", rows);

@@ -19,6 +19,8 @@
 //   HAS_EMPTY_TILES         whether a batch whose matrix is absent has no row in use, and so stores nothing
 //   SINGLE_ROW              whether there is one row in all
 //   ONE_ROW_BLOCK           whether each batch has one row
+//   BATCH_FIRST             whether neighbouring workgroups take the same columns of all batches, so that those which
+//                           meet one expert find it in the cache
 // Hooks, for store s and its matrix w: left or rounded, row_sum_term, raw_s_w, decoded_s_w, place_s_w, store_s
 
 const TEAMS = THREADS / LANES;
@@ -235,8 +237,13 @@ fn multiply_$s(group: u32, thread: u32) {
   let rows = params.rows;
   let row_blocks = select(params.row_blocks, 1u, ONE_ROW_BLOCK == 1u);
   let first_row = group % row_blocks * ROWS;
+#if BATCH_FIRST
+  let block = group / params.batch;
+  let batch = group % params.batch;
+#else
   let block = group / row_blocks % params.blocks_$s;
   let batch = group / row_blocks / params.blocks_$s;
+#end
 #end
 #if HAS_EMPTY_TILES
   if place_${s}_0(batch * params.depth) < 0 {

@@ -26,6 +26,8 @@ constexpr int64_t kMostTimedDispatches = 32;
 constexpr int64_t kFewestRoundedWeights = 2 * kMiB;
 // A matmul with no more outputs, such as a router, needs many workgroups more than it needs shared loads.
 constexpr int64_t kFewOutputs = 4096;
+// Fewer products of bytes fill a GPU only if each thread takes few.
+constexpr int64_t kFewProducts = 128 * kMiB;
 // The most rows that a tile of one expert's tokens has in this kernel.
 constexpr int kExpertRows = 4;
 // Teams of a subgroup fill a GPU only with more columns than these.
@@ -105,10 +107,17 @@ Tiling bytes_tiling(const Matmul& matmul, int64_t packets, const Target& target)
       2 * staged <= target.capabilities.max_workgroup_bytes) {
     return staged_bytes_tiling(matmul, packets, target.profile);
   }
+  const int64_t sums = matmul.columns * matmul.weights;
+  if (!matmul.is_indexed && matmul.rows > 20 && matmul.rows * sums * matmul.depth < kFewProducts) {
+    return {.threads = 128,
+            .lanes = lanes_for(packets / 2, 128),
+            .rows = rows_of_a_team(matmul.rows, 4, target),
+            .columns = 2 / matmul.weights,
+            .fenced = true};
+  }
   // Many blocks of rows fill the GPU anyway, so a thread takes more columns for each load of a row.
   const bool is_long =
       (matmul.rows > 20 || (matmul.is_indexed && matmul.rows > 1)) && has_many_registers(target.profile);
-  const int64_t sums = matmul.columns * matmul.weights;
   const int64_t widest = matmul.is_indexed || sums >= 6144 || is_long ? 32 : sums >= 4096 ? 64 : 128;
   return {.threads = is_long && !matmul.is_indexed ? 256 : 128,
           .lanes = lanes_for(packets / 2, widest),

@@ -13,6 +13,7 @@ using Form = PreparedRows::Form;
 constexpr int kItemWords = 4;
 // The halves in an item.
 constexpr int kHalvedPacket = 8;
+constexpr int64_t kMostHeldPackets = 4;
 // The matmuls of one input follow each other, but for an adapter's in between.
 constexpr size_t kRememberedRows = 3;
 
@@ -58,8 +59,12 @@ void add_halving(const ir::Node& matmul, PreparedRows& rows, Lowering& lowering)
   const ir::Expr factors = lowering.graph.add_temporary(ir::DType::F32, 2 * rows_of(matmul));
   rows.units = each_row(matmul, factors, 0, 2);
   rows.sums = each_row(matmul, factors, 1, 2);
-  Hooks hooks(lowering.graph, lowering.target, {"halve_rows", "halved_rows", "row_totals"},
-              depth <= 256 * kHalvedPacket ? 64 : 256);
+  const Target& target = lowering.target;
+  const int64_t packets = depth / kHalvedPacket;
+  const int64_t most = target.options.has_one_size ? std::min(target.capabilities.max_workgroup_threads, 1024) : 256;
+  const int64_t threads = std::min<int64_t>(packets <= 256 ? 64 : packets <= 1024 ? 256 : 1024, most);
+  Hooks hooks(lowering.graph, target, {"halve_rows", "halved_rows", "row_totals"}, static_cast<int>(threads));
+  hooks.define("HELD", target.options.exact_shapes ? std::min(ceil_div(packets, threads), kMostHeldPackets) : 0);
   hooks.use_halves(shape);
   hooks.define("MATRIX_ROWS", shape.rows);
   hooks.define("MATRIX_DEPTH", shape.depth);

@@ -11,9 +11,11 @@ fn row_totals(thread: u32, sum: f32, bits: u32) -> vec2u {
   partial[thread] = vec2u(bitcast<u32>(sum), bits);
   workgroupBarrier();
   if thread < 16u {
-    for (var other = thread + 16u; other < THREADS; other += 16u) {
-      partial[thread] = joined(partial[thread], partial[other]);
+    var own = partial[thread];
+    for (var turn = 1u; turn < THREADS / 16u; turn++) {
+      own = joined(own, partial[thread + 16u * turn]);
     }
+    partial[thread] = own;
   }
   workgroupBarrier();
   var totals = vec2u();

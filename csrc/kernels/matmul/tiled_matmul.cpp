@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <utility>
 
 #include "kernels/bindings.h"
@@ -18,14 +19,15 @@ using namespace ir::matmul;
 using ir::DType;
 
 constexpr int64_t kLongestStep = 64;
+constexpr int64_t kQuadsAtOnce = 4;
 
-int64_t staged_bytes(const Tile& tile, const MatrixShape& shape) {
+int64_t staged_bytes(const Tile& tile, const MatrixShape& shape, bool along_depth) {
   const auto bytes_of = [&](int64_t lines) {
-    return (shape.f32_operands ? 4 : 2) * lines * tile.step + 16 * std::max(lines, tile.step);
+    return (shape.f32_operands ? 4 : 2) * lines * tile.step + 16 * (along_depth ? lines : std::max(lines, tile.step));
   };
-  const int64_t staged = (tile.stages_left ? bytes_of(tile.rows) : 0) + bytes_of(tile.columns);
+  const int64_t staged = (tile.stages_left() ? bytes_of(tile.rows) : 0) + bytes_of(tile.columns);
   const int64_t band_rows = tile.rows / tile.rows_each;
-  return std::max(staged, 4 * band_rows * (tile.columns + 8));
+  return std::max(staged, 4 * tile.parts * band_rows * (tile.columns + 8));
 }
 
 // Both fit the specification's workgroup memory. Larger ones are no faster.
@@ -35,11 +37,25 @@ Tile byte_tile(int64_t rows, const Profile& profile) {
 
 }  // namespace
 
-int64_t split_span(int64_t depth, int64_t splits) { return round_up(ceil_div(depth, splits), kLongestStep); }
+int64_t split_span(int64_t depth, int64_t splits, int64_t step) {
+  return round_up(ceil_div(depth, splits), std::max(step, kLongestStep));
+}
 
 int64_t plain_workgroup_bytes(const Tile& tile) { return 4 * tile.step * (tile.rows + tile.columns) + 256; }
 
-int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape) { return staged_bytes(tile, shape) + 16; }
+int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape, bool along_depth) {
+  return staged_bytes(tile, shape, along_depth) + 16;
+}
+
+int64_t subgroups_in(const Tile& tile, const MatrixShape& shape) {
+  return tile.parts * tile.rows * tile.columns / (tile.rows_each * tile.columns_each * shape.rows * shape.columns);
+}
+
+bool may_trust_range(const ir::Expr& weights, const ir::Graph& graph, const Target& target) {
+  const ir::BlockFormat* format = weights->is_load() ? graph.buffers[weights->buffer].format : nullptr;
+  return format != nullptr && has_f16_factors(*format) && rounds_to_bytes(weights, target) &&
+         target.capabilities.has_exact_halves;
+}
 
 ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups) {
   ir::Expr flags = graph.add_temporary(DType::I32, workgroups);
@@ -73,7 +89,7 @@ void TiledMatmul::add_store(Hooks& hooks) const {
   const Results sums = {ir::result(kRight, DType::F32)};
   const bool quads = stores_quads(node_);
   hooks.define("STORE_QUADS", quads);
-  quads ? hooks.add_quad_store("store", node_.stores[0], sums) : hooks.add_store("store", node_.stores[0], sums);
+  quads ? hooks.add_late_quad_store("store", node_.stores[0], sums) : hooks.add_store("store", node_.stores[0], sums);
 }
 
 ir::Expr TiledMatmul::place_operand(Hooks& hooks, int side, int packet, int height) const {
@@ -122,7 +138,7 @@ void TiledMatmul::finish(Hooks& hooks, const Tile& tile, std::string_view name) 
     const int64_t lines = side == 0 ? tile.rows : tile.columns;
     const auto defined = [&](std::string_view what) { return hooks.defined(fmt::format("{}_{}", what, side)); };
     const int64_t packet = 4 * defined("QUADS");
-    const int64_t units = side == 1 || tile.stages_left ? lines * tile.step / (packet * defined("HEIGHT")) : 0;
+    const int64_t units = side == 1 || tile.stages_left() ? lines * tile.step / (packet * defined("HEIGHT")) : 0;
     const int64_t loads = ceil_div(units, hooks.defined("THREADS"));
     const bool loads_share_lines = defined("ALONG_DEPTH") == 0 && hooks.defined("THREADS") * packet % lines == 0;
     hooks.define(fmt::format("LINES_{}", side), lines);
@@ -139,7 +155,7 @@ void TiledMatmul::finish(Hooks& hooks, const Tile& tile, std::string_view name) 
   hooks.add_parameter("lines_0", node_.dims[kRows]);
   hooks.add_parameter("lines_1", node_.dims[kColumns]);
   hooks.add_parameter("depth", depth);
-  hooks.add_parameter("span", split_span(depth, splits_));
+  hooks.add_parameter("span", split_span(depth, splits_, std::max(tile.step, skipped_tile_.step)));
   plan::Dispatch& dispatch = lowering_.dispatches.emplace_back(
       hooks.finish(fmt::format("{}_{}x{}", name, tile.rows, tile.columns), workgroups(tile)));
   if (const ir::Expr& right = node_.inputs[kRight]; right->is_load() && lowering_.target.profile.has_own_memory) {
@@ -188,6 +204,8 @@ void TiledMatmul::add_plain(const Tile& tile) {
   finish(hooks, tile, skipped_ ? "matmul_skipped" : "matmul");
 }
 
+bool TiledMatmul::runs_along_depth() const { return operand(0).along_depth && operand(1).along_depth; }
+
 bool TiledMatmul::suits_matrices() const {
   const auto whole = [&](const Operand& parts) {
     return parts.inner % 8 == 0 && (!is_indexed(parts.expr) || is_packed(*parts.expr, 8));
@@ -206,13 +224,14 @@ void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape, const
     skeletons.emplace_back("halved_rows");
   }
   TiledMatmul own(node, splits_, lowering_, gathered_);
-  const int64_t subgroups =
-      tile.rows * tile.columns / (tile.rows_each * tile.columns_each * shape.rows * shape.columns);
   Hooks hooks(lowering_.graph, lowering_.target, std::move(skeletons),
-              static_cast<int>(subgroups * shape.subgroup_size));
+              static_cast<int>(subgroups_in(tile, shape) * shape.subgroup_size));
   hooks.use_matrices(shape);
-  const bool checked = !shape.f32_operands && !(fits_f16(node.inputs[kLeft], lowering_.graph) &&
-                                                fits_f16(node.inputs[kRight], lowering_.graph));
+  const ir::Expr& right = node.inputs[kRight];
+  const bool checked =
+      !shape.f32_operands &&
+      !(fits_f16(node.inputs[kLeft], lowering_.graph) &&
+        (fits_f16(right, lowering_.graph) || may_trust_range(right, lowering_.graph, lowering_.target)));
   add_store(hooks);
   if (checked) {
     skipped_ = add_skipped_flags(hooks, lowering_.graph, workgroups(tile));
@@ -220,19 +239,27 @@ void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape, const
   }
   hooks.write_stores();
   for (const int side : {0, 1}) {
-    own.add_operand(hooks, side, std::max(own.widest_packet(own.operand(side)), 8), 1);
-    hooks.define(fmt::format("ITEMS_{}", side), hooks.defined(fmt::format("QUADS_{}", side)) / 2);
+    const int packet = std::max(own.widest_packet(own.operand(side)), 8);
+    own.add_operand(hooks, side, packet, 1);
+    hooks.define(fmt::format("ITEMS_{}", side), packet / 8);
   }
-  hooks.define("STAGES_LEFT", tile.stages_left);
+  hooks.define("STAGES_LEFT", tile.stages_left());
+  hooks.define("LOADS_EARLY", tile.left == LeftLoads::Early);
+  hooks.define("LOADS_LATE", tile.left == LeftLoads::Late);
   if (halves != nullptr) {
     hooks.define("HALVED_0", 1);
     hooks.define("HALVED_BINDING", std::stoi(hooks.bind_for_reading(*halves->values, 4).name.substr(1)));
     hooks.add_value("unit_of_row", halves->units);
   }
   hooks.define("CHECKED", checked);
+  const int64_t band_quads = tile.rows / tile.rows_each * tile.columns / 4;
+  const int64_t threads = hooks.defined("THREADS");
+  hooks.define("QUADS_AT_ONCE",
+               stores_quads(node_) && band_quads % threads == 0 ? std::gcd(band_quads / threads, kQuadsAtOnce) : 1);
   hooks.define("ITEM", shape.f32_operands ? 4 : 8);
-  hooks.define("MATRIX_STEPS", tile.step / shape.depth);
-  hooks.define("SHARED_ITEMS", staged_bytes(tile, shape) / 16);
+  hooks.define("MATRIX_STEPS", tile.step / (shape.depth * tile.parts));
+  hooks.define("PARTS", tile.parts);
+  hooks.define("SHARED_ITEMS", staged_bytes(tile, shape, own.runs_along_depth()) / 16);
   finish(hooks, tile, "matmul_matrices");
   const auto within = [](int64_t lines) { return std::min<int64_t>(std::bit_floor(static_cast<size_t>(lines)), 64); };
   if (checked) add_plain({within(tile.rows), within(tile.columns), 16, 1, 1});

@@ -6,10 +6,14 @@
 
 namespace torchwick::kernels {
 
-// The depth that each split takes. It is the same whatever the tile, so that every tile adds in the same order.
-int64_t split_span(int64_t depth, int64_t splits);
+// The depth that each split takes, in whole steps. It is the same for all plain tiles, so that they add in one order.
+int64_t split_span(int64_t depth, int64_t splits, int64_t step = 1);
 int64_t plain_workgroup_bytes(const Tile& tile);
-int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape);
+int64_t matrix_workgroup_bytes(const Tile& tile, const MatrixShape& shape, bool along_depth);
+int64_t subgroups_in(const Tile& tile, const MatrixShape& shape);
+// Whether halved rows may meet these weights without a test of f16's range. They then lose less than rounding to bytes
+// would, unless a weight overflows, which leaves no result finite.
+bool may_trust_range(const ir::Expr& weights, const ir::Graph& graph, const Target& target);
 // A flag for each workgroup of a matrix kernel, which `store_skipped` sets if it leaves its work to a plain kernel.
 ir::Expr add_skipped_flags(Hooks& hooks, ir::Graph& graph, int64_t workgroups);
 
@@ -35,6 +39,8 @@ class TiledMatmul {
   void add_plain(const Tile& tile);
   // Whether the operands can be staged in pieces of 16 bytes.
   bool suits_matrices() const;
+  // Whether both operands run along the depth, as those of a linear layer do.
+  bool runs_along_depth() const;
 
  private:
   struct Operand {

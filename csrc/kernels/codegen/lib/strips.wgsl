@@ -65,6 +65,12 @@ fn strip_quad(strip: Strip, quad: u32) -> vec4f {
   return fma(levels, vec4f(strip.scale / LEVEL_UNIT), vec4f(strip.offset - strip.scale * strip.zero));
 }
 
+// About its largest magnitude, without a look at its levels. Only an estimate above 1 is a bound. Not for floats.
+fn strip_magnitude(strip: Strip) -> f32 {
+  let usual = fma(abs(strip.scale), max(strip.zero, 8.0), abs(strip.offset));
+  return select(usual, 32.0 * usual, usual > 1.0);
+}
+
 // The `count` bits of each byte that start at bit `first`.
 fn bits_of_bytes(bytes: vec4u, first: u32, count: u32) -> vec4u {
   return (bytes >> vec4u(first)) & vec4u(((1u << count) - 1u) * 0x01010101u);
