@@ -33,6 +33,7 @@ constexpr Tile kStreamingTiles[] = {
 };
 
 constexpr int64_t kLongestStreamingStep = 128;
+constexpr int64_t kMostMatricesOnAmd = 18;
 
 // Microseconds on an H100, whose proportions other GPUs roughly share. Only workgroups that share a unit hide the
 // latency.
@@ -107,6 +108,13 @@ std::vector<Tile> streaming_tiles(const MatrixWork& work, const Capabilities& li
                                      (!work.has_quantized_weights || tile.left == LeftLoads::Late);
     return work.depth % tile.step == 0 && !is_needlessly_short && fits(tile, limits);
   });
+  if (!limits.matrices->sets_subgroup_size) return tiles;
+  // AMD's GPUs, whose subgroups have two sizes, hold each operand twice, and so spill sooner.
+  std::erase_if(tiles, [](const Tile& tile) { return tile.rows_each * tile.columns_each > kMostMatricesOnAmd; });
+  for (Tile& tile : tiles) {
+    const int64_t held = tile.rows_each * (tile.columns_each + tile.step / kSide / tile.parts);
+    if (held > kMostMatricesOnAmd) tile.left = LeftLoads::Late;
+  }
   return tiles;
 }
 
