@@ -11,6 +11,7 @@ from tests.support.experts import by_loop, by_op, problem
 from tests.support.few_rows import in_a_step, relative_error
 from tests.support.helpers import DEVICE, assert_same, check, moved, sample, stat
 from tests.support.kernel_choice import gpu_profile, running
+from tests.support.quantized import encoded
 
 properties = torch.webgpu.get_device_properties()
 
@@ -205,8 +206,9 @@ def test_tiles_that_are_no_powers_of_two(configure):
 
 
 @pytest.mark.parametrize(("block_type", "transposed", "depth"), [("Q4_K", False, 512), ("Q8_0", True, 576)])
-def test_many_rows_stream_past_their_weights(configure, block_type, transposed, depth):
-    """The last matrix of rows is partly empty, and one row's outlier sends its tile to the second kernel."""
+@pytest.mark.parametrize("rounds", [True, False])
+def test_many_rows_stream_past_their_weights(configure, block_type, transposed, depth, rounds):
+    """The last matrix of rows is partly empty. Without rounding, a row's outlier sends its tile to a second kernel."""
     if has_tuned_matrices():
         columns, depth = 8160, 5 * depth
     elif properties.max_workgroup_bytes == 2**15:
@@ -219,8 +221,9 @@ def test_many_rows_stream_past_their_weights(configure, block_type, transposed, 
     x[300, 5] *= 1e12
     weight = sample(*((depth, columns) if transposed else (columns, depth)), dtype=torch.bfloat16)
     weight = quantized.quantize(weight.to(DEVICE), block_type)
-    with running("halve_rows", "matmul_matrices_256x64"):
-        actual = in_a_step(lambda x: x @ (weight if transposed else weight.T), x)
+    options = native.CompileOptions(exact_shapes=True, rounds_activations=rounds, has_one_size=True)
+    with running("halve_rows", "matmul_matrices_256x64", *([] if rounds else ["matmul_skipped"])):
+        actual = in_a_step(lambda x: x @ (weight if transposed else weight.T), x, options=options)
     expected = weight.cpu().float()
     assert relative_error(actual, x.float() @ (expected if transposed else expected.T)) < 0.01
 
@@ -231,14 +234,6 @@ def streaming(configure):
         configure(PROFILE="discrete", EMULATE="matrices-16x16x16-f16-32")
     if not native.describe_kernels(0)["rounds_activations"]:
         pytest.skip("no products of bytes")
-
-
-def encoded(values, block_type):
-    """By the `gguf` package, and what that says the blocks hold."""
-    kind = gguf.GGMLQuantizationType[block_type]
-    blocks = gguf.quantize(values.numpy(), kind)
-    weight = quantized.from_blocks(torch.from_numpy(blocks), block_type, values.shape, torch.bfloat16)
-    return weight, torch.from_numpy(gguf.dequantize(blocks, kind))
 
 
 def in_a_prompt(function, *inputs):

@@ -6,11 +6,20 @@ from gguf_files import random_blocks
 from torchwick._weights import quantized
 
 
-def pair(block_type, *shape, dtype=torch.float32):
+def _held_in(data, block_type, shape, dtype):
     """A quantised tensor, and what `gguf` says that it holds."""
-    data = random_blocks(block_type, shape)
     expected = gguf.dequantize(data, gguf.GGMLQuantizationType[block_type])
     return quantized.from_blocks(torch.from_numpy(data), block_type, shape, dtype), torch.from_numpy(expected)
+
+
+def pair(block_type, *shape, dtype=torch.float32):
+    return _held_in(random_blocks(block_type, shape), block_type, shape, dtype)
+
+
+def encoded(values, block_type, dtype=torch.bfloat16):
+    """As `pair`, for the blocks that `gguf` makes of these values."""
+    blocks = gguf.quantize(values.numpy(), gguf.GGMLQuantizationType[block_type])
+    return _held_in(blocks, block_type, values.shape, dtype)
 
 
 def rounded(tensor, block_type):

@@ -77,7 +77,7 @@ def _room_on(device: torch.device) -> int:
     """For this process, if that is a card of its own. Asking the driver in every call would be slow."""
     is_card = _device.get_device_properties(device).kind == "discrete"
     free = core.free_memory(device.index) if is_card else None
-    return 0 if free is None else free + core.allocated_memory(device.index)
+    return 0 if free is None else free + _device.memory_allocated(device)
 
 
 def _suits_wide_chunks(model: CausalModel, slots: int) -> bool:
@@ -87,7 +87,7 @@ def _suits_wide_chunks(model: CausalModel, slots: int) -> bool:
         return False
     needed = _WIDE_WORKING_BYTES + slots * sum(each.heads * sum(each.depths) * each.dtype.itemsize for each in caches)
     devices = {model.device, *model.layer_devices.values()}
-    return all(_room_on(each) - core.allocated_memory(each.index) >= needed for each in devices)
+    return all(_room_on(each) - _device.memory_allocated(each) >= needed for each in devices)
 
 
 def config_for(model: CausalModel, rows: int, drafts: Drafts | None, length: int = 0) -> core.Config:
