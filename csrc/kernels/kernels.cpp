@@ -81,9 +81,13 @@ bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Targe
          (shape->f32_operands || node.may_round || size_of(operand->dtype) == 2);
 }
 
+const ir::BlockFormat* block_format_of(const ir::Expr& operand, const ir::Graph& graph) {
+  return operand->is_load() ? graph.buffers[operand->buffer].format : nullptr;
+}
+
 // Quantised weights are not rounded to their dtype on their way into a matmul.
 bool fits_f16(const ir::Expr& operand, const ir::Graph& graph) {
-  return operand->dtype == ir::DType::F16 && (!operand->is_load() || graph.buffers[operand->buffer].format == nullptr);
+  return operand->dtype == ir::DType::F16 && block_format_of(operand, graph) == nullptr;
 }
 
 const ir::Term* main_load(const ir::Expr& expr) {
@@ -104,7 +108,7 @@ bool runs_along_inner(const ir::Expr& expr, int64_t inner) {
 }
 
 bool is_quantized_in_runs(const ir::Expr& operand, int64_t length, const ir::Graph& graph) {
-  return operand->is_load() && graph.buffers[operand->buffer].format != nullptr && is_packed(*operand, length);
+  return block_format_of(operand, graph) != nullptr && is_packed(*operand, length);
 }
 
 int packet_length(const ir::Expr& operand, int64_t length, const ir::Graph& graph) {

@@ -116,6 +116,8 @@ bool writes_whole_words(const ir::Node& node, const ir::Graph& graph, const Targ
 // A map that reads and writes along different dimensions has a kernel of its own, which takes one store.
 bool runs_as_transpose(const ir::Node& node, const Target& target);
 
+// Null unless `operand` is a load of quantised weights.
+const ir::BlockFormat* block_format_of(const ir::Expr& operand, const ir::Graph& graph);
 // Most subgroup matrices round their operands to f16, which a matmul allows if `operand` is as narrow.
 bool may_use_matrices(const ir::Node& node, const ir::Expr& operand, const Target& target);
 bool fits_f16(const ir::Expr& operand, const ir::Graph& graph);

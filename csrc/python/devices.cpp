@@ -55,6 +55,11 @@ std::optional<int64_t> free_memory(int index) {
 }
 
 // Drivers crash if they are unloaded with work in flight.
+int64_t allocated_memory(int index) {
+  runtime::Runtime* device = runtime::device_if_open(index);
+  return device != nullptr ? device->memory_use().allocated : 0;
+}
+
 void finish_work() {
   if (runtime::Runtime::is_forked()) return;
   for (runtime::Runtime* device : runtime::open_devices()) {
@@ -93,8 +98,7 @@ void bind_devices(py::module_& module) {
   module.def("all_adapters", [] { return describe_adapters(runtime::library_choice().adapters); });
   module.def("device_adapters", [] { return describe_adapters(runtime::device_adapters()); });
   module.def("free_memory", &free_memory, WithoutGil());
-  module.def(
-      "allocated_memory", [](int index) { return runtime::open_device(index).memory_use().allocated; }, WithoutGil());
+  module.def("allocated_memory", &allocated_memory, WithoutGil());
   module.def("finish_work", &finish_work, WithoutGil());
   bind_counters(module);
 }

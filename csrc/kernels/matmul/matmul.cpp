@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <optional>
-#include <set>
 #include <utility>
 
 #include "kernels/matmul/matrix_tiles.h"
@@ -24,14 +23,6 @@ constexpr int64_t kShortestHalvedDepth = 512;
 constexpr int64_t kMostHalvedBytes = 256 * kMiB;
 constexpr int64_t kMostPartialBytes = 64 * kMiB;
 constexpr size_t kMostEpilogueBuffers = 5;
-
-size_t buffers_in(const ir::Expr& expr) {
-  std::set<ir::BufferId> buffers;
-  visit(expr, [&](const ir::Term& term) {
-    if (term.is_load()) buffers.insert(term.buffer);
-  });
-  return buffers.size();
-}
 
 ir::Node with_loaded_sums(ir::Node node, const ir::Expr& sums) {
   const ir::Expr each = reindex(sums, {ir::repeating(sums->count(), node.dims[kColumns], 1)});
@@ -66,17 +57,16 @@ std::optional<MatrixTiling> matrix_tiling(const ir::Node& node, int64_t batch, i
   if (!may_use_matrices(node, right, target) || !tiled.suits_matrices()) return std::nullopt;
   const bool converts_left = !is_halved && !fits_f16(node.inputs[kLeft], lowering.graph);
   const bool converts_right = !fits_f16(right, lowering.graph);
-  const MatrixWork work = {
-      .batch = batch,
-      .rows = rows_on_matrices(node, rows, target),
-      .columns = node.dims[kColumns],
-      .depth = node.dims[kDepth],
-      .converted = (converts_left ? 1 : 0) + (converts_right ? 1 : 0),
-      .fewest_splits = 1,
-      .most_splits = most_splits,
-      .can_stream = is_halved && (batch == 1 || is_indexed(right)),
-      .runs_along_depth = tiled.runs_along_depth(),
-      .has_quantized_weights = right->is_load() && lowering.graph.buffers[right->buffer].format != nullptr};
+  const MatrixWork work = {.batch = batch,
+                           .rows = rows_on_matrices(node, rows, target),
+                           .columns = node.dims[kColumns],
+                           .depth = node.dims[kDepth],
+                           .converted = (converts_left ? 1 : 0) + (converts_right ? 1 : 0),
+                           .fewest_splits = 1,
+                           .most_splits = most_splits,
+                           .can_stream = is_halved && (batch == 1 || is_indexed(right)),
+                           .runs_along_depth = tiled.runs_along_depth(),
+                           .has_quantized_weights = block_format_of(right, lowering.graph) != nullptr};
   return choose_matrix_tiling(work, target);
 }
 
@@ -120,17 +110,18 @@ void lower_matmul(const ir::Node& whole, Lowering& lowering) {
                           (4 * batch * std::max(rows, node.dims[kRows]) * node.dims[kColumns]);
   const int64_t most = indexed ? 1 : std::clamp<int64_t>(std::min(depth / kShortestSplit, fitting), 1, kMostSplits);
   const ir::Store store = node.stores[0];
-  node.stores[0] = {store.place, ir::result(kRight, ir::DType::F32)};
-  const std::optional<MatrixTiling> tiling = matrix_tiling(node, batch, rows, most, prepared != nullptr, lowering);
+  ir::Node bare = node;
+  bare.stores[0] = {store.place, ir::result(kRight, ir::DType::F32)};
+  const std::optional<MatrixTiling> tiling = matrix_tiling(bare, batch, rows, most, prepared != nullptr, lowering);
   const int64_t wanted =
       tiling ? tiling->splits : plain_splits(batch * usual_rows(rows) * node.dims[kColumns], most, target.profile);
   const int64_t splits = ceil_div(depth, split_span(depth, wanted, tiling ? tiling->tile.step : 1));
 
-  node.stores[0] = store;
+  const ir::Node epilogue{.family = ir::Family::Map, .dims = {}, .inputs = {store.value}, .stores = {}};
   // A long epilogue is faster with a map's many threads, and may leave the matrix kernel too few bindings.
   const bool is_crowded =
       tiling && fitting > 0 &&
-      (buffers_in(store.value) > kMostEpilogueBuffers || !TiledMatmul(node, splits, lowering).suits_matrices());
+      (epilogue.reads().size() > kMostEpilogueBuffers || !TiledMatmul(node, splits, lowering).suits_matrices());
   const ir::Expr partial = splits > 1 || is_crowded
                                ? lowering.graph.add_temporary(ir::DType::F32, splits * store.place->count())
                                : ir::Expr();

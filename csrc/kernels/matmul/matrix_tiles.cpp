@@ -19,7 +19,7 @@ constexpr int64_t kMostMatricesEach = 14;
 // A unit runs workgroups by itself, as NVIDIA's SM and AMD's CU do.
 constexpr int64_t kThreadsOfAUnit = 512;
 
-// Their subgroups share only the weights, and stream the halved rows past them. Each has a power of two of them, since
+// These stage only the weights, and load the halved rows straight from memory. Each has 2, 4 or 8 subgroups, since
 // other counts leave some of a unit's cores idle.
 constexpr Tile kStreamingTiles[] = {
     {16, 64, 64, 1, 2, LeftLoads::Early},     {32, 64, 64, 1, 4, LeftLoads::Early},

@@ -19,7 +19,7 @@ struct MatrixWork {
   int converted;
   int64_t fewest_splits;
   int64_t most_splits;
-  // Whether halve_rows.wgsl has prepared the left operand, and each matrix of the batch starts at a subgroup's.
+  // Whether halve_rows.wgsl has prepared the left operand, and no subgroup matrix of it spans two of the batch.
   bool can_stream = false;
   bool runs_along_depth = false;
   bool has_quantized_weights = false;

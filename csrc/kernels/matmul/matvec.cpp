@@ -48,7 +48,7 @@ void add_right(Hooks& hooks, const std::string& suffix, ir::Expr right, const ir
 // One plain weight would keep quantised ones from being read in strips.
 bool can_share_kernel(const ir::Node& one, const ir::Node& other, const ir::Graph& graph) {
   const auto kind_of = [&](const ir::Expr& right) {
-    return std::pair(is_indexed(right), right->is_load() && graph.buffers[right->buffer].format != nullptr);
+    return std::pair(is_indexed(right), block_format_of(right, graph) != nullptr);
   };
   return kind_of(one.inputs[kRight]) == kind_of(other.inputs[kRight]);
 }

@@ -286,7 +286,7 @@ MatvecTiling choose_matvec_tiling(const ir::Node& node, const Lowering& lowering
   const bool decodes = one_row && right->is_load() && usual.packet > 1 && (usual.staged || !usual.rounded);
   if (!decodes || outputs * depth < kFewestTimedWeights || target.profile.timed_outputs == 0) return usual;
 
-  const ir::BlockFormat* format = lowering.graph.buffers[right->buffer].format;
+  const ir::BlockFormat* format = block_format_of(right, lowering.graph);
   const std::vector<Tiling> tilings = candidates_beside(usual, weights, target.profile);
   return tilings[target.best_of({
       .name = fmt::format("matvec-{}x{}x{}-{}-from-{}x{}x{}{}", weights, outputs, depth,

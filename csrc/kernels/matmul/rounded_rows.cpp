@@ -101,7 +101,7 @@ bool rounds_to_bytes(const ir::Expr& quantized, const Target& target) {
 bool can_round_rows(const ir::Node& matmul, const ir::Graph& graph, const Target& target) {
   const auto decodes_to_bytes = [&](const ir::Expr& right) {
     return is_quantized_in_runs(right, kRoundedPacket, graph) && rounds_to_bytes(right, target) &&
-           graph.buffers[right->buffer].format->decoder() != "FP8";
+           block_format_of(right, graph)->decoder() != "FP8";
   };
   return matmul.dims[kDepth] % kRoundedPacket == 0 &&
          4 * rounded_words(matmul) <= target.capabilities.max_binding_bytes &&

@@ -52,7 +52,7 @@ int64_t subgroups_in(const Tile& tile, const MatrixShape& shape) {
 }
 
 bool may_trust_range(const ir::Expr& weights, const ir::Graph& graph, const Target& target) {
-  const ir::BlockFormat* format = weights->is_load() ? graph.buffers[weights->buffer].format : nullptr;
+  const ir::BlockFormat* format = block_format_of(weights, graph);
   return format != nullptr && has_f16_factors(*format) && rounds_to_bytes(weights, target) &&
          target.capabilities.has_exact_halves;
 }

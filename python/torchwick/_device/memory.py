@@ -1,4 +1,4 @@
-"""Memory figures, through torch's own functions for any accelerator."""
+"""Memory figures, mostly through torch's own functions for any accelerator."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch.types import Device
 
 from torchwick._device.devices import get_device_name, index_of
+from torchwick._extension import core
 
 
 def memory_stats(device: Device = None) -> dict[str, Any]:
@@ -13,7 +14,8 @@ def memory_stats(device: Device = None) -> dict[str, Any]:
 
 
 def memory_allocated(device: Device = None) -> int:
-    return torch.accelerator.memory_allocated(index_of(device))
+    """Each `generate()` asks for it, and torch would first gather all the other figures."""
+    return core.allocated_memory(index_of(device))
 
 
 def max_memory_allocated(device: Device = None) -> int:

@@ -90,10 +90,12 @@ def _check_special_tokens_on_the_cpu(utilities: Any) -> None:
 
     @around(utilities.GenerationMixin, "_prepare_special_tokens")
     def prepare(original: Any, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        is_ours = str(device := kwargs.get("device")).startswith("webgpu")
-        original(model, config, *args, **kwargs | ({"device": "cpu"} if is_ours else {}))
+        if not str(device := kwargs.get("device")).startswith("webgpu"):
+            original(model, config, *args, **kwargs)
+            return
+        original(model, config, *args, **kwargs | {"device": "cpu"})
         for name, tokens in vars(config).items():
-            if is_ours and name.endswith("_token_tensor") and tokens is not None:
+            if name.endswith("_token_tensor") and tokens is not None:
                 setattr(config, name, tokens.to(device))
 
 
