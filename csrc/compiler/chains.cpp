@@ -12,6 +12,7 @@ namespace {
 using namespace ir::matmul;
 
 constexpr int64_t kLargestBuffer = 64 * kKiB;
+constexpr int64_t kMostExperts = 1024;
 
 // The tokens whose experts the node runs, a row at a time; or 0 if it does not. A token's experts share their row.
 int64_t routed_tokens(const ir::Node& node) {
@@ -99,7 +100,7 @@ Chains find_routing(const Dataflow& flow, const Target& target) {
     const int64_t tokens = routed_tokens(flow.node(end));
     if (tokens == 0) continue;
     size_t first = end;
-    while (first > 0 && kernels::fits_chain(flow.node(first - 1), tokens)) --first;
+    while (first > 0 && kernels::fits_chain(flow.node(first - 1), tokens, kMostExperts)) --first;
     for (; first + 1 < end; ++first) {
       if (std::optional<kernels::Chain> chain = as_chain(flow, first, end, tokens, target.capabilities)) {
         chains.emplace(first, std::move(*chain));

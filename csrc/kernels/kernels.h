@@ -87,7 +87,7 @@ std::vector<int> weights_of(const ir::Store& store);
 constexpr int64_t kMaxMatmulDepth = 32768;
 
 // Whether the node has an equal part for each token, and none that is longer than `longest_row` or a few short rows.
-bool fits_chain(const ir::Node& node, int64_t tokens, int64_t longest_row = 0);
+bool fits_chain(const ir::Node& node, int64_t tokens, int64_t longest_row);
 // Whether the node folds a long row for each of a few tokens, as a norm does.
 bool leads_chain(const ir::Node& node);
 // The workgroup memory that the node needs in a chain, beside the chain's locals.

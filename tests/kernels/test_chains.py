@@ -1,9 +1,10 @@
-"""Norms that no matmul can take run with their neighbours in one dispatch."""
+"""Routing, and norms that no matmul can take, run with their neighbours in one dispatch."""
 
 import pytest
 import torch
 from torch.nn.functional import layer_norm, rms_norm
 
+from tests.support.experts import by_loop, by_op, problem
 from tests.support.few_rows import in_a_step
 from tests.support.generation import PADDED
 from tests.support.helpers import assert_same, fuses_whole_layers, stat
@@ -41,6 +42,18 @@ def test_rows_that_meet_are_not_taken_apart():
 
     x = torch.randn(3, 320)
     assert_same(in_a_step(mixed, x), mixed(x), 1e-4)
+
+
+@pytest.mark.parametrize(("tokens", "count", "per_token"), [(1, 512, 10), (3, 384, 8), (2, 256, 8), (1, 131, 2)])
+def test_routing_among_many_experts(tokens, count, per_token):
+    def routed(hidden, scores, gate_up, down, experts=by_op):
+        shares, chosen = scores.softmax(-1).topk(per_token)
+        return experts(hidden, chosen, shares / shares.sum(-1, keepdim=True), gate_up, down)
+
+    hidden, _, _, gate_up, down = problem(tokens, count)
+    inputs = hidden, torch.randn(tokens, count), gate_up, down
+    assert_same(in_a_step(routed, *inputs), routed(*inputs, experts=by_loop))
+    assert stat("dispatches") == 3 or not fuses_whole_layers()
 
 
 @pytest.mark.parametrize("name", ["gemma-4-moe", pytest.param("gemma-3", marks=pytest.mark.slow)])

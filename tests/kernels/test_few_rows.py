@@ -82,6 +82,28 @@ def test_one_row_is_rounded_only_for_many_weights(rounding):
         assert stat("dispatches") == 1
 
 
+@pytest.mark.parametrize(("depth", "columns", "lanes"), [(2560, 4229, 32), (3360, 2117, 32), (8224, 261, 256)])
+def test_one_row_meets_very_many_columns_or_very_few(rounding, configure, depth, columns, lanes):
+    """Many make a workgroup take several passes, of which the last is short. A small GPU needs fewer for that."""
+    configure(PROFILE="integrated")
+    native.force_candidate(0)
+    (wide, narrow), expected = zip(*(pair("Q4_0", n, depth, dtype=torch.float16) for n in (columns, 19)), strict=True)
+    x = torch.randn(1, depth).half()
+
+    def layer(x):
+        normed = (x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+        return torch.cat([linear(normed, wide), linear(normed, narrow)], 1)
+
+    with running("matvec_1x") as names:
+        actual = in_a_step(layer, x)
+    exact = linear(in_bytes(x), torch.cat(expected)) * x.float().square().mean().rsqrt()
+    assert relative_error(actual, exact) < 1e-3
+    assert not names or any(f"lanes{lanes}_bytes_norm" + "_passes" * (lanes == 32) in name for name in names)
+    for candidate in range(1, 5):
+        native.force_candidate(candidate)
+        assert in_a_step(layer, x).equal(actual)
+
+
 def test_f32_models_eager_calls_and_the_safe_setting_are_not_rounded(configure):
     x = torch.randn(3, 256).half()
     configure(PROFILE=gpu_profile())

@@ -167,7 +167,7 @@ def test_the_shapes_of_apple_amd_and_intel(configure, shape, transposed):
 
 def test_a_norm_is_taken_once_for_the_matmuls_of_a_prompt(matrices):
     gate, up = (sample(1024, 1024, dtype=torch.bfloat16) / 32 for _ in range(2))
-    x = (sample(200, 1024) * torch.logspace(-12, 7, 200)[:, None]).bfloat16()
+    x = (sample(520, 1024) * torch.logspace(-12, 7, 520)[:, None]).bfloat16()
 
     def layer(x, gate, up):
         normed = (x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)

@@ -20,6 +20,10 @@ constexpr int64_t kIndexedBatch = 256;
 // all matmuls of one input share it.
 constexpr int64_t kFewestHalvedColumns = 2048;
 constexpr int64_t kShortestHalvedDepth = 512;
+// Only tall tiles gain from streaming past plain weights. A short prompt fills a GPU with them if it has so many
+// outputs, or so many weights to split.
+constexpr int64_t kManyStreamedOutputs = 2304 * kKiB;
+constexpr int64_t kManyStreamedWeights = 24 * kMiB;
 constexpr int64_t kMostHalvedBytes = 256 * kMiB;
 constexpr int64_t kMostPartialBytes = 64 * kMiB;
 constexpr size_t kMostEpilogueBuffers = 5;
@@ -86,7 +90,11 @@ std::optional<PreparedRows::Form> form_of_rows(const ir::Node& matmul, const ir:
                    (!is_indexed(right) || matmul.dims[kRows] % shape.rows == 0) &&
                    bytes <= std::min(target.capabilities.max_binding_bytes, kMostHalvedBytes);
   const bool is_wide = target.options.exact_shapes || matmul.dims[kColumns] >= kFewestHalvedColumns;
-  const bool is_tall = rows_on_matrices(matmul, row_class(matmul.dims[kRows], target), target) > kTallestStagedTile;
+  const int64_t rows = rows_on_matrices(matmul, row_class(matmul.dims[kRows], target), target);
+  const int64_t columns = matmul.dims[kColumns];
+  const bool is_large = block_format_of(right, graph) != nullptr || rows * columns >= kManyStreamedOutputs ||
+                        columns * depth >= kManyStreamedWeights;
+  const bool is_tall = rows > (is_large ? kTallestStagedTile : kRowClasses[4]);
   const bool is_reused = is_wide && is_tall && depth >= kShortestHalvedDepth && !is_indexed(right);
   // Where the weights need no test either, halving takes the place of the dispatch for skipped tiles.
   const bool pays = is_reused || may_trust_range(right, graph, target);

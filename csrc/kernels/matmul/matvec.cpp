@@ -107,6 +107,7 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   const int strips = tiling.strips;
   const int packet = tiling.packet;
   const int shuffled = std::min(tiling.lanes, lowering.target.capabilities.min_subgroup_size);
+  const int64_t passes = passes_for(node, tiling, lowering.target.capabilities);
 
   const ir::Expr rounded = tiling.rounded && !tiling.staged
                                ? prepare_rows(node, PreparedRows::Form::StripsOfBytes, lowering).values
@@ -133,6 +134,7 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
                                depth <= int64_t{tiling.unroll} * tiling.lanes * packet);
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
+  hooks.define("PASSES", passes);
   hooks.define("UNROLL", tiling.unroll);
   hooks.define("PACKET", packet);
   hooks.define("QUADS", ceil_div(packet, 4));
@@ -164,7 +166,7 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
     hooks.add_store(fmt::format("store_{}", s), node.stores[s], results);
 
     const int64_t columns = node.stores[s].place->count() / (batch * rows);
-    const int64_t blocks = ceil_div(columns, int64_t{tiling.threads} / tiling.lanes * tiling.columns);
+    const int64_t blocks = ceil_div(columns, passes * tiling.columns_of_a_pass());
     workgroups += batch * row_blocks * blocks;
     hooks.add_parameter(fmt::format("columns_{}", s), columns);
     hooks.add_parameter(fmt::format("blocks_{}", s), blocks);
@@ -186,11 +188,11 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
     }
   }
   const std::string name =
-      fmt::format("matvec_{}x{}_lanes{}{}{}{}", tiling.rows, tiling.columns * weights, tiling.lanes,
+      fmt::format("matvec_{}x{}_lanes{}{}{}{}{}", tiling.rows, tiling.columns * weights, tiling.lanes,
                   tiling.rounded ? "_bytes"
                   : strips > 0   ? "_blocks"
                                  : "",
-                  indexed ? "_indexed" : "", row_sum ? "_norm" : "");
+                  indexed ? "_indexed" : "", row_sum ? "_norm" : "", passes > 1 ? "_passes" : "");
   lowering.dispatches.push_back(hooks.finish(name, workgroups));
 }
 

@@ -3,6 +3,7 @@
 //
 // Defines:
 //   ROWS, COLUMNS, WEIGHTS  what one team takes: rows, columns, and the matrices that one store joins, as SwiGLU's two
+//   PASSES                  how many times it takes further columns, so that a workgroup stages its rows for more
 //   STORES                  the matmuls of one input that share the dispatch, as Q, K and V do
 //   LANES, TEAMWORK         the threads of a team, and whether there are several
 //   SHUFFLED, SHUFFLES      the lanes that share a subgroup, and that number's logarithm
@@ -24,10 +25,12 @@
 // Hooks, for store s and its matrix w: left or rounded, row_sum_term, raw_s_w, decoded_s_w, place_s_w, store_s
 
 const TEAMS = THREADS / LANES;
-const OUTPUTS = ROWS * COLUMNS;
+// A turn is one team's pass.
+const TURNS = PASSES * TEAMS;
+const WIDTH = TURNS * COLUMNS;
 // Shuffles add up neighbouring lanes, which leaves this many parts of each sum.
 const PARTS = LANES / SHUFFLED;
-const PRODUCTS = OUTPUTS * WEIGHTS;
+const PRODUCTS = ROWS * COLUMNS * WEIGHTS;
 const SUMS = PRODUCTS + ROWS * ROW_SUM;
 
 alias Packet = array<vec4f, QUADS>;
@@ -162,8 +165,9 @@ fn staged_left(r: u32, packet: u32) -> Packet {
 #end
 
 #if TEAMWORK
-var<workgroup> partial: array<f32, TEAMS * SUMS * PARTS>;
+var<workgroup> partial: array<f32, TURNS * SUMS * PARTS>;
 
+// Threads are numbered on through the passes.
 fn leave_part(thread: u32, sum: u32, value: f32) {
   partial[(thread / LANES * SUMS + sum) * PARTS + thread % LANES / SHUFFLED] = value;
 }
@@ -203,10 +207,10 @@ fn share_row_sum(thread: u32, row: u32, value: f32) {
   }
 }
 
-fn gather(team: u32, sum: u32) -> f32 {
+fn gather(turn: u32, sum: u32) -> f32 {
   var total = 0.0;
   for (var part = 0u; part < PARTS; part++) {
-    total += partial[(team * SUMS + sum) * PARTS + part];
+    total += partial[(turn * SUMS + sum) * PARTS + part];
   }
   return total;
 }
@@ -250,86 +254,118 @@ fn multiply_$s(group: u32, thread: u32) {
     return;
   }
 #end
-  let first_column = (block * TEAMS + thread / LANES) * COLUMNS;
-
 #for r in ROWS
   let row_$r = (batch * rows + min(first_row + ${r}u, rows - 1u)) * params.depth;
   var row_sum_$r = 0.0;
 #end
+
+  let width = select(min(WIDTH, columns - block * WIDTH), 1u, PASSES == 1u);
+  for (var passed = 0u; passed * TEAMS * COLUMNS < width; passed++) {
+    let first_column = block * WIDTH + (passed * TEAMS + thread / LANES) * COLUMNS;
 #for c in COLUMNS
 #if INDEXED
-  let column_$c = min(first_column + ${c}u, columns - 1u);
+    let column_$c = min(first_column + ${c}u, columns - 1u);
 #else
-  let column_$c = (batch * columns + min(first_column + ${c}u, columns - 1u)) * params.depth;
+    let column_$c = (batch * columns + min(first_column + ${c}u, columns - 1u)) * params.depth;
 #end
 #for r in ROWS
 #for w in WEIGHTS
-  var sum_${r}_${c}_$w = 0.0;
+    var sum_${r}_${c}_$w = 0.0;
 #end
 #end
 #end
 
-  for (var step = 0u; step < select(params.depth, 1u, ONE_STEP == 1u); step += UNROLL * LANES * PACKET) {
-    let start = step + thread % LANES * PACKET;
-    // Steps past the end read the last packet again: a branch would keep the loads from being in flight together.
+    for (var step = 0u; step < select(params.depth, 1u, ONE_STEP == 1u); step += UNROLL * LANES * PACKET) {
+      let start = step + thread % LANES * PACKET;
+      // Steps past the end read the last packet again: a branch would keep the loads from being in flight together.
 #for u in UNROLL
-    let inside_$u = start + ${u}u * LANES * PACKET < params.depth;
-    let k_$u = min(start + ${u}u * LANES * PACKET, params.depth - PACKET);
+      let inside_$u = start + ${u}u * LANES * PACKET < params.depth;
+      let k_$u = min(start + ${u}u * LANES * PACKET, params.depth - PACKET);
 #for w in WEIGHTS
 #if INDEXED
-    let origin_${u}_$w = place_${s}_$w(batch * params.depth + k_$u);
-    let counts_${u}_$w = inside_$u && origin_${u}_$w >= 0;
+      let origin_${u}_$w = place_${s}_$w(batch * params.depth + k_$u);
+      let counts_${u}_$w = inside_$u && origin_${u}_$w >= 0;
 #else
-    let counts_${u}_$w = inside_$u;
+      let counts_${u}_$w = inside_$u;
 #end
 #end
 #end
 #for u in UNROLL
 #if SKIPS
-    if true
+      if true
 #for w in WEIGHTS
-       && !counts_${u}_$w
+         && !counts_${u}_$w
 #end
-    {
-      continue;
-    }
+      {
+        continue;
+      }
 #end
 #for c in COLUMNS
 #for w in WEIGHTS
 #if INDEXED
-    let raw_${u}_${c}_$w = raw_${s}_$w(u32(max(origin_${u}_$w, 0)) + column_$c * params.stride_${s}_$w);
+      let raw_${u}_${c}_$w = raw_${s}_$w(u32(max(origin_${u}_$w, 0)) + column_$c * params.stride_${s}_$w);
 #else
-    let raw_${u}_${c}_$w = raw_${s}_$w(column_$c + k_$u);
+      let raw_${u}_${c}_$w = raw_${s}_$w(column_$c + k_$u);
 #end
 #end
 #end
 #end
 #if STAGED
-    if step == 0u {
+      if step == 0u && passed == 0u {
 #for r in ROWS
-      row_sum_$r += stage_left(${r}u, row_$r, thread);
+        row_sum_$r += stage_left(${r}u, row_$r, thread);
 #end
-      workgroupBarrier();
-    }
+        workgroupBarrier();
+      }
 #end
 #if FENCE
-    // Keeps the driver from saving registers by waiting for each load in turn.
-    workgroupBarrier();
+      // Keeps the driver from saving registers by waiting for each load in turn.
+      workgroupBarrier();
 #end
 #for u in UNROLL
 #for r in ROWS
 #if STAGED
-    let left_${u}_$r = staged_left(${r}u, k_$u / PACKET);
+      let left_${u}_$r = staged_left(${r}u, k_$u / PACKET);
 #else
-    let left_${u}_$r = left(row_$r + k_$u);
+      let left_${u}_$r = left(row_$r + k_$u);
 #if ROW_SUM
-    row_sum_$r += select(0.0, packet_sum(row_sum_term(row_$r + k_$u)), inside_$u);
+      row_sum_$r += select(0.0, packet_sum(row_sum_term(row_$r + k_$u)), inside_$u);
 #end
 #end
 #for c in COLUMNS
 #for w in WEIGHTS
-    sum_${r}_${c}_$w = add_product(sum_${r}_${c}_$w, left_${u}_$r, decoded_${s}_$w(raw_${u}_${c}_$w), counts_${u}_$w);
+      sum_${r}_${c}_$w =
+        add_product(sum_${r}_${c}_$w, left_${u}_$r, decoded_${s}_$w(raw_${u}_${c}_$w), counts_${u}_$w);
 #end
+#end
+#end
+#end
+    }
+
+#if TEAMWORK
+    share_products(passed * THREADS + thread, array(
+#for r in ROWS
+#for c in COLUMNS
+#for w in WEIGHTS
+      sum_${r}_${c}_$w,
+#end
+#end
+#end
+    ));
+#else
+#for r in ROWS
+#for c in COLUMNS
+    if first_row + ${r}u < rows && first_column + ${c}u < columns {
+      store_$s(
+        (batch * rows + first_row + ${r}u) * columns + first_column + ${c}u,
+#if ROW_SUM
+        row_sum_$r,
+#end
+#for w in WEIGHTS
+        sum_${r}_${c}_$w,
+#end
+      );
+    }
 #end
 #end
 #end
@@ -341,52 +377,27 @@ fn multiply_$s(group: u32, thread: u32) {
   share_row_sum(thread, ${r}u, row_sum_$r);
 #end
 #end
-  share_products(thread, array(
-#for r in ROWS
-#for c in COLUMNS
-#for w in WEIGHTS
-    sum_${r}_${c}_$w,
-#end
-#end
-#end
-  ));
   workgroupBarrier();
 
-  for (var output = thread; output < TEAMS * OUTPUTS; output += THREADS) {
-    let r = output / (TEAMS * COLUMNS);
-    let team = output / COLUMNS % TEAMS;
-    let column = block * TEAMS * COLUMNS + output % (TEAMS * COLUMNS);
+  for (var output = thread; output < ROWS * WIDTH; output += THREADS) {
+    let r = output / WIDTH;
+    let turn = output / COLUMNS % TURNS;
+    let column = block * WIDTH + output % WIDTH;
     if first_row + r < rows && column < columns {
       store_$s(
         (batch * rows + first_row + r) * columns + column,
 #if ROW_SUM
-        gather_row_sum(team, r),
+        gather_row_sum(turn, r),
 #end
 #if ROUNDED_SUM
         rounded_row_sum(batch * rows + first_row + r),
 #end
 #for w in WEIGHTS
-        gather(team, (r * COLUMNS + output % COLUMNS) * WEIGHTS + ${w}u),
+        gather(turn, (r * COLUMNS + output % COLUMNS) * WEIGHTS + ${w}u),
 #end
       );
     }
   }
-#else
-#for r in ROWS
-#for c in COLUMNS
-  if first_row + ${r}u < rows && first_column + ${c}u < columns {
-    store_$s(
-      (batch * rows + first_row + ${r}u) * columns + first_column + ${c}u,
-#if ROW_SUM
-      row_sum_$r,
-#end
-#for w in WEIGHTS
-      sum_${r}_${c}_$w,
-#end
-    );
-  }
-#end
-#end
 #end
 }
 #end

@@ -30,20 +30,30 @@ constexpr int64_t kFewOutputs = 4096;
 constexpr int64_t kFewProducts = 128 * kMiB;
 // The most rows that a tile of one expert's tokens has in this kernel.
 constexpr int kExpertRows = 4;
-// Teams of a subgroup fill a GPU only with more columns than these.
+// Teams of a subgroup fill a GPU only with more columns than the first. With the second, most of it idles.
 constexpr int64_t kSomeColumns = 2048;
+constexpr int64_t kFewColumns = 512;
 // With rows this short and so many sums, even teams of 16 fill it.
 constexpr int64_t kShortDepth = 1024;
 constexpr int64_t kManySums = 64 * kKiB;
 
+// Quantised weights of so many bytes fit a thread's registers while it waits for them.
+constexpr int64_t kBytesInFlight = 190;
+constexpr int kLongestUnroll = 5;
+// A longer row keeps a team's loads in flight with one column.
+constexpr int64_t kMostPacketsInPairs = 96;
+
 // What a tiling depends on.
 struct Matmul {
+  int64_t batch;
   int64_t rows;
   // Of all stores, and of all batches if their number is fixed.
   int64_t columns;
   int64_t depth;
   int weights;
   bool is_indexed;
+  // Of kRoundedPacket weights, in the widest of their block formats.
+  int64_t packet_bytes;
 };
 
 bool has_many_registers(const Profile& profile) { return profile.matvec_sums >= 32; }
@@ -87,16 +97,45 @@ Tiling several_rows_tiling(const Matmul& matmul, int64_t packets, const Target& 
           .fenced = fills_teams};
 }
 
+// The last turn of the loop runs all of its steps, even those past the end of the row.
+int unroll_for(int64_t steps, int64_t most) {
+  int best = 2;
+  for (int unroll = 3; unroll <= std::min<int64_t>(most, kLongestUnroll); ++unroll) {
+    if (round_up(steps, unroll) <= round_up(steps, best)) best = unroll;
+  }
+  return best;
+}
+
 // Each workgroup rounds the rows for itself, which saves a dispatch. Narrow teams give it many columns for that work.
-Tiling staged_bytes_tiling(const Matmul& matmul, int64_t packets, const Profile& profile) {
+Tiling staged_bytes_tiling(const Matmul& matmul, int64_t packets, const Target& target) {
   const int64_t sums = matmul.columns * matmul.weights;
   const int lanes = lanes_for(packets, matmul.is_indexed && sums >= 16384 ? 16 : sums >= 4096 ? 32 : 64);
-  return {.threads = 256,
-          .lanes = lanes,
-          .rows = static_cast<int>(matmul.rows),
-          .columns = 2 / matmul.weights,
-          .unroll = packets >= int64_t{4} * lanes && packets > 64 && has_many_registers(profile) ? 2 : 1,
-          .staged = true};
+  Tiling tiling{.threads = 256,
+                .lanes = lanes,
+                .rows = static_cast<int>(matmul.rows),
+                .columns = 2 / matmul.weights,
+                .staged = true};
+  if (!has_many_registers(target.profile)) return tiling;
+  if (packets >= int64_t{4} * lanes && packets > 64) tiling.unroll = 2;
+  const int most_threads = target.capabilities.max_workgroup_threads;
+  if (matmul.is_indexed || matmul.batch * matmul.rows > 1 || most_threads < 512) return tiling;
+
+  // So few columns wait for nothing but the latency of their one long row.
+  if (sums <= kFewColumns && packets > 256 && matmul.weights == 1) {
+    return {.threads = most_threads < 1024 ? 512 : 1024, .lanes = 256, .columns = 1, .unroll = 2, .staged = true};
+  }
+  if (sums <= kSomeColumns) return tiling;
+  if (packets > kMostPacketsInPairs) {
+    tiling.threads = 512;
+    tiling.lanes = 32;
+    tiling.columns = 1;
+  }
+  const int64_t most = kBytesInFlight / (matmul.packet_bytes * tiling.columns * matmul.weights);
+  if (const int64_t steps = ceil_div(packets, tiling.lanes); steps > 2) tiling.unroll = unroll_for(steps, most);
+  // What a GPU holds at once, by the proportions of an H100.
+  const int64_t resident = 33 * target.profile.busy_threads / 16 / tiling.threads;
+  if (matmul.columns >= 2 * resident * tiling.columns_of_a_pass()) tiling.most_workgroups = resident;
+  return tiling;
 }
 
 // Matmuls of bytes are fastest with few registers, and so with many threads at once.
@@ -105,7 +144,7 @@ Tiling bytes_tiling(const Matmul& matmul, int64_t packets, const Target& target)
   // It takes a byte and a half for each element, and the teams' sums need some room too.
   if (matmul.rows <= 2 && staged <= (matmul.rows == 1 ? 12288 : 8192) &&
       2 * staged <= target.capabilities.max_workgroup_bytes) {
-    return staged_bytes_tiling(matmul, packets, target.profile);
+    return staged_bytes_tiling(matmul, packets, target);
   }
   const int64_t sums = matmul.columns * matmul.weights;
   if (!matmul.is_indexed && matmul.rows > 20 && matmul.rows * sums * matmul.depth < kFewProducts) {
@@ -179,19 +218,36 @@ bool has_fixed_batch(const ir::Node& node, const Target& target) {
          (target.options.exact_shapes || constant_along(node.inputs[kLeft], 1, node.dims[kBatch], row_block));
 }
 
-Matmul matmul_of(const ir::Node& node, const Target& target) {
+Matmul matmul_of(const ir::Node& node, const ir::Graph& graph, const Target& target) {
   int64_t outputs = 0;
   for (const ir::Store& store : node.stores) outputs += store.place->count();
-  return {.rows = node.dims[kRows] == 1 ? 1 : target.variants.rows.value_or(node.dims[kRows]),
+  int64_t packet_bytes = 1;
+  for (const ir::Expr& right : std::span(node.inputs).subspan(kRight)) {
+    if (const ir::BlockFormat* format = block_format_of(right, graph)) {
+      packet_bytes = std::max(packet_bytes, format->bytes_for(kMiB) * kRoundedPacket / kMiB);
+    }
+  }
+  return {.batch = node.dims[kBatch],
+          .rows = node.dims[kRows] == 1 ? 1 : target.variants.rows.value_or(node.dims[kRows]),
           .columns = outputs / node.dims[kRows] / (has_fixed_batch(node, target) ? 1 : node.dims[kBatch]),
           .depth = node.dims[kDepth],
           .weights = static_cast<int>(weights_of(node.stores[0]).size()),
-          .is_indexed = is_indexed(node.inputs[kRight])};
+          .is_indexed = is_indexed(node.inputs[kRight]),
+          .packet_bytes = packet_bytes};
+}
+
+// Each pass leaves its sums in workgroup memory: those of every subgroup, or without subgroups, of every thread.
+int64_t passes_that_fit(const ir::Node& node, const Tiling& tiling, const Capabilities& capabilities) {
+  const int64_t products = tiling.columns * std::ssize(weights_of(node.stores[0]));
+  const int64_t sums = tiling.rows * (products + (node.inputs[kRowSum] ? 1 : 0));
+  const int64_t staged = tiling.rounded && tiling.staged ? 3 * tiling.rows * node.dims[kDepth] / 2 : 0;
+  const int64_t parts = tiling.threads / std::min(tiling.lanes, capabilities.min_subgroup_size);
+  return (capabilities.max_workgroup_bytes - staged) / (4 * sums * parts);
 }
 
 Tiling usual_tiling(const ir::Node& node, const Lowering& lowering) {
   const Target& target = lowering.target;
-  const Matmul matmul = matmul_of(node, target);
+  const Matmul matmul = matmul_of(node, lowering.graph, target);
   const bool rounded = rounds_rows(node, lowering.graph, target);
   const int strips = rounded ? kRoundedPacket / kStrip : strips_at_once(node, lowering);
   const int packet = strips > 0 ? strips * kStrip : choose_packet(node, lowering.graph);
@@ -209,11 +265,7 @@ Tiling usual_tiling(const ir::Node& node, const Lowering& lowering) {
   tiling.strips = strips;
   tiling.rounded = rounded;
 
-  // Without subgroups, every thread leaves all its sums in workgroup memory.
-  const int64_t sums = int64_t{tiling.rows} * (tiling.columns * matmul.weights + (node.inputs[kRowSum] ? 1 : 0));
-  const int64_t staged_bytes = rounded && tiling.staged ? 3 * matmul.rows * matmul.depth / 2 : 0;
-  const int64_t room = target.capabilities.max_workgroup_bytes - staged_bytes;
-  while (4 * sums * tiling.threads > room * target.capabilities.min_subgroup_size) {
+  while (passes_that_fit(node, tiling, target.capabilities) == 0) {
     tiling.threads /= 2;
     tiling.lanes = std::min(tiling.lanes, tiling.threads);
   }
@@ -226,6 +278,8 @@ std::vector<Tiling> candidates_beside(const Tiling& usual, int weights, const Pr
   if (usual.columns > 1) tilings.emplace_back(usual).columns /= 2;
   if (2 * usual.columns * weights <= profile.strip_sums) tilings.emplace_back(usual).columns *= 2;
   if (usual.unroll > 1) tilings.emplace_back(usual).unroll /= 2;
+  // Long workgroups may leave a GPU of another size half idle in the end.
+  if (usual.most_workgroups) tilings.emplace_back(usual).most_workgroups.reset();
   return tilings;
 }
 
@@ -269,15 +323,24 @@ Trials matvec_trials(const ir::Term& right, int64_t columns, int64_t depth, int 
 
 bool rounds_rows(const ir::Node& node, const ir::Graph& graph, const Target& target) {
   if (!can_round_rows(node, graph, target)) return false;
-  const Matmul matmul = matmul_of(node, target);
+  const Matmul matmul = matmul_of(node, graph, target);
   return matmul.rows > 1 || matmul.columns * matmul.weights * matmul.depth >= kFewestRoundedWeights;
+}
+
+int64_t passes_for(const ir::Node& node, const MatvecTiling& tiling, const Capabilities& capabilities) {
+  if (!tiling.most_workgroups) return 1;
+  int64_t workgroups = 0;
+  for (const ir::Store& store : node.stores) {
+    workgroups += ceil_div(store.place->count() / node.dims[kRows], tiling.columns_of_a_pass());
+  }
+  return std::min(ceil_div(workgroups, *tiling.most_workgroups), passes_that_fit(node, tiling, capabilities));
 }
 
 MatvecTiling choose_matvec_tiling(const ir::Node& node, const Lowering& lowering) {
   const Target& target = lowering.target;
   const ir::Expr& right = node.inputs[kRight];
   const Tiling usual = usual_tiling(node, lowering);
-  const Matmul matmul = matmul_of(node, target);
+  const Matmul matmul = matmul_of(node, lowering.graph, target);
   const int64_t outputs = matmul.columns;
   const int64_t depth = matmul.depth;
   const int weights = matmul.weights;

@@ -23,6 +23,8 @@ constexpr int64_t kShortRow = 512;
 constexpr int64_t kMostShortRows = 16384;
 // With more rows, as in a prompt's routing, fewer comparisons are worth a few more dispatches.
 constexpr int64_t kMostRankedRows = 64;
+// A token's routing is one workgroup, whose few more steps cost less than all pairs of more keys than these.
+constexpr int64_t kMostRankedAtOnce = 128;
 
 // The places of each row's `kept` largest keys, in order.
 Expr places_by_rank(Call& call, const Expr& keys, int64_t rows, int64_t kept) {
@@ -36,11 +38,12 @@ Expr places_by_rank(Call& call, const Expr& keys, int64_t rows, int64_t kept) {
 }
 
 // The largest keys lie in the groups with the largest maxima, so each round drops all other groups.
-Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t length, int64_t kept) {
+Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t length, int64_t kept,
+                  bool spares_comparisons) {
   const Expr keys = call.stored(candidates, rows * length);
   // Groups of this size leave as many keys as there are groups.
   const auto balanced = static_cast<int64_t>(std::sqrt(length / kept));
-  const int64_t size = std::max(ceil_div(length, kMostRanked), rows > kMostRankedRows && balanced > 2 ? balanced : 1);
+  const int64_t size = std::max(ceil_div(length, kMostRanked), spares_comparisons && balanced > 2 ? balanced : 1);
   if (size == 1) return at_places(keys, rows, places_by_rank(call, keys, rows, kept), kept);
 
   const int64_t groups = ceil_div(length, size);
@@ -51,7 +54,8 @@ Expr largest_keys(Call& call, const Expr& candidates, int64_t rows, int64_t leng
     return where(less(place, ir::int32(length)), key, identity_of(ir::Op::Maximum, DType::I64));
   };
   const Expr maxima = call.reduce(ir::Op::Maximum, members(coordinate({rows, groups}, 1), groups), rows * groups, size);
-  return largest_keys(call, members(places_by_rank(call, maxima, rows, kept), kept), rows, kept * size, kept);
+  const Expr left = members(places_by_rank(call, maxima, rows, kept), kept);
+  return largest_keys(call, left, rows, kept * size, kept, spares_comparisons);
 }
 
 // The same columns as `first_columns`, in rising order.
@@ -79,7 +83,10 @@ Expr first_columns(Call& call, const Rows& rows, const Expr& value, bool descend
     return reindex(sorted_columns(call, rows, value, descending),
                    {ir::narrowing(rows.count(), rows.length(), 1, 0, kept)});
   }
-  return column_of_key(largest_keys(call, ranking_key(rows, value, descending), rows.count(), rows.length(), kept));
+  const bool spares_comparisons =
+      rows.count() > kMostRankedRows || (rows.length() > kMostRankedAtOnce && rows.length() <= kShortRow);
+  const Expr keys = ranking_key(rows, value, descending);
+  return column_of_key(largest_keys(call, keys, rows.count(), rows.length(), kept, spares_comparisons));
 }
 
 // Writes the first values and indices of each sorted row, as many as the outputs hold.
