@@ -135,6 +135,7 @@ void add_matvec(const ir::Node& node, const MatvecTiling& tiling, Lowering& lowe
   hooks.define("ROWS", tiling.rows);
   hooks.define("COLUMNS", tiling.columns);
   hooks.define("PASSES", passes);
+  hooks.define("HAS_PASSES", passes > 1);
   hooks.define("UNROLL", tiling.unroll);
   hooks.define("PACKET", packet);
   hooks.define("QUADS", ceil_div(packet, 4));

@@ -3,7 +3,7 @@
 //
 // Defines:
 //   ROWS, COLUMNS, WEIGHTS  what one team takes: rows, columns, and the matrices that one store joins, as SwiGLU's two
-//   PASSES                  how many times it takes further columns, so that a workgroup stages its rows for more
+//   PASSES, HAS_PASSES      how many times it takes further columns, so that a workgroup stages its rows for more
 //   STORES                  the matmuls of one input that share the dispatch, as Q, K and V do
 //   LANES, TEAMWORK         the threads of a team, and whether there are several
 //   SHUFFLED, SHUFFLES      the lanes that share a subgroup, and that number's logarithm
@@ -259,8 +259,13 @@ fn multiply_$s(group: u32, thread: u32) {
   var row_sum_$r = 0.0;
 #end
 
-  let width = select(min(WIDTH, columns - block * WIDTH), 1u, PASSES == 1u);
-  for (var passed = 0u; passed * TEAMS * COLUMNS < width; passed++) {
+#if HAS_PASSES
+  for (var passed = 0u; passed * TEAMS * COLUMNS < min(WIDTH, columns - block * WIDTH); passed++) {
+#else
+  // SwiftShader's compiler crashes on a loop here, even of one turn.
+  const passed = 0u;
+  {
+#end
     let first_column = block * WIDTH + (passed * TEAMS + thread / LANES) * COLUMNS;
 #for c in COLUMNS
 #if INDEXED

@@ -130,7 +130,10 @@ Tiling staged_bytes_tiling(const Matmul& matmul, int64_t packets, const Target& 
     tiling.lanes = 32;
     tiling.columns = 1;
   }
-  const int64_t most = kBytesInFlight / (matmul.packet_bytes * tiling.columns * matmul.weights);
+  // AMD's GPUs spill with longer steps, and those without tensor cores may be AMD's.
+  const std::optional<MatrixShape>& matrices = target.capabilities.matrices;
+  const int64_t bytes = matrices && !matrices->sets_subgroup_size ? kBytesInFlight : 0;
+  const int64_t most = bytes / (matmul.packet_bytes * tiling.columns * matmul.weights);
   if (const int64_t steps = ceil_div(packets, tiling.lanes); steps > 2) tiling.unroll = unroll_for(steps, most);
   // What a GPU holds at once, by the proportions of an H100.
   const int64_t resident = 33 * target.profile.busy_threads / 16 / tiling.threads;
