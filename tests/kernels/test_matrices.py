@@ -302,7 +302,7 @@ def test_a_long_epilogue_leaves_the_matmul_on_matrices(matrices):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_halved_rows_of_a_batch(matrices, dtype):
     """The second matrix of the batch starts within a subgroup matrix of the halved rows."""
-    x = (sample(2, 197, 528) * torch.logspace(-3, 3, 197)[:, None]).to(dtype)
+    x = (sample(2, 517, 528) * torch.logspace(-3, 3, 517)[:, None]).to(dtype)
     weight = (sample(2, 72, 528) / 32).to(dtype)
     with running("halve_rows", "matmul_matrices"):
         actual = in_a_step(lambda x, weight: x @ weight.mT, x, weight)
