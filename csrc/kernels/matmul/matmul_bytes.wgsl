@@ -72,21 +72,26 @@ fn packet_at(slot: u32) -> Packet {
   return Packet(levels[0][slot], levels[1][slot], factors[slot]);
 }
 
-fn add_scaled(sum: f32, whole: i32, left: vec2f, right: vec2f) -> f32 {
+// A small whole number that is added to this float's bits is added to its value. That saves a conversion.
+const BIAS = 0x1.8p23f;
+const BIAS_BITS = 0x4b400000i;
+
+fn add_scaled(sum: f32, biased: i32, left: vec2f, right: vec2f) -> f32 {
+  let scaled = fma(bitcast<f32>(biased), right.x, -BIAS * right.x);
 #if HAS_OFFSETS
-  return fma(f32(whole) * right.x, left.x, fma(left.y, right.y, sum));
+  return fma(scaled, left.x, fma(left.y, right.y, sum));
 #else
-  return fma(f32(whole) * right.x, left.x, sum);
+  return fma(scaled, left.x, sum);
 #end
 }
 
 fn add_product(sum: f32, x: Packet, y: Packet) -> f32 {
-  let first = add_byte_dot(0, x.first, y.first);
+  let first = add_byte_dot(BIAS_BITS, x.first, y.first);
 #if SHARE_FACTORS
   return add_scaled(sum, add_byte_dot(first, x.second, y.second), x.factors, y.factors);
 #else
   let half = add_scaled(sum, first, x.factors.xy, y.factors.xy);
-  return add_scaled(half, add_byte_dot(0, x.second, y.second), vec2f(x.factors.x, x.factors.w), y.factors.zw);
+  return add_scaled(half, add_byte_dot(BIAS_BITS, x.second, y.second), vec2f(x.factors.x, x.factors.w), y.factors.zw);
 #end
 }
 
