@@ -82,8 +82,15 @@ def test_one_row_is_rounded_only_for_many_weights(rounding):
         assert stat("dispatches") == 1
 
 
-@pytest.mark.parametrize(("depth", "columns", "lanes"), [(2560, 4229, 32), (3360, 2117, 32), (8224, 261, 256)])
-def test_one_row_meets_very_many_columns_or_very_few(rounding, configure, depth, columns, lanes):
+@pytest.mark.parametrize(
+    ("depth", "columns", "kernel"),
+    [
+        (2560, 4229, "matvec_1x2_lanes32_bytes_norm_passes"),
+        (3360, 2117, "matvec_1x1_lanes32_bytes_norm_passes"),
+        (8224, 261, "matvec_1x1_lanes256_bytes_norm"),
+    ],
+)
+def test_one_row_meets_very_many_columns_or_very_few(rounding, configure, depth, columns, kernel):
     """Many make a workgroup take several passes, of which the last is short. A small GPU needs fewer for that."""
     configure(PROFILE="integrated")
     native.force_candidate(0)
@@ -94,11 +101,10 @@ def test_one_row_meets_very_many_columns_or_very_few(rounding, configure, depth,
         normed = (x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
         return torch.cat([linear(normed, wide), linear(normed, narrow)], 1)
 
-    with running("matvec_1x") as names:
+    with running(kernel):
         actual = in_a_step(layer, x)
     exact = linear(in_bytes(x), torch.cat(expected)) * x.float().square().mean().rsqrt()
     assert relative_error(actual, exact) < 1e-3
-    assert not names or any(f"lanes{lanes}_bytes_norm" + "_passes" * (lanes == 32) in name for name in names)
     for candidate in range(1, 5):
         native.force_candidate(candidate)
         assert in_a_step(layer, x).equal(actual)

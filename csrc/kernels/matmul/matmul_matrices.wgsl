@@ -12,7 +12,6 @@
 //   STAGES_LEFT              otherwise subgroups load its matrices straight from the binding HALVED_BINDING
 //   LOADS_EARLY, LOADS_LATE  whether they load those before they stage a step, or each as it is needed
 //   QUADS_AT_ONCE            the outputs whose epilogue's loads a thread waits for together
-//   ROLLED                   whether parameters bound the loops over outputs, so that no driver unrolls them
 //   TRACKED_n                the sets of lines that a thread stages
 // Hooks: decoded_n, strip_n, unit_of_row, store_skipped
 
@@ -206,40 +205,34 @@ fn run(group: u32, thread: u32, subgroup: u32) {
   const QUADS = LINES_1 / 4u;
   const BAND = DOWN * MATRIX_ROWS * (QUADS + 2u);
   let corner = part * BAND + row * (QUADS + 2u) + column / 4u;
-  let bands = select(ROWS_EACH, params.bands, ROLLED == 1u);
-  let band_quads = select(DOWN * MATRIX_ROWS * QUADS, params.band_quads, ROLLED == 1u);
-  for (var band = 0u; band < bands; band++) {
 #for r in ROWS_EACH
-    if band == ${r}u {
 #for c in COLUMNS_EACH
-      subgroupMatrixStore<row_major>(&staged, corner + ${c}u * MATRIX_COLUMNS / 4u, sums_${r}_$c, QUADS + 2u);
+  subgroupMatrixStore<row_major>(&staged, corner + ${c}u * MATRIX_COLUMNS / 4u, sums_${r}_$c, QUADS + 2u);
 #end
-    }
-#end
-    workgroupBarrier();
-    for (var first = thread; first < band_quads; first += QUADS_AT_ONCE * THREADS) {
+  workgroupBarrier();
+  for (var first = thread; first < DOWN * MATRIX_ROWS * QUADS; first += QUADS_AT_ONCE * THREADS) {
 #for q in QUADS_AT_ONCE
-      let quad_$q = first + ${q}u * THREADS;
-      let at_$q = vec2u(band * DOWN * MATRIX_ROWS + quad_$q / QUADS, quad_$q % QUADS * 4u);
-      var totals_$q = bitcast<vec4f>(staged[quad_$q + quad_$q / QUADS * 2u]);
-      for (var other = 1u; other < PARTS; other++) {
-        totals_$q += bitcast<vec4f>(staged[other * BAND + quad_$q + quad_$q / QUADS * 2u]);
-      }
-      totals_$q *= row_unit(tile, at_$q.x);
+    let quad_$q = first + ${q}u * THREADS;
+    let at_$q = vec2u(${r}u * DOWN * MATRIX_ROWS + quad_$q / QUADS, quad_$q % QUADS * 4u);
+    var totals_$q = bitcast<vec4f>(staged[quad_$q + quad_$q / QUADS * 2u]);
+    for (var other = 1u; other < PARTS; other++) {
+      totals_$q += bitcast<vec4f>(staged[other * BAND + quad_$q + quad_$q / QUADS * 2u]);
+    }
+    totals_$q *= row_unit(tile, at_$q.x);
 #if STORE_QUADS
-      let words_$q = store_words(output_place(tile, at_$q), totals_$q);
+    let words_$q = store_words(output_place(tile, at_$q), totals_$q);
 #else
-      store_quad(tile, at_$q, totals_$q);
+    store_quad(tile, at_$q, totals_$q);
 #end
 #end
 #if STORE_QUADS
 #for q in QUADS_AT_ONCE
-      if has_output(tile, at_$q) {
-        store(output_place(tile, at_$q), words_$q);
-      }
-#end
-#end
+    if has_output(tile, at_$q) {
+      store(output_place(tile, at_$q), words_$q);
     }
-    workgroupBarrier();
+#end
+#end
   }
+  workgroupBarrier();
+#end
 }

@@ -20,8 +20,6 @@ using ir::DType;
 
 constexpr int64_t kLongestStep = 64;
 constexpr int64_t kQuadsAtOnce = 4;
-// An epilogue runs once, and a long one takes more time to fetch than to run.
-constexpr int64_t kShortestRolledTile = 64;
 
 int64_t staged_bytes(const Tile& tile, const MatrixShape& shape, bool along_depth) {
   const auto bytes_of = [&](int64_t lines) {
@@ -258,9 +256,6 @@ void TiledMatmul::add_matrices(const Tile& tile, const MatrixShape& shape, const
   const int64_t threads = hooks.defined("THREADS");
   hooks.define("QUADS_AT_ONCE",
                stores_quads(node_) && band_quads % threads == 0 ? std::gcd(band_quads / threads, kQuadsAtOnce) : 1);
-  hooks.add_parameter("bands", tile.rows_each);
-  hooks.add_parameter("band_quads", band_quads);
-  hooks.define("ROLLED", tile.rows >= kShortestRolledTile);
   hooks.define("ITEM", shape.f32_operands ? 4 : 8);
   hooks.define("MATRIX_STEPS", tile.step / (shape.depth * tile.parts));
   hooks.define("PARTS", tile.parts);
