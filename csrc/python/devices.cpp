@@ -54,12 +54,12 @@ std::optional<int64_t> free_memory(int index) {
   }
 }
 
-// Drivers crash if they are unloaded with work in flight.
 int64_t allocated_memory(int index) {
   runtime::Runtime* device = runtime::device_if_open(index);
   return device != nullptr ? device->memory_use().allocated : 0;
 }
 
+// Drivers crash if they are unloaded with work in flight.
 void finish_work() {
   if (runtime::Runtime::is_forked()) return;
   for (runtime::Runtime* device : runtime::open_devices()) {

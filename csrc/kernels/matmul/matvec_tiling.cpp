@@ -30,8 +30,9 @@ constexpr int64_t kFewOutputs = 4096;
 constexpr int64_t kFewProducts = 128 * kMiB;
 // The most rows that a tile of one expert's tokens has in this kernel.
 constexpr int kExpertRows = 4;
-// Teams of a subgroup fill a GPU only with more columns than the first. With the second, most of it idles.
+// Teams of a subgroup fill a GPU only with more columns than these.
 constexpr int64_t kSomeColumns = 2048;
+// With no more, most of it idles.
 constexpr int64_t kFewColumns = 512;
 // With rows this short and so many sums, even teams of 16 fill it.
 constexpr int64_t kShortDepth = 1024;
@@ -97,7 +98,7 @@ Tiling several_rows_tiling(const Matmul& matmul, int64_t packets, const Target& 
           .fenced = fills_teams};
 }
 
-// The last turn of the loop runs all of its steps, even those past the end of the row.
+// The loop's last iteration runs all of its steps, even those past the end of the row.
 int unroll_for(int64_t steps, int64_t most) {
   int best = 2;
   for (int unroll = 3; unroll <= std::min<int64_t>(most, kLongestUnroll); ++unroll) {
@@ -227,7 +228,7 @@ Matmul matmul_of(const ir::Node& node, const ir::Graph& graph, const Target& tar
   int64_t packet_bytes = 1;
   for (const ir::Expr& right : std::span(node.inputs).subspan(kRight)) {
     if (const ir::BlockFormat* format = block_format_of(right, graph)) {
-      packet_bytes = std::max(packet_bytes, format->bytes_for(kMiB) * kRoundedPacket / kMiB);
+      packet_bytes = std::max(packet_bytes, format->group_bytes() * kRoundedPacket / format->group_elements());
     }
   }
   return {.batch = node.dims[kBatch],
