@@ -7,7 +7,7 @@
 //   MATRIX_STEPS             the matrices that a subgroup takes along the depth of a step
 //   ITEM, ITEMS_n            the operands in an item of `staged`, and the items in a packet
 //   SHARED_ITEMS             the size of `staged`
-//   HALVES_n, LEVELS_n       whether the operand is f16 already, and whether it is strips of whole numbers
+//   IS_F16_n, LEVELS_n       whether the operand is f16 already, and whether it is strips of whole numbers
 //   CHECKED                  whether the operands are tested against f16's range
 //   STAGES_LEFT              otherwise subgroups load its matrices straight from the binding HALVED_BINDING
 //   LOADS_EARLY, LOADS_LATE  whether they load those before they stage a step, or each as it is needed
@@ -53,7 +53,7 @@ fn stage(k: u32, thread: u32) {
     staged[slot + ${q}u] = select(vec4u(), bitcast<vec4u>(quads[$q]), is_inside_$side(k, at));
 #end
 #else
-#if HALVES_$side
+#if IS_F16_$side
     staged[slot] = select(vec4u(), fetched_${side}_${l}_0, is_inside_$side(k, at));
 #else
     let quads = decoded_$side(fetched_${side}_${l}_0);

@@ -116,7 +116,7 @@ ir::Expr TiledMatmul::place_operand(Hooks& hooks, int side, int packet, int heig
 
 void TiledMatmul::add_operand(Hooks& hooks, int side, int packet, int height) const {
   const DType raw = hooks.add_raw_packet(fmt::format("_{}", side), place_operand(hooks, side, packet, height), packet);
-  hooks.define(fmt::format("HALVES_{}", side), raw == DType::F16);
+  hooks.define(fmt::format("IS_F16_{}", side), raw == DType::F16);
   if (is_gathered(side)) gathered_->add_hook(hooks);
 }
 
