@@ -14,7 +14,7 @@ template <class Record>
 std::vector<Record> records_in(std::span<const std::byte> bytes, size_t count) {
   if (bytes.size() < count * sizeof(Record)) fail("an input is too short");
   std::vector<Record> records(count);
-  std::memcpy(records.data(), bytes.data(), count * sizeof(Record));
+  std::ranges::copy(bytes.first(count * sizeof(Record)), std::as_writable_bytes(std::span(records)).begin());
   return records;
 }
 
