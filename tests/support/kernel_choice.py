@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 
 import torch
 from torchwick._extension import native
@@ -33,6 +34,10 @@ def kernel_settings():
 def running(*kernels):
     """Proves that the block runs kernels whose names start so. Older versions of torch don't profile ours."""
     names = []
+    # The profiler needs timestamps, which are an optional feature.
+    if os.environ.get("TORCHWICK_LIMITS") == "core":
+        yield names
+        return
     with torch.profiler.profile() as profile:
         yield names
     names += [each.name for each in profile.events()]
