@@ -198,6 +198,9 @@ both_places = pytest.mark.parametrize("device", [DEVICE, "cpu"])
         lambda x: F.pad(x, (1, 1)),
         lambda x: x.roll(1, 0),
         lambda x: x.tril()[1:],
+        lambda x: (x * 2).tril_(),
+        lambda x: (x * 2).scatter_(1, x.argmax(1, keepdim=True), 0.0),
+        lambda x: torch.ops.aten.cumsum_.default(x.clone(), 0),
     ],
 )
 def test_strides_are_those_that_were_traced(device, op):

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from torchwick._compiler import shapes
 from torchwick._compiler.host import HostGraph
+from torchwick._compiler.layouts import keep_layouts_in_place
 from torchwick._compiler.partition import partition_joint
 from torchwick._compiler.parts import DeviceGraph
 from torchwick._extension import native
@@ -46,6 +47,7 @@ def _compile_for_device(
     quantized = {place for place, each in enumerate(inputs) if _is_quantized(each)}
     partition = functools.partial(partition_joint, quantized=quantized, is_checkpoint=is_checkpoint)
     compile_both = aot_autograd(fw_compiler=compile_graph, partition_fn=partition, keep_inference_input_mutations=True)
+    keep_layouts_in_place(graph)
     return compile_both(graph, inputs)
 
 
@@ -64,6 +66,7 @@ def _compile_for_host(graph: GraphModule, inputs: Sequence[Any]) -> _Runner:
     def compile_backward(aten_graph: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(HostGraph(aten_graph, set(), None))
 
+    keep_layouts_in_place(graph)
     return aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward, partition_fn=partition)(
         graph, inputs
     )

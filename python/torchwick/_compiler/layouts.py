@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 aten = torch.ops.aten
 
@@ -96,3 +96,39 @@ def adapt_to_real_strides(graph: Graph) -> None:
             node.target = aten.reshape.default
         elif node.target is aten.copy.default or node.target in _SCATTERS:
             _copy_only_the_view(graph, node)
+
+
+def _writes_in_place(node: Node) -> bool:
+    """Of a call in Dynamo's graph, such as `scatter_`. `copy_` keeps the layout by itself."""
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    if node.op not in ("call_method", "call_function") or not name.endswith("_") or name == "copy_":
+        return False
+    if not (hasattr(aten, name) and hasattr(aten, name[:-1])):
+        return False
+    ops = getattr(aten, name)
+    return all(torch.Tag.inplace_view not in getattr(ops, each).tags for each in ops.overloads())
+
+
+def _is_permuted(argument: Any) -> bool:
+    value = argument.meta.get("example_value") if isinstance(argument, Node) else None
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    strides = [_traced_size(value.stride(dim)) for dim in range(value.dim()) if _traced_size(value.size(dim)) > 1]
+    return strides != sorted(strides, reverse=True)
+
+
+def keep_layouts_in_place(traced: GraphModule) -> None:
+    """AOTAutograd puts `scatter` for `scatter_`, and its result is contiguous. Dynamo has seen the old strides."""
+    for module in [each for each in traced.modules() if isinstance(each, GraphModule)]:
+        graph = module.graph
+        writes = [node for node in graph.nodes if node.args and _is_permuted(node.args[0]) and _writes_in_place(node)]
+        for node in writes:
+            target = node.args[0]
+            with graph.inserting_before(node):
+                node.update_arg(0, graph.call_method("clone", (target,)))
+            with graph.inserting_after(node):
+                copied = graph.call_method("copy_")
+            node.replace_all_uses_with(copied)
+            copied.args = target, node
+        if writes:
+            module.recompile()
