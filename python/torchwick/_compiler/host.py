@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
 from torchwick import _device
@@ -15,20 +15,16 @@ from torchwick._compiler.layouts import reads_storage
 from torchwick._compiler.parts import DeviceGraph
 from torchwick._compiler.uploads import copies_of_weights, upload
 from torchwick._extension import native
+from torchwick._graphs import all_nodes
 
 _DEVICE = torch.device("webgpu")
-
-
-def _all_nodes(module: GraphModule) -> list[Node]:
-    """With those of its branches and loop bodies."""
-    return [node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes]
 
 
 def _move_factories(module: GraphModule) -> None:
     def moved(argument: Any) -> Any:
         return _DEVICE if isinstance(argument, torch.device) and argument.type == "cpu" else argument
 
-    for node in _all_nodes(module):
+    for node in all_nodes(module):
         if not isinstance(node.target, OpOverload):
             continue
         node.args, node.kwargs = map_aggregate((node.args, node.kwargs), moved)
@@ -70,7 +66,7 @@ class HostGraph:
         self._visible_outputs = visible_outputs
         self._needs_whole_storages = any(map(reads_storage, module.graph.nodes))
         self._seeded = (
-            _seeded_from_the_cpu if any(map(draws_random_numbers, _all_nodes(module))) else contextlib.nullcontext
+            _seeded_from_the_cpu if any(map(draws_random_numbers, all_nodes(module))) else contextlib.nullcontext
         )
 
     def _place(self, inputs: tuple[Any, ...]) -> list[Any]:

@@ -8,6 +8,8 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
+from torchwick._graphs import all_nodes
+
 aten = torch.ops.aten
 
 # Each returns a copy of the whole storage of its first argument, with part of it overwritten.
@@ -119,16 +121,15 @@ def _is_permuted(argument: Any) -> bool:
 
 def keep_layouts_in_place(traced: GraphModule) -> None:
     """AOTAutograd puts `scatter` for `scatter_`, and its result is contiguous. Dynamo has seen the old strides."""
-    for module in [each for each in traced.modules() if isinstance(each, GraphModule)]:
-        graph = module.graph
-        writes = [node for node in graph.nodes if node.args and _is_permuted(node.args[0]) and _writes_in_place(node)]
-        for node in writes:
-            target = node.args[0]
-            with graph.inserting_before(node):
-                node.update_arg(0, graph.call_method("clone", (target,)))
-            with graph.inserting_after(node):
-                copied = graph.call_method("copy_")
-            node.replace_all_uses_with(copied)
-            copied.args = target, node
-        if writes:
-            module.recompile()
+    writes = [node for node in all_nodes(traced) if node.args and _is_permuted(node.args[0]) and _writes_in_place(node)]
+    for node in writes:
+        graph, target = node.graph, node.args[0]
+        with graph.inserting_before(node):
+            node.update_arg(0, graph.call_method("clone", (target,)))
+        with graph.inserting_after(node):
+            copied = graph.call_method("copy_")
+        node.replace_all_uses_with(copied)
+        copied.args = target, node
+    for module in {node.graph.owning_module for node in writes}:
+        assert module is not None
+        module.recompile()
