@@ -244,6 +244,32 @@ def peak_of(function, *inputs):
     return torch.webgpu.max_memory_allocated() - before
 
 
+@torch.library.custom_op("tests::neg_", mutates_args=["values"])
+def neg_(values: torch.Tensor) -> None:
+    values.neg_()
+
+
+@both_places
+def test_a_custom_op_with_the_name_of_torchs_writes_a_transposed_tensor(device):
+    def function(x):
+        torch.ops.tests.neg_(y := x.t() * 2)
+        return y
+
+    x = sample(4, 5)
+    assert_same(torch.compile(function, backend="webgpu", fullgraph=True)(x.to(device)), function(x))
+
+
+@both_places
+@pytest.mark.parametrize("shape", [(1, 4), (4, 1)])
+def test_a_write_to_an_expanded_tensor_is_refused(device, shape):
+    def function(x):
+        (y := x * 2).expand(4, 4).fill_(2)
+        return y
+
+    with pytest.raises(RuntimeError, match="single memory location"):
+        torch.compile(function, backend="webgpu", fullgraph=True)(sample(*shape).to(device))
+
+
 @torch.library.custom_op("tests::halved", mutates_args=[])
 def halved(values: torch.Tensor) -> torch.Tensor:
     return values / 2

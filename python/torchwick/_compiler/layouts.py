@@ -105,23 +105,33 @@ def _writes_in_place(node: Node) -> bool:
     name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
     if node.op not in ("call_method", "call_function") or not name.endswith("_") or name == "copy_":
         return False
-    if not (hasattr(aten, name) and hasattr(aten, name[:-1])):
+    # A custom op may have such a name too, but cannot return its argument.
+    returns_it = node.meta.get("example_value") is node.all_input_nodes[0].meta.get("example_value")
+    if not (returns_it and hasattr(aten, name) and hasattr(aten, name[:-1])):
         return False
     ops = getattr(aten, name)
     return all(torch.Tag.inplace_view not in getattr(ops, each).tags for each in ops.overloads())
 
 
-def _is_permuted(argument: Any) -> bool:
+def _is_permuted_or_expanded(argument: Any) -> bool:
     value = argument.meta.get("example_value") if isinstance(argument, Node) else None
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return False
     strides = [_traced_size(value.stride(dim)) for dim in range(value.dim()) if _traced_size(value.size(dim)) > 1]
-    return strides != sorted(strides, reverse=True)
+    return 0 in strides or strides != sorted(strides, reverse=True)
 
 
 def keep_layouts_in_place(traced: GraphModule) -> None:
-    """AOTAutograd puts `scatter` for `scatter_`, and its result is contiguous. Dynamo has seen the old strides."""
-    writes = [node for node in all_nodes(traced) if node.args and _is_permuted(node.args[0]) and _writes_in_place(node)]
+    """AOTAutograd puts `scatter` for `scatter_`, and its result is contiguous. Dynamo has seen the old strides.
+
+    So the op runs on a clone, which is copied back. That copy also refuses an expanded tensor, whose writes
+    AOTAutograd gets wrong.
+    """
+    writes = [
+        node
+        for node in all_nodes(traced)
+        if node.args and _is_permuted_or_expanded(node.args[0]) and _writes_in_place(node)
+    ]
     for node in writes:
         graph, target = node.graph, node.args[0]
         with graph.inserting_before(node):
